@@ -1,0 +1,3 @@
+from unshard.cli import main
+
+main()

@@ -1,0 +1,40 @@
+"""What a checkpoint holds and where its bytes are: pure data, no I/O."""
+
+from unshard.catalog.box import Box, Shape, dense_strides
+from unshard.catalog.catalog import Catalog, Info, OptimizerState, Origin
+from unshard.catalog.dtypes import DType
+from unshard.catalog.tensor import (
+    Array,
+    Checksums,
+    Deferred,
+    Held,
+    Operation,
+    Piece,
+    Reads,
+    Source,
+    Span,
+    Stored,
+    Tensor,
+)
+
+__all__ = [
+    "Array",
+    "Box",
+    "Catalog",
+    "Checksums",
+    "DType",
+    "Deferred",
+    "Held",
+    "Info",
+    "Operation",
+    "OptimizerState",
+    "Origin",
+    "Piece",
+    "Reads",
+    "Shape",
+    "Source",
+    "Span",
+    "Stored",
+    "Tensor",
+    "dense_strides",
+]

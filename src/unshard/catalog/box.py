@@ -1,0 +1,107 @@
+"""Rectangular regions of a tensor."""
+
+from collections.abc import Iterator
+from itertools import product
+from math import prod
+from operator import add, sub
+from typing import Any, NamedTuple
+
+Shape = tuple[int, ...]
+
+
+class Box(NamedTuple):
+    offset: Shape
+    shape: Shape
+
+    @staticmethod
+    def whole(shape: Shape) -> "Box":
+        return Box((0,) * len(shape), shape)
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def end(self) -> Shape:
+        return tuple(map(add, self.offset, self.shape))
+
+    @property
+    def slices(self) -> tuple[Any, ...]:
+        """An index for numpy or torch. The ellipsis makes the result a view even when there are no dimensions."""
+        return (*map(slice, self.offset, self.end), ...)
+
+    def overlap(self, other: "Box") -> "Box | None":
+        start = tuple(map(max, self.offset, other.offset))
+        shape = tuple(map(sub, map(min, self.end, other.end), start))
+        return Box(start, shape) if min(shape, default=1) > 0 else None
+
+    def within(self, outer: "Box") -> "Box":
+        """This region, counted from the corner of `outer`."""
+        return Box(tuple(map(sub, self.offset, outer.offset)), self.shape)
+
+    def moved(self, by: Shape) -> "Box":
+        return Box(tuple(map(add, self.offset, by)), self.shape)
+
+    def along(self, dim: int, start: int, length: int) -> "Box":
+        """The same region, with another extent in one dimension."""
+        return Box(
+            (*self.offset[:dim], start, *self.offset[dim + 1 :]), (*self.shape[:dim], length, *self.shape[dim + 1 :])
+        )
+
+    def blocks(self, most: int) -> Iterator["Box"]:
+        """Cuts the region into boxes of at most `most` elements, which follow each other in row-major order."""
+        if self.size <= most:
+            if self.size:
+                yield self
+            return
+        strides = dense_strides(self.shape)
+        dim = next(dim for dim, stride in enumerate(strides) if stride <= most)
+        step, end = most // strides[dim], self.end
+        for outer in product(*map(range, self.offset[:dim], end[:dim])):
+            for start in range(self.offset[dim], end[dim], step):
+                shape = (*(1,) * dim, min(step, end[dim] - start), *self.shape[dim + 1 :])
+                yield Box((*outer, start, *self.offset[dim + 1 :]), shape)
+
+    def __str__(self) -> str:
+        return f"[{', '.join(f'{start}:{end}' for start, end in zip(self.offset, self.end, strict=True))}]"
+
+
+def dense_strides(shape: Shape) -> Shape:
+    strides = [1] * len(shape)
+    for dim in range(len(shape) - 1, 0, -1):
+        strides[dim - 1] = strides[dim] * max(shape[dim], 1)
+    return tuple(strides)
+
+
+def is_dense(shape: Shape, strides: Shape) -> bool:
+    """Whether the elements lie in row-major order without gaps."""
+    expected = 1
+    for length, stride in zip(reversed(shape), reversed(strides), strict=True):
+        if length != 1 and stride != expected:
+            return False
+        expected *= length
+    return True
+
+
+def reach(shape: Shape, strides: Shape) -> int:
+    """How many elements lie from the first of a strided view to its last."""
+    return 0 if 0 in shape else 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+
+
+def flat_range(shape: Shape, start: int, stop: int) -> list[Box]:
+    """The few boxes, in order, that make up the elements `start:stop` of a flattened tensor."""
+    if start >= stop:
+        return []
+    if not shape:
+        return [Box((), ())]
+    row = prod(shape[1:])
+
+    def inside(index: int) -> list[Box]:
+        boxes = flat_range(shape[1:], max(start - index * row, 0), min(stop - index * row, row))
+        return [Box((index, *box.offset), (1, *box.shape)) for box in boxes]
+
+    first, last = -(-start // row), stop // row
+    if first > last:
+        return inside(last)
+    rows = [Box.whole(shape).along(0, first, last - first)] if first < last else []
+    return [*(inside(first - 1) if start % row else []), *rows, *inside(last)]

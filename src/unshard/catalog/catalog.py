@@ -1,0 +1,104 @@
+"""The description of a checkpoint, or of one rank's part of it."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from unshard.catalog.tensor import Tensor
+from unshard.catalog.values import leaves, map_tensors
+from unshard.errors import UnshardError
+
+Parameter = str | int  # a name, or a position where the files hold no names
+
+
+@dataclass(frozen=True)
+class Info:
+    """How a checkpoint was saved. What its files do not say is None or empty."""
+
+    format: str
+    world_size: int | None = None
+    step: int | None = None
+    nodes: int | None = None
+    mesh: Mapping[str, int] = field(default_factory=dict)
+    versions: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class OptimizerState:
+    state: dict[Parameter, dict[str, Any]]
+    # Hyperparameters, and under "params" the parameters that they apply to. Empty where the files have none.
+    groups: list[dict[str, Any]] = field(default_factory=list)
+    # Whether `groups` lists all parameters in the order of the plain model's optimizer.
+    ordered: bool = False
+
+    @property
+    def parameters(self) -> list[Parameter]:
+        return list(dict.fromkeys([*(key for group in self.groups for key in group["params"]), *self.state]))
+
+    @property
+    def by_position(self) -> bool:
+        return any(isinstance(key, int) for key in self.parameters)
+
+
+class Origin(NamedTuple):
+    """Where a part comes from."""
+
+    label: str = ""  # a file's name or a rank, for messages
+    stage: int | None = None  # parts with the same number hold shards or replicas of the same layers
+
+
+@dataclass
+class Catalog:
+    info: Info
+    model: dict[str, Tensor] = field(default_factory=dict)
+    # Entries of the model's state dict that are not tensors, such as `_extra_state`.
+    model_values: dict[str, Any] = field(default_factory=dict)
+    optimizers: list[OptimizerState] = field(default_factory=list)
+    # Why the optimizer state cannot be trusted. That does not keep the model from coming out.
+    optimizer_problem: UnshardError | None = None
+    extra: dict[Any, Any] = field(default_factory=dict)
+    per_rank: list[dict[str, Any]] = field(default_factory=list)
+    rng: list[dict[str, Any]] = field(default_factory=list)  # each rank's random generators
+    plain: bool = False  # the names are known to be free of wrappers
+    # Where classes are known: the path of each child `module` that a wrapper added, such as `encoder.module`.
+    wrappers: frozenset[str] | None = None
+    origin: Origin = field(default_factory=Origin)
+
+    @property
+    def ties(self) -> dict[str, str]:
+        """For each further name of a tensor, its first name."""
+        first: dict[Tensor, str] = {}
+        return {name: kept for name, t in self.model.items() if (kept := first.setdefault(t, name)) != name}
+
+    def optimizer_entries(self) -> dict[str, Any]:
+        """State as `<parameter>.<state>`. Where several optimizers have the same keys, their number goes in front."""
+        keys = [key for optimizer in self.optimizers for key in optimizer.state]
+        clash = len(set(keys)) < len(keys)
+        return {
+            f"{number}.{key}.{kind}" if clash else f"{key}.{kind}": value
+            for number, optimizer in enumerate(self.optimizers)
+            for key, state in optimizer.state.items()
+            for kind, value in state.items()
+        }
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """Every tensor, with a name for messages."""
+        yield from self.model.items()
+        groups = [optimizer.groups for optimizer in self.optimizers]
+        ranks = {"per_rank": self.per_rank, "rng": self.rng}
+        for tree in (self.model_values, self.optimizer_entries(), self.extra, ranks, groups):
+            yield from leaves(tree, Tensor)
+
+    def map_trees(self, change: Callable[[Any], Any]) -> "Catalog":
+        """Passes everything that the catalog holds through `change`, as one tree."""
+        states: Any = [[optimizer.state, optimizer.groups] for optimizer in self.optimizers]
+        names = ("model", "model_values", "extra", "per_rank", "rng")
+        states, trees = change([states, {name: getattr(self, name) for name in names}])
+        optimizers = [
+            OptimizerState(state, groups, old.ordered)
+            for (state, groups), old in zip(states, self.optimizers, strict=True)
+        ]
+        return replace(self, optimizers=optimizers, **trees)
+
+    def map_tensors(self, change: Callable[[Tensor], Tensor]) -> "Catalog":
+        return self.map_trees(lambda tree: map_tensors(tree, change))

@@ -1,0 +1,29 @@
+"""Plain names, and the order and patterns that apply to them."""
+
+import re
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+# Children that only a wrapper has, so they go at any depth.
+WRAPPER_CHILDREN = frozenset(
+    ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_dmp_wrapped_module", "_forward_module")
+)
+_RUNNING_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+
+
+def without_wrappers(name: str) -> str:
+    return ".".join(word for word in name.split(".") if word not in WRAPPER_CHILDREN)
+
+
+def is_running_statistic(name: str) -> bool:
+    return name.rpartition(".")[2] in _RUNNING_STATISTICS
+
+
+def matches(name: str, globs: Iterable[str]) -> bool:
+    return any(name == glob or fnmatchcase(name, glob) for glob in globs)
+
+
+def natural_order(name: str) -> list[tuple[int, str]]:
+    """Sorts `rank2` before `rank10`."""
+    parts = re.split(r"([0-9]+)", name)
+    return [(len(part.lstrip("0")), part.lstrip("0")) if n % 2 else (0, part) for n, part in enumerate(parts)]

@@ -1,0 +1,36 @@
+"""A file to be written, as data: what its bytes are, in order."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from unshard.catalog.tensor import Tensor
+
+# The CRC32s of a written file's tensors, by their place among its segments: one for each checksum block.
+FileChecksums = Mapping[int, Sequence[int]]
+
+
+class Trailer(NamedTuple):
+    """Bytes that depend on the checksums of the tensors before them."""
+
+    size: int
+    build: Callable[[FileChecksums], bytes]
+
+
+Segment = bytes | Tensor | Trailer  # a tensor stands for its elements in row-major order
+WHOLE = 1 << 62  # as a checksum block: one checksum per tensor
+
+
+class OutputFile(NamedTuple):
+    name: str
+    segments: Sequence[Segment]
+    checksum_block: int | None = None
+
+    @property
+    def size(self) -> int:
+        return sum(map(segment_size, self.segments))
+
+
+def segment_size(segment: Segment) -> int:
+    if isinstance(segment, Tensor):
+        return segment.nbytes
+    return segment.size if isinstance(segment, Trailer) else len(segment)
