@@ -1,0 +1,1 @@
+"""The two kinds of file that hold tensors, safetensors and torch.save, read and laid out without torch."""

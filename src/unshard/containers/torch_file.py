@@ -1,0 +1,186 @@
+"""Reading the files of `torch.save`, zip and legacy, into trees whose tensors say where their bytes are."""
+
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import prod
+from typing import Any, NamedTuple
+
+from unshard import limits
+from unshard.catalog import Deferred, DType, Shape, Span, Stored, Tensor
+from unshard.catalog.box import reach
+from unshard.containers.torch_objects import Builder, Loaded, Storage, View
+from unshard.containers.unpickle import Incomplete, unpickle
+from unshard.containers.zip_reader import Archive, Record
+from unshard.errors import DamageError, UnshardError, parsing
+from unshard.storage import File
+from unshard.wording import sized
+
+ZIP_MAGIC = b"PK\x03\x04"
+LEGACY_MAGIC = b"\x8a\x0a" + (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+OWN_RECORD = "unshard.json"
+
+
+def is_legacy(head: bytes) -> bool:
+    return head.startswith(b"\x80") and LEGACY_MAGIC in head[:32]
+
+
+def read_torch_file(file: File, start: int = 0, size: int | None = None, *, keep_objects: bool = False) -> Loaded:
+    """`start` and `size` pick one archive out of a larger file.
+
+    With `keep_objects`, an object of an unknown class comes as an `Instance` with its fields, not as a placeholder.
+    """
+    size = file.size - start if size is None else size
+    with parsing(file):
+        if is_legacy(file.read(start, min(size, 32))):
+            return _read_legacy(file, start, size, keep_objects)
+        archive = _open_archive(file, start, size)
+        raw, _ = unpickle(pickle := archive.read(b"data.pkl"), Storage.from_key)
+        loaded = Builder(lambda view: _in_archive(archive, view), len(pickle), keep_objects).load(raw)
+        if OWN_RECORD.encode() in archive.records:
+            loaded.own_record = archive.read(OWN_RECORD.encode())
+            loaded.stored = lambda view: _in_archive(archive, view)
+        return loaded
+
+
+def _open_archive(file: File, start: int, size: int) -> Archive:
+    archive = Archive(file, start, size)
+    if b"data.pkl" not in archive.records:
+        raise DamageError(f"{file} is a zip archive, but not one from torch.save. If it holds a checkpoint, unpack it.")
+    if b"constants.pkl" in archive.records:
+        raise UnshardError(f"{file} is a TorchScript program. Save torch.jit.load(...).state_dict(), and use that.")
+    order = archive.records.get(b"byteorder")
+    if order and order.size != len(b"little"):
+        raise UnshardError(f"{file} is big-endian. Load it with torch and save it again on this machine.")
+    return archive
+
+
+def _stored(view: View, span: Span) -> Stored:
+    return Stored(span, view.offset * view.dtype.itemsize, view.strides, view.conjugate, view.negate)
+
+
+def _check_fits(view: View, available: int) -> None:
+    nbytes = prod(view.shape) * view.dtype.itemsize
+    if nbytes and (view.offset + reach(view.shape, view.strides)) * view.dtype.itemsize > available:
+        raise ValueError("a tensor reaches past its storage")
+    if nbytes > max(available, limits.REPEATED_BYTES):
+        raise ValueError(f"a tensor repeats its storage to more than {sized(limits.REPEATED_BYTES)}")
+
+
+@dataclass(slots=True, eq=False)
+class _InRecord(Deferred):
+    archive: Archive
+    record: Record
+    view: View
+    found: Stored | None = None
+
+    @property
+    def around(self) -> Span:
+        return self.archive.around(self.record)
+
+    def locate(self) -> Stored:
+        if self.found is None:
+            with parsing(self.archive.file):
+                self.found = _stored(self.view, self.archive.span(self.record))
+        return self.found
+
+
+def _in_archive(archive: Archive, view: View) -> Tensor:
+    record = archive.records[f"data/{view.storage.key}".encode()]
+    _check_fits(view, record.size)
+    return Tensor.of(view.shape, view.dtype, _InRecord(archive, record, view))
+
+
+def _read_legacy(file: File, start: int, size: int, keep_objects: bool) -> Loaded:
+    """Five pickles, the fourth the value and the fifth the storages' keys; then each storage after its length."""
+    storages: dict[str, Storage] = {}
+
+    def remember(key: Any) -> Any:
+        storage = Storage.from_key(key)
+        if isinstance(storage, Storage):
+            storages[storage.key] = storage
+        return storage
+
+    length = 1 << 16
+    while True:
+        data, at, values = file.read(start, min(length, size)), 0, []
+        try:
+            for _ in range(5):
+                value, at = unpickle(data, remember, at)
+                values.append(value)
+            break
+        except Incomplete:
+            if length >= size:
+                raise DamageError(f"{file} is truncated. Copy or download it again.") from None
+            length *= 4
+    *_, system, raw, keys = values
+    if not system["little_endian"]:
+        raise UnshardError(f"{file} is big-endian. Load it with torch and save it again on this machine.")
+    spans, position = {}, start + at
+    for key in keys:
+        storage = storages[key]
+        spans[key] = Span(file, position + 8, storage.length * storage.dtype.itemsize)
+        file.require(position, 8 + spans[key].size)
+        if not file.is_remote and struct.unpack("<q", file.read(position, 8))[0] != storage.length:
+            raise ValueError("a storage has the wrong length")
+        position += 8 + spans[key].size
+
+    def tensor(view: View) -> Tensor:
+        _check_fits(view, spans[view.storage.key].size)
+        return Tensor.of(view.shape, view.dtype, _stored(view, spans[view.storage.key]))
+
+    return Builder(tensor, at, keep_objects).load(raw)
+
+
+class ChunkKind(NamedTuple):
+    """What the chunks of a tensor should be, and the pickles seen so far: chunks of one shape share theirs."""
+
+    dtype: DType
+    seen: dict[bytes, View]
+
+
+@dataclass(slots=True, eq=False)
+class Chunk(Deferred):
+    """One tensor that was saved by itself, somewhere in a file. Its archive is opened when its bytes are wanted."""
+
+    open_file: Callable[[], File]
+    start: int
+    size: int
+    shape: Shape
+    kind: ChunkKind
+    found: Stored | None = None
+
+    @property
+    def around(self) -> Span:
+        return Span(self.open_file(), self.start, self.size)
+
+    def locate(self) -> Stored:
+        if self.found is None:
+            file = self.open_file()
+            with parsing(file):
+                self.found = self._find(file)
+        return self.found
+
+    def _find(self, file: File) -> Stored:
+        archive = _open_archive(file, self.start, self.size)
+        pickle = archive.read(b"data.pkl")
+        view = self.kind.seen.get(pickle)
+        if view is None:
+            views: list[View] = []
+
+            def keep(view: View) -> Tensor:
+                views.append(view)
+                return Tensor(view.shape, view.dtype, [])
+
+            Builder(keep, len(pickle), keep_objects=False).load(unpickle(pickle, Storage.from_key)[0])
+            if len(views) != 1:
+                raise UnshardError(f"{file} holds a tensor subclass, such as a quantized one. Save plain tensors.")
+            view = self.kind.seen[pickle] = views[0]
+        if (view.shape, view.dtype) != (self.shape, self.kind.dtype):
+            raise DamageError(
+                f"{file} holds {view.dtype} {list(view.shape)} where the metadata says {self.kind.dtype} "
+                f"{list(self.shape)}. The files are damaged, or come from different checkpoints."
+            )
+        record = archive.records[b"data/" + view.storage.key.encode()]
+        _check_fits(view, record.size)
+        return _stored(view, archive.span(record))

@@ -1,0 +1,215 @@
+"""What the records of a torch pickle mean: tensors, parameters, modules, and the usual values beside them."""
+
+from argparse import Namespace
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import PurePosixPath
+from typing import Any, NamedTuple
+
+from unshard import limits
+from unshard.catalog import DType, Shape, Tensor
+from unshard.catalog.dtypes import DTYPES
+from unshard.catalog.tensor import checked_shape
+from unshard.catalog.values import Placeholder, TorchDevice, Unreadable
+from unshard.containers.distributed_objects import Job, dtensor, sharded_tensor
+from unshard.containers.numpy_objects import numpy_value
+from unshard.containers.unpickle import Global, Instance
+
+_STORAGE_DTYPES = {dtype.storage: dtype for dtype in DTYPES.values() if dtype.storage}
+_ATOMS = frozenset((str, int, float, bool, type(None), bytes, bytearray))
+# Modules whose child `module` is the real model.
+_WRAPPERS = ("DistributedDataParallel", "DataParallel", "DeepSpeedEngine")
+
+
+class Storage(NamedTuple):
+    key: str
+    dtype: DType
+    length: int
+
+    @staticmethod
+    def from_key(key: Any) -> Any:
+        """From a persistent id. Legacy files also use those to attach a module class's source."""
+        if key[0] == "module":
+            return key[1]
+        _, kind, name, _, length, *view = key
+        if type(name) is not str or type(length) is not int or any(view):
+            raise ValueError("a storage is malformed")
+        return Storage(name, _STORAGE_DTYPES.get(kind.name, DTYPES["uint8"]), length)
+
+
+class View(NamedTuple):
+    storage: Storage
+    dtype: DType
+    offset: int
+    shape: Shape
+    strides: Shape
+    conjugate: bool = False
+    negate: bool = False
+
+
+class ModuleState(OrderedDict[str, Any]):
+    """The state dict of a pickled module."""
+
+    wrappers: frozenset[str] = frozenset()  # as in `Catalog`
+
+
+@dataclass
+class Loaded:
+    value: Any
+    job: Job = field(default_factory=Job)
+    # Only in files that unshard wrote:
+    own_record: bytes | None = None
+    stored: Callable[[View], Tensor] | None = None
+
+
+class Builder:
+    """Turns what `unpickle` gives into a tree: no cycles, limited depth, and not much larger than the pickle."""
+
+    def __init__(self, tensor: Callable[[View], Tensor], pickle_size: int, keep_objects: bool) -> None:
+        self._make_tensor = tensor
+        self._keep_objects = keep_objects
+        # A pickle can refer to one value many times, and that to others in turn.
+        self._budget = min(1_000_000 + 20 * pickle_size, limits.VALUES)
+        self._views: dict[View, Tensor] = {}
+        self._shared: dict[int, Any] = {}
+        self._open: set[int] = set()
+        self._job = Job()
+
+    def load(self, raw: Any) -> Loaded:
+        return Loaded(self.build(raw), self._job)
+
+    def build(self, raw: Any) -> Any:
+        self._budget -= 1
+        if self._budget < 0:
+            raise ValueError("it holds too many values for its size")
+        if type(raw) in _ATOMS:
+            return raw
+        if id(raw) in self._shared:
+            return self._shared[id(raw)]
+        if id(raw) in self._open:
+            return Placeholder("circular reference")
+        if len(self._open) > limits.NESTING:
+            raise ValueError(f"it is nested more than {limits.NESTING} deep")
+        self._open.add(id(raw))
+        value = self._build(raw)
+        self._open.discard(id(raw))
+        if isinstance(value, Tensor) and type(raw) is Instance:
+            self._shared[id(raw)] = value
+        return value
+
+    def _build(self, raw: Any) -> Any:
+        if isinstance(raw, dict):
+            built = type(raw)()
+            for key, value in raw.items():
+                built[self.build(key)] = self.build(value)
+            return built
+        if type(raw) in (list, tuple, set, frozenset):
+            return type(raw)(map(self.build, raw))
+        if type(raw) is Instance:
+            return self._instance(raw)
+        if type(raw) is Global:
+            return DTYPES[raw.name] if raw.module == "torch" and raw.name in DTYPES else Placeholder(str(raw))
+        return Placeholder("torch.storage")
+
+    def _instance(self, raw: Instance) -> Any:
+        module, name = raw.maker
+        if module.partition(".")[0] == "torch" and name.startswith("_rebuild"):
+            return self._tensor(raw)
+        if name == "ShardedTensor" and raw.state:  # before torch 2.2 it had no wrapper
+            return sharded_tensor(raw.state, self.build, self._job)
+        if isinstance(raw.fields.get("_modules"), dict) and "_parameters" in raw.fields:
+            return self._module(raw)
+        if (value := self._standard(raw)) is not NotImplemented:
+            return value
+        if isinstance(raw.items, dict | list):  # a subclass of dict or list
+            return self.build(raw.items)
+        if not self._keep_objects:
+            return Placeholder(str(raw.maker))
+        return Instance(raw.maker, self.build(raw.args), self.build(raw.state))
+
+    def _standard(self, raw: Instance) -> Any:
+        match raw.maker, raw.args:
+            case ("_codecs", "encode"), (str(text), "latin1"):
+                self._budget -= len(text) // 8
+                return text.encode("latin-1")
+            case ("builtins", "bytes" | "bytearray" as kind), (() | (_,)):
+                data = self.build(raw.args[0]) if raw.args else b""
+                return data if kind == "bytes" else bytearray(memoryview(data))
+            case ("builtins", "set" | "frozenset" as kind), (list(members),):
+                return (set if kind == "set" else frozenset)(map(self.build, members))
+            case ("builtins", "complex"), (float(real), float(imaginary)):
+                return complex(real, imaginary)
+            case ("argparse", "Namespace"), _:
+                return Namespace(**self.build(raw.fields))
+            case ("torch", "device"), (str(kind), *index):
+                return TorchDevice(kind, self.build(index[0]) if index else None)
+            case ("torch.torch_version", "TorchVersion"), (str(version),):
+                return version
+            case ("pathlib" | "pathlib._local", "PosixPath" | "PurePosixPath"), parts:
+                return PurePosixPath(*parts)
+            case (module, _), _ if module.partition(".")[0] == "numpy":
+                return numpy_value(raw, self.build)
+        return NotImplemented
+
+    def _tensor(self, raw: Instance) -> Any:
+        name, args = raw.maker.name, raw.args
+        if name in ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3"):
+            return self._view(name, args)
+        if name in ("_rebuild_parameter", "_rebuild_parameter_with_state"):
+            return self.build(args[0])
+        if name in ("_rebuild_from_type", "_rebuild_from_type_v2"):
+            maker, kind, inner, state = args
+            if kind.name == "DTensor":
+                return dtensor(Instance(kind, inner, state), self.build, self._job)
+            if kind.name == "ShardedTensor":
+                return sharded_tensor(state, self.build, self._job)
+            fields = Instance(kind, (), state).fields
+            if kind.name == "FlatParameter":
+                return Unreadable("an FSDP flat parameter, which does not say what it holds")
+            if "dist_layout" in fields or "ds_id" in fields:
+                return Unreadable("one rank's shard of a live ColossalAI or DeepSpeed parameter")
+            if maker.name == "_rebuild_wrapper_subclass" or fields.get("quant_state") is not None:
+                return Unreadable(f"a {kind}, whose values only its own code can compute")
+            return self._tensor(Instance(maker, inner))
+        kinds = {"meta": "a meta tensor, which has no values", "sparse": "a sparse tensor", "qtensor": "quantized"}
+        return Unreadable(next((what for word, what in kinds.items() if word in name), f"made by {raw.maker}"))
+
+    def _view(self, name: str, args: tuple[Any, ...]) -> Any:
+        storage, offset, shape, strides, *rest = args
+        if type(storage) is not Storage:
+            return Unreadable("a tensor that was pickled without torch.save")
+        dtype = storage.dtype
+        if name.endswith("v3"):
+            if (known := DTYPES.get(rest[2].name)) is None:
+                return Unreadable(f"of the dtype {rest[2]}")
+            dtype = known
+        flags = rest[-1] if len(rest) == 3 + name.endswith("v3") and rest[-1] else {}
+        numbers = (offset, *strides)
+        if len(strides) != len(shape) or any(type(number) is not int or not 0 <= number < 2**63 for number in numbers):
+            raise ValueError("a tensor's strides are malformed")
+        conjugate, negate = bool(flags.get("conj")), bool(flags.get("neg"))
+        view = View(storage, dtype, offset, checked_shape(shape), tuple(strides), conjugate, negate)
+        if 0 in view.shape:  # empty tensors look alike without being tied
+            return Tensor(view.shape, dtype, [])
+        if view not in self._views:
+            self._views[view] = self._make_tensor(view)
+        return self._views[view]
+
+    def _module(self, raw: Instance) -> ModuleState:
+        state = ModuleState()
+        fields = raw.fields
+        skipped = self.build(fields.get("_non_persistent_buffers_set")) or ()
+        for name, value in (*fields["_parameters"].items(), *fields.get("_buffers", {}).items()):
+            if value is not None and name not in skipped:
+                state[name] = self.build(value)
+        for name, child in fields["_modules"].items():
+            if isinstance(inner := self.build(child), ModuleState):
+                self._budget -= len(inner)
+                state.update({f"{name}.{key}": value for key, value in inner.items()})
+                state.wrappers |= {f"{name}.{path}" for path in inner.wrappers}
+                if name == "module" and (raw.maker.name in _WRAPPERS or "device_ids" in fields):  # or a subclass
+                    state.wrappers |= {name}
+            elif inner is not None and inner != Placeholder("circular reference"):
+                state[name] = Unreadable("a module that pickles itself in a way of its own")
+        return state

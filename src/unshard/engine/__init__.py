@@ -1,0 +1,8 @@
+"""Moves the bytes that a catalog describes: block by block, on threads, within a memory budget, checking checksums."""
+
+from unshard.engine.budget import Budget
+from unshard.engine.reader import Reader
+from unshard.engine.workers import Progress, for_each_block
+from unshard.engine.writer import write_files
+
+__all__ = ["Budget", "Progress", "Reader", "for_each_block", "write_files"]

@@ -1,0 +1,106 @@
+"""Checks stored checksums against the bytes that pass through, in whatever order and portions they come.
+
+The CRC32 of each range that is read goes into a tally. Adjacent ranges combine, so a checksum costs no read of its
+own when all of its bytes are wanted anyway, and only the rest is read when they are not.
+"""
+
+import threading
+from collections.abc import Iterator
+
+from zlib_ng.zlib_ng import crc32, crc32_combine
+
+from unshard.catalog import Span
+from unshard.errors import DamageError
+
+Run = tuple[int, int, int]  # start, end, CRC32
+_BLOCK = 1 << 20
+
+
+def checksum_runs(start: int, data: memoryview, block: int) -> Iterator[tuple[int, Run]]:
+    """Cuts `data`, which lies at `start`, where checksum blocks end. Gives each part with its block's number."""
+    at, end = start, start + len(data)
+    while at < end:
+        stop = min(at - at % block + block, end)
+        yield at // block, (at, stop, crc32(data[at - start : stop - start]))
+        at = stop
+
+
+def joined(runs: list[Run]) -> list[Run]:
+    """Combines runs that follow each other, and drops those that overlap an earlier one."""
+    result: list[Run] = []
+    for start, end, crc in sorted(runs, key=lambda run: (run[0], -run[1])):
+        if not result or start > result[-1][1]:
+            result.append((start, end, crc))
+        elif start == result[-1][1]:
+            result[-1] = (result[-1][0], end, crc32_combine(result[-1][2], crc, end - start))
+    return result
+
+
+class Ledger:
+    def __init__(self) -> None:
+        # Checksum blocks of which only a part has been read, by their span and their number in it.
+        self.open: dict[tuple[Span, int], list[Run]] = {}
+        self.unchecked: set[object] = set()  # files that were read where they carry no checksum
+        self._proven: set[tuple[object, int]] = set()
+        self._lock = threading.Lock()
+
+    def add(self, span: Span, start: int, data: memoryview) -> None:
+        """`data` was read from `start` within `span`."""
+        if span.checksums is None:
+            self.unchecked.add(span.file)
+            return
+        for number, run in checksum_runs(start, data, span.checksums.block):
+            self.add_runs(span, number, [run])
+
+    def touch(self, span: Span, start: int, end: int) -> None:
+        """Bytes between `start` and `end` were read in portions too small to tally."""
+        if span.checksums is None:
+            self.unchecked.add(span.file)
+            return
+        for number in range(start // span.checksums.block, (end - 1) // span.checksums.block + 1):
+            self.add_runs(span, number, [])
+
+    def add_runs(self, span: Span, number: int, runs: list[Run]) -> None:
+        first, end = _extent(span, number)
+        if not (len(runs) == 1 and runs[0][:2] == (first, end)):
+            with self._lock:
+                if (span.file, span.start + first) in self._proven:
+                    return
+                runs = self.open[span, number] = joined(self.open.get((span, number), []) + runs)
+                if not (runs and runs[0][:2] == (first, end)):
+                    return
+        assert span.checksums is not None
+        if runs[0][2] != span.checksums.values[number]:
+            raise DamageError(
+                f"{span.file} is damaged: CRC mismatch in bytes {span.start + first:,} to {span.start + end:,}. "
+                "Try another copy of it, or an earlier checkpoint."
+            )
+        with self._lock:
+            self.open.pop((span, number), None)
+            self._proven.add((span.file, span.start + first))
+
+    def gaps(self, span: Span, number: int) -> list[tuple[int, int]]:
+        runs = self.open.get((span, number))
+        if runs is None:
+            return []
+        first, end = _extent(span, number)
+        edges = [first, *(edge for run in runs for edge in run[:2]), end]
+        return [(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True) if start < stop]
+
+    def complete(self, span: Span, number: int, most: int | None) -> None:
+        """Reads what is still unread of one block, unless that is more than `most` bytes."""
+        gaps = self.gaps(span, number)
+        if most is not None and sum(stop - start for start, stop in gaps) > most:
+            return
+        buffer = memoryview(bytearray(min(_BLOCK, span.size)))
+        for start, stop in gaps:
+            for at in range(start, stop, _BLOCK):
+                data = buffer[: min(_BLOCK, stop - at)]
+                span.file.read_into(span.start + at, data)
+                self.add(span, at, data)
+
+
+def _extent(span: Span, number: int) -> tuple[int, int]:
+    assert span.checksums is not None
+    block = span.checksums.block
+    return number * block, min(number * block + block, span.size)

@@ -1,0 +1,93 @@
+"""Reading any region of any tensor, whatever its pieces are."""
+
+from collections.abc import Callable, Iterable
+
+import numpy
+
+from unshard.catalog import Array, Box, Deferred, Held, Source, Stored, Tensor
+from unshard.catalog.coverage import Prover
+from unshard.engine.budget import Budget
+from unshard.engine.ledger import Ledger
+from unshard.engine.strided import read_stored
+from unshard.errors import UnshardError
+from unshard.notices import notice
+from unshard.wording import listed
+
+Fetch = Callable[[Held, Box, Array], None]
+
+
+class Reader:
+    """One pass over some tensors, from any number of threads. What it read is trustworthy only after `finish`."""
+
+    def __init__(self, budget: Budget, fetch: Fetch | None = None) -> None:
+        self.budget = budget
+        self.ledger = Ledger()
+        self._fetch = fetch
+        self._prover = Prover()
+        self._mentions: dict[str, dict[str, None]] = {}
+
+    def prove(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        """Comes before any read: a gap would otherwise be uninitialised memory."""
+        for name, tensor in tensors:
+            self._prover.prove(name, tensor)
+
+    def read(self, tensor: Tensor, box: Box, out: "Array | None" = None) -> Array:
+        """`out` has the shape of `box` and the raw dtype, and may be strided."""
+        if out is None:
+            out = numpy.empty(box.shape, tensor.dtype.raw)
+        if box.shape == tensor.shape:
+            for place, source in tensor.pieces:
+                if 0 not in place.shape:
+                    self._read_source(source, tensor, Box.whole(place.shape), out[place.slices])
+        else:
+            for piece, overlap in tensor.overlapping(box):
+                self._read_source(piece.source, tensor, overlap.within(piece.box), out[overlap.within(box).slices])
+        return out
+
+    def _read_source(self, source: Source, tensor: Tensor, box: Box, out: Array) -> None:
+        if isinstance(source, Stored):
+            read_stored(source, tensor.dtype, box, out, self.ledger)
+        elif isinstance(source, Held):
+            assert self._fetch is not None
+            self._fetch(source, box, out)
+        elif isinstance(source, Deferred):
+            read_stored(source.locate(), tensor.dtype, box, out, self.ledger)
+        else:
+            source.evaluate(box, out, self)
+
+    def block_elements(self, tensor: Tensor) -> int:
+        """How much of this tensor to read at a time."""
+        block = self.budget.block
+        if tensor.nbytes > 16 * block:
+            source = next(tensor.sources(), None)
+            stored = source.locate() if isinstance(source, Deferred) else source
+            if isinstance(stored, Stored) and stored.strides and stored.strides[0] < max(stored.strides):
+                block = self.budget.large_block
+        return block // tensor.dtype.itemsize
+
+    def mention(self, message: str, name: str) -> None:
+        self._mentions.setdefault(message, {})[name] = None
+
+    def complete(self, most: int | None = None) -> None:
+        """Reads the rest of each checksum block that was read in part, where that rest is at most `most` bytes."""
+        for span, number in list(self.ledger.open):
+            self.ledger.complete(span, number, most)
+
+    def finish(self, most: int | None = None) -> None:
+        self.complete(most)
+        if unproven := sorted({str(span.file) for span, _ in self.ledger.open}):
+            notice(
+                f"Checksums in {listed(unproven, 2)} cover more than the slices that were read, and were not checked. "
+                "`unshard verify` checks them."
+            )
+        for message, names in self._mentions.items():
+            notice(message.format(listed(sorted(names))))
+
+    def read_whole(self, name: str, tensor: Tensor) -> Array:
+        """For small tensors that a reader must look at, such as a step count."""
+        if tensor.nbytes > 1 << 24:
+            raise UnshardError(f"{name!r} should be a few numbers, and is {tensor}.")
+        self.prove([(name, tensor)])
+        array = self.read(tensor, tensor.box)
+        self.complete(1 << 24)
+        return array.view(tensor.dtype.numpy)

@@ -1,0 +1,72 @@
+"""Reading a region of a strided view out of a file, with few reads and little scratch memory."""
+
+from itertools import product
+from math import prod
+from operator import mul
+
+import numpy
+
+from unshard.catalog import Array, Box, DType, Shape, Span, Stored
+from unshard.catalog.box import is_dense, reach
+from unshard.engine.ledger import Ledger
+
+_SCRATCH = 2 << 20
+# Reading through a gap of up to this many bytes is cheaper than another read.
+_LOCAL_GAP, _REMOTE_GAP = 8 << 10, 1 << 20
+
+
+def as_bytes(array: Array) -> memoryview:
+    """Of a contiguous array."""
+    return array.reshape(-1).view("u1").data
+
+
+def read_stored(stored: Stored, dtype: DType, box: Box, out: Array, ledger: Ledger) -> None:
+    start = stored.offset + sum(map(mul, box.offset, stored.strides)) * dtype.itemsize
+    _read(stored.span, start, stored.strides, out, ledger)
+    if stored.negate or stored.conjugate:
+        values = out.view(dtype.numpy)
+        if stored.negate:
+            numpy.negative(values, out=values)
+        if stored.conjugate:
+            numpy.conjugate(values, out=values)
+
+
+def _read(span: Span, start: int, strides: Shape, out: Array, ledger: Ledger) -> None:
+    width = out.itemsize
+    if out.flags.c_contiguous and is_dense(out.shape, strides):
+        _read_range(span, start, as_bytes(out), ledger)
+        return
+
+    # From here on, dimensions are in the file's order.
+    order = sorted(range(out.ndim), key=lambda dim: (out.shape[dim] > 1, -strides[dim]))
+    out, strides = out.transpose(order), tuple(strides[dim] for dim in order)
+    shape = out.shape
+    most_gap = (_REMOTE_GAP if span.file.is_remote else _LOCAL_GAP) // width
+    gaps = [strides[d] - reach(shape[d + 1 :], strides[d + 1 :]) if shape[d] > 1 else 0 for d in range(out.ndim)]
+    outer = max((dim + 1 for dim, gap in enumerate(gaps) if gap > most_gap), default=0)  # each index is a read
+    run = reach(shape[outer:], strides[outer:]) * width
+    count = prod(shape[:outer])
+
+    if count * run > _SCRATCH:
+        dim = next(dim for dim, length in enumerate(shape) if length > 1)
+        half, before = shape[dim] // 2, (slice(None),) * dim
+        _read(span, start, strides, out[(*before, slice(half))], ledger)
+        _read(span, start + half * strides[dim] * width, strides, out[(*before, slice(half, None))], ledger)
+        return
+
+    scratch = numpy.empty(count * run, "u1")
+    data = scratch.data
+    if outer:
+        steps = [[index * strides[dim] * width for index in range(shape[dim])] for dim in range(outer)]
+        for row, offsets in enumerate(product(*steps)):
+            span.file.read_into(span.start + start + sum(offsets), data[row * run : row * run + run])
+        ledger.touch(span, start, start + reach(shape, strides) * width)
+    else:
+        _read_range(span, start, data, ledger)
+    packed = [run * prod(shape[dim + 1 : outer]) for dim in range(outer)]
+    out[...] = numpy.ndarray(shape, out.dtype, scratch, 0, (*packed, *(stride * width for stride in strides[outer:])))
+
+
+def _read_range(span: Span, start: int, data: memoryview, ledger: Ledger) -> None:
+    span.file.read_into(span.start + start, data)
+    ledger.add(span, start, data)

@@ -1,0 +1,170 @@
+"""Writing files whose tensors are streamed from their sources.
+
+A file is cut into jobs: runs of about one block, each of a part of a large tensor or of many small segments. A thread
+fills its buffer with a job's bytes and writes it at the job's offset, so memory is one block per thread. Where the
+sink needs its bytes in order, threads still read at the same time, and take turns to write.
+"""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy
+
+from unshard.catalog import Box, Tensor
+from unshard.catalog.output import FileChecksums, OutputFile, Trailer, segment_size
+from unshard.engine.ledger import Run, checksum_runs, joined
+from unshard.engine.reader import Reader
+from unshard.engine.workers import Meter, Progress, run
+from unshard.storage import Sink
+
+
+class _Aborted(Exception):
+    """Another thread failed while this one waited for its turn."""
+
+
+@dataclass(eq=False)
+class _Writing:
+    file: OutputFile
+    sink: Sink
+    unwritten: int
+    position: int = 0  # for an ordered sink
+    runs: dict[int, dict[int, list[Run]]] = field(default_factory=dict)  # by segment and checksum block
+    checksums: dict[int, list[int]] = field(default_factory=dict)
+    trailers: list[tuple[int, Trailer]] = field(default_factory=list)
+
+    def settle(self) -> FileChecksums:
+        """The checksums of the tensors that are complete."""
+        for index in list(self.runs):
+            tensor, blocks = self.file.segments[index], self.runs[index]
+            runs = [run for number in sorted(blocks) for run in joined(blocks[number])]
+            if sum(end - start for start, end, _ in runs) == segment_size(tensor):
+                self.checksums[index] = [crc for *_, crc in runs]
+                del self.runs[index]
+        return self.checksums
+
+
+@dataclass(eq=False)
+class _Job:
+    writing: _Writing
+    start: int
+    size: int = 0
+    # A segment's number, where in it this part starts, the part's size, and its region if it is of a tensor.
+    parts: list[tuple[int, int, int, Box | None]] = field(default_factory=list)
+
+
+def write_files(
+    files: Sequence[OutputFile],
+    create: Callable[[str, int], Sink],
+    reader: Reader,
+    progress: Progress | None = None,
+    finish: Callable[[], None] | None = None,
+) -> dict[str, FileChecksums]:
+    """Each file is committed when it is complete, but the last only after `finish`, by default the reader's."""
+    return _Writer(files, create, reader, progress).write(finish or reader.finish)
+
+
+class _Writer:
+    def __init__(
+        self, files: Sequence[OutputFile], create: Callable[[str, int], Sink], reader: Reader, progress: Progress | None
+    ) -> None:
+        self._files, self._create, self._reader = files, create, reader
+        self._meter = Meter(sum(file.size for file in files), progress)
+        self._writings: list[_Writing] = []
+        self._turn = threading.Condition()
+        self._aborted = False
+        self._buffers = threading.local()
+
+    def write(self, finish: Callable[[], None]) -> dict[str, FileChecksums]:
+        budget = self._reader.budget
+        try:
+            run(self._jobs(), self._do, budget.threads if self._meter.total > budget.block else 1, self._abort)
+            finish()
+            for writing in self._writings[-1:]:
+                self._commit(writing)
+        finally:
+            for writing in self._writings:
+                writing.sink.discard()
+        return {writing.file.name: writing.checksums for writing in self._writings}
+
+    def _jobs(self) -> Iterator[_Job]:
+        block = self._reader.budget.block
+        for file in self._files:
+            writing = _Writing(file, self._create(file.name, file.size), file.size)
+            self._writings.append(writing)
+            job = _Job(writing, 0)
+            for part in self._parts(file):
+                if job.parts and job.size + part[2] > block:
+                    yield job
+                    job = _Job(writing, job.start + job.size)
+                job.parts.append(part)
+                job.size += part[2]
+            yield job
+
+    def _parts(self, file: OutputFile) -> Iterator[tuple[int, int, int, Box | None]]:
+        for index, segment in enumerate(file.segments):
+            if isinstance(segment, Tensor):
+                start = 0
+                for box in segment.box.blocks(self._reader.block_elements(segment)):
+                    size = box.size * segment.dtype.itemsize
+                    yield index, start, size, box
+                    start += size
+            elif size := segment_size(segment):
+                yield index, 0, size, None
+
+    def _do(self, job: _Job) -> None:
+        writing = job.writing
+        data, runs, trailers = self._fill(job)
+        with self._turn:
+            if writing.sink.ordered:
+                self._turn.wait_for(lambda: self._aborted or writing.position == job.start)
+                if self._aborted:
+                    raise _Aborted
+            for index, number, checksum_run in runs:
+                writing.runs.setdefault(index, {}).setdefault(number, []).append(checksum_run)
+        for at, trailer in trailers:
+            if writing.sink.ordered:
+                data[at : at + trailer.size] = trailer.build(writing.settle())
+            else:
+                writing.trailers.append((job.start + at, trailer))
+        writing.sink.write(job.start, data)
+        self._meter.advance(job.size)
+        with self._turn:
+            writing.position += job.size
+            writing.unwritten -= job.size
+            complete = not writing.unwritten
+            self._turn.notify_all()
+        if complete and writing.file is not self._files[-1]:
+            self._commit(writing)
+
+    def _fill(self, job: _Job) -> tuple[memoryview, list[tuple[int, int, Run]], list[tuple[int, Trailer]]]:
+        buffer = getattr(self._buffers, "buffer", None)
+        if buffer is None or len(buffer) < job.size:
+            buffer = self._buffers.buffer = numpy.empty(max(job.size, self._reader.budget.block), "u1")
+        file, data, at = job.writing.file, buffer.data[: job.size], 0
+        runs, trailers = [], []
+        for index, start, size, box in job.parts:
+            segment = file.segments[index]
+            if isinstance(segment, Tensor):
+                assert box is not None
+                self._reader.read(segment, box, numpy.ndarray(box.shape, segment.dtype.raw, buffer, at))
+                if file.checksum_block:
+                    found = checksum_runs(start, data[at : at + size], file.checksum_block)
+                    runs += [(index, number, checksum_run) for number, checksum_run in found]
+            elif isinstance(segment, Trailer):
+                trailers.append((at, segment))
+            else:
+                data[at : at + size] = segment
+            at += size
+        return data, runs, trailers
+
+    def _commit(self, writing: _Writing) -> None:
+        checksums = writing.settle()
+        for at, trailer in writing.trailers:
+            writing.sink.write(at, trailer.build(checksums))
+        writing.sink.commit()
+
+    def _abort(self) -> None:
+        with self._turn:
+            self._aborted = True
+            self._turn.notify_all()
