@@ -1,0 +1,141 @@
+"""`open`: a checkpoint whose tensors are read when they are asked for."""
+
+import operator
+from collections.abc import Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Unpack
+
+from unshard.api.source import ReadOptions, Source, Sources
+from unshard.catalog import Array, Box, Catalog, Info, Tensor
+from unshard.catalog.values import fully_read, leaves, map_leaves
+from unshard.edits.parts import trusted_optimizers
+from unshard.engine import Budget, Reader, for_each_block
+from unshard.errors import UnshardError
+from unshard.notices import reported
+
+if TYPE_CHECKING:
+    import torch
+
+# How much beyond a slice is read in order to check the checksum that covers it.
+_MOST_FOR_CHECKSUM = 4 << 20
+
+
+class LazyTensor:
+    """A tensor in a checkpoint. Indexing with integers and slices reads nothing; `numpy` and `torch` do."""
+
+    def __init__(self, name: str, tensor: Tensor, index: tuple[int | range, ...] | None = None) -> None:
+        self._name, self._tensor = name, tensor
+        self._index = tuple(map(range, tensor.shape)) if index is None else index
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(len(axis) for axis in self._index if isinstance(axis, range))
+
+    @property
+    def dtype(self) -> str:
+        """torch's name for it, such as `"bfloat16"`."""
+        return self._tensor.dtype.name
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a tensor without dimensions has no length")
+        return self.shape[0]
+
+    def __getitem__(self, index: Any) -> "LazyTensor":
+        items = list(index) if isinstance(index, tuple) else [index]
+        at = next((n for n, item in enumerate(items) if item is ...), len(items))
+        del items[at : at + 1]
+        if len(items) > len(self.shape):
+            raise IndexError(f"too many indices for a tensor of shape {list(self.shape)}")
+        items[at:at] = [slice(None)] * (len(self.shape) - len(items))
+        chosen = (item if isinstance(item, slice) else operator.index(item) for item in items)
+        axes = tuple(axis[next(chosen)] if isinstance(axis, range) else axis for axis in self._index)
+        return LazyTensor(self._name, self._tensor, axes)
+
+    def numpy(self) -> Array:
+        return self._read().view(self._tensor.dtype.numpy)
+
+    def torch(self) -> "torch.Tensor":
+        try:
+            import torch
+        except ImportError:
+            raise UnshardError("torch is not installed. Install it, or use .numpy().") from None
+        dtype = getattr(torch, self.dtype)
+        if 0 in self.shape:
+            return torch.empty(self.shape, dtype=dtype)
+        return torch.from_numpy(self._read().reshape(-1).view("u1")).view(dtype).reshape(self.shape)
+
+    def _read(self) -> Array:
+        import numpy
+
+        if 0 in self.shape:
+            return numpy.empty(self.shape, self._tensor.dtype.raw)
+        axes = [axis if isinstance(axis, range) else range(axis, axis + 1) for axis in self._index]
+        region = Box(tuple(min(a[0], a[-1]) for a in axes), tuple(abs(a[-1] - a[0]) + 1 for a in axes))
+        reader = Reader(Budget.of(remote=self._tensor.is_remote))
+        reader.prove([(self._name, self._tensor)])
+        out = numpy.empty(region.shape, self._tensor.dtype.raw)
+
+        def read(_: None, tensor: Tensor, box: Box) -> None:
+            reader.read(tensor, box, out[box.within(region).slices])
+
+        for_each_block(reader, [(None, self._tensor, region)], read)
+        reader.finish(_MOST_FOR_CHECKSUM)
+        steps: tuple[Any, ...] = (*(slice(None, None, axis.step) for axis in axes), ...)
+        return numpy.asarray(out[steps], order="C").reshape(self.shape)
+
+    def __repr__(self) -> str:
+        return f"<LazyTensor {self._name!r} {self.dtype} {list(self.shape)}>"
+
+
+class Checkpoint:
+    """What `open` returns. It can be used in a `with` block, but need not be: its files close when it is dropped."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+
+    @property
+    def info(self) -> Info:
+        return self._catalog.info
+
+    @cached_property
+    def model(self) -> Mapping[str, LazyTensor]:
+        return {name: LazyTensor(name, tensor) for name, tensor in self._catalog.model.items()}
+
+    @cached_property
+    def optimizer(self) -> Mapping[str, Any]:
+        """Optimizer state, as `<parameter>.<state>`, or `<position>.<state>` where the files hold no names."""
+        trusted = Catalog(self.info, optimizers=trusted_optimizers(self._catalog))
+        return dict(_lazy(trusted.optimizer_entries()))
+
+    @cached_property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return list(_lazy([group for optimizer in trusted_optimizers(self._catalog) for group in optimizer.groups]))
+
+    @cached_property
+    def extra(self) -> dict[Any, Any]:
+        """All other entries."""
+        return dict(_lazy(fully_read(self._catalog.extra)))
+
+    def __enter__(self) -> "Checkpoint":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+    def __repr__(self) -> str:
+        return f"<Checkpoint: {self.info.format}, {len(self._catalog.model)} tensors>"
+
+
+def _lazy(tree: Any) -> Any:
+    names = {tensor: path for path, tensor in leaves(tree, Tensor)}
+    return map_leaves(tree, lambda value: LazyTensor(names[value], value) if isinstance(value, Tensor) else value)
+
+
+def open(source: Sources, **options: Unpack[ReadOptions]) -> Checkpoint:
+    """Opens any checkpoint as the plain model. Only metadata is read."""
+    with reported():
+        origin = Source.of(source, options)
+        catalog = origin.plain(origin.find())
+        Reader(Budget.of()).prove(catalog.model.items())
+        return Checkpoint(catalog)

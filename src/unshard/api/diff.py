@@ -1,0 +1,135 @@
+"""`diff`: compares two checkpoints by their plain names, whatever their formats and world sizes."""
+
+import threading
+from dataclasses import dataclass, field
+from typing import Unpack
+
+import numpy
+
+from unshard.api.source import ReadOptions, Source, Sources
+from unshard.catalog import Array, Box, Catalog, Tensor
+from unshard.catalog.values import leaves
+from unshard.edits.options import parse_size
+from unshard.edits.parts import Part, checked_part, only, optimizer_tensors
+from unshard.engine import Budget, Progress, Reader, for_each_block
+from unshard.errors import UnshardError
+from unshard.formats.entries import NoSuchKey
+from unshard.notices import reported
+
+
+@dataclass
+class Difference:
+    """How one tensor differs."""
+
+    a: str  # dtype and shape
+    b: str
+    elements: int | None = None  # None where the shapes or dtypes already differ
+    largest: float | None = None  # absolute
+
+
+@dataclass
+class Comparison:
+    compared: int = 0
+    only_in_a: list[str] = field(default_factory=list)
+    only_in_b: list[str] = field(default_factory=list)
+    different: dict[str, Difference] = field(default_factory=dict)
+
+    @property
+    def equal(self) -> bool:
+        return not (self.only_in_a or self.only_in_b or self.different)
+
+
+def diff(
+    a: Sources,
+    b: Sources,
+    *,
+    atol: float | None = None,
+    rtol: float | None = None,
+    part: Part = "model",
+    memory: int | str | None = None,
+    progress: Progress | None = None,
+    **options: Unpack[ReadOptions],
+) -> Comparison:
+    """Bit for bit; or, given a tolerance, by `|a - b| <= atol + rtol * |b|`, whatever the dtypes.
+
+    The options apply to both sides. `key` applies to each side that has such an entry.
+    """
+    checked_part(part)
+    if not ((atol or 0) >= 0 and (rtol or 0) >= 0):
+        raise UnshardError("A tolerance cannot be negative.")
+    tolerance = None if atol is None and rtol is None else (atol or 0.0, rtol or 0.0)
+    with reported():
+        sources = [Source.of(side, options) for side in (a, b)]
+        left, right = (_tensors(catalog, part) for catalog in _catalogs(sources))
+        budget = None if memory is None else parse_size("--memory", memory)
+        reader = Reader(Budget.of(budget, remote=any(source.is_remote for source in sources)))
+        reader.prove([*left.items(), *right.items()])
+        result = Comparison(len(left.keys() & right.keys()))
+        result.only_in_a = [name for name in left if name not in right]
+        result.only_in_b = [name for name in right if name not in left]
+        result.different = _differences(left, right, tolerance, reader, progress)
+        reader.finish()
+    return result
+
+
+def _catalogs(sources: list[Source]) -> list[Catalog]:
+    catalogs, lacking = [], 0
+    for source in sources:
+        try:
+            found = source.find()
+        except NoSuchKey:
+            lacking += 1
+            if lacking == len(sources):
+                raise
+            source.key = None
+            found = source.find()
+        catalogs.append(source.plain(found))
+    return catalogs
+
+
+def _tensors(catalog: Catalog, part: Part) -> dict[str, Tensor]:
+    catalog = only(catalog, part)
+    return catalog.model | optimizer_tensors(catalog) | dict(leaves(catalog.extra, Tensor, "extra"))
+
+
+def _differences(
+    left: dict[str, Tensor],
+    right: dict[str, Tensor],
+    tolerance: tuple[float, float] | None,
+    reader: Reader,
+    progress: Progress | None,
+) -> dict[str, Difference]:
+    found: dict[str, Difference] = {}
+    comparable = []
+    for name in (name for name in left if name in right):
+        if left[name].shape == right[name].shape and (tolerance or left[name].dtype == right[name].dtype):
+            comparable.append((name, left[name], left[name].box))
+        else:
+            found[name] = Difference(str(left[name]), str(right[name]))
+    lock = threading.Lock()
+
+    def compare(name: str, tensor: Tensor, box: Box) -> None:
+        other = right[name]
+        raw = reader.read(tensor, box).reshape(-1), reader.read(other, box).reshape(-1)
+        unequal = raw[0] != raw[1] if tensor.dtype == other.dtype else numpy.ones(box.size, bool)
+        if not unequal.any():
+            return
+        x, y = _numbers(raw[0][unequal], tensor), _numbers(raw[1][unequal], other)
+        with numpy.errstate(all="ignore"):
+            far = ~numpy.isclose(x, y, tolerance[1], tolerance[0], equal_nan=True) if tolerance else slice(None)
+            gaps = abs(x[far] - y[far])
+        if gaps.size:
+            with lock:
+                difference = found.setdefault(name, Difference(str(tensor), str(other), 0, 0.0))
+                difference.elements = (difference.elements or 0) + gaps.size
+                difference.largest = float(numpy.maximum(difference.largest or 0, gaps.max()))
+
+    for_each_block(reader, comparable, compare, progress)
+    return {name: found[name] for name in left if name in found}
+
+
+def _numbers(raw: Array, tensor: Tensor) -> Array:
+    values = raw if tensor.dtype.is_packed else raw.view(tensor.dtype.numpy)
+    wide = {"c": "complex128", "i": "longdouble", "u": "longdouble"}.get(values.dtype.kind, "float64")
+    with numpy.errstate(invalid="ignore"):
+        return values.astype(wide)

@@ -1,0 +1,72 @@
+"""`inspect`: what a checkpoint holds, from its metadata alone."""
+
+from collections.abc import Iterable
+from dataclasses import asdict, replace
+from typing import Any, Unpack
+
+from unshard.api.source import ReadOptions, Source, Sources
+from unshard.catalog import Catalog, Tensor
+from unshard.catalog.coverage import Prover
+from unshard.catalog.operations import Replicas
+from unshard.catalog.values import leaves
+from unshard.errors import UnshardError
+from unshard.notices import reported
+
+
+def inspect(source: Sources, **options: Unpack[ReadOptions]) -> dict[str, Any]:
+    """A description that `json.dumps` accepts. What would make `convert` refuse is under `"problems"`."""
+    problems: list[str] = []
+    with reported() as notices:
+        origin = Source.of(source, options)
+        found = origin.find(problems)
+        try:
+            catalog = origin.plain(found)
+        except UnshardError as error:
+            problems.append(error.args[0])
+            catalog = _side_by_side(found.parts)
+        problems += _first_gap(catalog.model.items()) if not problems else []
+        if catalog.optimizer_problem:
+            problems.append(f"Optimizer state: {catalog.optimizer_problem.args[0]}")
+    state = dict(leaves(catalog.optimizer_entries(), Tensor))
+    ties = catalog.ties
+    parts = {"model": catalog.model, "optimizer": catalog.optimizers, "extra": catalog.extra}
+    return {
+        "source": [str(location) for location in origin.locations],
+        **asdict(catalog.info),
+        "parts": [name for name, content in parts.items() if content] + ["per_rank"] * any(catalog.per_rank),
+        "model": {name: _describe(tensor) | {"tied_to": ties.get(name)} for name, tensor in catalog.model.items()},
+        "optimizer": {name: _describe(tensor) for name, tensor in state.items()},
+        "extra": [str(key) for key in catalog.extra],
+        "problems": problems,
+        "notices": notices,
+    }
+
+
+def _side_by_side(parts: list[Catalog]) -> Catalog:
+    """For parts that cannot be joined."""
+    if len(parts) == 1:
+        return parts[0]
+    model = {f"{part.origin.label}:.{name}": tensor for part in parts for name, tensor in part.model.items()}
+    return replace(parts[0], model=model)
+
+
+def _first_gap(tensors: Iterable[tuple[str, Tensor]]) -> list[str]:
+    prover = Prover()
+    try:
+        for name, tensor in tensors:
+            prover.prove(name, tensor)
+    except UnshardError as error:
+        return [error.args[0]]
+    return []
+
+
+def _describe(tensor: Tensor) -> dict[str, Any]:
+    source = tensor.pieces[0].source if tensor.pieces else None
+    return {
+        "dtype": tensor.dtype.name,
+        "shape": list(tensor.shape),
+        "nbytes": tensor.nbytes,
+        "pieces": len(tensor.pieces),
+        "split_dims": tensor.split_dims,
+        "replicas": len(source.inputs) if type(source) is Replicas else 1,
+    }

@@ -1,0 +1,1 @@
+"""Edits map a catalog to a catalog. None of them reads a tensor."""

@@ -1,0 +1,111 @@
+"""Putting a catalog at a destination: in which format, what it may replace, and in one step."""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import Literal, get_args
+
+from unshard.catalog import Catalog
+from unshard.edits.parts import Part, without_stand_ins
+from unshard.engine import Progress, Reader, write_files
+from unshard.errors import UnshardError
+from unshard.formats.readers.dcp import METADATA
+from unshard.formats.readers.manifest import MANIFEST
+from unshard.formats.writers import dcp, hf, safetensors_file, sharded, torch_file
+from unshard.formats.writers.layout import Layout
+from unshard.storage import Location
+from unshard.storage.durable import PARTIAL
+from unshard.storage.staging import Staging
+
+Format = Literal["safetensors", "torch", "hf", "dcp", "sharded"]
+_BY_SUFFIX: dict[str, Format] = {
+    ".safetensors": "safetensors",
+    ".pt": "torch",
+    ".pth": "torch",
+    ".bin": "torch",
+    ".ckpt": "torch",
+}
+_INDEXES = (hf.INDEX, METADATA, MANIFEST)
+
+
+def format_for(dest: Location, to: Format | None, folder_format: Format) -> Format:
+    if to is not None and to not in get_args(Format):
+        raise UnshardError(f"--to takes one of {', '.join(get_args(Format))}, and got {to!r}.")
+    return to or _BY_SUFFIX.get(PurePosixPath(dest.name).suffix.lower(), folder_format)
+
+
+def earlier_output(folder: Location) -> list[str]:
+    """The files in a folder that are named as those of some writer, the index last."""
+    names = [*folder.children(), *(f"{sharded.STATE_FOLDER}/{n}" for n in (folder / sharded.STATE_FOLDER).children())]
+    own = [name for name in names if any(writer.OWN_FILES.fullmatch(name) for writer in (hf, dcp, sharded))]
+    return sorted(own, key=lambda name: name in _INDEXES)
+
+
+@dataclass(frozen=True)
+class Destination:
+    location: Location
+    format: Format
+    overwrite: bool = False
+    sync: bool = True
+    max_shard_size: int | None = None
+
+    @property
+    def is_folder(self) -> bool:
+        return self.format not in ("safetensors", "torch")
+
+    def require_free(self) -> None:
+        """What a killed attempt left does not count."""
+        stat = self.location.stat()
+        if stat is None:
+            return
+        if stat.is_folder != self.is_folder:
+            found, needed = ("a folder", "one file") if stat.is_folder else ("a file", "a folder")
+            raise UnshardError(
+                f"{self.location} exists and is {found}, but the result is {needed}. Choose another path."
+            )
+        if not self.overwrite and (not stat.is_folder or self._is_occupied()):
+            raise UnshardError(f"{self.location} exists. Choose another path, or pass --overwrite to replace it.")
+
+    def _is_occupied(self) -> bool:
+        names = [name for name in self.location.children() if not name.endswith(PARTIAL) and name != ".DS_Store"]
+        return any(name != sharded.STATE_FOLDER and not sharded.SHARD_FILE.fullmatch(name) for name in names)
+
+    def layout(self, catalog: Catalog, part: Part, beside: Sequence[Location] = ()) -> Layout:
+        if self.format == "safetensors":
+            return safetensors_file.layout(catalog, self.location.name)
+        if self.format == "hf":
+            return hf.layout(catalog, beside, self.max_shard_size)
+        catalog = without_stand_ins(catalog)
+        if self.format == "torch":
+            return torch_file.layout(catalog, self.location.name, part)
+        if self.format == "dcp":
+            return dcp.layout(catalog, part, self.max_shard_size)
+        return sharded.layout(catalog, self.max_shard_size)
+
+    def replaced(self, layout: Layout) -> list[Location]:
+        if not self.is_folder:
+            return [self.location]
+        return [self.location, *(self.location / name for name in (*earlier_output(self.location), *layout.names))]
+
+    def write(
+        self,
+        layout: Layout,
+        reader: Reader,
+        progress: Progress | None = None,
+        finish: Callable[[], None] | None = None,
+    ) -> None:
+        """`finish` is as for `write_files`: the last chance to fail before anything is visible."""
+        if not self.is_folder:
+            write_files(
+                layout.files, lambda _, size: self.location.create(size, sync=self.sync), reader, progress, finish
+            )
+            return
+        with closing(Staging(self.location.path, sync=self.sync)) as staging:
+            folder = self.location.at(staging.path)
+            checksums = write_files(
+                layout.files, lambda name, size: (folder / name).create(size, sync=self.sync), reader, progress, finish
+            )
+            if layout.last:
+                (folder / layout.last[0]).write(layout.last[1](checksums), sync=self.sync)
+            staging.commit(layout.names, earlier_output(self.location.at(self.location.path)))

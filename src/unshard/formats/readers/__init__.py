@@ -1,0 +1,1 @@
+"""One file per producer. `formats.registry` lists them."""

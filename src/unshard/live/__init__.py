@@ -1,0 +1,1 @@
+"""Running models: one small adapter per wrapper, the collectives, and the live verbs."""

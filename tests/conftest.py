@@ -1,0 +1,24 @@
+import os
+
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
+# Everything stays on loopback.
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    GLOO_SOCKET_IFNAME="lo",
+    OMP_NUM_THREADS="1",
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+    RAY_USAGE_STATS_ENABLED="0",
+)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure")
+
+
+def pytest_sessionfinish(session):
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if session.config.getoption("--no-skips") and reporter and reporter.stats.get("skipped"):
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
