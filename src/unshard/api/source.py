@@ -2,15 +2,18 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from unshard.catalog import Catalog
+from unshard.edits import peft
 from unshard.edits.options import EditOptions, Edits, refuse_unknown
 from unshard.edits.pipeline import Reference, plain_model
 from unshard.errors import UnshardError
 from unshard.formats.discover import Found, discover
+from unshard.formats.readers.single import read_json
 from unshard.formats.request import Request
+from unshard.formats.transformers import with_omitted_head
 from unshard.notices import held_notices
 from unshard.storage import Location, Storage
 
@@ -23,12 +26,13 @@ class ReadOptions(EditOptions, total=False):
 
     key: str | None
     like: Any  # a checkpoint; for the live verbs also a module, or a function that builds one
+    fill_from: PathLike | None
     storage_options: Mapping[str, Any] | None
 
 
 @dataclass
 class Source:
-    """Nothing is read before `find`."""
+    """The source is not read before `find`, which also completes `edits` from the files beside it."""
 
     storage: Storage
     locations: list[Location]
@@ -36,6 +40,7 @@ class Source:
     key: str | None = None
     reference: Reference | None = None
     reference_folder: Location | None = None
+    base_folder: Location | None = None
 
     @staticmethod
     def of(sources: Sources, options: Mapping[str, Any]) -> "Source":
@@ -47,10 +52,20 @@ class Source:
         source = Source(storage, [storage.locate(path) for path in paths], Edits.parse(options), options.get("key"))
         if options.get("like") is not None:
             source.reference, source.reference_folder = read_reference(storage.locate(options["like"]))
+        if options.get("fill_from") is not None:
+            base, source.base_folder = _read_model(storage.locate(options["fill_from"]), "--fill-from", Request())
+            source.edits = replace(source.edits, base=base)
         return source
 
     def find(self, problems: list[str] | None = None) -> Found:
-        return discover(self.locations, Request(self.key, self.reference is not None, problems))
+        found = discover(self.locations, Request(self.key, self.reference is not None, problems))
+        if self.edits.merge_lora and (config := found.folder / peft.CONFIG).is_file():
+            self.edits = replace(self.edits, lora=peft.LoraConfig.parse(read_json(config), config))
+        return found
+
+    def beside(self, found: Found) -> list[Location]:
+        """Where a config and a tokenizer may be, the first that has one winning."""
+        return [folder for folder in (self.reference_folder, found.folder, self.base_folder) if folder]
 
     def plain(self, found: Found) -> Catalog:
         return plain_model(found.parts, self.edits, self.reference)
@@ -62,12 +77,16 @@ class Source:
 
 def read_reference(location: Location) -> tuple[Reference, Location]:
     """The names, shapes and ties of a checkpoint, and its folder."""
+    return _read_model(location, "--like", Request(has_reference=True))
+
+
+def _read_model(location: Location, option: str, request: Request) -> tuple[Reference, Location]:
     with held_notices():
         try:
-            found = discover([location], Request(has_reference=True))
-            reference = plain_model(found.parts, Edits()).model
+            found = discover([location], request)
+            model = with_omitted_head(plain_model(found.parts, Edits()).model, found.folder)
         except UnshardError as error:
-            raise UnshardError(f"The reference in --like cannot be read. {error.args[0]}") from error
-    if not reference:
-        raise UnshardError(f"The reference {location} holds no model. Give a checkpoint of the plain model.")
-    return reference, found.folder
+            raise UnshardError(f"The checkpoint in {option} cannot be read. {error.args[0]}") from error
+    if not model:
+        raise UnshardError(f"{location} holds no model. Give {option} a checkpoint of the plain model.")
+    return model, found.folder

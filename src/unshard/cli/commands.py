@@ -50,6 +50,12 @@ class Reading:
     "REGEX=TO: change names, as in '^model\\.='."
     keep_names: bool = False
     "Strip no wrapper names."
+    merge_lora: bool = False
+    "Fold PEFT's LoRA adapters into the weights, by the adapter_config.json beside the source."
+    fill_from: str | None = None
+    "A checkpoint that supplies the weights that the source left out."
+    trim_padding: bool = False
+    "Cut padded vocabulary rows to the shapes of --like."
 
 
 def _options(reading: Reading | None) -> Any:
@@ -77,6 +83,7 @@ def convert(
       unshard convert run/step-1000 model.safetensors
       unshard convert stage_*.pt -o model.pt --like initial.safetensors
       unshard convert run/ served/ --like base-model/ --dtype bfloat16
+      unshard convert adapter/ merged/ --merge-lora --fill-from base-model/
       unshard convert run/step-1000 resume.pt --part all
 
     Parameters

@@ -24,7 +24,7 @@ class Contents(NamedTuple):
 
 
 def is_safetensors(head: bytes) -> bool:
-    return head[8:9] == b"{" and head[5:8] == bytes(3)
+    return head[8:9] == b"{" and head[9:10] in b'"} \t\r\n' and head[5:8] == bytes(3)
 
 
 def read_safetensors(file: File) -> Contents:

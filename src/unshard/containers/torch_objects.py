@@ -77,7 +77,10 @@ class Builder:
         self._job = Job()
 
     def load(self, raw: Any) -> Loaded:
-        return Loaded(self.build(raw), self._job)
+        value = self.build(raw)
+        if isinstance(value, Placeholder) and type(raw) is Instance and raw.fields:
+            value = self.build(raw.fields)  # the whole checkpoint is an object, such as a dataclass
+        return Loaded(value, self._job)
 
     def build(self, raw: Any) -> Any:
         self._budget -= 1

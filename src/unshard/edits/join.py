@@ -29,8 +29,9 @@ def join(name: str, copies: Sequence[Copy], edits: Edits, shape: Shape | None = 
     if len(copies) == 1:
         return first.tensor
     label = f"{name}.{state}" if state else name
-    if shape is not None and (dim := _hand_split_dim([copy.tensor for copy in copies], shape)) is not None:
-        return _join_hand_split(name, [copy.tensor for copy in copies], dim, edits)
+    shards = [copy.tensor for copy in copies]
+    if shape is not None and (dim := _hand_split_dim(shards, shape, edits.trim_padding)) is not None:
+        return _join_hand_split(name, shards, dim, edits)
     for copy in copies:
         if (copy.tensor.shape, copy.tensor.dtype) != (first.tensor.shape, first.tensor.dtype):
             raise UnshardError(
@@ -77,11 +78,16 @@ def settle(name: str, copies: Sequence[Copy], choice: str | None, label: str | N
     return Tensor.of(shape, dtype, Replicas(tensors, label or name, labels, is_running_statistic(name)))
 
 
-def _hand_split_dim(shards: list[Tensor], shape: Shape) -> int | None:
+def _hand_split_dim(shards: list[Tensor], shape: Shape, may_be_padded: bool) -> int | None:
     if any(len(shard.shape) != len(shape) or shard.is_partial for shard in shards):
         return None
     dims = [dim for dim, length in enumerate(shape) if any(shard.shape[dim] != length for shard in shards)]
-    return dims[0] if len(dims) == 1 and sum(shard.shape[dims[0]] for shard in shards) == shape[dims[0]] else None
+    if len(dims) != 1:
+        return None
+    lengths, wanted = [shard.shape[dims[0]] for shard in shards], shape[dims[0]]
+    # Padding is less than a shard. More rows than that are replicas.
+    padded = may_be_padded and dims == [0] and sum(lengths[:-1]) < wanted < sum(lengths)
+    return dims[0] if sum(lengths) == wanted or padded else None
 
 
 def _join_hand_split(name: str, shards: list[Tensor], dim: int, edits: Edits) -> Tensor:

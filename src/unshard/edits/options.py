@@ -5,8 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
-from unshard.catalog import DType
+from unshard.catalog import DType, Tensor
 from unshard.catalog.dtypes import dtype_named
+from unshard.edits.peft import LoraConfig
 from unshard.errors import UnshardError
 
 Globs = str | Iterable[str]
@@ -24,6 +25,8 @@ class EditOptions(TypedDict, total=False):
     exclude: Globs | None
     rename: Globs | Mapping[str, str] | None
     keep_names: bool
+    merge_lora: bool
+    trim_padding: bool
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,11 @@ class Edits:
     exclude: Sequence[str] = ()
     rename: Sequence[tuple[re.Pattern[str], str]] = ()
     keep_names: bool = False
+    merge_lora: bool = False
+    trim_padding: bool = False
+    # These two come from files, so `api.source.Source` supplies them.
+    base: Mapping[str, Tensor] | None = None  # the model in `fill_from`
+    lora: LoraConfig | None = None
 
     @staticmethod
     def parse(options: Mapping[str, Any]) -> "Edits":
@@ -49,6 +57,8 @@ class Edits:
             _texts(options.get("exclude")),
             [_renaming(old, new) for old, new in _rules("--rename", "REGEX=TO", options.get("rename"))],
             bool(options.get("keep_names")),
+            bool(options.get("merge_lora")),
+            bool(options.get("trim_padding")),
         )
 
 

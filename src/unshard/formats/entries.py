@@ -140,7 +140,9 @@ def _state_dicts(tree: Any, path: Path) -> Iterator[tuple[Path, dict[str, Any]]]
 
 
 def _has_parameters(entry: dict[str, Any]) -> bool:
-    return any("." in name or name in ("weight", "bias") or name.startswith("weight_") for name in entry)
+    """Scalars do not count: they may be metrics, such as `val.loss`."""
+    names = (name for name, value in entry.items() if not isinstance(value, Tensor) or value.shape)
+    return any("." in name or name in ("weight", "bias") or name.startswith("weight_") for name in names)
 
 
 def _model_path(tree: Any, key: str | None) -> Path | None:

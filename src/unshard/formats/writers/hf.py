@@ -2,12 +2,15 @@
 
 import json
 import re
-from collections import Counter
 from collections.abc import Sequence
 
 from unshard.catalog import Catalog
 from unshard.catalog.output import OutputFile
+from unshard.edits.peft import has_adapters
 from unshard.errors import UnshardError, parsing
+from unshard.formats.readers.single import read_json
+from unshard.formats.transformers import CONFIG
+from unshard.formats.writers.hf_config import matching_config
 from unshard.formats.writers.layout import Layout, in_shards
 from unshard.formats.writers.safetensors_file import mention_values_left_out, safetensors_file
 from unshard.notices import notice
@@ -15,7 +18,7 @@ from unshard.storage import Location
 
 INDEX = "model.safetensors.index.json"
 OWN_FILES = re.compile(r"model(-[0-9]+-of-[0-9]+)?\.safetensors|model\.safetensors\.index\.json")
-_CONFIG = "config.json"
+_TOKENIZER = re.compile(r".*(token|vocab|merges|template).*|.*\.(model|spm)")
 _COMPANIONS = re.compile(
     r"(generation_|tokenizer_|preprocessor_|processor_|video_preprocessor_)?config\.json|tokenizer\.(json|model)"
     r"|special_tokens_map\.json|added_tokens\.json|vocab\.(json|txt)|merges\.txt|chat_template\.(jinja|json)"
@@ -28,6 +31,8 @@ def layout(catalog: Catalog, beside: Sequence[Location], max_shard_size: int | N
     if catalog.optimizers or not catalog.model:
         raise UnshardError("A Hugging Face folder holds only a model. For optimizer state, write a torch file or DCP.")
     mention_values_left_out(catalog)
+    if has_adapters(catalog.model):
+        notice("The names are those of a PEFT model, which from_pretrained does not know. --merge-lora restores them.")
     files = [OutputFile(name, [data]) for name, data in _companions(catalog, beside).items()]
     shards = in_shards(catalog.model, max_shard_size)
     if len(shards) == 1:
@@ -46,25 +51,21 @@ def _as_json(document: object) -> bytes:
 
 
 def _companions(catalog: Catalog, folders: Sequence[Location]) -> dict[str, bytes]:
-    found: dict[str, Location] = {}
-    for folder in folders:
-        names = [name for name, stat in folder.children().items() if _COMPANIONS.fullmatch(name) and stat.size]
-        found = {name: folder / name for name in names} | found
+    found = _companion_files(folders)
     companions = {name: location.open().read_all() for name, location in sorted(found.items())}
-    if _CONFIG in companions:
-        with parsing(found[_CONFIG]):
-            companions[_CONFIG] = _matching_config(companions[_CONFIG], catalog)
+    if CONFIG in found:
+        with parsing(found[CONFIG]):
+            companions[CONFIG] = _as_json(matching_config(read_json(found[CONFIG]), catalog.model))
     else:
         notice("There is no config.json to carry over, and from_pretrained needs one. --like takes it from a folder.")
     return companions
 
 
-def _matching_config(text: bytes, catalog: Catalog) -> bytes:
-    config = json.loads(text)
-    sizes: Counter[str] = Counter()
-    for tensor in catalog.model.values():
-        if tensor.dtype.is_floating and tensor.dtype.itemsize > 1:
-            sizes[tensor.dtype.name] += tensor.box.size
-    keys = [key for key in ("dtype", "torch_dtype") if key in config] or ["dtype"]
-    changed = config | {key: name for key in keys for name, _ in sizes.most_common(1)}
-    return _as_json(changed)
+def _companion_files(folders: Sequence[Location]) -> dict[str, Location]:
+    found: dict[str, Location] = {}
+    for folder in (place for folder in folders for place in (folder, folder / "huggingface")):  # where verl has them
+        names = [name for name, stat in folder.children().items() if _COMPANIONS.fullmatch(name) and stat.size]
+        if "tokenizer_config.json" in found:  # the files of two tokenizers must not be mixed
+            names = [name for name in names if not _TOKENIZER.fullmatch(name)]
+        found = {name: folder / name for name in names} | found
+    return found
