@@ -10,7 +10,7 @@ from operator import mul
 from typing import Any
 
 from unshard import limits
-from unshard.catalog import Piece, Shape, Tensor, dense_strides
+from unshard.catalog import Box, DType, Piece, Shape, Tensor, dense_strides
 from unshard.catalog.dtypes import DTYPES
 from unshard.catalog.operations import placed
 from unshard.catalog.placement import Cut, local_places
@@ -43,6 +43,8 @@ def dtensor(raw: Instance, build: Build, job: Job) -> Tensor | Unreadable:
     if any(type(position) is not int or not 0 <= position < n for position, n in zip(coordinate, sizes, strict=True)):
         raise ValueError("a mesh coordinate is malformed")
     _note_mesh(job, mesh, sizes)
+    if (shards := _local_shards(raw.fields["_local_tensor"])) is not None:
+        return _of_shards(shape, dtype, [(build(shard), box) for shard, box in shards], "DTensor")
     local = build(raw.fields["_local_tensor"])
     if not isinstance(local, Tensor):
         return local if isinstance(local, Unreadable) else Unreadable("a DTensor whose shard is not a plain tensor")
@@ -57,12 +59,31 @@ def dtensor(raw: Instance, build: Build, job: Job) -> Tensor | Unreadable:
     order = list(cuts)
     if spec.get("shard_order") and all(cut.split_factor == 1 for cut in cuts.values()):
         order = [axis for entry in spec["shard_order"] for axis in entry.args[1]]
-    if prod(cut.split_factor for cut in cuts.values()) > limits.RANKS:
+    return placed_shard(shape, local, [cuts[axis] for axis in order])
+
+
+def placed_shard(shape: Shape, local: Tensor, cuts: list[Cut]) -> Tensor | Unreadable:
+    """A DTensor of which `local` is one rank's shard."""
+    if prod(cut.split_factor for cut in cuts) > limits.RANKS:
         raise ValueError("a split factor is too large")
-    expected, places = local_places(shape, [cuts[axis] for axis in order])
+    expected, places = local_places(shape, cuts)
     if local.shape != expected and not (0 in local.shape and 0 in expected):
         return Unreadable(f"a DTensor whose shard is {list(local.shape)} where its placements give {list(expected)}")
     return placed(shape, local, places)
+
+
+def _local_shards(local: Any) -> list[tuple[Any, Box]] | None:
+    """TorchRec's `LocalShardsWrapper` has any number of shards. Their offsets count, not the placements."""
+    if type(local) is not Instance or local.maker.name != "_rebuild_from_type_v2":
+        return None
+    _, kind, _, state = local.args
+    if kind.name != "LocalShardsWrapper":
+        return None
+    fields = Instance(kind, (), state).fields
+    shards = fields["_local_shards"]
+    chunks = fields["_storage_meta"].fields["chunks"] if shards else []
+    boxes = [checked_box(chunk.fields["offsets"], chunk.fields["sizes"]) for chunk in chunks]
+    return list(zip(shards, boxes, strict=True))
 
 
 def _mesh_shape(mesh: dict[str, Any], build: Build) -> Shape:
@@ -126,12 +147,17 @@ def sharded_tensor(state: Any, build: Build, job: Job) -> Tensor | Unreadable:
     shape = checked_shape(metadata.fields["size"])
     properties = metadata.fields["tensor_properties"]
     dtype = DTYPES[(properties.fields["dtype"] if properties.fields else properties.state[0]).name]
+    places = [shard.fields["metadata"].fields for shard in shards]
+    boxes = [checked_box(place["shard_offsets"], place["shard_sizes"]) for place in places]
+    tensors = [build(shard.fields["tensor"]) for shard in shards]
+    return _of_shards(shape, dtype, list(zip(tensors, boxes, strict=True)), "ShardedTensor")
+
+
+def _of_shards(shape: Shape, dtype: DType, shards: list[tuple[Any, Box]], kind: str) -> Tensor | Unreadable:
     pieces: list[Piece] = []
-    for shard in shards:
-        local, place = build(shard.fields["tensor"]), shard.fields["metadata"].fields
-        box = checked_box(place["shard_offsets"], place["shard_sizes"])
+    for local, box in shards:
         if not isinstance(local, Tensor) or local.dtype != dtype or (box.size and local.shape != box.shape):
-            return Unreadable("a ShardedTensor whose shard is not what its metadata says")
+            return Unreadable(f"a {kind} whose shard is not what its metadata says")
         if box.size:
             pieces += placed(shape, local, [(local.box, box)]).pieces
     return Tensor(shape, dtype, pieces)

@@ -1,0 +1,125 @@
+"""From the keys of a Megatron checkpoint to the tensors of the model that wrote it.
+
+Megatron stores all layers under one key, stacked on a leading axis, and a layer's experts on the next. It also cuts
+some fused tensors into their parts. Both are undone here.
+"""
+
+import re
+from collections.abc import Mapping
+from functools import partial
+from itertools import product
+from math import prod
+from operator import floordiv, mul, sub
+from typing import Any
+
+from unshard import limits
+from unshard.catalog import Box, Piece, Shape, Tensor
+from unshard.catalog.names import natural_order
+from unshard.catalog.operations import concatenated, unflattened, unstacked
+from unshard.catalog.tensor import checked_shape
+from unshard.catalog.values import Unread
+
+# Each matches the place where a number belongs and is not.
+_LAYER = re.compile(r"(?<![^.])layers\.(?![0-9]+\.)")
+_EXPERT = re.compile(r"(?<![^.])experts\.local_experts\.(?![0-9]+\.)")
+_OBJECT = re.compile(r"(?P<key>.*_extra_state)/shard_(?P<index>[0-9]+(\.[0-9]+)*)_[0-9.]+")
+_PART = re.compile(r"(?P<whole>.*\.(weight|bias))(?P<part>_[wv]|\.\w+)")
+_FUSED = (
+    ("_w", "_v"),  # a gated MLP
+    (".z", ".x", ".B", ".C", ".dt"),  # Mamba
+    (".x", ".B", ".C"),
+    (".query", ".key", ".value", ".z", ".beta", ".alpha"),  # gated delta net
+    (".query", ".key", ".value"),
+)
+
+
+def plain_tensors(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    tensors = {}
+    for key, tensor in stored.items():
+        key = _with_local_experts(key)
+        axes = _stacked_axes(key)
+        # Each layer is written by itself. A thicker chunk shows a module that is merely called `layers`.
+        if _LAYER in axes and (not tensor.shape or any(piece.box.shape[0] > 1 for piece in tensor.pieces)):
+            axes.remove(_LAYER)
+        for index, one in _unstack(tensor, len(axes)).items():
+            tensors[_numbered(key, axes, index)] = one
+    tensors = _fused(tensors)
+    return {name: tensors[name] for name in sorted(tensors, key=natural_order)}
+
+
+def plain_objects(stored: Mapping[str, Unread]) -> tuple[dict[str, Unread], dict[str, Unread]]:
+    """The modules' `_extra_state` by name, and all other objects by key."""
+    extra_states, others = {}, {}
+    for key, entry in stored.items():
+        value = Unread(partial(_only_item, entry))
+        if match := _OBJECT.fullmatch(key):
+            name, index = _with_local_experts(match["key"]), tuple(map(int, match["index"].split(".")))
+            axes = _stacked_axes(name)
+            if len(index) >= len(axes) and not any(index[len(axes) :]):
+                extra_states[_numbered(name, axes, index[: len(axes)])] = value
+                continue
+        others[key] = value
+    return extra_states, others
+
+
+def unflattened_grid(stored: Tensor, whole: Any) -> Tensor:
+    """Older distributed optimizers store a tensor as its grid of shards, with each one flattened on a last axis."""
+    shape, grid = checked_shape(whole), stored.shape[:-1]
+    local = tuple(map(floordiv, shape, grid))
+    if len(grid) != len(shape) or tuple(map(mul, local, grid)) != shape or prod(local) != stored.shape[-1]:
+        raise ValueError(f"a flattened tensor that is {stored} does not fit the shape {list(shape)}")
+    pieces = [
+        Piece(Box(tuple(map(mul, index, local)), local), piece.source)
+        for index, flat in _unstack(stored, len(grid)).items()
+        for piece in unflattened(flat, 0, local).pieces
+    ]
+    return Tensor(shape, stored.dtype, pieces)
+
+
+def _only_item(entry: Unread) -> Any:
+    value = entry.read()
+    return value[0] if isinstance(value, list) and len(value) == 1 else value
+
+
+def _with_local_experts(key: str) -> str:
+    """All kinds of expert MLP share one key. They come out as `SequentialMLP` names them."""
+    return key.replace("experts.experts.", "experts.local_experts.")
+
+
+def _stacked_axes(key: str) -> list[re.Pattern[str]]:
+    return [axis for axis in (_LAYER, _EXPERT) if axis.search(key)]
+
+
+def _numbered(key: str, axes: list[re.Pattern[str]], index: Shape) -> str:
+    for axis, number in zip(axes, index, strict=True):
+        key = axis.sub(rf"\g<0>{number}.", key, count=1)
+    return key
+
+
+def _unstack(stacked: Tensor, dims: int) -> dict[Shape, Tensor]:
+    """`stacked[index]` for each index of the leading dimensions. Each gets only its own pieces: there may be many."""
+    if not dims:
+        return {(): stacked}
+    if prod(stacked.shape[:dims]) > limits.TENSORS:
+        raise ValueError(f"a key stacks more than {limits.TENSORS:,} tensors")
+    pieces: dict[Shape, list[Piece]] = {index: [] for index in product(*map(range, stacked.shape[:dims]))}
+    for piece in stacked.pieces:
+        box, alone = piece.box, stacked.alone(piece)
+        if stacked.box.overlap(box) != box:
+            raise ValueError(f"a chunk at {box} lies outside a tensor that is {stacked}")
+        for index in product(*map(range, box.offset[:dims], box.end[:dims])):
+            source = unstacked(alone, *map(sub, index, box.offset)).pieces[0].source
+            pieces[index].append(Piece(Box(box.offset[dims:], box.shape[dims:]), source))
+    return {index: Tensor(stacked.shape[dims:], stacked.dtype, own) for index, own in pieces.items()}
+
+
+def _fused(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    parts: dict[str, set[str]] = {}
+    for match in filter(None, map(_PART.fullmatch, tensors)):
+        parts.setdefault(match["whole"], set()).add(match["part"])
+    tensors = dict(tensors)
+    for name, found in parts.items():
+        order = next((order for order in _FUSED if set(order) == found), None)
+        if order and name not in tensors:
+            tensors[name] = concatenated([tensors.pop(name + part) for part in order])
+    return tensors

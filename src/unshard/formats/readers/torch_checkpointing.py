@@ -1,0 +1,153 @@
+"""Meta's `torch-checkpointing` package: a file for each item and rank, and how they are sharded in `metadata.pkl`.
+
+The package writes that file only where an item has a resharder. Without it, the folder is read as loose files.
+"""
+
+import json
+import re
+from functools import reduce
+from operator import getitem
+from typing import Any
+
+from unshard import limits
+from unshard.catalog import Catalog, Info, Origin, Tensor, dense_strides
+from unshard.catalog.operations import placed
+from unshard.catalog.placement import Cut
+from unshard.catalog.tensor import checked_box, checked_shape
+from unshard.catalog.values import Unread, Unreadable
+from unshard.containers.distributed_objects import placed_shard
+from unshard.containers.unpickle import unpickle
+from unshard.errors import DamageError, UnshardError, parsing
+from unshard.formats.entries import as_catalog
+from unshard.formats.numbering import numbering
+from unshard.formats.readers import loose
+from unshard.formats.readers.single import read_file, read_json
+from unshard.formats.request import Request
+from unshard.notices import notice
+from unshard.storage import Location, Stat
+from unshard.wording import listed
+
+NAME = "torch-checkpointing"
+METADATA = "metadata.pkl"
+_FIRST_RANK = re.compile(r".*(?<![0-9])0+\.(pt|safetensors)")
+_DEFAULT_FILE = re.compile(r"(?P<item>.+)_[0-9]+\.pt")
+
+Item = dict[str, Any]
+_UNLISTED: Item = {"rank_to_layout_info": {}, "nested_path_to_metadata": {}}
+
+
+def recognises(children: dict[str, Stat]) -> bool:
+    return METADATA in children and any(_FIRST_RANK.fullmatch(name) and not numbering(name).steps for name in children)
+
+
+def read(folder: Location, request: Request) -> list[Catalog]:
+    children = folder.children()
+    with parsing(folder / METADATA):
+        document, _ = unpickle((folder / METADATA).open().read_all())
+    if not isinstance(document, dict) or not {"metadata", "world_size"} <= document.keys():  # a user's own file
+        names = [name for name in children if name.endswith((".pt", ".pth", ".safetensors"))]
+        return loose.read([loose.Member(name, folder / name) for name in names], folder, request)
+    if (version := document.get("version", "1.0")) != "2.0":
+        raise UnshardError(
+            f"{folder / METADATA} has the version {version!r}, and unshard reads '2.0'. Load the checkpoint with "
+            "torch-checkpointing 0.1.1 and save it again."
+        )
+    with parsing(folder / METADATA):
+        if not 0 < document["world_size"] <= limits.RANKS:
+            raise ValueError("its world size is malformed")
+        items = {match["item"]: _UNLISTED for match in map(_DEFAULT_FILE.fullmatch, children) if match}
+        layouts = [_layouts(folder, document["metadata"], items, rank) for rank in range(document["world_size"])]
+        items |= document["metadata"]
+        _check_files(folder, layouts, request)
+        info = Info(NAME, document["world_size"])
+        return [_part(folder, items, own, rank, info, request) for rank, own in enumerate(layouts)]
+
+
+def _layouts(folder: Location, known: dict[str, Item], unlisted: dict[str, Item], rank: int) -> dict[str, Item]:
+    """The file and serialization of each item that this rank saved."""
+    layouts = {}
+    for key, item in (unlisted | known).items():
+        default = {"file_path": f"{key}_{rank}.pt", "serialization_format": {"type": "TorchSerialization"}}
+        layouts[key] = item["rank_to_layout_info"].get(rank) or default
+        if not _sharding(item, rank) and not (folder / layouts[key]["file_path"]).is_file():
+            del layouts[key]
+    listed_files = {layout["file_path"] for key, layout in layouts.items() if key in known}
+    return {key: layout for key, layout in layouts.items() if key in known or layout["file_path"] not in listed_files}
+
+
+def _sharding(item: Item, rank: int) -> dict[str, Item]:
+    """How each tensor of this rank is sharded, by its path as JSON."""
+    paths = item["nested_path_to_metadata"].items()
+    return {path: group["sharding_metadata"] for path, groups in paths for group in groups if rank in group["ranks"]}
+
+
+def _check_files(folder: Location, layouts: list[dict[str, Item]], request: Request) -> None:
+    names = dict.fromkeys(layout["file_path"] for own in layouts for layout in own.values())
+    if missing := [name for name in names if not (folder / name).is_file()]:
+        request.refuse(DamageError(f"{folder} lacks the files {listed(missing)}. Copy those of all ranks into it."))
+    used = {METADATA, *(name.partition("/")[0] for name in names)}
+    if others := [name for name in folder.children() if name not in used]:
+        notice(f"Not read, since {METADATA} does not say what they hold: {listed(others)}.")
+
+
+def _part(
+    folder: Location, items: dict[str, Item], layouts: dict[str, Item], rank: int, info: Info, request: Request
+) -> Catalog:
+    tree = {
+        key: _read_item(file, layout["serialization_format"]["type"], _sharding(items[key], rank), rank)
+        for key, layout in layouts.items()
+        if (file := folder / layout["file_path"]).is_file()
+    }
+    part = as_catalog(tree, info, request.key)
+    part.origin = Origin(f"rank {rank}")
+    return part
+
+
+def _read_item(file: Location, serialization: str, sharding: dict[str, Item], rank: int) -> Any:
+    if serialization == "JsonSerialization":
+        return read_json(file)
+    if serialization == "RawSerialization":
+        return Unread(lambda: file.open().read_all())
+    paths = {tuple(json.loads(path)): how for path, how in sharding.items()}
+    tree = read_file(file).tree
+    with parsing(file):
+        root = [_nested(tree, list(paths)) if serialization == "SafetensorsSerialization" else tree]
+        whole: dict[tuple[Tensor, str], Tensor | Unreadable] = {}  # so that ties stay
+        for path, how in paths.items():
+            *above, last = (0, *path)
+            holder = reduce(getitem, above, root)
+            local = holder[last]
+            if isinstance(local, Tensor) and (value := _placed(local, how, rank)) is not local:
+                holder[last] = whole.setdefault((local, repr(how)), value)
+    return root[0]
+
+
+def _nested(flat: dict[str, Tensor], paths: list[tuple[Any, ...]]) -> Any:
+    """A safetensors file has the paths joined with dots."""
+    known = {".".join(map(str, path)): path for path in paths}
+    root: dict[Any, Any] = {}
+    for name, tensor in flat.items():
+        *above, last = (0, *known.get(name, (name,)))
+        reduce(lambda holder, word: holder.setdefault(word, {}), above, root)[last] = tensor
+    return root.get(0, {})
+
+
+def _placed(local: Tensor, how: Item, rank: int) -> Tensor | Unreadable:
+    data = how["data"]
+    if how["type"] == "default_tensor_v1":
+        shards = zip(data["local_offsets"], data["global_offsets"], data["local_sizes"], strict=True)
+        places = [(checked_box(here, size), checked_box(there, size)) for here, there, size in shards]
+        return placed(checked_shape(data["global_shape"]), local, [place for place in places if place[0].size])
+    if how["type"] != "DTensorShardingMetadata":
+        return Unreadable(f"sharded by a resharder of the type {how['type']!r}")
+    shape = checked_shape(data["global_shape"])
+    if local.shape == shape:  # a replica, or a pickled DTensor, which knows its place
+        return local
+    mesh = checked_shape(data["mesh_spec"]["mesh_shape"])
+    index = data["mesh_spec"]["mesh_data"].index(rank)
+    cuts = [
+        Cut(placement["dim"], ranks, index // stride % ranks, placement.get("split_factor", 1))
+        for placement, ranks, stride in zip(data["placements"], mesh, dense_strides(mesh), strict=True)
+        if placement["type"] != "Replicate"
+    ]
+    return placed_shard(shape, local, cuts)
