@@ -1,58 +1,66 @@
-"""Giving a source the names of a reference: prefixes, inner `module` wrappers, and stages that count from zero."""
+"""Giving a source the names of a reference: its prefix, its inner `module` words and its layer numbers."""
 
-import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 
 from unshard.catalog import Catalog
 from unshard.edits.naming import all_names, renamed
+from unshard.edits.renumber import NUMBER, renumbered
 from unshard.errors import UnshardError
 from unshard.notices import notice
 from unshard.wording import listed
 
-_NUMBER = re.compile(r"(?<![^.])[0-9]{1,9}(?![^.])")
 _MOST_PREFIX_WORDS = 4
 
 
 def aligned(parts: Sequence[Catalog], wanted: Collection[str], *, prefixes: bool) -> list[Catalog]:
     """Without `prefixes`, only `module` words and numbers may change."""
-    return _renumbered(_respelled(parts, wanted, prefixes), wanted)
+    names = set(all_names(parts))
+    if not (names <= set(wanted) or names >= set(wanted)):
+        if prefixes:
+            parts = _with_prefix_of(parts, wanted)
+        parts = _spelled_like(parts, wanted)
+    return renumbered(parts, wanted)
 
 
 def _pattern(name: str) -> str:
     """What stays the same under wrapping and renumbering."""
-    return _NUMBER.sub("#", ".".join(word for word in name.split(".") if word != "module"))
+    return NUMBER.sub("#", _without_module(name))
 
 
-def _respelled(parts: Sequence[Catalog], wanted: Collection[str], prefixes: bool) -> list[Catalog]:
-    names = all_names(parts)
-    if set(wanted) <= set(names) or set(names) <= set(wanted):
-        return list(parts)
-    strip, add = best_prefix(names, wanted) if prefixes else ("", "")
-    if strip or add:
-        notice(f"Names that start with {strip!r} are taken for the reference's that start with {add!r}.")
-    spellings: dict[str, list[str]] = {}
-    for name in wanted:
-        spellings.setdefault(_pattern(name), []).append(name)
-    exact = {(_pattern(name), *_NUMBER.findall(name)) for name in names if name in wanted}
+def _without_module(name: str) -> str:
+    return ".".join(word for word in name.split(".") if word != "module")
+
+
+def _with_prefix_of(parts: Sequence[Catalog], wanted: Collection[str]) -> Sequence[Catalog]:
+    strip, add = best_prefix(all_names(parts), wanted)
+    if not strip and not add:
+        return parts
+    notice(f"The prefix {strip or add!r} is {'removed' if strip else 'added'}, to match the reference.")
 
     def naming(name: str) -> str:
-        if not (strip or add) and name in wanted:
-            return name
         words = name.split(".")
-        while strip and words[0] == "module":
-            del words[0]
-        if not ".".join(words).startswith(strip):
-            return name if name not in wanted else f"{name} (outside {strip!r})"
-        name = add + (".".join(words).removeprefix(strip) if strip else name)
-        if name in wanted or (_pattern(name), *_NUMBER.findall(name)) in exact:
+        for count in range(len(words)):
+            if _without_module(".".join([*words[:count], ""])) == strip:
+                return add + ".".join(words[count:])
+        return f"{name} (outside {strip!r})" if name in wanted else name  # it must not pass for the reference's
+
+    return [renamed(part, naming) for part in parts]
+
+
+def _spelled_like(parts: Sequence[Catalog], wanted: Collection[str]) -> Sequence[Catalog]:
+    """Puts `module` where the reference has it. Numbers stay, since they may still have to change."""
+    forms: dict[str, set[str]] = {}
+    for name in wanted:
+        forms.setdefault(_pattern(name), set()).add(NUMBER.sub("#", name))
+    settled = {_without_module(name) for name in all_names(parts) if name in wanted}
+
+    def naming(name: str) -> str:
+        choices = forms.get(_pattern(name), set())
+        if len(choices) != 1 or _without_module(name) in settled:
             return name
-        # Spell it as the reference does, with its own numbers: they may still have to change.
-        forms = {_NUMBER.sub("#", spelling) for spelling in spellings.get(_pattern(name), ())}
-        if len(forms) != 1:
-            return name
-        numbers = iter(_NUMBER.findall(name))
-        return ".".join(next(numbers) if word == "#" else word for word in forms.pop().split("."))
+        numbers = iter(NUMBER.findall(name))
+        return ".".join(next(numbers, word) if word == "#" else word for word in next(iter(choices)).split("."))
 
     return [renamed(part, naming) for part in parts]
 
@@ -60,24 +68,18 @@ def _respelled(parts: Sequence[Catalog], wanted: Collection[str], prefixes: bool
 def best_prefix(names: Collection[str], wanted: Collection[str]) -> tuple[str, str]:
     """What to take off the source's names, or to put in front of them, so that most are the reference's."""
     have, want = set(map(_pattern, names)), set(map(_pattern, wanted))
-    scores = Counter({("", ""): len(have & want)})
-    for patterns, others, stripping in ((have, want, True), (want, have, False)):
-        for pattern in patterns:
-            words = pattern.split(".")
-            for count in range(1, min(len(words), _MOST_PREFIX_WORDS + 1)):
-                prefix = ".".join(words[:count]) + "."
-                if "#" not in prefix and pattern.removeprefix(prefix) in others:
-                    scores[(prefix, "") if stripping else ("", prefix)] += 1
-    best = max(scores.values())
-    winners = [choice for choice, score in scores.items() if score == best]
-    if ("", "") in winners:
+    scores = {(prefix, ""): score for prefix, score in _prefix_scores(have, want).items()}
+    scores |= {("", prefix): score for prefix, score in _prefix_scores(want, have).items()}
+    best = max(scores.values(), default=0)
+    if best <= len(have & want):
         return "", ""
-    # A prefix stands before all of one side's names. Anything less may be two models that share a few layers.
-    winners = [
-        (strip, add)
-        for strip, add in winners
-        if best in (len(want), len(have), sum(name.startswith(strip or add) for name in (have if strip else want)))
-    ]
+
+    def explains_all(strip: str, add: str) -> bool:
+        """Anything less may be two models that share a few layers."""
+        under_prefix = sum(name.startswith(strip or add) for name in (have if strip else want))
+        return best in (len(want), len(have), under_prefix)
+
+    winners = [choice for choice, score in scores.items() if score == best and explains_all(*choice)]
     if len(winners) > 1:
         raise UnshardError(
             f"The names fit equally well with the prefixes {listed(sorted(strip or add for strip, add in winners))}. "
@@ -86,45 +88,12 @@ def best_prefix(names: Collection[str], wanted: Collection[str]) -> tuple[str, s
     return winners[0] if winners else ("", "")
 
 
-def _containers(names: Collection[str]) -> dict[str, list[int]]:
-    """For each name's part before a number, such as `layers.`, the numbers that follow it."""
-    found: dict[str, set[int]] = {}
-    for name in names:
-        for match in _NUMBER.finditer(name):
-            found.setdefault(name[: match.start()], set()).add(int(match[0]))
-    return {container: sorted(numbers) for container, numbers in found.items()}
-
-
-def _renumbered(parts: list[Catalog], wanted: Collection[str]) -> list[Catalog]:
-    """Where the stages together have as many children as the reference, but not its numbers, they follow in order."""
-    stages: dict[object, list[int]] = {}
-    for index, part in enumerate(parts):
-        stages.setdefault(index if part.origin.stage is None else (part.origin.stage,), []).append(index)
-    if len(stages) == 1:
-        return parts
-    expected = _containers(wanted)
-    for depth in sorted({container.count(".") for container in expected}):
-        held = [_containers(all_names(parts[index] for index in stage)) for stage in stages.values()]
-        moves: list[dict[str, str]] = [{} for _ in held]
-        for container, numbers in expected.items():
-            counts = [containers.get(container, []) for containers in held]
-            present = {number for own in counts for number in own}
-            if container.count(".") == depth and present != set(numbers) and sum(map(len, counts)) == len(numbers):
-                following = iter(numbers)
-                for move, own in zip(moves, counts, strict=True):
-                    move |= {f"{container}{number}": f"{container}{next(following)}" for number in own}
-        for move, stage in zip(moves, stages.values(), strict=True):
-            for index in stage if move else ():
-                parts[index] = _moved(parts[index], move, depth + 1)
-        if any(moves):
-            labels = listed([parts[stage[0]].origin.label for stage in stages.values()], 4)
-            notice(f"Layers are renumbered to follow each other in the order {labels}.")
-    return parts
-
-
-def _moved(part: Catalog, moves: dict[str, str], words: int) -> Catalog:
-    def naming(name: str) -> str:
-        head = ".".join(name.split(".")[:words])
-        return moves.get(head, head) + name[len(head) :]
-
-    return renamed(part, naming)
+def _prefix_scores(longer: set[str], shorter: set[str]) -> Counter[str]:
+    """For each prefix, how many of `longer` become one of `shorter` without it."""
+    scores: Counter[str] = Counter()
+    for pattern in longer:
+        words = pattern.split(".")
+        for count in range(1, min(len(words), _MOST_PREFIX_WORDS + 1)):
+            if "#" not in words[:count] and ".".join(words[count:]) in shorter:
+                scores[".".join(words[:count]) + "."] += 1
+    return scores

@@ -59,7 +59,7 @@ def find_step(extra: dict[Any, Any]) -> int | None:
 
 def model_names(tree: Any) -> frozenset[str]:
     """The names of all that looks like a model's parameters. Empty for a tree that holds none."""
-    return frozenset(name for _, entry in _state_dicts(tree, ()) if _has_parameters(entry) for name in entry)
+    return frozenset(name for _, entry in _state_dicts(tree, ()) if has_parameters(entry) for name in entry)
 
 
 def holds_tensors(tree: Any) -> bool:
@@ -133,13 +133,13 @@ def _state_dicts(tree: Any, path: Path) -> Iterator[tuple[Path, dict[str, Any]]]
     if isinstance(tree, dict):
         own = {key: value for key, value in tree.items() if isinstance(value, Tensor | Unreadable)}
         own = {key: value for key, value in own.items() if isinstance(key, str)}
-        if own and (_has_parameters(own) or not all(map(_NOT_A_MODEL.search, own))):
+        if own and (has_parameters(own) or not all(map(_NOT_A_MODEL.search, own))):
             yield path, own
     for key, child in _children(tree):
         yield from _state_dicts(child, (*path, key))
 
 
-def _has_parameters(entry: dict[str, Any]) -> bool:
+def has_parameters(entry: dict[str, Any]) -> bool:
     """Scalars do not count: they may be metrics, such as `val.loss`."""
     names = (name for name, value in entry.items() if not isinstance(value, Tensor) or value.shape)
     return any("." in name or name in ("weight", "bias") or name.startswith("weight_") for name in names)
@@ -154,7 +154,7 @@ def _model_path(tree: Any, key: str | None) -> Path | None:
             raise NoSuchKey(f"--key {key!r} names no entry with tensors. These have: {listed(map(dotted, found), 8)}.")
         return matching[0]
     named = [path for path in found if path and all(_MODEL_WORD.fullmatch(str(word)) for word in path)]
-    likely = [path for path, entry in found.items() if _has_parameters(entry) or path in named] or list(found)
+    likely = [path for path, entry in found.items() if has_parameters(entry) or path in named] or list(found)
     if len(likely) <= 1:
         return likely[0] if likely else None
     if len(named) != 1 or () in likely:

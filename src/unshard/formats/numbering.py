@@ -2,17 +2,30 @@
 
 import re
 from collections.abc import Sequence
+from math import prod
 from typing import NamedTuple
 
 from unshard.errors import DamageError
 from unshard.wording import numbered
 
-_PART_WORDS = "rank|stage|shard|part|pp|tp|mp|dp|worker|node|gpu|consolidated|random_states|rng_state"
+# The words in front of a number that make it a place, by what a file of that name holds.
+_RANKS = ("rank", "worker", "gpu", "node", "dp")  # a shard, a stage or a whole replica
+_RANK_STATES = ("random_states", "rng_state")
+_STAGES = ("stage", "pp")
+_SLICES = ("tp", "mp", "pp", "ep", "shard", "consolidated", "file")  # never the whole model
+_FROM_ONE = ("file", "shard", "part")  # may count from 1; `file` stands for the first number of `1-of-3`
+_PARALLEL = {"tp", "pp", "mp", "dp"}  # beside one of these, `ep` is expert parallelism and not an epoch
+
 _NUMBER = re.compile(
-    rf"(?:(?<![a-z])(?P<part>{_PART_WORDS})|(?P<total>-of|world_?size)"
-    r"|(?<![a-z])(?P<step>(?:global_?)?steps?|epoch|ep|iter|iteration|it|ba|batch|update))?[-_.=]?(?P<number>[0-9]{1,15})",
+    rf"(?:(?<![a-z])(?P<place>{'|'.join((*_RANKS, *_RANK_STATES, *_STAGES))}|tp|mp|shard|consolidated|part)"
+    r"|(?P<total>[-_]of|world_?size)"
+    r"|(?<![a-z])(?P<step>(?:global_?)?steps?|epoch|ep|iter|iteration|it|ba|batch|update))?"
+    r"[-_.=]?(?P<number>[0-9]{1,15})(?=(?P<of>[-_]of[-_][0-9])?)",
     re.IGNORECASE,
 )
+# Words after which a number tells runs or variants apart, so that a higher one is not newer.
+_VARIANT = re.compile(r"(?<![a-z])(seed|fold|trial|run|exp|lr|layers?|block|expert|fp|bf|int)[-_=]?#", re.IGNORECASE)
+_MOST_NAMED = 10_000
 
 
 class Numbering(NamedTuple):
@@ -27,6 +40,18 @@ class Numbering(NamedTuple):
         return tuple(number for _, number in self.places)
 
     @property
+    def stage(self) -> int | None:
+        return next((number for word, number in self.places if word in _STAGES), None)
+
+    @property
+    def is_slice(self) -> bool:
+        return any(word in _SLICES for word, _ in self.places)
+
+    @property
+    def is_variant(self) -> bool:
+        return bool(_VARIANT.search(self.family))
+
+    @property
     def label(self) -> str:
         """`optim` for `optim_world_size_2_rank_0.pt`"""
         stem = self.family.rpartition("/")[2]
@@ -35,39 +60,45 @@ class Numbering(NamedTuple):
 
 
 def numbering(name: str) -> Numbering:
-    places, totals = [], []
-    steps: list[int] = []
-    others: list[int] = []
-    for match in _NUMBER.finditer(name):
-        number = int(match["number"])
-        if match["part"] or name.startswith("-of-", match.end()):
-            places.append(((match["part"] or "file").lower(), number))
-        elif match["total"]:
-            totals.append(number)
+    matches = list(_NUMBER.finditer(name))
+    is_parallel = any(str(match["place"]).lower() in _PARALLEL for match in matches)
+    places: list[tuple[str, int]] = []
+    numbers: dict[str | None, list[int]] = {"total": [], "step": [], None: []}
+    for match in matches:
+        number, word = int(match["number"]), (match["place"] or match["step"] or "file").lower()
+        if match["place"] or (word == "ep" and is_parallel) or (match["of"] and not match["step"]):
+            places.append((word, number))
         else:
-            (steps if match["step"] else others).append(number)
-    family = re.sub(r"[0-9]+", "#", name)
-    return Numbering(family, tuple(places), tuple(totals), tuple(steps), tuple(others))
+            numbers["total" if match["total"] else "step" if match["step"] else None].append(number)
+    return Numbering(re.sub(r"[0-9]+", "#", name), tuple(places), *map(tuple, numbers.values()))
 
 
-def missing_places(names: Sequence[Numbering], where: object) -> DamageError | None:
-    """Parts are numbered from 0 without gaps, or from 1 where they are called `shard` or `-of-`."""
+class MissingPart(DamageError):
+    """The files at hand are sound, but there were more."""
+
+
+def missing_places(names: Sequence[Numbering], where: object) -> MissingPart | None:
+    """Parts are numbered from 0 without gaps; some kinds from 1."""
+    family, totals = names[0].family, names[0].totals
     words = [word for word, _ in names[0].places]
     axes = [{name.place[axis] for name in names} for axis in range(len(words))]
-    grid = 1
     for word, present in zip(words, axes, strict=True):
-        first = int(word in ("file", "shard", "part") and 0 not in present)
-        last = max(present)
-        if names[0].totals and (word == "file" or len(words) == 1):
-            last = max(last, first + names[0].totals[-1] - 1)
-        if missing := set(range(first, min(last + 1, first + len(present) + 10_000))) - present:
-            noun = "rank" if word in ("consolidated", "random_states", "rng_state") else word
-            return DamageError(
-                f"{where} lacks {numbered(noun, missing)} of the files {names[0].family!r}. Add what is missing, or "
-                "pass --like with a checkpoint of the plain model to prove that nothing is."
+        total = totals[-1] if totals and (word == "file" or len(words) == 1) else 0
+        if missing := _gaps(word, present, total):
+            noun = "rank" if word in ("consolidated", *_RANK_STATES) else word
+            return MissingPart(
+                f"{where} lacks {numbered(noun, missing)} of the files {family!r}. Add what is missing, or pass "
+                "--like with a checkpoint of the plain model to prove that nothing is."
             )
-        grid *= len(present)
     # A rank beside a stage counts on through the stages, so only other numbers form a grid.
-    if len(names) < grid and not {"rank", "file", "worker", "gpu"} & set(words[:1] + words[-1:]):
-        return DamageError(f"{where} has {len(names)} of the {grid} files {names[0].family!r}. Add what is missing.")
+    grid = prod(map(len, axes))
+    if len(names) < grid and not {"rank", "file", "worker", "gpu"} & set(words):
+        return MissingPart(f"{where} has {len(names)} of the {grid} files {family!r}. Add what is missing.")
     return None
+
+
+def _gaps(word: str, present: set[int], total: int) -> set[int]:
+    from_one = 0 not in present and (word in _FROM_ONE or max(present) == total)
+    first = int(from_one)
+    end = max(max(present) + 1, first + total)
+    return set(range(first, min(end, first + len(present) + _MOST_NAMED))) - present

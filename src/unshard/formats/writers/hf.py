@@ -63,7 +63,7 @@ def _companions(catalog: Catalog, folders: Sequence[Location]) -> dict[str, byte
 
 def _companion_files(folders: Sequence[Location]) -> dict[str, Location]:
     found: dict[str, Location] = {}
-    for folder in (place for folder in folders for place in (folder, folder / "huggingface")):  # where verl has them
+    for folder in (place for top in folders for place in (top, top / "huggingface")):  # verl uses that subfolder
         names = [name for name, stat in folder.children().items() if _COMPANIONS.fullmatch(name) and stat.size]
         if "tokenizer_config.json" in found:  # the files of two tokenizers must not be mixed
             names = [name for name in names if not _TOKENIZER.fullmatch(name)]

@@ -1,0 +1,28 @@
+"""Whether the command converts by itself, or as one of torchrun's ranks."""
+
+import os
+import sys
+from typing import TYPE_CHECKING, Any
+
+import unshard
+
+if TYPE_CHECKING:
+    from unshard.api.convert import Conversion
+
+
+def convert(*arguments: Any, **options: Any) -> "Conversion":
+    """Ranks other than 0 have nothing to print, and exit here."""
+    if not _is_rank():
+        return unshard.convert(*arguments, **options)
+    from unshard.live import spread
+
+    return spread.convert(*arguments, **options) or sys.exit(0)
+
+
+def _is_rank() -> bool:
+    """A job's own call of the command inherits torchrun's variables too, and must not wait for ranks that never come.
+
+    torchrun makes each rank the leader of a session, and a job that calls the command in-process has imported torch.
+    """
+    launched = "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
+    return launched and os.getsid(0) == os.getpid() and "torch" not in sys.modules
