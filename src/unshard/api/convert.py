@@ -1,7 +1,9 @@
 """`convert`"""
 
+import os
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Unpack
+from typing import Any, Unpack
 
 from unshard.api.source import PathLike, ReadOptions, Source, Sources
 from unshard.edits.options import parse_size
@@ -9,8 +11,11 @@ from unshard.edits.parts import Part, checked_part, mention_left_out, only
 from unshard.engine import Budget, Progress, Reader
 from unshard.errors import UnshardError
 from unshard.formats.output import Destination, Format, format_for
+from unshard.formats.resume import Provenance
+from unshard.formats.writers.layout import Layout
 from unshard.notices import reported
 from unshard.storage import Location
+from unshard.storage.union import Union
 
 
 @dataclass(frozen=True)
@@ -43,33 +48,74 @@ def convert(
 
     The options are those of `unshard convert`. `progress(done, total)` is called with counts of bytes.
     """
-    checked_part(part)
     with reported() as notices:
-        origin = Source.of(source, options)
-        location = origin.storage.locate(dest)
-        shard_size = None if max_shard_size is None else parse_size("--max-shard-size", max_shard_size)
-        destination = Destination(location, format_for(location, to, "hf"), overwrite, sync, shard_size)
-        _protect(origin.locations, [location])
-        destination.require_free()
-        budget = None if memory is None else parse_size("--memory", memory)
-        reader = Reader(Budget.of(budget, remote=origin.is_remote))
-
-        found = origin.find()
-        everything = origin.plain(found)
-        catalog = only(everything, part)
-        mention_left_out(everything, part)
-        tensors = dict(catalog.tensors())
-        reader.prove(catalog.tensors())
-        beside = [folder for folder in (origin.reference_folder, found.folder) if folder]
-        layout = destination.layout(catalog, part, beside)
-        if location.stat():
-            _protect(
-                [found.folder] * origin.locations[0].is_folder() + origin.storage.opened(), destination.replaced(layout)
-            )
+        job = prepare(source, dest, to, part, max_shard_size, memory, overwrite, sync, **options)
         if not dry_run:
-            destination.write(layout, reader, progress)
-    nbytes = sum(file.size for file in layout.files)
-    return Conversion(str(location), destination.format, len(tensors), nbytes, layout.names, notices)
+            job.destination.write(job.layout, job.reader, progress, provenance=job.provenance)
+    return job.result(notices)
+
+
+@dataclass(frozen=True)
+class Job:
+    """A conversion that is checked and planned."""
+
+    destination: Destination
+    layout: Layout
+    reader: Reader
+    provenance: Provenance
+    tensors: int
+
+    def result(self, notices: list[str]) -> Conversion:
+        dest, nbytes = self.destination, sum(file.size for file in self.layout.files)
+        return Conversion(str(dest.location), dest.format, self.tensors, nbytes, self.layout.names, notices)
+
+
+def prepare(
+    source: Sources,
+    dest: PathLike,
+    to: Format | None = None,
+    part: Part = "model",
+    max_shard_size: int | str | None = None,
+    memory: int | str | None = None,
+    overwrite: bool = False,
+    sync: bool = True,
+    **options: Unpack[ReadOptions],
+) -> Job:
+    """Reads only metadata, and writes nothing."""
+    checked_part(part)
+    origin = Source.of(source, options)
+    location = origin.storage.locate(dest)
+    shard_size = None if max_shard_size is None else parse_size("--max-shard-size", max_shard_size)
+    destination = Destination(location, format_for(location, to, "hf"), overwrite, sync, shard_size)
+    _protect(origin.locations, [location])
+    destination.require_free()
+    budget = None if memory is None else parse_size("--memory", memory)
+    reader = Reader(Budget.of(budget, remote=origin.is_remote or location.is_remote))
+
+    found = origin.find()
+    everything = origin.plain(found)
+    catalog = only(everything, part)
+    mention_left_out(everything, part)
+    reader.prove(catalog.tensors())
+    beside = [folder for folder in (origin.reference_folder, found.folder) if folder]
+    layout = destination.layout(catalog, part, beside)
+    provenance = Provenance.of(
+        layout.files, origin.storage.files(), (destination.format, part, _choices(origin, options))
+    )
+    if location.stat():
+        folders = found.folder.folders if isinstance(found.folder, Union) else [found.folder]
+        sources = [*folders] * origin.locations[0].is_folder() + origin.storage.opened()
+        _protect(sources, destination.replaced(layout))
+    return Job(destination, layout, reader, provenance, len(dict(catalog.tensors())))
+
+
+def _choices(origin: Source, options: Mapping[str, Any]) -> object:
+    """All that the user said about what to read. The order of the sources matters too."""
+    given = {name: value for name, value in options.items() if value and name != "storage_options"}
+    for name, value in given.items():
+        if isinstance(value, os.PathLike) or (isinstance(value, str) and "://" in value):
+            given[name] = str(origin.storage.locate(value))  # without credentials
+    return [*map(str, origin.locations)], sorted(given.items())
 
 
 def _protect(sources: list[Location], replaced: list[Location]) -> None:

@@ -5,14 +5,17 @@ own when all of its bytes are wanted anyway, and only the rest is read when they
 """
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
-from unshard.catalog import Span
+from unshard.catalog import Checksums, Span
+from unshard.catalog.tensor import Readable
 from unshard.errors import DamageError
 
 Run = tuple[int, int, int]  # start, end, CRC32
+# A checksum block that was read in part, as plain data: its file's number, its start, size and CRC32, and its runs.
+Tally = tuple[int, int, int, int, list[Run]]
 _BLOCK = 1 << 20
 
 
@@ -65,6 +68,7 @@ class Ledger:
         if not (len(runs) == 1 and runs[0][:2] == (first, end)):
             with self._lock:
                 if (span.file, span.start + first) in self._proven:
+                    self.open.pop((span, number), None)
                     return
                 runs = self.open[span, number] = joined(self.open.get((span, number), []) + runs)
                 if not (runs and runs[0][:2] == (first, end)):
@@ -78,6 +82,24 @@ class Ledger:
         with self._lock:
             self.open.pop((span, number), None)
             self._proven.add((span.file, span.start + first))
+
+    def tallies(self, files: Sequence[Readable]) -> list[Tally]:
+        """What is still open, for another process that has the same `files`."""
+        numbers = {file: number for number, file in enumerate(files)}
+        with self._lock:
+            blocks = list(self.open.items())
+        tallies = []
+        for (span, number), runs in blocks:
+            assert span.checksums is not None
+            first, end = _extent(span, number)
+            read = [(start - first, stop - first, crc) for start, stop, crc in runs]
+            tallies.append((numbers[span.file], span.start + first, end - first, span.checksums.values[number], read))
+        return tallies
+
+    def absorb(self, tallies: Iterable[Tally], files: Sequence[Readable]) -> None:
+        for file, start, size, crc, runs in tallies:
+            span = Span(files[file], start, size, Checksums(size, (crc,)))
+            self.add_runs(span, 0, [(first, end, value) for first, end, value in runs])
 
     def gaps(self, span: Span, number: int) -> list[tuple[int, int]]:
         runs = self.open.get((span, number))

@@ -1,19 +1,31 @@
 """Reading any region of any tensor, whatever its pieces are."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy
 
 from unshard.catalog import Array, Box, Deferred, Held, Source, Stored, Tensor
 from unshard.catalog.coverage import Prover
+from unshard.catalog.tensor import Readable
 from unshard.engine.budget import Budget
-from unshard.engine.ledger import Ledger
+from unshard.engine.ledger import Ledger, Tally
+from unshard.engine.prefetch import with_prefetch
 from unshard.engine.strided import read_stored
 from unshard.errors import UnshardError
 from unshard.notices import notice
+from unshard.storage.threads import run
 from unshard.wording import listed
 
+T = TypeVar("T")
 Fetch = Callable[[Held, Box, Array], None]
+
+
+class Findings(NamedTuple):
+    """What a reader would have left to do in `finish`, as plain data."""
+
+    tallies: list[Tally]
+    mentions: dict[str, list[str]]
 
 
 class Reader:
@@ -55,6 +67,14 @@ class Reader:
         else:
             source.evaluate(box, out, self)
 
+    def visit(self, regions: Sequence[tuple[T, Tensor, Box]], work: Callable[[T, Tensor, Box], None]) -> None:
+        """Calls `work`, which is to read the region, for each in turn. What is remote is fetched together first."""
+        if self.budget.remote:
+            with_prefetch(regions, work, 2 * self.budget.block + self.budget.block // 4)
+        else:
+            for region in regions:
+                work(*region)
+
     def block_elements(self, tensor: Tensor) -> int:
         """How much of this tensor to read at a time."""
         block = self.budget.block
@@ -70,8 +90,19 @@ class Reader:
 
     def complete(self, most: int | None = None) -> None:
         """Reads the rest of each checksum block that was read in part, where that rest is at most `most` bytes."""
-        for span, number in list(self.ledger.open):
-            self.ledger.complete(span, number, most)
+        blocks = list(self.ledger.open)
+        run(blocks, lambda block: self.ledger.complete(*block, most), min(self.budget.threads, len(blocks)))
+
+    def findings(self, files: Sequence[Readable]) -> Findings:
+        """So far. A reader of the same `files`, on another rank or in a later attempt, can `absorb` them."""
+        mentions = {message: list(names) for message, names in list(self._mentions.items())}
+        return Findings(self.ledger.tallies(files), mentions)
+
+    def absorb(self, findings: Findings, files: Sequence[Readable]) -> None:
+        self.ledger.absorb(findings.tallies, files)
+        for message, names in findings.mentions.items():
+            for name in names:
+                self.mention(message, name)
 
     def finish(self, most: int | None = None) -> None:
         self.complete(most)

@@ -1,12 +1,12 @@
-"""Threads that share one queue of work, and stop together."""
+"""Working through regions of tensors, block by block, on threads."""
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
 from typing import TypeVar
 
 from unshard.catalog import Box, Tensor
 from unshard.engine.reader import Reader
+from unshard.storage.threads import run
 
 T = TypeVar("T")
 Progress = Callable[[int, int], None]  # bytes done, of how many
@@ -23,52 +23,6 @@ class Meter:
             with self._lock:
                 self._done += nbytes
                 self._progress(self._done, self.total)
-
-
-def run(jobs: Iterable[T], work: Callable[[T], None], threads: int, abort: Callable[[], None] | None = None) -> None:
-    """Returns or raises only when every thread has stopped, so the caller can clean up safely.
-
-    Jobs are drawn one at a time, in order. `abort` wakes any that wait for each other.
-    """
-    queue, lock = iter(jobs), threading.Lock()
-    failures: list[BaseException] = []
-
-    def fail(error: BaseException) -> None:
-        failures.append(error)
-        if abort:
-            abort()
-
-    def drain() -> None:
-        try:
-            while not failures:
-                with lock:
-                    batch = list(islice(queue, 1))
-                if not batch:
-                    return
-                work(batch[0])
-        except BaseException as error:
-            fail(error)
-
-    helpers: list[threading.Thread] = []
-    try:
-        for _ in range(threads - 1):
-            helper = threading.Thread(target=drain, name="unshard")
-            try:
-                helper.start()
-            except RuntimeError:  # none can be started while the interpreter exits
-                break
-            helpers.append(helper)
-        drain()
-    except BaseException as error:
-        fail(error)
-    for helper in helpers:
-        while helper.is_alive():
-            try:
-                helper.join()
-            except BaseException as error:  # Ctrl-C
-                fail(error)
-    if failures:
-        raise next((error for error in failures if not isinstance(error, Exception)), failures[0])
 
 
 def for_each_block(
@@ -93,8 +47,7 @@ def for_each_block(
         yield batch, size
 
     def work_on(job: tuple[list[tuple[T, Tensor, Box]], int]) -> None:
-        for block in job[0]:
-            work(*block)
+        reader.visit(job[0], work)
         meter.advance(job[1])
 
     run(batches(), work_on, reader.budget.threads if meter.total > reader.budget.block else 1)

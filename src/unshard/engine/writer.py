@@ -2,12 +2,14 @@
 
 A file is cut into jobs: runs of about one block, each of a part of a large tensor or of many small segments. A thread
 fills its buffer with a job's bytes and writes it at the job's offset, so memory is one block per thread. Where the
-sink needs its bytes in order, threads still read at the same time, and take turns to write.
+sink needs its bytes in order, threads still read at the same time, and take turns to write. The turns run on
+from file to file, so only one upload is ever filling a part, and none can wait for memory that a later one holds.
 """
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 
 import numpy
 
@@ -15,8 +17,11 @@ from unshard.catalog import Box, Tensor
 from unshard.catalog.output import FileChecksums, OutputFile, Trailer, segment_size
 from unshard.engine.ledger import Run, checksum_runs, joined
 from unshard.engine.reader import Reader
-from unshard.engine.workers import Meter, Progress, run
+from unshard.engine.workers import Meter, Progress
 from unshard.storage import Sink
+from unshard.storage.threads import Allowance, run
+
+Committed = Callable[[OutputFile, FileChecksums], None]
 
 
 class _Aborted(Exception):
@@ -28,7 +33,6 @@ class _Writing:
     file: OutputFile
     sink: Sink
     unwritten: int
-    position: int = 0  # for an ordered sink
     runs: dict[int, dict[int, list[Run]]] = field(default_factory=dict)  # by segment and checksum block
     checksums: dict[int, list[int]] = field(default_factory=dict)
     trailers: list[tuple[int, Trailer]] = field(default_factory=list)
@@ -49,6 +53,7 @@ class _Job:
     writing: _Writing
     start: int
     size: int = 0
+    turn: int | None = None  # among the jobs for ordered sinks
     # A segment's number, where in it this part starts, the part's size, and its region if it is of a tensor.
     parts: list[tuple[int, int, int, Box | None]] = field(default_factory=list)
 
@@ -59,26 +64,39 @@ def write_files(
     reader: Reader,
     progress: Progress | None = None,
     finish: Callable[[], None] | None = None,
+    committed: Committed | None = None,
 ) -> dict[str, FileChecksums]:
     """Each file is committed when it is complete, but the last only after `finish`, by default the reader's."""
-    return _Writer(files, create, reader, progress).write(finish or reader.finish)
+    return _Writer(files, create, reader, progress, committed).write(finish or reader.finish)
 
 
 class _Writer:
     def __init__(
-        self, files: Sequence[OutputFile], create: Callable[[str, int], Sink], reader: Reader, progress: Progress | None
+        self,
+        files: Sequence[OutputFile],
+        create: Callable[[str, int], Sink],
+        reader: Reader,
+        progress: Progress | None,
+        committed: Committed | None,
     ) -> None:
-        self._files, self._create, self._reader = files, create, reader
+        self._files, self._create, self._reader, self._committed = files, create, reader, committed
+        self._allowance = Allowance(reader.budget.uploads)
         self._meter = Meter(sum(file.size for file in files), progress)
         self._writings: list[_Writing] = []
         self._turn = threading.Condition()
+        self._turns_taken = 0
         self._aborted = False
         self._buffers = threading.local()
 
     def write(self, finish: Callable[[], None]) -> dict[str, FileChecksums]:
         budget = self._reader.budget
         try:
-            run(self._jobs(), self._do, budget.threads if self._meter.total > budget.block else 1, self._abort)
+            run(
+                self._in_turns(self._jobs()),
+                self._do,
+                budget.threads if self._meter.total > budget.block else 1,
+                self._abort,
+            )
             finish()
             for writing in self._writings[-1:]:
                 self._commit(writing)
@@ -87,11 +105,19 @@ class _Writer:
                 writing.sink.discard()
         return {writing.file.name: writing.checksums for writing in self._writings}
 
+    @staticmethod
+    def _in_turns(jobs: Iterator[_Job]) -> Iterator[_Job]:
+        turns = count()
+        for job in jobs:
+            job.turn = next(turns) if job.writing.sink.ordered else None
+            yield job
+
     def _jobs(self) -> Iterator[_Job]:
         block = self._reader.budget.block
         for file in self._files:
             writing = _Writing(file, self._create(file.name, file.size), file.size)
             self._writings.append(writing)
+            writing.sink.draw_on(self._allowance)
             job = _Job(writing, 0)
             for part in self._parts(file):
                 if job.parts and job.size + part[2] > block:
@@ -117,7 +143,7 @@ class _Writer:
         data, runs, trailers = self._fill(job)
         with self._turn:
             if writing.sink.ordered:
-                self._turn.wait_for(lambda: self._aborted or writing.position == job.start)
+                self._turn.wait_for(lambda: self._aborted or self._turns_taken == job.turn)
                 if self._aborted:
                     raise _Aborted
             for index, number, checksum_run in runs:
@@ -130,7 +156,7 @@ class _Writer:
         writing.sink.write(job.start, data)
         self._meter.advance(job.size)
         with self._turn:
-            writing.position += job.size
+            self._turns_taken += writing.sink.ordered
             writing.unwritten -= job.size
             complete = not writing.unwritten
             self._turn.notify_all()
@@ -142,20 +168,27 @@ class _Writer:
         if buffer is None or len(buffer) < job.size:
             buffer = self._buffers.buffer = numpy.empty(max(job.size, self._reader.budget.block), "u1")
         file, data, at = job.writing.file, buffer.data[: job.size], 0
-        runs, trailers = [], []
+        runs: list[tuple[int, int, Run]] = []
+        regions, trailers = [], []
+
+        def read(place: tuple[int, int, int], tensor: Tensor, box: Box) -> None:
+            index, start, at = place
+            out = self._reader.read(tensor, box, numpy.ndarray(box.shape, tensor.dtype.raw, buffer, at))
+            if file.checksum_block:
+                found = checksum_runs(start, data[at : at + out.nbytes], file.checksum_block)
+                runs.extend((index, number, checksum_run) for number, checksum_run in found)
+
         for index, start, size, box in job.parts:
             segment = file.segments[index]
             if isinstance(segment, Tensor):
                 assert box is not None
-                self._reader.read(segment, box, numpy.ndarray(box.shape, segment.dtype.raw, buffer, at))
-                if file.checksum_block:
-                    found = checksum_runs(start, data[at : at + size], file.checksum_block)
-                    runs += [(index, number, checksum_run) for number, checksum_run in found]
+                regions.append(((index, start, at), segment, box))
             elif isinstance(segment, Trailer):
                 trailers.append((at, segment))
             else:
                 data[at : at + size] = segment
             at += size
+        self._reader.visit(regions, read)
         return data, runs, trailers
 
     def _commit(self, writing: _Writing) -> None:
@@ -163,8 +196,11 @@ class _Writer:
         for at, trailer in writing.trailers:
             writing.sink.write(at, trailer.build(checksums))
         writing.sink.commit()
+        if self._committed:
+            self._committed(writing.file, checksums)
 
     def _abort(self) -> None:
+        self._allowance.close()
         with self._turn:
             self._aborted = True
             self._turn.notify_all()

@@ -1,21 +1,26 @@
 """Putting a catalog at a destination: in which format, what it may replace, and in one step."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Literal, get_args
 
 from unshard.catalog import Catalog
+from unshard.catalog.output import FileChecksums, OutputFile
 from unshard.edits.parts import Part, without_stand_ins
 from unshard.engine import Progress, Reader, write_files
+from unshard.engine.writer import Committed
 from unshard.errors import UnshardError
 from unshard.formats.readers.dcp import METADATA
 from unshard.formats.readers.manifest import MANIFEST
+from unshard.formats.resume import Logbook, Provenance
 from unshard.formats.writers import dcp, hf, safetensors_file, sharded, torch_file
 from unshard.formats.writers.layout import Layout
 from unshard.storage import Location
 from unshard.storage.durable import PARTIAL
+from unshard.storage.remote import RemoteLocation
+from unshard.storage.remote_staging import RemoteStaging
 from unshard.storage.staging import Staging
 
 Format = Literal["safetensors", "torch", "hf", "dcp", "sharded"]
@@ -94,18 +99,55 @@ class Destination:
         reader: Reader,
         progress: Progress | None = None,
         finish: Callable[[], None] | None = None,
+        provenance: Provenance | None = None,
     ) -> None:
-        """`finish` is as for `write_files`: the last chance to fail before anything is visible."""
+        """`finish` is as for `write_files`: the last chance to fail before anything is visible.
+
+        With a `provenance`, the files that a killed attempt has finished are kept.
+        """
         if not self.is_folder:
             write_files(
                 layout.files, lambda _, size: self.location.create(size, sync=self.sync), reader, progress, finish
             )
             return
-        with closing(Staging(self.location.path, sync=self.sync)) as staging:
+        with closing(self.staging(layout)) as staging:
             folder = self.location.at(staging.path)
-            checksums = write_files(
-                layout.files, lambda name, size: (folder / name).create(size, sync=self.sync), reader, progress, finish
-            )
-            if layout.last:
-                (folder / layout.last[0]).write(layout.last[1](checksums), sync=self.sync)
-            staging.commit(layout.names, earlier_output(self.location.at(self.location.path)))
+            if provenance is None or len(layout.files) == 1:
+                checksums = self.fill(folder, layout.files, reader, progress, finish)
+            else:
+                logbook = Logbook(folder, self.location.at(staging.notes) / "0", provenance, reader, sync=self.sync)
+                files = logbook.pick_up(layout.files)
+                self.fill(folder, files, reader, progress, finish, logbook.record)
+                checksums = logbook.checksums()
+            self.commit(staging, layout, checksums)
+
+    # The steps of writing a folder. Any number of processes can fill it.
+
+    def staging(self, layout: Layout) -> Staging | RemoteStaging:
+        folder = self.location.at(self.location.path)
+        if isinstance(folder, RemoteLocation):
+            return RemoteStaging(folder, folder.store, folder.key, layout.names, earlier_output(folder))
+        return Staging(folder.path, sync=self.sync)
+
+    def fill(
+        self,
+        folder: Location,
+        files: Sequence[OutputFile],
+        reader: Reader,
+        progress: Progress | None = None,
+        finish: Callable[[], None] | None = None,
+        committed: Committed | None = None,
+    ) -> Mapping[str, FileChecksums]:
+        return write_files(
+            files, lambda name, size: (folder / name).create(size, sync=self.sync), reader, progress, finish, committed
+        )
+
+    def commit(self, staging: Staging | RemoteStaging, layout: Layout, checksums: Mapping[str, FileChecksums]) -> None:
+        staging.require_own()
+        folder = self.location.at(staging.path)
+        for file in layout.files:
+            if (stat := (folder / file.name).stat()) is None or stat.size != file.size:
+                raise UnshardError(f"{folder / file.name} was written, and is gone or changed. Run the command again.")
+        if layout.last:
+            (folder / layout.last[0]).write(layout.last[1](checksums), sync=self.sync)
+        staging.commit(layout.names, earlier_output(self.location.at(self.location.path)))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from unshard import limits
 from unshard.errors import DamageError, UnshardError
+from unshard.storage.threads import Allowance
 from unshard.wording import sized
 
 
@@ -20,6 +21,7 @@ class File(ABC):
     """One version of a file, open for reading from any thread. Reading fails if the file is replaced meanwhile."""
 
     is_remote = False
+    version: str | None = None  # as `Location.version` was when the file was opened
 
     def __init__(self, location: "Location", size: int) -> None:
         self.location = location
@@ -56,6 +58,9 @@ class Sink(ABC):
     """A file being written. Nothing is visible under its name before `commit`."""
 
     ordered = False  # whether writes must come one at a time, in order of their offsets
+
+    def draw_on(self, allowance: Allowance) -> None:  # noqa: B027
+        """Comes before the first write. A sink that holds bytes back takes the memory for them from `allowance`."""
 
     @abstractmethod
     def write(self, start: int, data: bytes | memoryview) -> None:
@@ -119,6 +124,10 @@ class Location(ABC):
     @abstractmethod
     def identity(self) -> object:
         """Equal for two locations that are the same file or folder, whatever they are called."""
+
+    def version(self) -> str | None:
+        """Names this very file and changes with its content, on every machine. None where that cannot be told."""
+        return None
 
     @abstractmethod
     def create(self, size: int, *, sync: bool) -> Sink:

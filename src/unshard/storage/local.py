@@ -51,6 +51,7 @@ class LocalFile(File):
         super().__init__(location, size)
         self._path = location.current_path()
         self._open_files = open_files
+        self.version = location.version()
 
     def read_into(self, start: int, buffer: memoryview) -> None:
         try:
@@ -130,6 +131,14 @@ class LocalLocation(Location):
         except OSError:
             return os.path.realpath(self.path)
         return found.st_dev, found.st_ino
+
+    def version(self) -> str | None:
+        try:
+            found = os.stat(path := self.current_path())
+        except OSError:
+            return None
+        # A copy can keep the time of modification, but not that of the last change.
+        return f"{path} {found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
 
     def create(self, size: int, *, sync: bool) -> Sink:
         return LocalSink(self.path, size, sync=sync)

@@ -7,20 +7,45 @@ from typing import Any
 from unshard.errors import UnshardError
 from unshard.storage.base import File, Location
 from unshard.storage.local import LocalLocation, OpenFiles
+from unshard.storage.remote import Connection, RemoteLocation
+from unshard.storage.urls import Route, split_url
 
 
 class Storage:
     """The files that one operation has open. They close when nothing refers to them any more."""
 
     def __init__(self, options: Mapping[str, Any] | None = None) -> None:
+        if not isinstance(options, Mapping | None):
+            raise UnshardError(f"storage_options must be a dict, and is a {type(options).__name__}.")
         self._options = dict(options or {})
         self._open_files = OpenFiles()
         self._files: dict[str, File] = {}
+        self._connections: dict[tuple[Route, str], Connection] = {}
+
+    def files(self) -> list[File]:
+        remote = (file for connection in self._connections.values() for file in connection.files.values())
+        return [*self._files.values(), *remote]
 
     def opened(self) -> list[Location]:
-        return [file.location for file in self._files.values()]
+        return [file.location for file in self.files()]
 
     def locate(self, path: str | os.PathLike[str]) -> Location:
-        if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fspath(path):
+        if not isinstance(path, str | os.PathLike) or not os.fspath(path):
             raise UnshardError(f"Expected a path or a URL, and got {path!r:.80}.")
-        return LocalLocation(os.path.expanduser(os.fspath(path).removeprefix("file://")), self._open_files, self._files)
+        # A pathlib-like object for a store gives its URL as text.
+        text = str(path) if "://" in str(path) else os.fspath(path)
+        if "\0" in text:
+            raise UnshardError("Expected a path or a URL, and got text with a null character in it.")
+        if url := split_url(text):
+            return self._remote(*url)
+        return LocalLocation(os.path.expanduser(text.removeprefix("file://")), self._open_files, self._files)
+
+    def _remote(self, route: Route, path: str) -> Location:
+        from unshard.storage.drivers import connect
+
+        host = path.partition("/")[0]
+        if not host and route.scheme in ("s3", "s3a"):
+            raise UnshardError("The URL names no bucket. Write it as s3://bucket/path.")
+        if (route, host) not in self._connections:
+            self._connections[route, host] = Connection(connect(route, path, self._options))
+        return RemoteLocation(self._connections[route, host], path)

@@ -25,10 +25,13 @@ from unshard.storage.durable import (
 )
 
 _JOURNAL = ".journal"
+NOTES = ".notes"  # a subfolder for what writers want to tell a later attempt
 
 
 class Staging:
     """Holds the staging folder for `folder` until `close`."""
+
+    keep = False  # leave the files to a later attempt, as a killed process would
 
     def __init__(self, folder: str, *, sync: bool) -> None:
         self._folder = folder
@@ -36,6 +39,7 @@ class Staging:
         with reporting("write", folder):
             self._in_place = os.path.isdir(folder)
             self.path = os.path.join(folder, PARTIAL) if self._in_place else partial_path(folder)
+            self.notes = os.path.join(self.path, NOTES)
             self._made = make_folders(self.path, sync=sync)[1:]
             self._lock = os.open(self.path, os.O_RDONLY)
         try:
@@ -46,6 +50,9 @@ class Staging:
         except BaseException:
             os.close(self._lock)
             raise
+
+    def require_own(self) -> None:
+        """The lock sees to that."""
 
     def commit(self, new: Sequence[str], old: Sequence[str]) -> None:
         """`new` are in the staging folder, and replace `old`. In both, the index comes last."""
@@ -68,7 +75,7 @@ class Staging:
 
     def close(self) -> None:
         """Removes the staging folder, unless a commit still needs it."""
-        if not os.path.exists(os.path.join(self.path, _JOURNAL)):
+        if not self.keep and not os.path.exists(os.path.join(self.path, _JOURNAL)):
             shutil.rmtree(self.path, ignore_errors=True)
             remove_folders(self._made)
         with suppress(OSError):

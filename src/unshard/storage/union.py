@@ -1,0 +1,62 @@
+"""Several folders, read as if their files had been copied into one."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+
+from unshard.errors import DamageError, UnshardError
+from unshard.storage.base import File, Location, Sink, Stat
+
+
+class Union(Location):
+    """Of files with one name, the first folder's counts."""
+
+    def __init__(self, folders: Sequence[Location]) -> None:
+        super().__init__(folders[0].path)
+        self.folders = folders
+        self.is_remote = any(folder.is_remote for folder in folders)
+        self._subfolders: dict[str, Union] = {}
+
+    @cached_property
+    def _holders(self) -> dict[str, list[tuple[Location, Stat]]]:
+        holders: dict[str, list[tuple[Location, Stat]]] = {}
+        for folder in self.folders:
+            for name, stat in folder.children().items():
+                holders.setdefault(name, []).append((folder, stat))
+        return holders
+
+    def _child(self, relative: str) -> Location:
+        name, _, rest = relative.partition("/")
+        holders = self._holders.get(name)
+        if not holders or not holders[0][1].is_folder:
+            return (holders[0][0] if holders else self.folders[0]) / relative
+        subfolder = self._subfolders.setdefault(name, Union([folder / name for folder, _ in holders]))
+        return subfolder / rest if rest else subfolder
+
+    def children(self) -> dict[str, Stat]:
+        return {name: holders[0][1] for name, holders in sorted(self._holders.items())}
+
+    @property
+    def parent(self) -> Location:
+        return self.folders[0].parent
+
+    def at(self, path: str) -> Location:
+        return self.folders[0].at(path)
+
+    def stat(self) -> Stat | None:
+        return self.folders[0].stat()
+
+    def identity(self) -> object:
+        return tuple(folder.identity() for folder in self.folders)
+
+    def open(self) -> File:
+        raise DamageError(f"{self} is a folder, where a file should be. Copy the whole checkpoint again.")
+
+    def create(self, size: int, *, sync: bool) -> Sink:
+        raise UnshardError(f"{self} is only for reading.")
+
+    def remove(self, names: Iterable[str], *, sync: bool) -> None:
+        raise UnshardError(f"{self} is only for reading.")
+
+    def __str__(self) -> str:
+        shown = [*map(str, self.folders)]
+        return " + ".join(shown if len(shown) <= 3 else [shown[0], "...", shown[-1]])
