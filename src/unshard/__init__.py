@@ -16,6 +16,13 @@ if TYPE_CHECKING:
     from unshard.api.diff import diff
     from unshard.api.inspect import inspect
     from unshard.api.verify import verify
+    from unshard.live.detach import attach, detach, detached, switch
+    from unshard.live.gather import gather, state_dict
+    from unshard.live.gradients import gradients, map_gradients
+    from unshard.live.inventory import unwrap
+    from unshard.live.latest import latest
+    from unshard.live.load import load
+    from unshard.live.save import save
 
 _MODULES = {
     "convert": "api.convert",
@@ -23,9 +30,41 @@ _MODULES = {
     "inspect": "api.inspect",
     "open": "api.checkpoint",
     "verify": "api.verify",
+    "attach": "live.detach",
+    "detach": "live.detach",
+    "detached": "live.detach",
+    "gather": "live.gather",
+    "gradients": "live.gradients",
+    "latest": "live.latest",
+    "load": "live.load",
+    "map_gradients": "live.gradients",
+    "save": "live.save",
+    "state_dict": "live.gather",
+    "switch": "live.detach",
+    "unwrap": "live.inventory",
 }
 
-__all__ = ["UnshardError", "__version__", "convert", "diff", "inspect", "open", "verify"]
+__all__ = [
+    "UnshardError",
+    "__version__",
+    "attach",
+    "convert",
+    "detach",
+    "detached",
+    "diff",
+    "gather",
+    "gradients",
+    "inspect",
+    "latest",
+    "load",
+    "map_gradients",
+    "open",
+    "save",
+    "state_dict",
+    "switch",
+    "unwrap",
+    "verify",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -76,6 +76,9 @@ def _rank_main(rank, world_size, port, environment, job, sender):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
     os.environ.update(LOCAL_WORLD_SIZE=str(world_size))
     torch.set_num_threads(1)
+    if hasattr(os, "SCHED_BATCH"):
+        # With more ranks than cores, gloo's threads otherwise preempt the holder of a lock and then spin on it.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     try:
         store = dist.TCPStore("127.0.0.1", port, is_master=False)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size, timeout=timedelta(seconds=200))

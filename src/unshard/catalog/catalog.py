@@ -21,6 +21,7 @@ class Info:
     nodes: int | None = None
     mesh: Mapping[str, int] = field(default_factory=dict)
     versions: Mapping[str, str] = field(default_factory=dict)
+    batches_in_flight: int = 0  # drawn from the loader by a prefetching pipeline, and not yet trained on
 
 
 @dataclass

@@ -56,7 +56,7 @@ def from_document(document: dict[str, Any], tensors: list[Tensor], format_name: 
     mesh = {name: int(size) for name, size in saved["mesh"].items()}
     versions = {name: str(version) for name, version in saved["versions"].items()}
     return Catalog(
-        Info(format_name, **numbers, mesh=mesh, versions=versions),
+        Info(format_name, **numbers, mesh=mesh, versions=versions, batches_in_flight=int(saved["batches_in_flight"])),
         model={name: tensors[number] for name, number in document["model"].items()},
         optimizers=[
             OptimizerState(decode(o["state"], tensors), decode(o["groups"], tensors), bool(o["ordered"]))

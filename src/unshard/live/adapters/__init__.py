@@ -10,6 +10,9 @@ if TYPE_CHECKING:
 # Each adapter's module, which defines `ADAPTER`, and the module that the user must have imported for it to matter.
 # The first adapter that answers a question wins.
 _ADAPTERS = {
+    "torchrec": "torchrec.distributed",
+    "deepspeed": "deepspeed",
+    "colossalai": "colossalai",
     "pipelining": "torch.distributed.pipelining",
     "fsdp1": "torch.distributed.fsdp",
     "fsdp2": "torch.distributed.fsdp",

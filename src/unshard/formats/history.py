@@ -1,0 +1,92 @@
+"""The checkpoints that `save` left in a run's folder: finding the latest, and pruning the oldest."""
+
+import json
+from contextlib import suppress
+from typing import NamedTuple
+
+from unshard.catalog.names import natural_order
+from unshard.containers.safetensors import read_safetensors
+from unshard.containers.torch_file import OWN_RECORD
+from unshard.containers.zip_reader import Archive
+from unshard.errors import DamageError, parsing
+from unshard.formats.numbering import numbering
+from unshard.formats.output import earlier_output
+from unshard.formats.readers.manifest import MANIFEST, commit_time
+from unshard.formats.readers.single import OWN_METADATA, Kind, sniff
+from unshard.formats.writers.sharded import SHARD_FILE, STATE_FOLDER
+from unshard.storage import Location, Stat
+from unshard.storage.durable import PARTIAL
+
+
+class Commit(NamedTuple):
+    """Sorts from the first to resume from to the last."""
+
+    resumable: bool  # false for a file of weights alone
+    time: float
+    order: list[tuple[int, str]]  # for a clock that is too coarse
+    name: str
+
+
+def commits(folder: Location, family: str | None = None) -> list[Commit]:
+    """The sharded folders and single files that unshard wrote there."""
+    found = []
+    for name, stat in folder.children().items():
+        if not name.startswith(".") and family in (None, numbering(name).family):
+            with suppress(DamageError):  # not ours, or pruned meanwhile
+                found += [commit] if (commit := _commit(folder / name, stat, saved_only=family is not None)) else []
+    return sorted(found)
+
+
+def _commit(location: Location, stat: Stat, *, saved_only: bool) -> Commit | None:
+    order = natural_order(location.name)
+    if stat.is_folder:
+        if (manifest := (location / MANIFEST).stat()) is None:
+            return None
+        time = commit_time(location)
+        return None if time is None and saved_only else Commit(True, time or manifest.modified, order, location.name)
+    file = location.open()
+    with parsing(file):
+        kind = sniff(file)
+        if kind is Kind.SAFETENSORS:
+            own = json.loads(read_safetensors(file).metadata.get(OWN_METADATA, "{}"))
+            return Commit(False, stat.modified, order, location.name) if own.get("saved") else None
+        if kind is Kind.TORCH and file.read(0, 2) == b"PK":
+            archive = Archive(file, 0, file.size)
+            if OWN_RECORD.encode() in archive.records:
+                own = json.loads(archive.read(OWN_RECORD.encode()))
+                if own["saved_with"]["versions"] or not saved_only:
+                    return Commit(bool(own["optimizers"] or own["rng"]), stat.modified, order, location.name)
+    return None
+
+
+def prune(newest: Location, keep: int, *, sync: bool) -> None:
+    """Keeps `newest` and the `keep - 1` latest of those whose names differ from it only in numbers."""
+    folder, family = newest.at(newest.parent.path), numbering(newest.name).family
+    others = sorted((c for c in commits(folder, family) if c.name != newest.name), key=lambda commit: commit[1:])
+    for commit in others[: max(len(others) - keep + 1, 0)]:
+        old = folder / commit.name
+        if old.is_folder():
+            # The manifest goes first, so that what a kill leaves is not taken for a checkpoint.
+            old.remove([MANIFEST], sync=sync)
+        else:
+            folder.remove([commit.name], sync=sync)
+    # Shards without a manifest: those just pruned, and what killed saves left.
+    for name, stat in folder.at(folder.path).children().items():
+        old = folder.at((folder / name).path)
+        if stat.is_folder and name != newest.name and numbering(name).family == family and not (old / MANIFEST).stat():
+            remove_shards(old, keep=set(), sync=False)
+
+
+def remove_shards(folder: Location, keep: set[str], *, sync: bool) -> None:
+    """All but `keep`, with the temporary files of killed saves. The folder goes too if that empties it."""
+    names = [*folder.children(), *(f"{STATE_FOLDER}/{name}" for name in (folder / STATE_FOLDER).children())]
+    doomed = [name for name in names if (SHARD_FILE.fullmatch(name) and name not in keep) or name.endswith(PARTIAL)]
+    folder.remove([name for name in doomed if not (folder / name).is_folder()], sync=sync)
+    if doomed:
+        folder.remove_if_empty()
+
+
+def remove_outdated(folder: Location, keep: set[str], *, sync: bool) -> None:
+    """After a commit: the files of whatever it replaced."""
+    folder.remove([name for name in reversed(earlier_output(folder)) if name not in keep], sync=sync)
+    remove_shards(folder, keep, sync=sync)

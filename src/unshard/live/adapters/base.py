@@ -1,0 +1,47 @@
+"""What an adapter can tell about a wrapper. It overrides only the questions that it has an answer to."""
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import nn
+
+from unshard.live.local import Local
+
+if TYPE_CHECKING:
+    from unshard.live.inventory import Inventory
+    from unshard.live.optimizers import LiveOptimizer
+
+
+class Stage(NamedTuple):
+    """A module of this rank. A model without a pipeline is one stage without a number."""
+
+    module: nn.Module
+    number: int | None = None
+    total: int = 1
+    ranks: int = 1  # how many ranks the stages are spread over
+    traced: bool = False  # the tracer drops what is unused, and makes every buffer persistent
+    in_flight: int = 0  # batches that the pipeline has drawn from its loader and not yet trained on
+
+
+class Adapter:
+    def stages(self, model: Any) -> list[Stage] | None:
+        """The modules of something that is not a module, such as a schedule."""
+        return None
+
+    def inner(self, module: nn.Module) -> nn.Module | None:
+        """The module inside a shell. The shell adds nothing to its names."""
+        return None
+
+    def is_sharded(self, module: nn.Module) -> bool:
+        """Whether even looking at this module's tensors concerns other ranks."""
+        return False
+
+    def prepare(self, module: nn.Module, inventory: "Inventory") -> None:
+        """Called for each module and shell, outermost first, before its tensors are listed."""
+
+    def local(self, tensor: torch.Tensor) -> Local | None:
+        """What this rank has of a tensor that is sharded in this adapter's way."""
+        return None
+
+    def optimizers(self, optimizer: Any) -> "list[LiveOptimizer] | None":
+        return None

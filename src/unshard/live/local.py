@@ -1,0 +1,98 @@
+"""What one rank has of a tensor, and its memory as the engine sees it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from unshard.catalog import Array, Box, DType, Shape
+from unshard.catalog.dtypes import dtype_named
+
+_SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+
+
+@dataclass(eq=False)
+class Local:
+    """Identity matters, as for `Tensor`: two names with one `Local` are tied."""
+
+    shape: Shape  # of the whole
+    regions: list[tuple[Box, torch.Tensor]]  # views of the live memory, and their places in the whole
+    # The object that the module or the optimizer holds. Several tensors may share one, as under FSDP1.
+    owner: torch.Tensor
+    # The same regions of a tensor that is laid out like `owner`, such as its gradient; None if it is not.
+    regions_of: Callable[[torch.Tensor], list[tuple[Box, torch.Tensor]] | None]
+    # Makes such a tensor, filled with zeros. By default `zeros_like(owner)`.
+    make_zeros: Callable[[torch.dtype], torch.Tensor] | None = None
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        return (self.regions[0][1] if self.regions else self.owner).dtype
+
+    @property
+    def dtype(self) -> DType:
+        return dtype_named(self.torch_dtype)
+
+    @property
+    def is_parameter(self) -> bool:
+        return isinstance(self.owner, torch.nn.Parameter)
+
+    @property
+    def is_whole(self) -> bool:
+        return sum(box.size for box, _ in self.regions) == Box.whole(self.shape).size
+
+    def alike(self, tensor: torch.Tensor) -> "Local | None":
+        regions = self.regions_of(tensor)
+        return None if regions is None else Local(self.shape, regions, tensor, self.regions_of, self.make_zeros)
+
+    def zeros(self, dtype: torch.dtype) -> torch.Tensor:
+        return self.make_zeros(dtype) if self.make_zeros else torch.zeros_like(self.owner, dtype=dtype)
+
+
+def whole(tensor: torch.Tensor) -> Local:
+    shape = tuple(tensor.shape)
+
+    def regions_of(other: torch.Tensor) -> list[tuple[Box, torch.Tensor]] | None:
+        if tuple(other.shape) != shape or other.layout != torch.strided:
+            return None
+        return [(Box.whole(shape), plain(other))] if other.numel() else []
+
+    return Local(shape, regions_of(tensor) or [], tensor, regions_of)
+
+
+def plain(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory, outside autograd and without a subclass's behaviour."""
+    tensor = tensor.detach()
+    return tensor if type(tensor) is torch.Tensor else tensor.as_subclass(torch.Tensor)
+
+
+def torch_dtype(dtype: DType) -> torch.dtype:
+    return getattr(torch, dtype.name)
+
+
+def as_array(view: torch.Tensor) -> "Array | None":
+    """The same memory in the engine's raw dtype, where numpy can reach it."""
+    if view.device.type != "cpu" or view.is_conj() or view.is_neg():
+        return None
+    return view.view(_SAME_WIDTH[view.element_size()]).numpy().view(dtype_named(view.dtype).raw)
+
+
+def as_tensor(array: Array, dtype: torch.dtype) -> torch.Tensor:
+    """The same memory as a contiguous array in the raw dtype."""
+    data: Any = array.reshape(-1).view("u1")
+    return torch.from_numpy(data).view(dtype).reshape(array.shape)
+
+
+def on_cpu(view: torch.Tensor) -> torch.Tensor:
+    """Contiguous and with its bits as they read. A copy only where that is needed."""
+    return view.resolve_conj().resolve_neg().to("cpu").contiguous()
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """Of a contiguous tensor. gloo refuses several dtypes, so only bytes travel."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def copy_out(view: torch.Tensor, out: Array) -> None:
+    array = as_array(view)
+    out[...] = as_array(on_cpu(view)) if array is None else array

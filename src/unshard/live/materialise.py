@@ -1,0 +1,87 @@
+"""Giving memory to a model that was built on the meta device, without leaving any of it uninitialised."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from unshard.errors import UnshardError
+from unshard.live.inventory import Inventory, local_of, unwrap
+from unshard.live.local import as_bytes, on_cpu
+from unshard.wording import listed
+
+# Memory is filled with this before `init` runs, to see what it leaves untouched. As floats it is NaN.
+_POISON = 0xFF
+
+
+def unfilled(inventory: Inventory, loaded: Sequence[Collection[str]]) -> list[str]:
+    """The meta tensors that no checkpoint will fill. `loaded` are the names that one will, for each stage."""
+    return [name for name, tensor in _not_loaded(inventory, loaded) if tensor.is_meta]
+
+
+def require_init(inventory: Inventory, loaded: Sequence[Collection[str]], init: Any) -> None:
+    if init is None and (names := unfilled(inventory, loaded)):
+        raise UnshardError(
+            f"{listed(names)} would stay uninitialised: on the meta device, and not in the checkpoint, as buffers that "
+            "are not persistent never are. Pass init=, a function that takes the model and fills them."
+        )
+
+
+def materialise(
+    model: Any, loaded: Sequence[Collection[str]], device: Any, init: Callable[[nn.Module], object] | None
+) -> Inventory:
+    """Parameters stay the same objects, so ties and optimizers stay valid. `init` runs before anything is loaded."""
+    inventory = Inventory(model)
+    require_init(inventory, loaded, init)
+    waiting = set(unfilled(inventory, loaded))
+    everything = {id(tensor): (name, tensor) for name, tensor in _not_loaded(inventory, [()] * len(loaded))}
+    on_meta = [(name, tensor) for name, tensor in everything.values() if tensor.is_meta]
+    if not on_meta and init is None:
+        return inventory
+    device = device or inventory.device_type or "cpu"
+    stages = [contents.stage.module for contents in inventory.stages]
+    for name, tensor in on_meta:
+        _give_memory(tensor, device)
+        for view in _views(name, tensor) if name in waiting else ():
+            view.copy_(torch.full((view.element_size(),), _POISON, dtype=torch.uint8).view(view.dtype)[0])
+    if init is not None:
+        with torch.no_grad():
+            for module in stages:
+                init(unwrap(module))
+    inventory = Inventory(model)
+    left = [name for name, tensor in _not_loaded(inventory, loaded) if name in waiting and _is_untouched(name, tensor)]
+    if left:
+        raise UnshardError(f"init= left {listed(left)} uninitialised. Fill them there, and load into a new model.")
+    return inventory
+
+
+def _not_loaded(inventory: Inventory, loaded: Sequence[Collection[str]]) -> Iterator[tuple[str, torch.Tensor]]:
+    for contents, names in zip(inventory.stages, loaded, strict=True):
+        filled = {local for name, local in contents.tensors.items() if name in names}
+        yield from ((name, local.owner) for name, local in contents.tensors.items() if local not in filled)
+        yield from contents.transient.items()
+
+
+def _give_memory(tensor: torch.Tensor, device: Any) -> None:
+    # Zeros, so that a load that fails halfway leaves no stray memory in the model.
+    replacement = torch.zeros_like(tensor.detach(), device=device)
+    if isinstance(tensor, nn.Parameter):
+        replacement = nn.Parameter(replacement, tensor.requires_grad)
+    vars(replacement).update(vars(tensor))
+    torch.utils.swap_tensors(tensor, replacement)
+
+
+def _views(name: str, tensor: torch.Tensor) -> list[torch.Tensor]:
+    return [view for _, view in local_of(name, tensor).regions]
+
+
+def _is_untouched(name: str, tensor: torch.Tensor) -> bool:
+    if tensor.is_meta:
+        return True
+    for view in _views(name, tensor):
+        poisoned = (as_bytes(on_cpu(view)).view(-1, view.element_size()) == _POISON).all(dim=1)
+        # An integer of all ones is -1, which may well be meant, so only a whole tensor of them counts.
+        if poisoned.any() if view.is_floating_point() else poisoned.all():
+            return True
+    return False

@@ -1,0 +1,175 @@
+"""`save`"""
+
+import copy
+import tempfile
+from collections.abc import Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from typing import Any, Unpack
+
+from unshard.api.source import PathLike
+from unshard.catalog import Catalog, Held, Tensor
+from unshard.catalog.output import OutputFile
+from unshard.edits.options import Edits, parse_size, refuse_unknown
+from unshard.edits.parts import Part
+from unshard.engine import Reader
+from unshard.errors import UnshardError
+from unshard.formats.history import prune
+from unshard.formats.output import Destination, Format, format_for
+from unshard.formats.writers.layout import Layout
+from unshard.formats.writers.sharded import Plan
+from unshard.live import background as backstage
+from unshard.live import save_sharded, state
+from unshard.live.census import IN_FLIGHT, Contents, reference_from, take_census
+from unshard.live.gather import GatherOptions
+from unshard.live.holdings import Holdings
+from unshard.live.inventory import Inventory, stages_of, unwrap
+from unshard.live.optimizers import optimizers_of
+from unshard.live.save_sharded import Assignment
+from unshard.live.team import Team, team_options
+from unshard.notices import notice, reported
+from unshard.storage import Storage
+
+
+def save(
+    path: PathLike,
+    model: Any,
+    optimizer: Any = None,
+    *,
+    extra: Mapping[str, Any] | None = None,
+    per_rank: Mapping[str, Any] | None = None,
+    to: Format | None = None,
+    keep: int | None = None,
+    background: bool = False,
+    trainable_only: bool = False,
+    overwrite: bool = False,
+    sync: bool = True,
+    max_shard_size: int | str | None = None,
+    memory: int | str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    **options: Unpack[GatherOptions],
+) -> Future[None] | None:
+    """Saves a running model, all of it or nothing. With `background`, returns a Future once it has a snapshot.
+
+    The format follows from `path`: `.safetensors` and `.pt` are plain files, which rank 0 streams; anything else is a
+    sharded folder, which all ranks write. `extra` is rank 0's further state, and `per_rank` each rank's own.
+    """
+    refuse_unknown(options, GatherOptions.__annotations__)
+    rest = dict(options)
+    backstage.join()
+    team = Team.assemble("save", **team_options(rest), about=_name(path), background=background)
+    job = _Job(Holdings(team), Storage(storage_options), keep)
+
+    def contents() -> Contents:
+        backstage.wait()
+        if keep is not None and (type(keep) is not int or keep < 1):
+            raise UnshardError(f"keep= is how many checkpoints stay, 1 or more, and is {keep!r}.")
+        location = job.storage.locate(path)
+        shard_size = None if max_shard_size is None else parse_size("--max-shard-size", max_shard_size)
+        job.memory = None if memory is None else parse_size("--memory", memory)
+        job.destination = Destination(location, format_for(location, to, "sharded"), overwrite, sync, shard_size)
+        inventory = Inventory(model, alone=team.alone)
+        found = Contents(
+            inventory,
+            optimizers_of(optimizer, inventory),
+            state.checked_entries("extra", extra),
+            state.checked_entries("per_rank", per_rank),
+            trainable_only=trainable_only,
+        )
+        job.prepare(found)
+        return found
+
+    with reported():
+        census = take_census(
+            job.holdings, contents, lambda: Edits.parse(rest), lambda: reference_from(rest.get("like"), job.storage)
+        )
+        assignment = team.scatter(lambda: job.assign(census.catalog, model) if census else [])
+    if not background:
+        job.write(assignment)
+        return None
+    team.step(lambda: backstage.snapshot(job.holdings, assignment.lent))
+    return backstage.start(lambda: job.write(assignment))
+
+
+def _name(path: Any) -> str:
+    """What all ranks must agree on. The folders above it may differ between nodes."""
+    return repr(str(path).partition("?")[0].rstrip("/").rpartition("/")[2])
+
+
+@dataclass(init=False)
+class _Job:
+    destination: Destination
+    memory: int | None = None
+    part: Part = "model"
+    plan: Plan | Layout | None = None  # on rank 0
+
+    def __init__(self, holdings: Holdings, storage: Storage, keep: int | None) -> None:
+        self.holdings, self.storage, self.keep = holdings, storage, keep
+
+    def prepare(self, contents: Contents) -> None:
+        team, kind = self.holdings.team, self.destination.format
+        self.part = "all" if contents.optimizers or contents.extra or contents.per_rank else "model"
+        contents.rng = kind == "sharded" or (kind == "torch" and self.part == "all")
+        if self.part == "all" and kind in ("safetensors", "hf"):
+            raise UnshardError(
+                f"The format {kind!r} holds only a model. Save the optimizer and other state to a .pt file or a folder."
+            )
+        if self.keep is not None and kind in ("hf", "dcp"):
+            raise UnshardError(f"keep= prunes sharded folders and single files, not the format {kind!r}.")
+        if team.alone and any(optimizer.is_sharded for optimizer in contents.optimizers):
+            raise UnshardError("alone=True is refused: the optimizer's state is sharded. Call save on all ranks.")
+        if team.rank == 0:
+            self.destination.require_free()
+
+    def assign(self, catalog: Catalog, model: Any) -> list[Assignment]:
+        if count := catalog.info.batches_in_flight:
+            notice(IN_FLIGHT.format(count))
+        files: dict[int, list[OutputFile]]
+        if self.destination.format == "sharded":
+            self.plan = save_sharded.plan(catalog, self.destination)
+            files = self.plan.files
+        else:
+            self.plan = self._layout(catalog, model)
+            files = {0: self.plan.files}
+        assignments = [Assignment(files.get(rank, []), set()) for rank in range(self.holdings.team.size)]
+        for segment in (segment for own in files.values() for file in own for segment in file.segments):
+            for source in segment.sources() if isinstance(segment, Tensor) else ():
+                if isinstance(source, Held):
+                    assignments[source.rank].lent.add(source.key)
+        return assignments
+
+    def _layout(self, catalog: Catalog, model: Any) -> Layout:
+        if self.part == "model":
+            catalog = replace(catalog, per_rank=[])
+        if self.destination.format != "hf":
+            return self.destination.layout(catalog, self.part)
+        with tempfile.TemporaryDirectory() as folder:
+            _write_configs(unwrap(stages_of(model)[0].module), folder)
+            return self.destination.layout(catalog, self.part, [Storage().locate(folder)])
+
+    def write(self, assignment: Assignment) -> None:
+        destination, plan = self.destination, self.plan
+        if destination.format == "sharded":
+            planned = plan if isinstance(plan, Plan) else None
+            keeper = save_sharded.write(self.holdings, assignment.files, planned, destination, self.memory)
+        else:
+
+            def stream(reader: Reader) -> None:
+                if isinstance(plan, Layout):
+                    destination.write(plan, reader)
+
+            self.holdings.pulling(stream, self.memory)
+            keeper = plan is not None
+        if keep := self.keep:
+            self.holdings.team.step(lambda: keeper and prune(destination.location, keep, sync=destination.sync))
+
+
+def _write_configs(module: Any, folder: str) -> None:
+    """Those of a transformers model."""
+    if hasattr(config := getattr(module, "config", None), "save_pretrained"):
+        config = copy.deepcopy(config)
+        # fully_shard gives the module a class of its own, named after the real one.
+        config.architectures = [next(c for c in type(module).__mro__ if not c.__name__.startswith("FSDP")).__name__]
+        config.save_pretrained(folder)
+    if hasattr(generation := getattr(module, "generation_config", None), "to_json_file"):
+        generation.to_json_file(f"{folder}/generation_config.json")

@@ -1,0 +1,116 @@
+"""The user's other state, between live values and a catalog's."""
+
+import copy
+import random
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy
+import torch
+
+from unshard.catalog import DType, Tensor
+from unshard.catalog.dtypes import dtype_named
+from unshard.catalog.values import TorchDevice, leaves, map_leaves
+from unshard.errors import UnshardError
+from unshard.formats.document import encode
+from unshard.live.inventory import local_of
+from unshard.live.local import Local, torch_dtype
+from unshard.live.optimizers import Restoration
+
+
+def is_stateful(value: Any) -> bool:
+    return callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None))
+
+
+def checked_entries(argument: str, entries: Any) -> Mapping[Any, Any]:
+    if entries is not None and not isinstance(entries, Mapping):
+        raise UnshardError(f'{argument}= takes a dict, as in {argument}={{"scheduler": scheduler}}.')
+    return entries or {}
+
+
+def described(label: str, tree: Any, describe: Callable[[str, torch.Tensor | Local], Tensor]) -> Any:
+    """A copy that later changes do not reach, but for the tensors' memory. Refuses any type that would not survive."""
+
+    def change(value: Any) -> Any:
+        if isinstance(value, torch.Tensor | Local):
+            return describe(label, value)
+        if isinstance(value, torch.dtype):
+            return dtype_named(value)
+        if isinstance(value, torch.device):
+            return TorchDevice(value.type, value.index)
+        if isinstance(value, torch.Size):
+            return tuple(value)
+        if isinstance(value, torch.torch_version.TorchVersion):
+            return str(value)
+        return copy.copy(value) if isinstance(value, set | bytearray | numpy.ndarray) else value
+
+    try:
+        result = map_leaves(_without_defaultdicts(tree), change)
+    except RecursionError:
+        raise UnshardError(f"{label} contains itself, so it cannot be saved.") from None
+    encode(result, lambda _: 0, label)
+    return result
+
+
+def _without_defaultdicts(tree: Any) -> Any:
+    """An optimizer's state is one, and comes back from a plain dict."""
+    if type(tree) in (dict, defaultdict):
+        return {key: _without_defaultdicts(value) for key, value in tree.items()}
+    return tree
+
+
+def restored(label: str, tree: Any, into: Restoration, template: Any = None) -> Any:
+    """Live values, whose tensors `into` will fill. A tensor that is sharded in `template` is sharded the same way."""
+    present = dict(leaves(template, torch.Tensor))
+    made: dict[Tensor, torch.Tensor] = {}
+    for path, saved in leaves(tree, Tensor):
+        name = f"{label}.{path}".rstrip(".")
+        if saved in made:
+            continue
+        if type(present.get(path)).__name__ == "DTensor" and tuple(present[path].shape) == saved.shape:
+            made[saved] = torch.empty_like(present[path], dtype=torch_dtype(saved.dtype))
+            into.fills.append((name, saved, local_of(name, made[saved])))
+        else:
+            made[saved] = into.new_tensor(name, saved)
+
+    def change(value: Any) -> Any:
+        if isinstance(value, TorchDevice):
+            return torch.device(value.type, value.index)
+        return made[value] if isinstance(value, Tensor) else torch_dtype(value) if isinstance(value, DType) else value
+
+    return map_leaves(tree, change)
+
+
+def _accelerator() -> tuple[str, Any] | None:
+    """Its name and its module, if this process has used one."""
+    device = torch.accelerator.current_accelerator()
+    module = device and torch.get_device_module(device)
+    return (device.type, module) if device and getattr(module, "is_initialized", lambda: True)() else None
+
+
+def rng_state() -> dict[str, Any]:
+    version, words, gauss = random.getstate()
+    generator, keys, *rest = numpy.random.get_state()
+    state = {
+        "torch": torch.get_rng_state(),
+        "python": (version, torch.tensor(words, device="cpu"), gauss),
+        "numpy": (generator, torch.from_numpy(numpy.asarray(keys, "int64")), *rest),
+    }
+    if accelerator := _accelerator():
+        state[accelerator[0]] = accelerator[1].get_rng_state()
+    return state
+
+
+def set_rng_state(state: dict[str, Any]) -> list[str]:
+    """Returns the devices whose generators are in only one of the checkpoint and this process."""
+    version, words, gauss = state["python"]
+    random.setstate((version, tuple(words.tolist()), gauss))
+    generator, keys, *rest = state["numpy"]
+    numpy.random.set_state((generator, keys.numpy().astype("uint32"), *rest))
+    torch.set_rng_state(state["torch"])
+    saved = set(state) - {"python", "numpy", "torch"}
+    accelerator = _accelerator()
+    if accelerator and accelerator[0] in saved:
+        accelerator[1].set_rng_state(state[accelerator[0]])
+    return sorted(saved ^ ({accelerator[0]} if accelerator else set()))
