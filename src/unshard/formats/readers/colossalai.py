@@ -14,6 +14,7 @@ from unshard.containers.torch_objects import Builder, View
 from unshard.containers.unpickle import unpickle
 from unshard.errors import DamageError, UnshardError, parsing
 from unshard.formats.entries import find_step, optimizer_state
+from unshard.formats.families import Member
 from unshard.formats.readers import dcp, loose
 from unshard.formats.readers.single import Saved, read_file, read_index, read_json
 from unshard.formats.request import Request
@@ -23,11 +24,13 @@ from unshard.wording import listed
 NAME = "ColossalAI"
 _MODEL_INDEX = re.compile(r"(pytorch_model\.bin|model\.safetensors)\.index(?P<prefix>\..+)?\.json")
 _OPTIMIZER_INDEX = re.compile(r"(pytorch_optim\.bin|optimizer\.safetensors)\.index(?P<prefix>\..+)?\.json")
-_MODEL_SHARD = re.compile(r"(pytorch_model|model)(\..+)?-(stage-[0-9-]+-shard-)?[0-9]{5}\.(bin|safetensors)")
+_PREFIX = r"(\.(?!.*-of-).+)"  # Hugging Face's variants look alike, but their shards say how many there are
+_STAGE = r"-stage-[0-9]{5}(-[0-9]{5})?-shard"
+_MODEL_SHARD = re.compile(rf"(pytorch_)?model{_PREFIX}?({_STAGE})?-[0-9]{{5}}\.(bin|safetensors)")
 # Names that no one else gives to a file.
 _OWN_FILE = re.compile(
-    r"pytorch_optim(_group(\..+)?\.bin|(\..+)?-[0-9]{5}\.bin|\.bin\.index.*\.json)|pytorch_model(\..+)?-00001\.bin"
-    r"|.+-stage-[0-9]{5}(-[0-9]{5})?-shard-[0-9]{5}\.(bin|safetensors)|model\.safetensors\.index\..+\.json"
+    rf"pytorch_optim(_group{_PREFIX}?\.bin|{_PREFIX}?-[0-9]{{5}}\.bin|\.bin\.index.*\.json)"
+    rf"|pytorch_model{_PREFIX}?-00001\.bin|model{_PREFIX}-00001\.safetensors|.+{_STAGE}-[0-9]{{5}}\.(bin|safetensors)"
 )
 _SUFFIX = r"(\.(pt|pth|bin|ckpt|safetensors))"
 _MODEL, _OPTIMIZER = re.compile(rf"model(ing)?{_SUFFIX}?"), re.compile(rf"optimizer{_SUFFIX}?")
@@ -95,7 +98,7 @@ def _read_foreign(folder: Location, pair: _Pair, request: Request) -> list[Catal
     names = [name for name in names if (folder / name).is_file() or dcp.recognises((folder / name).children())]
     if not set(pair) & set(names):
         raise UnshardError(f"{folder} holds several checkpoints: {listed(pair)}. Give the path of one, or both.")
-    return loose.read([loose.Member(name, folder / name) for name in names], folder, request)
+    return loose.read([Member(name, folder / name) for name in names], folder, request)
 
 
 def _read_model(location: Location, request: Request) -> tuple[Catalog, str | None]:

@@ -97,7 +97,7 @@ class Metadata:
             request.refuse(
                 DamageError(
                     f"{self._folder} lacks the files{whose}: {listed(missing)}. If each node saved to its own disk, "
-                    "copy the files of all nodes into one folder."
+                    "give the folders of all nodes."
                 )
             )
         for name, stat in found.items():

@@ -18,6 +18,7 @@ from unshard.storage import Location, Stat
 NAME = "Megatron-Core"
 _CONFIG, _COMMON, _TRACKER = "metadata.json", "common.pt", "latest_checkpointed_iteration.txt"
 _COMMON_KEY = "common_state/shard_0_1"  # in newer releases, in place of common.pt
+_ITERATION = re.compile(r"iter_[0-9]{7,}|release")
 _LEGACY_RANK = re.compile(r"mp_rank_[0-9]{2}(_[0-9]{3}){0,2}")
 _LEGACY_SIZES = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "expert_model_parallel_size")
 _STATE = re.compile(r"(?:chained_[0-9]+\.)?optimizer\.state\.(?P<kind>[^.]+)\.(?P<key>.+)")
@@ -26,7 +27,7 @@ _SAVE_AGAIN = "Load it with Megatron and save it with `--ckpt-format torch_dist`
 
 
 def recognises(children: dict[str, Stat]) -> bool:
-    if _TRACKER in children or _legacy_ranks(children):
+    if _is_run(children) or _legacy_ranks(children):
         return True
     if dcp.recognises(children):
         return _CONFIG in children or _COMMON in children
@@ -36,7 +37,7 @@ def recognises(children: dict[str, Stat]) -> bool:
 
 def read(folder: Location, request: Request) -> list[Catalog]:
     children = folder.children()
-    if _TRACKER in children:
+    if _is_run(children):
         folder = _tracked_iteration(folder)
         children = folder.children()
     if ranks := _legacy_ranks(children):
@@ -50,10 +51,17 @@ def read(folder: Location, request: Request) -> list[Catalog]:
                 f"read. {_SAVE_AGAIN}"
             )
         return [_read_torch_dist(folder, request)]
+    if not dcp.recognises(children):
+        raise DamageError(f"{folder} holds no complete Megatron checkpoint. Give the folder of another iteration.")
     # Megatron has no `planner_data`: its keys are flat to begin with.
     if _COMMON in children and not dcp.Metadata(folder, replace(request, problems=[])).fields.get("planner_data"):
         raise DamageError(f"{folder} lacks {_CONFIG}, which Megatron writes last. The save did not finish.")
     return dcp.read(folder, request)
+
+
+def _is_run(children: dict[str, Stat]) -> bool:
+    """Other trainers, such as verl, write the tracker beside folders of their own."""
+    return _TRACKER in children and (len(children) == 1 or any(map(_ITERATION.fullmatch, children)))
 
 
 def _tracked_iteration(folder: Location) -> Location:

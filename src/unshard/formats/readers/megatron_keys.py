@@ -20,7 +20,7 @@ from unshard.catalog.tensor import checked_shape
 from unshard.catalog.values import Unread
 
 # Each matches the place where a number belongs and is not.
-_LAYER = re.compile(r"(?<![^.])layers\.(?![0-9]+\.)")
+_LAYER = re.compile(r"(?<![^.])layers\.(?![0-9]+\.)(?=.+\.)")
 _EXPERT = re.compile(r"(?<![^.])experts\.local_experts\.(?![0-9]+\.)")
 _OBJECT = re.compile(r"(?P<key>.*_extra_state)/shard_(?P<index>[0-9]+(\.[0-9]+)*)_[0-9.]+")
 _PART = re.compile(r"(?P<whole>.*\.(weight|bias))(?P<part>_[wv]|\.\w+)")

@@ -1,6 +1,7 @@
 """Meta's `torch-checkpointing` package: a file for each item and rank, and how they are sharded in `metadata.pkl`.
 
-The package writes that file only where an item has a resharder. Without it, the folder is read as loose files.
+The package writes that file only where an item has a resharder. Without it, the folder is read as loose files,
+unless an item has a name like `step`, which would make its ranks look like the steps of a run.
 """
 
 import json
@@ -19,6 +20,7 @@ from unshard.containers.distributed_objects import placed_shard
 from unshard.containers.unpickle import unpickle
 from unshard.errors import DamageError, UnshardError, parsing
 from unshard.formats.entries import as_catalog
+from unshard.formats.families import Member
 from unshard.formats.numbering import numbering
 from unshard.formats.readers import loose
 from unshard.formats.readers.single import read_file, read_json
@@ -37,16 +39,34 @@ _UNLISTED: Item = {"rank_to_layout_info": {}, "nested_path_to_metadata": {}}
 
 
 def recognises(children: dict[str, Stat]) -> bool:
-    return METADATA in children and any(_FIRST_RANK.fullmatch(name) and not numbering(name).steps for name in children)
+    if METADATA in children:
+        return any(_FIRST_RANK.fullmatch(name) and not numbering(name).steps for name in children)
+    return "model_0.pt" in children and any(numbering(name).steps for name in children) and bool(_ranks(children))
+
+
+def _ranks(children: dict[str, Stat]) -> int:
+    """How many there are, if the folder has exactly one file for each item and rank. Otherwise 0."""
+    items = _default_items(children)
+    count = len(children) // max(len(items), 1)
+    return count if children.keys() == {f"{item}_{rank}.pt" for item in items for rank in range(count)} else 0
+
+
+def _default_items(children: dict[str, Stat]) -> dict[str, Item]:
+    return {match["item"]: _UNLISTED for match in map(_DEFAULT_FILE.fullmatch, sorted(children)) if match}
 
 
 def read(folder: Location, request: Request) -> list[Catalog]:
     children = folder.children()
+    if METADATA not in children:
+        parts = _read_ranks(folder, {}, _ranks(children), request)
+        if len({frozenset(part.model) for part in parts}) > 1 and not request.has_reference:
+            notice(f"Nothing in the files proves that rank {len(parts) - 1} is the last. --like checks that.")
+        return parts
     with parsing(folder / METADATA):
         document, _ = unpickle((folder / METADATA).open().read_all())
     if not isinstance(document, dict) or not {"metadata", "world_size"} <= document.keys():  # a user's own file
         names = [name for name in children if name.endswith((".pt", ".pth", ".safetensors"))]
-        return loose.read([loose.Member(name, folder / name) for name in names], folder, request)
+        return loose.read([Member(name, folder / name) for name in names], folder, request)
     if (version := document.get("version", "1.0")) != "2.0":
         raise UnshardError(
             f"{folder / METADATA} has the version {version!r}, and unshard reads '2.0'. Load the checkpoint with "
@@ -55,12 +75,15 @@ def read(folder: Location, request: Request) -> list[Catalog]:
     with parsing(folder / METADATA):
         if not 0 < document["world_size"] <= limits.RANKS:
             raise ValueError("its world size is malformed")
-        items = {match["item"]: _UNLISTED for match in map(_DEFAULT_FILE.fullmatch, children) if match}
-        layouts = [_layouts(folder, document["metadata"], items, rank) for rank in range(document["world_size"])]
-        items |= document["metadata"]
-        _check_files(folder, layouts, request)
-        info = Info(NAME, document["world_size"])
-        return [_part(folder, items, own, rank, info, request) for rank, own in enumerate(layouts)]
+        return _read_ranks(folder, document["metadata"], document["world_size"], request)
+
+
+def _read_ranks(folder: Location, known: dict[str, Item], world_size: int, request: Request) -> list[Catalog]:
+    unlisted = _default_items(folder.children())
+    layouts = [_layouts(folder, known, unlisted, rank) for rank in range(world_size)]
+    _check_files(folder, layouts, request)
+    info = Info(NAME, world_size)
+    return [_part(folder, unlisted | known, own, rank, info, request) for rank, own in enumerate(layouts)]
 
 
 def _layouts(folder: Location, known: dict[str, Item], unlisted: dict[str, Item], rank: int) -> dict[str, Item]:
@@ -98,7 +121,8 @@ def _part(
         for key, layout in layouts.items()
         if (file := folder / layout["file_path"]).is_file()
     }
-    part = as_catalog(tree, info, request.key)
+    with parsing(folder):
+        part = as_catalog(tree, info, request.key)
     part.origin = Origin(f"rank {rank}")
     return part
 

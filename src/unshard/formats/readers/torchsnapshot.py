@@ -13,7 +13,7 @@ from unshard import limits
 from unshard.catalog import Catalog, Deferred, Info, Origin, Piece, Shape, Span, Stored, Tensor, dense_strides
 from unshard.catalog.dtypes import DTYPES
 from unshard.catalog.tensor import checked_box, checked_shape
-from unshard.catalog.values import Unread, Unreadable
+from unshard.catalog.values import Unread, Unreadable, leaves
 from unshard.containers.torch_file import Chunk, ChunkKind, read_torch_file
 from unshard.errors import DamageError, UnshardError, parsing
 from unshard.formats.entries import as_catalog
@@ -79,12 +79,11 @@ def _read_document(folder: Location) -> dict[str, Any]:
 
 def _drop_seen(part: Catalog, seen: set[Tensor]) -> None:
     """What was saved once is in every rank's tree, and need not be compared with itself."""
-    for holder in (part.model, *(state for optimizer in part.optimizers for state in optimizer.state.values())):
-        for key, value in list(holder.items()):
-            if isinstance(value, Tensor) and value in seen:
-                del holder[key]
-            elif isinstance(value, Tensor):
-                seen.add(value)
+    holders = [part.model, *(state for optimizer in part.optimizers for state in optimizer.state.values())]
+    for holder in holders:
+        for key in [key for key, value in holder.items() if isinstance(value, Tensor) and value in seen]:
+            del holder[key]
+    seen.update(tensor for _, tensor in leaves(holders, Tensor))
 
 
 class _Snapshot:
