@@ -1,7 +1,7 @@
 """`diff`: compares two checkpoints by their plain names, whatever their formats and world sizes."""
 
 import threading
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Unpack
 
 import numpy
@@ -9,10 +9,13 @@ import numpy
 from unshard.api.source import ReadOptions, Source, Sources
 from unshard.catalog import Array, Box, Catalog, Tensor
 from unshard.catalog.values import leaves
+from unshard.edits.naming import all_names
 from unshard.edits.options import parse_size
 from unshard.edits.parts import Part, checked_part, only, optimizer_tensors
+from unshard.edits.peft import has_adapters
 from unshard.engine import Budget, Progress, Reader, for_each_block
 from unshard.errors import UnshardError
+from unshard.formats.discover import Found
 from unshard.formats.entries import NoSuchKey
 from unshard.notices import reported
 
@@ -52,7 +55,7 @@ def diff(
 ) -> Comparison:
     """Bit for bit; or, given a tolerance, by `|a - b| <= atol + rtol * |b|`, whatever the dtypes.
 
-    The options apply to both sides. `key` applies to each side that has such an entry.
+    The options apply to both sides. `key` and `merge_lora` apply to each side that has such an entry or adapters.
     """
     checked_part(part)
     if not ((atol or 0) >= 0 and (rtol or 0) >= 0):
@@ -73,18 +76,26 @@ def diff(
 
 
 def _catalogs(sources: list[Source]) -> list[Catalog]:
-    catalogs, lacking = [], 0
+    """One side is often the other's export, which has neither its several entries nor its adapters."""
+    found = _found(sources)
+    adapted = [has_adapters(all_names(one.parts)) for one in found]
+    for source, is_adapted in zip(sources, adapted, strict=True):
+        if any(adapted) and not is_adapted:
+            source.edits = replace(source.edits, merge_lora=False, base=None)
+    return [source.plain(one) for source, one in zip(sources, found, strict=True)]
+
+
+def _found(sources: list[Source]) -> list[Found]:
+    found = []
     for source in sources:
         try:
-            found = source.find()
+            found.append(source.find())
         except NoSuchKey:
-            lacking += 1
-            if lacking == len(sources):
-                raise
             source.key = None
-            found = source.find()
-        catalogs.append(source.plain(found))
-    return catalogs
+            if not any(other.key for other in sources):
+                raise
+            found.append(source.find())
+    return found
 
 
 def _tensors(catalog: Catalog, part: Part) -> dict[str, Tensor]:

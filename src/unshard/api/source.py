@@ -58,7 +58,9 @@ class Source:
         return source
 
     def find(self, problems: list[str] | None = None) -> Found:
-        found = discover(self.locations, Request(self.key, self.reference is not None, problems))
+        # A reference proves that no part is missing, unless a base would fill the gap.
+        has_proof = self.reference is not None and self.edits.base is None
+        found = discover(self.locations, Request(self.key, has_proof, problems))
         if self.edits.merge_lora and (config := found.folder / peft.CONFIG).is_file():
             self.edits = replace(self.edits, lora=peft.LoraConfig.parse(read_json(config), config))
         return found

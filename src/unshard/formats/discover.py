@@ -163,7 +163,8 @@ def _read_part_folders(folder: Location, names: list[str], request: Request) -> 
 
 
 def _read_below(folder: Location, names: list[str], request: Request, depth: int) -> Found:
-    steps = names if len(names) == 1 else step_folders(names)
+    last = [name for name in names if NEWEST.fullmatch(name.partition(".")[0])]
+    steps = names if len(names) == 1 else step_folders(names) + last[-1:]
     others = [name for name in names if name not in steps]
     if not steps:
         raise UnshardError(f"{folder} holds several checkpoints: {listed(names, 8)}. Give the path of one.")

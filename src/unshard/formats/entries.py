@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +10,7 @@ from unshard import limits
 from unshard.catalog import Catalog, Info, OptimizerState, Tensor
 from unshard.catalog.values import Unread, Unreadable, fully_read, leaves
 from unshard.containers.torch_objects import ModuleState
-from unshard.errors import UnshardError
+from unshard.errors import DamageError, UnshardError
 from unshard.notices import notice
 from unshard.wording import listed
 
@@ -52,8 +53,9 @@ def find_step(extra: dict[Any, Any]) -> int | None:
     for holder in (extra, *(value for value in extra.values() if isinstance(value, dict))):
         for key in _STEP_KEYS:
             value = holder.get(key)
-            if type(value := value.read() if isinstance(value, Unread) else value) is int:
-                return value
+            with suppress(DamageError):  # which is reported where the value itself is wanted
+                if type(value := value.read() if isinstance(value, Unread) else value) is int:
+                    return value
     return None
 
 

@@ -23,8 +23,9 @@ _NUMBER = re.compile(
     r"[-_.=]?(?P<number>[0-9]{1,15})(?=(?P<of>[-_]of[-_][0-9])?)",
     re.IGNORECASE,
 )
-# Words after which a number tells runs or variants apart, so that a higher one is not newer.
-_VARIANT = re.compile(r"(?<![a-z])(seed|fold|trial|run|exp|lr|layers?|block|expert|fp|bf|int)[-_=]?#", re.IGNORECASE)
+# After these words a higher number is not newer: it is another run or variant, or another piece of the model.
+_VARIANT = re.compile(r"(?<![a-z])(seed|fold|trial|run|exp|lr|fp|bf|int)[-_=]?#", re.IGNORECASE)
+_PIECE = re.compile(r"(?<![a-z])(layer|block|expert|chunk)s?[-_=]?#", re.IGNORECASE)
 _MOST_NAMED = 10_000
 
 
@@ -49,7 +50,12 @@ class Numbering(NamedTuple):
 
     @property
     def is_variant(self) -> bool:
-        return bool(_VARIANT.search(self.family))
+        return not self.places and bool(_VARIANT.search(self.family))
+
+    @property
+    def may_count_steps(self) -> bool:
+        """Whether `others` may."""
+        return not _VARIANT.search(self.family) and not _PIECE.search(self.family)
 
     @property
     def label(self) -> str:

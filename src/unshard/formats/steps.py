@@ -61,7 +61,7 @@ def _counts_steps(family: list[Member], request: Request) -> bool:
     names = [member.numbering for member in family]
     if names[0].steps:
         return True
-    if len({name.others for name in names}) == 1 or names[0].is_variant or family[0].location.is_folder():
+    if len({name.others for name in names}) == 1 or not names[0].may_count_steps or family[0].location.is_folder():
         return False
     if names[0].places:  # a place that comes again shows another step
         return max(Counter(name.place for name in names).values()) > 1
@@ -87,7 +87,7 @@ def newest_complete(steps: Mapping[str, Reading], folder: Location, request: Req
     names = list(steps)
     if len(names) == 1:
         found = steps[names[0]](request)
-        notice(f"Reading {names[0]!r}, the only checkpoint in {folder}.")
+        notice(f"Reading {names[0]!r} in {folder}.")
         return found
     strict = replace(request, problems=None)
     skipped: dict[str, UnshardError] = {}

@@ -63,7 +63,8 @@ def _families(members: Sequence[Member], request: Request) -> tuple[list[Family]
     """Unreadable training state does not keep the model from coming out; it is the problem that is returned."""
     grouped: dict[str, list[Member]] = {}
     for member in members:
-        alone = member.location.is_folder()  # Accelerate numbers its models and optimizers, not their parts
+        # Accelerate numbers the folders of its models and optimizers, not of their parts.
+        alone = member.location.is_folder() or member.numbering.is_variant
         grouped.setdefault(member.name if alone else member.numbering.family, []).append(member)
     families, problem = [], None
     for group in grouped.values():

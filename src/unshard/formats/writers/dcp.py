@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from unshard.catalog import Box, Catalog, Tensor
+from unshard.catalog import Box, Catalog, OptimizerState, Tensor
 from unshard.catalog.operations import window
 from unshard.catalog.output import WHOLE, OutputFile, Segment
 from unshard.containers.pickler import Call, New, Pairs, pickled
@@ -30,7 +30,7 @@ def layout(catalog: Catalog, part: Part, max_shard_size: int | None) -> Layout:
     tree: dict[Any, Any] = catalog.model | catalog.model_values
     if part != "model":
         own = {"model": tree} if tree else {}
-        tree = beside(own, catalog, "optimizer", lambda o: {"state": o.state, "param_groups": o.groups})
+        tree = beside(own, catalog, "optimizer", _optimizer_entry)
     data = _DataFiles(max_shard_size or DEFAULT_SHARD_BYTES)
     paths, entries, places = {}, {}, []
     for path, value in _flattened(loadable(tree), ()):
@@ -56,6 +56,14 @@ def layout(catalog: Catalog, part: Part, max_shard_size: int | None) -> Layout:
         unshard=compact(own_record).decode(),
     )
     return Layout(data.files, (METADATA, lambda _: pickled(metadata)))
+
+
+def _optimizer_entry(optimizer: OptimizerState) -> dict[str, Any]:
+    """An optimizer that was built from `named_parameters()` asks for `param_names`, and no other minds them."""
+    groups = [
+        group if optimizer.by_position else {**group, "param_names": group["params"]} for group in optimizer.groups
+    ]
+    return {"state": optimizer.state, "param_groups": groups}
 
 
 class _DataFiles:
