@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from unshard.catalog import Catalog
-from unshard.formats.readers import dcp, manifest
+from unshard.formats.readers import colossalai, dcp, deepspeed, manifest, megatron, torch_checkpointing, torchsnapshot
 from unshard.formats.request import Request
 from unshard.storage import Location, Stat
 
@@ -18,5 +18,10 @@ class FolderFormat(Protocol):
 # The first that recognises a folder reads it. Any other folder is loose files, or holds checkpoints further down.
 FOLDER_FORMATS: list[FolderFormat] = [
     manifest,
+    deepspeed,
+    megatron,
+    torch_checkpointing,
+    torchsnapshot,
     dcp,
+    colossalai,
 ]

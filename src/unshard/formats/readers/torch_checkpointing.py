@@ -88,7 +88,7 @@ def _read_ranks(folder: Location, known: dict[str, Item], world_size: int, reque
 
 def _layouts(folder: Location, known: dict[str, Item], unlisted: dict[str, Item], rank: int) -> dict[str, Item]:
     """The file and serialization of each item that this rank saved."""
-    layouts = {}
+    layouts: dict[str, Item] = {}
     for key, item in (unlisted | known).items():
         default = {"file_path": f"{key}_{rank}.pt", "serialization_format": {"type": "TorchSerialization"}}
         layouts[key] = item["rank_to_layout_info"].get(rank) or default
