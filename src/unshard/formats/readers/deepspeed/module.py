@@ -15,7 +15,7 @@ from unshard.formats.readers.deepspeed.trained import Trained
 
 _PLACEHOLDER = Unreadable(
     "an empty ZeRO-3 placeholder: DeepSpeed saved no values or tie for it (it was not in the optimizer, belongs to a "
-    "module with two names, or is frozen or tied and the release is before 0.9.2)"
+    "module with two names, or is frozen or tied in an older release)"
 )
 
 
@@ -91,7 +91,7 @@ def _ties(entries: Mapping[str, Any], shared: Mapping[str, str]) -> dict[str, st
 
 
 def _is_placeholder(name: str, value: Any) -> bool:
-    # Releases before 0.6 leave one element behind.
+    # Early releases leave one element behind.
     return isinstance(value, Tensor) and value.shape in ((0,), (1,)) and not name.endswith("_extra_state")
 
 

@@ -47,7 +47,8 @@ def untied(stages: list[Trained], layers: Mapping[str, Any]) -> tuple[list[Train
         }
         for stage in stages
     ]
-    renamed, aliases = [], {}
+    renamed = []
+    aliases: dict[str, str] = {}
     for stage, own in zip(stages, found, strict=True):
         parameters = {}
         for name, parameter in stage.parameters.items():

@@ -38,7 +38,7 @@ class Shard(NamedTuple):
     buffers: list[Buffer]
     groups: list[dict[str, Any]]
     saved: dict[str, Any]
-    shapes: Any  # before 0.6, `param_shapes` was here
+    shapes: Any  # in release 0.5, `param_shapes` was here
 
 
 def read_zero(tag: Tag, mp: int, state: dict[str, Any], experts: Experts) -> Trained:
@@ -98,7 +98,7 @@ def _shard(location: Location) -> Shard:
         saved = contents["optimizer_state_dict"]
         masters = saved.get("fp32_flat_groups", saved.get("single_partition_of_fp32_groups"))
         if masters is None:
-            raise NoMasters(f"{location.name} is in the ZeRO-1 layout of DeepSpeed before 0.4.")
+            raise NoMasters(f"{location.name} is in the ZeRO-1 layout of DeepSpeed's first releases.")
         inner = saved.get("optimizer_state_dict", saved.get("base_optimizer_state"))
         if isinstance(inner, list):  # an elastic checkpoint, which has no hyperparameters
             step = {"step": saved["base_optimizer_state_step"]} if "base_optimizer_state_step" in saved else {}
@@ -125,7 +125,7 @@ def _layout(state: dict[str, Any], shards: list[Shard]) -> list[tuple[dict[str, 
     if not saved and "param_slice_mappings" in shards[0].saved:  # BF16_Optimizer without ZeRO
         return [(_sizes_from_slices(shards, index), {}) for index in range(count)]
     if not saved or (isinstance(saved, dict) and count > 1):
-        raise NoMasters("This release of DeepSpeed, from before 0.5.5, does not save which parameters a group has.")
+        raise NoMasters("This early release of DeepSpeed does not save which parameters a group has.")
     buffers = [saved] if isinstance(saved, dict) else saved
     if len(buffers) != count:
         raise DamageError(
