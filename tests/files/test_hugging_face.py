@@ -156,7 +156,7 @@ def test_lora_is_merged_block_by_block(dtype):
     layers = {"wide": nn.Linear(70_001, 3), "embed": nn.Embedding(900, 300), "conv": nn.Conv2d(90, 200, 3)}
     model = adapted(nn.Sequential(OrderedDict(layers)).to(dtype), target_modules=list(layers))
     got = converted(saved_whole(model), "--merge-lora", "--memory", "1MiB")
-    torch.testing.assert_close(got, dict(model.merge_and_unload().state_dict()))
+    torch.testing.assert_close(got, dict(model.float().merge_and_unload().to(dtype).state_dict()))
 
 
 def test_lora_under_a_trainers_prefix_and_in_every_verb():

@@ -137,7 +137,7 @@ def test_files_need_no_torch():
 @pytest.mark.parametrize("verb", ["convert", "inspect", "verify", "diff"])
 def test_help_has_examples_and_the_docs_have_every_option(verb):
     text = succeeds(verb, "--help").out
-    assert "Example" in text
+    assert f"unshard {verb} run/step-1000" in text
     docs = (Path(__file__).parents[2] / "docs/commands.md").read_text()
     options = set(re.findall(r"--[a-z-]+", text))
     assert "--like" in options and not [option for option in options if option not in docs]

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 import unshard
 from tests.files.helpers import saved
@@ -27,7 +27,7 @@ def random_tensor(rng, shape):
     generator = torch.Generator().manual_seed(rng.getrandbits(32))
     size = [(math.prod(shape) + 1) * dtype.itemsize]
     data = torch.randint(2 if dtype is torch.bool else 256, size, dtype=torch.uint8, generator=generator)
-    return data.view(dtype)[1:].reshape(shape)
+    return data.view(dtype)[1:].reshape(shape).clone()
 
 
 def random_model(seed):
@@ -50,7 +50,8 @@ def write_shardings(folder):
         for name, tensor in random_model(seed).items():
             mesh = rng.choice(meshes)
             placements = rng.choices([Replicate(), *map(Shard, range(tensor.ndim))], k=mesh.ndim)
-            sharded[name] = distribute_tensor(tensor, mesh, placements, src_data_rank=None)
+            local = distribute_tensor(tensor, mesh, placements, src_data_rank=None).to_local().clone()
+            sharded[name] = DTensor.from_local(local, mesh, placements, shape=tensor.shape, stride=tensor.stride())
         saved(folder / f"ranks-{seed}/rank{dist.get_rank()}.pt", sharded)
         dcp.save(sharded, checkpoint_id=folder / f"dcp-{seed}")
 
@@ -81,5 +82,4 @@ def test_shardings(shardings, form, seed):
 def test_strides(seed):
     rng = random.Random(seed)
     views = {name: random_view(rng, tensor) for name, tensor in random_model(100 + seed).items()}
-    views = {name: view for name, view in views.items() if seed < 2 or "float8" not in str(view.dtype)}
     assert_every_writer_gives(views, saved("views.pt", views, _use_new_zipfile_serialization=seed < 2), seed)

@@ -167,5 +167,5 @@ def test_files_that_are_something_else():
         archive.write(saved("model.pt", state()))
     not_converted("unpack", "archive.zip")
     torch.jit.script(nn.Linear(2, 2)).save("script.pt")
-    not_converted("TorchScript|compressed", "script.pt")
+    not_converted("TorchScript", "script.pt")
     not_converted("no tensors", saved("numbers.pt", {"epoch": 3}))

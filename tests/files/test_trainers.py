@@ -59,4 +59,4 @@ def test_accelerate():
     accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
     like = ["--like", saved("like.pt", Net(1))]
     assert_same_tensors(converted("run", *like, notice="checkpoint_1"), model.state_dict())
-    assert_resumes("run", model, optimizer, *like)
+    assert_resumes("run", model, optimizer.optimizer, *like)

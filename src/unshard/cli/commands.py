@@ -17,7 +17,7 @@ app = App(
     default_parameter=Parameter(negative=(), show_default=False),
     help="""Get the plain PyTorch model back from any checkpoint.
 
-Examples:
+For example:
   unshard inspect run/step-1000
   unshard convert run/step-1000 model.safetensors
   unshard diff run/step-1000 model.safetensors""",
@@ -79,7 +79,7 @@ def convert(
 ) -> int:
     """Write the plain model, from a file, a folder or a URL.
 
-    Examples:
+    For example:
       unshard convert run/step-1000 model.safetensors
       unshard convert stage_*.pt -o model.pt --like initial.safetensors
       unshard convert run/ served/ --like base-model/ --dtype bfloat16
@@ -132,7 +132,7 @@ def inspect(
 ) -> int:
     """Show what a checkpoint holds, from its metadata alone.
 
-    Examples:
+    For example:
       unshard inspect run/step-1000
       unshard inspect last.ckpt --json
     """
@@ -147,7 +147,7 @@ def verify(
 ) -> int:
     """Read everything: check coverage, checksums and replicas, and look for NaN and Inf. Exits 1 on damage.
 
-    Example:
+    For example:
       unshard verify run/step-1000
     """
     with progress_bar("Verifying") as progress:
@@ -171,7 +171,7 @@ def diff(
 ) -> int:
     """Compare two checkpoints of any formats and world sizes. Exits 1 if they differ.
 
-    Examples:
+    For example:
       unshard diff run/step-1000 model.safetensors
       unshard diff model.pt model-bf16.safetensors --rtol 0.01
 

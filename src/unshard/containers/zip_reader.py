@@ -68,7 +68,7 @@ class Archive:
                 raise ValueError("the zip directory is malformed")
             at += CENTRAL.size + name_size
             name = directory[at - name_size : at]
-            if method:
+            if method and b"/constants.pkl" not in directory:  # TorchScript, which the caller refuses by name
                 raise UnshardError(
                     f"{self.file} is a compressed zip archive, which torch.save never writes. Unpack it first."
                 )

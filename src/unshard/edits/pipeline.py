@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from unshard.catalog import Catalog, OptimizerState
+from unshard.catalog import Catalog
 from unshard.catalog.names import matches
 from unshard.catalog.values import Unreadable
 from unshard.edits.align import aligned
@@ -13,6 +13,7 @@ from unshard.edits.lora import with_lora_merged
 from unshard.edits.merge import merged
 from unshard.edits.naming import all_names, is_selected, renamed, selected, stripped, with_user_names
 from unshard.edits.options import Edits
+from unshard.edits.order import with_proven_order
 from unshard.errors import UnshardError
 from unshard.notices import notice
 from unshard.wording import counted, listed
@@ -31,7 +32,7 @@ def assembled(
     parts = _named(parts, edits, reference, prefixes)
     _refuse_unreadable(parts, reference)
     catalog = merged(parts, edits, {name: tensor.shape for name, tensor in (reference or {}).items()})
-    catalog = catalog if catalog.plain else _with_proven_order(catalog)
+    catalog = with_proven_order(catalog)
     if edits.base is not None and not edits.merge_lora:
         catalog = filled(catalog, edits.base, lambda name: is_selected(name, edits))
     if edits.trim_padding:
@@ -52,23 +53,6 @@ def _named(parts: list[Catalog], edits: Edits, reference: Reference | None, pref
     parts = with_user_names(selected(parts, replace(edits, include=())), edits)
     wanted = {name: None for name in reference if not matches(name, edits.exclude)}
     return selected(aligned(parts, wanted, prefixes=prefixes), edits)
-
-
-def _with_proven_order(catalog: Catalog) -> Catalog:
-    """FSDP1 lists its one group by flat parameter, which is not the order of the plain model's optimizer."""
-    places = {name: place for place, name in enumerate(catalog.model)}
-    if "safetensors" in catalog.info.format:  # which sorts its names, so the model's order is lost
-        return catalog
-    if catalog.info.format == "torch.distributed.checkpoint":  # which deals replicated tensors out among the ranks
-        places = {name: place for name, place in places.items() if len(catalog.model[name].pieces) > 1}
-
-    def is_in_doubt(optimizer: OptimizerState) -> bool:
-        order = [places[key] for key in optimizer.parameters if isinstance(key, str) and key in places]
-        return len(optimizer.groups) == 1 and order != sorted(order)
-
-    return replace(
-        catalog, optimizers=[replace(o, ordered=o.ordered and not is_in_doubt(o)) for o in catalog.optimizers]
-    )
 
 
 def _refuse_unreadable(parts: Sequence[Catalog], reference: Reference | None) -> None:
