@@ -143,6 +143,7 @@ def dense_jobs(root, cases=DENSE):
             truths[case].moments = {f"{key}.{kind}": state[key][kind] for key in state for kind in MOMENTS}
         if case in ("zero2-bf16", "zero3"):
             engine.save_checkpoint(root / f"{case}-without-frozen", exclude_frozen_parameters=True)
+        if case in ("zero2-bf16", "zero3", "zero2-round-robin"):
             make_universal(root / case, root / f"{case}-universal")
     return truths
 

@@ -120,6 +120,12 @@ def test_round_robin(root, truths, tmp_path, convert):
     assert "embed.weight" in torch.load(tmp_path / "all.pt", weights_only=False)["optimizer_state_dict"]["state"]
 
 
+def test_universal_checkpoint_that_deepspeed_mixed_up_is_refused(root, truths, refusal):
+    [file] = (root / "zero2-round-robin-universal").glob("*/zero/layers.0.fc.weight/fp32.pt")
+    assert not torch.allclose(torch.load(file)["param"], truths["zero1"].model["layers.0.fc.weight"])
+    assert "round_robin_gradients" in refusal(root / "zero2-round-robin-universal")
+
+
 @pytest.mark.parametrize("case", ["zero2-bf16", "zero3-sub-groups"])
 def test_slices_across_ranks(case, root, truths):
     weight = unshard.open(root / case).model["embed.weight"]

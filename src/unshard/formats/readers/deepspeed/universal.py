@@ -20,6 +20,7 @@ def read_universal(tag: Tag, states: list[dict[str, Any]], *, split: bool) -> Tr
     The folder also has files for buffers and for the further names of tied weights. Those are copies of the module's
     values in fp32, so only the parameters that the optimizer lists are read.
     """
+    _refuse_round_robin(tag, states[0].get("ds_config"))
     root = tag.folder / FOLDER
     common = load_partitions(_existing(root / "optimizer_state.pt"))
     trained = Trained(ranks_of(common), stage_of(common), groups=common.get("param_groups", []))
@@ -41,6 +42,15 @@ def read_universal(tag: Tag, states: list[dict[str, Any]], *, split: bool) -> Tr
         whole = split or len(master.shape) > 1  # ZeRO-3 leaves them flat
         trained.parameters[name] = Parameter(master, master.shape if whole else shape, state, group)
     return trained
+
+
+def _refuse_round_robin(tag: Tag, config: Any) -> None:
+    zero = config.get("zero_optimization") if isinstance(config, dict) else None
+    if isinstance(zero, dict) and zero.get("round_robin_gradients") and not tag.is_zero3:
+        raise UnshardError(
+            f"{tag.folder} comes from a job with round_robin_gradients, whose parameters ds_to_universal mixes up. "
+            "Give the checkpoint that it was made from."
+        )
 
 
 def _read_parameter(folder: Location) -> tuple[Tensor, dict[str, Any] | UnshardError]:
