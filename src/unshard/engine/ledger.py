@@ -16,7 +16,6 @@ from unshard.errors import DamageError
 Run = tuple[int, int, int]  # start, end, CRC32
 # A checksum block that was read in part, as plain data: its file's number, its start, size and CRC32, and its runs.
 Tally = tuple[int, int, int, int, list[Run]]
-_BLOCK = 1 << 20
 
 
 def checksum_runs(start: int, data: memoryview, block: int) -> Iterator[tuple[int, Run]]:
@@ -109,17 +108,18 @@ class Ledger:
         edges = [first, *(edge for run in runs for edge in run[:2]), end]
         return [(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True) if start < stop]
 
-    def complete(self, span: Span, number: int, most: int | None) -> None:
-        """Reads what is still unread of one block, unless that is more than `most` bytes."""
-        gaps = self.gaps(span, number)
-        if most is not None and sum(stop - start for start, stop in gaps) > most:
-            return
-        buffer = memoryview(bytearray(min(_BLOCK, span.size)))
-        for start, stop in gaps:
-            for at in range(start, stop, _BLOCK):
-                data = buffer[: min(_BLOCK, stop - at)]
-                span.file.read_into(span.start + at, data)
-                self.add(span, at, data)
+    def unread(self, most: int | None, step: int) -> Iterator[tuple[Span, int, int]]:
+        """The rest of each open block, unless that is more than `most` bytes, as starts and sizes of at most `step`."""
+        for span, number in list(self.open):
+            gaps = self.gaps(span, number)
+            if most is None or sum(stop - start for start, stop in gaps) <= most:
+                yield from ((span, at, min(step, stop - at)) for start, stop in gaps for at in range(start, stop, step))
+
+    def read(self, span: Span, start: int, size: int) -> None:
+        """Only for the checksum."""
+        data = memoryview(bytearray(size))
+        span.file.read_into(span.start + start, data)
+        self.add(span, start, data)
 
 
 def _extent(span: Span, number: int) -> tuple[int, int]:

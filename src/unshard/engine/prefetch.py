@@ -42,7 +42,8 @@ def with_prefetch(regions: Sequence[tuple[T, Tensor, Box]], work: Callable[[T, T
 
     if sum(map(len, needs)) == 1 and (large or isinstance(next(filter(None, needs))[0].source, Stored)):
         return finish(regions, [])  # a single request can go straight to where its bytes belong
-    first, ranges, size = 0, [], 0
+    first = size = 0
+    ranges: list[Range] = []
     for index, some in enumerate(needs):
         own, own_size = _ranges(some, most)
         if size + own_size > most:

@@ -90,8 +90,8 @@ class Reader:
 
     def complete(self, most: int | None = None) -> None:
         """Reads the rest of each checksum block that was read in part, where that rest is at most `most` bytes."""
-        blocks = list(self.ledger.open)
-        run(blocks, lambda block: self.ledger.complete(*block, most), min(self.budget.threads, len(blocks)))
+        ranges = list(self.ledger.unread(most, self.budget.block))
+        run(ranges, lambda unread: self.ledger.read(*unread), min(self.budget.threads, len(ranges)))
 
     def findings(self, files: Sequence[Readable]) -> Findings:
         """So far. A reader of the same `files`, on another rank or in a later attempt, can `absorb` them."""

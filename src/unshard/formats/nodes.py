@@ -10,6 +10,7 @@ from unshard.formats.readers.manifest import MANIFEST
 from unshard.formats.writers.sharded import SHARD_FILE, STATE_FOLDER
 from unshard.notices import notice
 from unshard.storage import Location
+from unshard.storage.threads import at_once
 from unshard.storage.union import Union
 from unshard.wording import numbered
 
@@ -31,11 +32,11 @@ class _Node(NamedTuple):
 def joined_nodes(folders: Sequence[Location], *, named: bool) -> Union | None:
     """The folders as one, if no data file is in two of them and all their indexes are the same.
 
-    Where the user has not `named` them, those with no part of a checkpoint are passed over, and one must have an index.
+    Where the user has not `named` them, those with no part of a checkpoint are passed over.
     """
     nodes: list[_Node] = []
     data: set[str] = set()
-    for node in map(_Node.of, folders):
+    for node in at_once(folders, _Node.of):
         if node.data & data:
             return None
         if node.data or node.indexes:
@@ -44,7 +45,7 @@ def joined_nodes(folders: Sequence[Location], *, named: bool) -> Union | None:
         elif named and node.folder.children():
             return None
     indexes = [node.folder / name for node in nodes for name in node.indexes]
-    if len(folders if named else nodes) < 2 or not data or not (indexes or named) or not _are_equal(indexes):
+    if len(folders if named else nodes) < 2 or not data or not _are_equal(indexes):
         return None
     union = Union([node.folder for node in nodes])
     is_dcp = {bool(DATA_FILE.fullmatch(name)) for name in data} | {index.name == METADATA for index in indexes}

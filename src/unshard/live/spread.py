@@ -50,7 +50,7 @@ def convert(
             return result if team.rank == 0 else None
         with held_notices() as notices:
             job = team.step(lambda: prepare(source, dest, **options))
-            team.reduce(lambda: job.provenance.fingerprint, _require_same_plan)
+            team.reduce(lambda: f"{job.provenance.fingerprint} {job.destination.location}", _require_same_plan)
             if job.layout.last and len(job.layout.files) > 1:
                 _Spread(team, job, progress).write()
             else:  # there is only one file of tensors
@@ -60,6 +60,9 @@ def convert(
 
 @contextmanager
 def _process_group() -> Iterator[None]:
+    if dist.is_initialized():
+        yield
+        return
     try:
         dist.init_process_group("gloo")
     except (RuntimeError, ValueError) as error:
@@ -75,10 +78,10 @@ def _is_folder(dest: PathLike, options: dict[str, Any]) -> bool:
     return Destination(location, format_for(location, options.get("to"), "hf")).is_folder
 
 
-def _require_same_plan(fingerprints: list[str]) -> None:
-    if others := [rank for rank, fingerprint in enumerate(fingerprints) if fingerprint != fingerprints[0]]:
+def _require_same_plan(plans: list[str]) -> None:
+    if others := [rank for rank, plan in enumerate(plans) if plan != plans[0]]:
         raise UnshardError(
-            f"The source files or the options on {numbered('rank', others)} are not those on rank 0. All ranks must "
+            f"The source files or the arguments on {numbered('rank', others)} are not those on rank 0. All ranks must "
             "run one command with one version of unshard, on a source that they share: not on copies of it."
         )
 
@@ -109,13 +112,13 @@ class _Spread:
                 team.step(lambda: self._require_shared(share))
                 with ExitStack() as waiting:
                     written = team.gather(lambda: self._write_share(share, waiting))
+                team.broadcast(lambda: self._commit(written, cleanup))
             except BaseException as error:
                 with _signals_deferred():  # the first rank to exit makes torchrun signal the others
                     if self._staging:
-                        self._staging.keep = isinstance(error, LostRank)  # killed, so the next attempt picks it up
+                        self._staging.keep |= isinstance(error, LostRank)  # killed, so the next attempt picks it up
                     cleanup.close()
                 raise
-            team.broadcast(lambda: self._commit(written, cleanup))
 
     def _open_logbook(self, folder: str, notes: str) -> Logbook:
         job, note = self._job, self._location.at(notes) / str(self._team.rank)

@@ -7,7 +7,7 @@ are laid out alike, so once two of them were read at one end, that end of the ne
 import posixpath
 import re
 from bisect import bisect_right
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -41,7 +41,7 @@ class Connection:
 class _Seen:
     """What a location and those derived from it have found. That a file is absent is never remembered."""
 
-    entries: dict[str, Entry] = field(default_factory=dict)
+    folders: defaultdict[str, dict[str, Entry]] = field(default_factory=lambda: defaultdict(dict))
     families: dict[str, list[str]] = field(default_factory=dict)
     lookups: Counter[str] = field(default_factory=Counter)  # by folder
 
@@ -66,33 +66,33 @@ class RemoteLocation(Location):
 
     @property
     def parent(self) -> "RemoteLocation":
-        return RemoteLocation(self.connection, posixpath.dirname(self.key) or self.key, self._seen)
+        return RemoteLocation(self.connection, self.store.parent(self.key), self._seen)
 
     def _child(self, relative: str) -> "RemoteLocation":
         return RemoteLocation(self.connection, posixpath.join(self.key, posixpath.normpath(relative)), self._seen)
 
+    @property
+    def _beside(self) -> dict[str, Entry]:
+        """What is known in the folder that this is in, by key."""
+        return self._seen.folders[posixpath.dirname(self.key)]
+
     def _entry(self) -> Entry | None:
-        seen, folder = self._seen, posixpath.dirname(self.key)
-        if self.key not in seen.entries:
-            seen.lookups[folder] += 1
-            if seen.lookups[folder] == _LOOKUPS_BEFORE_LISTING:
+        if self.key not in self._beside:
+            self._seen.lookups[folder := posixpath.dirname(self.key)] += 1
+            if self._seen.lookups[folder] == _LOOKUPS_BEFORE_LISTING:
                 with suppress(UnshardError):  # reading may be allowed where listing is not
                     self.parent._list()
-        if self.key not in seen.entries and (entry := self.store.entry(self.key)):
-            seen.entries[self.key] = entry
-        return seen.entries.get(self.key)
+        if entry := self._beside.get(self.key) or self.store.entry(self.key):
+            self._beside[self.key] = entry
+        return entry
 
     def _list(self) -> dict[str, Entry]:
         entries = dict(sorted(self.store.entries(self.key).items()))
+        by_key = self._seen.folders[self.key] = {posixpath.join(self.key, n): entry for n, entry in entries.items()}
         families: dict[str, list[str]] = {}
-        for key in [key for key in list(self._seen.entries) if posixpath.dirname(key) == self.key != key]:
-            self._seen.entries.pop(key, None)
-        for name, entry in entries.items():
-            key = posixpath.join(self.key, name)
-            self._seen.entries[key] = entry
-            if entry.stat.size:
-                families.setdefault(_family(key), []).append(key)
-        self._seen.families |= {family: sorted(keys, key=_in_order) for family, keys in families.items()}
+        for key in sorted((key for key, entry in list(by_key.items()) if entry.stat.size), key=_in_order):
+            families.setdefault(_family(key), []).append(key)
+        self._seen.families |= families
         return entries
 
     def stat(self) -> Stat | None:
@@ -116,7 +116,7 @@ class RemoteLocation(Location):
         """The files after this one whose names differ only in their numbers."""
         family = self._seen.families.get(_family(self.key), [])
         first = bisect_right(family, _in_order(self.key), key=_in_order)
-        known = {key: entry for key in family[first : first + _FILES_AHEAD] if (entry := self._seen.entries.get(key))}
+        known = [key for key in family[first : first + _FILES_AHEAD] if key in self._beside]
         return [RemoteLocation(self.connection, key, self._seen).open() for key in known]
 
     def identity(self) -> object:
@@ -148,7 +148,7 @@ class RemoteLocation(Location):
         self.store.delete_folder(self.key)
 
     def _forget(self) -> None:
-        self._seen.entries.pop(self.key, None)
+        self._beside.pop(self.key, None)
         self.connection.files.pop(self.key, None)
 
 

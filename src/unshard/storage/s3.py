@@ -13,6 +13,7 @@ import fsspec
 
 from unshard.errors import UnshardError
 from unshard.storage.base import Sink, Stat
+from unshard.storage.event_loop import event_loop
 from unshard.storage.store import DENIED, FOLDER, Entry, Store, Trouble, described
 from unshard.storage.upload import Upload, copy_object
 from unshard.storage.urls import Route
@@ -28,7 +29,7 @@ class S3Store(Store):
         super().__init__(route, options)
         options = {**fsspec.config.conf.get("s3", {}), **options}
         config = {**_DEFAULTS, **(options.get("config_kwargs") or {})}
-        self.fs = fsspec.filesystem("s3", **{**options, "config_kwargs": config})
+        self.fs = fsspec.filesystem("s3", **{**options, "config_kwargs": config, "loop": event_loop()})
         self.fs.retries = 1
         self._patience = 4 * (config["read_timeout"] or 3600)
 
@@ -42,6 +43,9 @@ class S3Store(Store):
         if "?versionId=" in path:
             raise UnshardError(f"{self.url(path)} names an object's version. Copy that to a key of its own.")
         return bucket, key
+
+    def parent(self, path: str) -> str:
+        return super().parent(path) or path  # nothing is above a bucket
 
     def _wait(self, request: Coroutine[Any, Any, T], nbytes: int = 0) -> T:
         limited = asyncio.wait_for(request, self._patience + nbytes / _SLOWEST)
@@ -91,7 +95,8 @@ class S3Store(Store):
     def entries(self, folder: str) -> dict[str, Entry]:
         key = self.split(folder)[1]
         prefix = key and f"{key}/"
-        files, folders = {}, {}
+        files: dict[str, Entry] = {}
+        folders: dict[str, Entry] = {}
         for page in self._pages(folder, prefix):
             files |= {item["Key"][len(prefix) :]: _entry(item, item["Size"]) for item in page.get("Contents", [])}
             folders |= {item["Prefix"][len(prefix) : -1]: FOLDER for item in page.get("CommonPrefixes", [])}

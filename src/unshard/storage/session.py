@@ -38,7 +38,8 @@ class Storage:
             raise UnshardError("Expected a path or a URL, and got text with a null character in it.")
         if url := split_url(text):
             return self._remote(*url)
-        return LocalLocation(os.path.expanduser(text.removeprefix("file://")), self._open_files, self._files)
+        path = text.removeprefix("file://").removeprefix("local://")
+        return LocalLocation(os.path.expanduser(path), self._open_files, self._files)
 
     def _remote(self, route: Route, path: str) -> Location:
         from unshard.storage.drivers import connect

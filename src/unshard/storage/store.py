@@ -1,5 +1,6 @@
 """What unshard asks of a remote file system, and how it bears with one that fails now and then."""
 
+import posixpath
 import random
 import time
 from abc import ABC, abstractmethod
@@ -65,6 +66,9 @@ class Store(ABC):
 
     @abstractmethod
     def _diagnose(self, error: Exception) -> Trouble: ...
+
+    def parent(self, path: str) -> str:
+        return posixpath.dirname(path)
 
     def url(self, path: str) -> str:
         return f"{self.route.scheme}://{path}"

@@ -8,10 +8,11 @@ from typing import TypeVar
 from unshard.errors import UnshardError
 
 T = TypeVar("T")
+U = TypeVar("U")
 _REQUESTS = 16
 
 
-def run(jobs: Iterable[T], work: Callable[[T], None], threads: int, abort: Callable[[], None] | None = None) -> None:
+def run(jobs: Iterable[T], work: Callable[[T], object], threads: int, abort: Callable[[], None] | None = None) -> None:
     """Returns or raises only when every thread has stopped, so the caller can clean up safely.
 
     Jobs are drawn one at a time, in order. `abort` wakes any that wait for each other.
@@ -57,9 +58,11 @@ def run(jobs: Iterable[T], work: Callable[[T], None], threads: int, abort: Calla
         raise next((error for error in failures if not isinstance(error, Exception)), failures[0])
 
 
-def at_once(requests: Sequence[T], make: Callable[[T], None]) -> None:
-    """For work that mostly waits for a store."""
-    run(requests, make, min(len(requests), _REQUESTS))
+def at_once(requests: Sequence[T], make: Callable[[T], U]) -> list[U]:
+    """`map`, for work that mostly waits for a store."""
+    results: dict[int, U] = {}
+    run(enumerate(requests), lambda job: results.setdefault(job[0], make(job[1])), min(len(requests), _REQUESTS))
+    return [results[index] for index in range(len(requests))]
 
 
 class Allowance:

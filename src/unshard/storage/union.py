@@ -5,6 +5,7 @@ from functools import cached_property
 
 from unshard.errors import DamageError, UnshardError
 from unshard.storage.base import File, Location, Sink, Stat
+from unshard.storage.threads import at_once
 
 
 class Union(Location):
@@ -19,8 +20,8 @@ class Union(Location):
     @cached_property
     def _holders(self) -> dict[str, list[tuple[Location, Stat]]]:
         holders: dict[str, list[tuple[Location, Stat]]] = {}
-        for folder in self.folders:
-            for name, stat in folder.children().items():
+        for folder, children in at_once(self.folders, lambda folder: (folder, folder.children())):
+            for name, stat in children.items():
                 holders.setdefault(name, []).append((folder, stat))
         return holders
 

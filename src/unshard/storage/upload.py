@@ -65,12 +65,12 @@ class _Multipart:
         folder, _, name = self._path.rpartition("/")
         self._store.abort_uploads(folder, [name])
 
-    def send_part(self, number: int, body: io.BytesIO, size: int) -> None:
+    def send_part(self, number: int, body: bytes) -> None:
         def request() -> Any:
             if self.stopped:
                 raise UnshardError(f"The upload to {self._store.url(self._path)} was stopped.")
-            body.seek(0)
-            return self._store.send("upload_part", self._path, size, UploadId=self._id, PartNumber=number, Body=body)
+            fields = {"UploadId": self._id, "PartNumber": number, "Body": body}
+            return self._store.send("upload_part", self._path, len(body), **fields)
 
         self._tags[number] = self._store.attempt("write", self._path, request)["ETag"]
 
@@ -161,7 +161,7 @@ class Upload(Sink):
 
         def send() -> None:
             try:
-                self._multipart.send_part(number, body, size)
+                self._multipart.send_part(number, body.getvalue())  # which makes no copy
             except BaseException as error:
                 self._failures.append(error)
             finally:
@@ -197,8 +197,7 @@ class Upload(Sink):
             self._release()
 
     def _put(self) -> None:
-        self._body.seek(0)
-        self._store.send("put_object", self._path, self._size, Body=self._body)
+        self._store.send("put_object", self._path, self._size, Body=self._body.getvalue())
 
     def _release(self) -> None:
         held, self._held, self._body = self._held, 0, io.BytesIO()

@@ -33,7 +33,7 @@ class Route(NamedTuple):
 def split_url(text: str) -> tuple[Route, str] | None:
     """None for a local path."""
     match = _URL.fullmatch(text)
-    if match is None or match["scheme"] == "file":
+    if match is None or match["scheme"] in ("file", "local"):
         return None
     scheme, path, after = match["scheme"].lower(), match["rest"], match["after"] or ""
     if scheme in ("http", "https"):
