@@ -105,15 +105,15 @@ def test_many_files_are_listed_in_pages_and_sniffed_side_by_side(bucket, tmp_pat
 @pytest.mark.parametrize("to", ["hf", "dcp", "sharded"])
 def test_folders_equal_local_ones_and_are_replaced_whole(bucket, dcp_folder, tmp_path, to):
     options = {"to": to, "part": "model" if to == "hf" else "all"}
-    unshard.convert(dcp_folder, f"{bucket.url}/a b/out[1]", max_shard_size="500kB", **options)
-    unshard.convert(dcp_folder, tmp_path / "first", max_shard_size="500kB", **options)
+    unshard.convert(dcp_folder, f"{bucket.url}/a b/out[1]", max_shard_size="2MB", **options)
+    unshard.convert(dcp_folder, tmp_path / "first", max_shard_size="2MB", **options)
     assert bucket.files("a b/out[1]") == files_of(tmp_path / "first")
     assert not bucket.proxy.of_kind("copy")
     with pytest.raises(UnshardError, match="exists"):
         unshard.convert(dcp_folder, f"{bucket.url}/a b/out[1]", **options)
 
     bucket.put("a b/out[1]/notes.txt", b"mine")
-    options |= {"max_shard_size": "600kB", "dtype": "bfloat16"}
+    options |= {"max_shard_size": "1MB", "dtype": "bfloat16"}
     unshard.convert(dcp_folder, f"{bucket.url}/a b/out[1]/", overwrite=True, **options)
     unshard.convert(dcp_folder, tmp_path / "second", **options)
     assert bucket.files("a b/out[1]") == files_of(tmp_path / "second") | {"notes.txt": b"mine"}
@@ -287,6 +287,15 @@ def test_memory_file_system(dcp_folder, flat_file, to):
     memory = fsspec.filesystem("memory")
     assert_same_tensors(safetensors.torch.load(memory.cat_file(f"{root}/model.safetensors")), weights())
     assert not [name for name in memory.find(root, withdirs=True) if "partial" in name]
+
+
+def test_a_file_in_memory_that_is_replaced_while_it_is_read():
+    memory, url = fsspec.filesystem("memory"), f"memory://{uuid.uuid4().hex}.safetensors"
+    memory.pipe_file(url, safetensors.torch.save(weights()))
+    checkpoint = unshard.open(url)
+    memory.pipe_file(url, safetensors.torch.save(weights(seed=1)))
+    with pytest.raises(UnshardError, match="changed while it was being read"):
+        checkpoint.model["embed.weight"].torch()
 
 
 def test_a_web_server_without_ranges_is_refused_and_its_token_not_shown(flat_file):

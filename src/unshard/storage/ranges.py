@@ -5,9 +5,10 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple, Protocol
 
+from unshard.storage.buffers import mapped
 from unshard.storage.threads import at_once
 
 _WIDEST_GAP = 1 << 20  # about what a connection carries while a request is on its way
@@ -49,7 +50,10 @@ def merged(ranges: Iterable[Range]) -> list[Range]:
 @contextmanager
 def holding(ranges: Iterable[Range]) -> Iterator[None]:
     """Fetches the ranges side by side. Inside, this thread's reads within them are served from memory."""
-    fetches = [(run, memoryview(bytearray(run.end - run.start))) for run in merged(ranges)]
+    runs = merged(ranges)
+    edges = [0, *accumulate(run.end - run.start for run in runs)]
+    buffer = memoryview(mapped(edges[-1]))
+    fetches = [(run, buffer[start:end]) for run, (start, end) in zip(runs, pairwise(edges), strict=True)]
     at_once(fetches, lambda fetch: fetch[0].file.read_into(fetch[0].start, fetch[1]))
     fetched: _Fetched = {}
     for run, data in fetches:

@@ -48,8 +48,13 @@ class RemoteStaging:
         if earlier:
             store.abort_uploads(key if earlier.direct else self._stage, earlier.names)
             folder.remove(set(left) - set(names if self._plan.direct else ()), sync=True)
-        (folder / PARTIAL / _PLAN).write(json.dumps(self._plan).encode(), sync=True)
-        self._written = store.entry(f"{self._stage}/{_PLAN}")
+        try:
+            (folder / PARTIAL / _PLAN).write(json.dumps(self._plan).encode(), sync=True)
+            self._written = store.entry(f"{self._stage}/{_PLAN}")
+        except BaseException:
+            with suppress(UnshardError):  # an earlier attempt's files still need a plan
+                folder.remove([] if earlier else [f"{PARTIAL}/{_PLAN}"], sync=True)
+            raise
 
     def _is_own(self) -> bool:
         return self._store.entry(f"{self._stage}/{_PLAN}") == self._written

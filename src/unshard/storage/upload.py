@@ -1,6 +1,6 @@
 """Writing an S3 object: in one request where it is small, and otherwise in parts that travel side by side."""
 
-import io
+import mmap
 import threading
 import uuid
 from collections.abc import Callable
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from unshard.errors import UnshardError
 from unshard.storage.base import Sink
+from unshard.storage.buffers import Body, mapped
 from unshard.storage.threads import Allowance, at_once
 from unshard.wording import sized
 
@@ -65,12 +66,12 @@ class _Multipart:
         folder, _, name = self._path.rpartition("/")
         self._store.abort_uploads(folder, [name])
 
-    def send_part(self, number: int, body: bytes) -> None:
+    def send_part(self, number: int, data: mmap.mmap) -> None:
         def request() -> Any:
             if self.stopped:
                 raise UnshardError(f"The upload to {self._store.url(self._path)} was stopped.")
-            fields = {"UploadId": self._id, "PartNumber": number, "Body": body}
-            return self._store.send("upload_part", self._path, len(body), **fields)
+            fields = {"UploadId": self._id, "PartNumber": number, "Body": Body(data, len(data))}
+            return self._store.send("upload_part", self._path, len(data), **fields)
 
         self._tags[number] = self._store.attempt("write", self._path, request)["ETag"]
 
@@ -125,7 +126,7 @@ class Upload(Sink):
     def __init__(self, store: "S3Store", path: str, size: int) -> None:
         self._store, self._path, self._size = store, path, size
         self._multipart = _Multipart(store, path)
-        self._body, self._held = io.BytesIO(), 0
+        self._buffer, self._held = mapped(0), 0
         self._position = 0
         self._senders: list[threading.Thread] = []
         self._failures: list[BaseException] = []
@@ -141,9 +142,9 @@ class Upload(Sink):
         while rest:
             if not self._held:
                 self._begin_part()
-            count = self._body.write(rest[: self._held - self._body.tell()])
+            count = self._buffer.write(rest[: self._held - self._buffer.tell()])
             rest, self._position = rest[count:], self._position + count
-            if self._body.tell() == self._held and self._size > self._part:
+            if self._buffer.tell() == self._held and self._size > self._part:
                 self._send_part()
 
     def _begin_part(self) -> None:
@@ -151,21 +152,22 @@ class Upload(Sink):
         self._allowance.take(size)
         self._held = size
         self._raise_failure()
-        self._body = io.BytesIO(bytes(size))
+        self._buffer = mapped(size)
 
     def _send_part(self) -> None:
         number = -(-self._position // self._part)
         if number == 1:
             self._multipart.begin()
-        body, size, self._held = self._body, self._held, 0
+        buffer, size = self._buffer, self._held
+        self._buffer, self._held = mapped(0), 0
 
         def send() -> None:
             try:
-                self._multipart.send_part(number, body.getvalue())  # which makes no copy
+                self._multipart.send_part(number, buffer)
             except BaseException as error:
                 self._failures.append(error)
             finally:
-                body.close()
+                buffer.close()
                 self._allowance.give(size)
 
         self._in_background(send)
@@ -197,10 +199,11 @@ class Upload(Sink):
             self._release()
 
     def _put(self) -> None:
-        self._store.send("put_object", self._path, self._size, Body=self._body.getvalue())
+        self._store.send("put_object", self._path, self._size, Body=Body(self._buffer, self._size))
 
     def _release(self) -> None:
-        held, self._held, self._body = self._held, 0, io.BytesIO()
+        held, self._held = self._held, 0
+        self._buffer.close()
         self._allowance.give(held)
 
     def discard(self) -> None:
