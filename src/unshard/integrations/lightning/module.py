@@ -1,0 +1,40 @@
+"""`load_from_checkpoint`"""
+
+from typing import Any, TypeVar, cast
+
+from lightning.pytorch import LightningDataModule, LightningModule
+from lightning.pytorch.core.saving import _load_state, load_hparams_from_tags_csv, load_hparams_from_yaml
+from lightning.pytorch.utilities.migration import migrate_checkpoint, pl_legacy_patch
+
+from unshard.api.source import PathLike
+from unshard.integrations.lightning.reading import read_whole
+
+M = TypeVar("M", bound=LightningModule | LightningDataModule)
+
+
+def load_from_checkpoint(
+    cls: type[M],
+    path: PathLike,
+    /,
+    *,
+    map_location: Any = None,
+    hparams_file: PathLike | None = None,
+    strict: bool | None = None,
+    weights_only: bool | None = None,
+    **hparams: Any,
+) -> M:
+    """As `cls.load_from_checkpoint(path)`, which bypasses plugins and reads no folder. It needs no process group.
+
+    The module is on the CPU, or on the device `map_location`. `hparams` replace the saved hyperparameters.
+    """
+    with pl_legacy_patch():
+        checkpoint, _ = migrate_checkpoint(read_whole(path, weights_only, with_optimizers=False))
+    key = cls.CHECKPOINT_HYPER_PARAMS_KEY
+    if hparams_file is not None:
+        read = load_hparams_from_tags_csv if str(hparams_file).lower().endswith(".csv") else load_hparams_from_yaml
+        checkpoint[key] = read(str(hparams_file))
+    checkpoint.setdefault(key, {}).update(hparams)
+    made = _load_state(cls, checkpoint, strict=strict, **hparams)
+    if map_location is not None and isinstance(made, LightningModule):
+        made = made.to(map_location)
+    return cast(M, made)

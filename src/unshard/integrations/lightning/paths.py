@@ -1,0 +1,60 @@
+"""Replacing and removing what is at a checkpoint's path. `last.ckpt` may be a file, a folder or a link to either."""
+
+import os
+import shutil
+
+from lightning.fabric.utilities.cloud_io import get_filesystem
+
+from unshard.api.source import PathLike
+from unshard.errors import UnshardError
+from unshard.formats.readers.manifest import MANIFEST
+from unshard.integrations.lightning.reading import META
+from unshard.storage import Location, Storage
+from unshard.storage.durable import partial_path, reporting, sync_folder
+
+
+def is_real_folder(location: Location) -> bool:
+    return location.is_folder() and not os.path.islink(location.path)
+
+
+def require_replaceable(location: Location) -> None:
+    if is_real_folder(location) and (names := location.children()) and not names.keys() & {MANIFEST, META}:
+        raise UnshardError(f"{location} is a folder, and not a checkpoint. Choose another path.")
+
+
+def hidden_beside(location: Location) -> Location:
+    """Where a checkpoint is built, unseen by `ckpt_path="last"`, which goes by names alone."""
+    return location.at(partial_path(os.path.normpath(location.path)))
+
+
+def move_over(new: Location, location: Location) -> None:
+    """Also where a rename alone cannot: between a file and a folder, and over a folder. A link's target stays."""
+    path, old = os.path.normpath(location.path), f"{new.path}.old"
+    with reporting("write", location):
+        _remove_local(old)
+        if os.path.lexists(path):
+            os.rename(path, old)
+        os.rename(new.path, path)
+        sync_folder(os.path.dirname(path))
+        _remove_local(old)
+
+
+def remove(path: PathLike) -> None:
+    location = Storage().locate(path)
+    if is_real_folder(location):
+        location.remove([MANIFEST], sync=True)  # first, so that what a kill leaves is not taken for a checkpoint
+    if not location.is_remote:
+        with reporting("remove", location):
+            _remove_local(location.path)
+        return
+    files = get_filesystem(str(path))
+    files.invalidate_cache()  # it has not seen what unshard wrote and removed
+    if files.exists(str(path)):
+        files.rm(str(path), recursive=True)
+
+
+def _remove_local(path: str) -> None:
+    if os.path.islink(path) or os.path.isfile(path):
+        os.unlink(path)
+    elif os.path.isdir(path):
+        shutil.rmtree(path)

@@ -1,0 +1,27 @@
+"""Running the integrations' examples, and finding the docs' code in them."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def python(*arguments):
+    """Returns what it printed."""
+    command, environment = [sys.executable, *map(str, arguments)], os.environ | {"PYTHONPATH": str(ROOT)}
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=500)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
+    return done.stdout
+
+
+def assert_docs_quote(title, example):
+    def unindented(text):
+        return re.sub(r"(?m)^ +", "", text)
+
+    blocks = re.findall(rf'(?s)```python title="{title}"\n(.*?)```', (ROOT / "docs/integrations.md").read_text())
+    assert blocks
+    for block in blocks:
+        assert unindented(block) in unindented((ROOT / example).read_text())
