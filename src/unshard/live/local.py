@@ -1,15 +1,32 @@
 """What one rank has of a tensor, and its memory as the engine sees it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
 from unshard.catalog import Array, Box, DType, Shape
 from unshard.catalog.dtypes import dtype_named
+from unshard.errors import UnshardError
 
 _SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+
+
+Regions = list[tuple[Box, torch.Tensor]]
+
+
+class Gradient(NamedTuple):
+    """What one rank has of the gradient that the next step will use."""
+
+    regions: Regions
+    dtype: torch.dtype
+    scale: float = 1.0  # the values are this many times too large, as under loss scaling
+    # Where the gradient is a sum that ranks have yet to form: which of its terms this is, and of how many.
+    term: int = 0
+    terms: int = 1
+    store: Callable[[], None] | None = None  # where `regions` are a copy: makes their values the gradient
 
 
 @dataclass(eq=False)
@@ -24,10 +41,17 @@ class Local:
     regions_of: Callable[[torch.Tensor], list[tuple[Box, torch.Tensor]] | None]
     # Makes such a tensor, filled with zeros. By default `zeros_like(owner)`.
     make_zeros: Callable[[torch.dtype], torch.Tensor] | None = None
+    # Where `owner` is only a working copy: the tensor that the optimizer steps. `regions` and `regions_of` are its own.
+    master: torch.Tensor | None = None
+    # For a gradient that `regions_of(owner.grad)` does not describe.
+    find_gradient: Callable[[], Gradient | None] | None = None
+    tie: Hashable = None  # equal on the stages whose copies the framework trains as one weight
 
     @property
     def torch_dtype(self) -> torch.dtype:
-        return (self.regions[0][1] if self.regions else self.owner).dtype
+        if self.regions:
+            return self.regions[0][1].dtype
+        return (self.owner if self.master is None else self.master).dtype
 
     @property
     def dtype(self) -> DType:
@@ -58,6 +82,31 @@ def whole(tensor: torch.Tensor) -> Local:
         return [(Box.whole(shape), plain(other))] if other.numel() else []
 
     return Local(shape, regions_of(tensor) or [], tensor, regions_of)
+
+
+def gradient_of(local: Local) -> Gradient | None:
+    return local.find_gradient() if local.find_gradient else attached_gradient(local)
+
+
+def attached_gradient(local: Local) -> Gradient | None:
+    """`owner.grad`, which is laid out like its parameter."""
+    if not local.is_parameter or (grad := local.owner.grad) is None:
+        return None
+    dense = grad.detach().to_dense() if grad.is_sparse else grad
+    if (regions := local.regions_of(dense)) is None:
+        raise UnshardError(f"it is a {grad.layout} tensor of shape {list(grad.shape)}, unlike its parameter")
+    return Gradient(regions, grad.dtype, store=partial(_store_sparse, local.owner, dense) if grad.is_sparse else None)
+
+
+def _store_sparse(parameter: torch.Tensor, dense: torch.Tensor) -> None:
+    """Rows that were there stay, even as zeros: a sparse optimizer moves exactly the rows that it is given."""
+    assert parameter.grad is not None
+    before = parameter.grad.coalesce()
+    present = dense.reshape(*dense.shape[: before.sparse_dim()], -1).ne(0).any(-1)
+    present[tuple(before.indices())] = True
+    parameter.grad = torch.sparse_coo_tensor(
+        present.nonzero().T, dense[present], dense.shape, is_coalesced=True, check_invariants=False
+    )
 
 
 def plain(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """What an adapter can tell about a wrapper. It overrides only the questions that it has an answer to."""
 
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -10,6 +11,11 @@ from unshard.live.local import Local
 if TYPE_CHECKING:
     from unshard.live.inventory import Inventory
     from unshard.live.optimizers import LiveOptimizer
+
+UNREDUCED = (
+    "The last backward pass did not reduce its gradients across the ranks, as under no_sync. Edit them after the last "
+    "micro-batch of the step."
+)
 
 
 class Stage(NamedTuple):
@@ -41,6 +47,14 @@ class Adapter:
 
     def local(self, tensor: torch.Tensor) -> Local | None:
         """What this rank has of a tensor that is sharded in this adapter's way."""
+        return None
+
+    def gradient_ranks(self, module: nn.Module) -> Collection[int]:
+        """The global ranks that keep copies of this module's tensors, and so must get the same gradients."""
+        return ()
+
+    def gradient_problem(self, module: nn.Module) -> str | None:
+        """Why the gradients inside this module cannot be edited now, and the way out."""
         return None
 
     def optimizers(self, optimizer: Any) -> "list[LiveOptimizer] | None":

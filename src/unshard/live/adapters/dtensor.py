@@ -1,23 +1,25 @@
 """DTensors, and so tensor parallelism and FSDP2's parameters."""
 
+from collections.abc import Collection
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Partial
 
 from unshard.catalog import Box, Shape
 from unshard.catalog.placement import Cut, local_places
 from unshard.errors import UnshardError
 from unshard.live.adapters.base import Adapter
-from unshard.live.local import Local, plain
+from unshard.live.local import Gradient, Local, plain
 
 if TYPE_CHECKING:
     from unshard.live.inventory import Inventory
 
 
-def places_of(spec: Any) -> tuple[Shape, list[tuple[Box, Box]]]:
-    """As `local_places`, for a `DTensorSpec`."""
+def places_of(spec: Any, *, terms: bool = False) -> tuple[Shape, list[tuple[Box, Box]]]:
+    """As `local_places`, for a `DTensorSpec`. With `terms`, the values may be one term of a sum or a mean."""
     shape, coordinate = tuple(spec.shape), spec.mesh.get_coordinate()
     if coordinate is None:
         return (0,), []
@@ -26,7 +28,7 @@ def places_of(spec: Any) -> tuple[Shape, list[tuple[Box, Box]]]:
         if hasattr(placement, "dim"):
             factor = int(getattr(placement, "split_factor", 1))
             cuts[axis] = Cut(placement.dim, spec.mesh.size(axis), coordinate[axis], factor)
-        elif not placement.is_replicate() and spec.mesh.size(axis) > 1:
+        elif not (placement.is_replicate() or (terms and _adds_up(placement))) and spec.mesh.size(axis) > 1:
             raise UnshardError(f"it is a DTensor with the placement {placement}; redistribute it first")
     order = list(cuts)
     if getattr(spec, "shard_order", None) and all(cut.split_factor == 1 for cut in cuts.values()):
@@ -34,8 +36,12 @@ def places_of(spec: Any) -> tuple[Shape, list[tuple[Box, Box]]]:
     return local_places(shape, [cuts[axis] for axis in order])
 
 
-def _regions(tensor: DTensor) -> list[tuple[Box, torch.Tensor]]:
-    expected, places = places_of(tensor._spec)
+def _adds_up(placement: Any) -> bool:
+    return type(placement) is Partial and placement.reduce_op in ("sum", "avg")
+
+
+def _regions(tensor: DTensor, *, terms: bool = False) -> list[tuple[Box, torch.Tensor]]:
+    expected, places = places_of(tensor._spec, terms=terms)
     local = tensor._local_tensor
     local = local.wait() if hasattr(local, "wait") else local  # the result of a collective may still be on its way
     if type(local) not in (torch.Tensor, nn.Parameter):
@@ -45,11 +51,31 @@ def _regions(tensor: DTensor) -> list[tuple[Box, torch.Tensor]]:
     return [(target, plain(local)[region.slices]) for region, target in places]
 
 
+def _gradient(parameter: DTensor) -> Gradient | None:
+    """It has placements of its own: that of a replicated weight on sharded inputs is `Partial` until the step."""
+    if (grad := parameter.grad) is None:
+        return None
+    if not isinstance(grad, DTensor):
+        raise UnshardError("it is a plain tensor, and its parameter is a DTensor")
+    mesh, term, terms, scale = grad.device_mesh, 0, 1, 1
+    placements: Any = grad.placements
+    for axis, position in enumerate(mesh.get_coordinate() or ()):
+        if _adds_up(placements[axis]):
+            term, terms = term * mesh.size(axis) + position, terms * mesh.size(axis)
+            scale *= mesh.size(axis) if placements[axis].reduce_op == "avg" else 1
+    return Gradient(_regions(grad, terms=True), grad.dtype, scale, term, terms)
+
+
+def _meshes(module: nn.Module) -> Collection[Any]:
+    return {id(p.device_mesh): p.device_mesh for p in module._parameters.values() if isinstance(p, DTensor)}.values()
+
+
 class _DTensors(Adapter):
+    def gradient_ranks(self, module: nn.Module) -> Collection[int]:
+        return [rank for mesh in _meshes(module) for rank in mesh.mesh.flatten().tolist()]
+
     def prepare(self, module: nn.Module, inventory: "Inventory") -> None:
-        for mesh in {
-            id(p.device_mesh): p.device_mesh for p in module._parameters.values() if isinstance(p, DTensor)
-        }.values():
+        for mesh in _meshes(module):
             names = mesh.mesh_dim_names or [f"dim{axis}" for axis in range(mesh.ndim)]
             inventory.note_mesh(dict(zip(names, mesh.shape, strict=True)), mesh.device_type)
 
@@ -60,7 +86,9 @@ class _DTensors(Adapter):
         def regions_of(other: torch.Tensor) -> list[tuple[Box, torch.Tensor]] | None:
             return _regions(other) if isinstance(other, DTensor) and other.shape == tensor.shape else None
 
-        return Local(tuple(tensor.shape), _regions(tensor), tensor, regions_of)
+        return Local(
+            tuple(tensor.shape), _regions(tensor), tensor, regions_of, find_gradient=partial(_gradient, tensor)
+        )
 
 
 ADAPTER = _DTensors()

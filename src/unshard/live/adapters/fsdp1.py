@@ -3,16 +3,18 @@
 A parameter's part of that run is a few boxes, so nothing is gathered and none of FSDP's state-dict code runs.
 """
 
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 from unshard.catalog import Box, Shape
 from unshard.catalog.box import flat_range
 from unshard.errors import UnshardError
-from unshard.live.adapters.base import Adapter
+from unshard.live.adapters.base import UNREDUCED, Adapter
 from unshard.live.adapters.dtensor import places_of
 from unshard.live.local import Local, plain
 
@@ -27,6 +29,19 @@ class _FullyShardedDataParallel(Adapter):
     def is_sharded(self, module: nn.Module) -> bool:
         handle = module._handle if isinstance(module, FullyShardedDataParallel) else None
         return handle is not None and bool(handle.uses_sharded_strategy)
+
+    def gradient_ranks(self, module: nn.Module) -> Collection[int]:
+        if not isinstance(module, FullyShardedDataParallel):
+            return ()
+        groups: list[Any] = [module.process_group, getattr(module, "_inter_node_pg", None)]
+        return [rank for group in groups if group is not None for rank in dist.get_process_group_ranks(group)]
+
+    def gradient_problem(self, module: nn.Module) -> str | None:
+        if not self.is_sharded(module):
+            return None
+        wrapper: Any = module
+        flat = wrapper._handle.flat_param
+        return UNREDUCED if flat.grad is not None and flat.grad.shape != flat._sharded_size else None
 
     def prepare(self, module: nn.Module, inventory: "Inventory") -> None:
         if not isinstance(module, FullyShardedDataParallel) or module._handle is None:

@@ -1,19 +1,35 @@
 """`fully_shard`. Its parameters are DTensors, except while it holds a gathered copy."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from unshard.live.adapters.base import Adapter
+from unshard.live.adapters.base import UNREDUCED, Adapter
 
 if TYPE_CHECKING:
     from unshard.live.inventory import Inventory
 
 
+def _is_accumulating(group: Any) -> bool:
+    """After `set_requires_gradient_sync(False)` or `set_requires_all_reduce(False)`."""
+    return group._partial_reduce_output is not None or any(
+        parameter.unsharded_accumulated_grad is not None
+        or getattr(getattr(parameter, "_unsharded_param", None), "grad", None) is not None
+        for parameter in group.fsdp_params
+    )
+
+
 class _FullyShard(Adapter):
     def is_sharded(self, module: nn.Module) -> bool:
         return isinstance(module, FSDPModule)
+
+    def gradient_problem(self, module: nn.Module) -> str | None:
+        if not isinstance(module, FSDPModule):
+            return None
+        state: Any = module._get_fsdp_state()
+        groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+        return UNREDUCED if any(_is_accumulating(group) for group in groups if group) else None
 
     def prepare(self, module: nn.Module, inventory: "Inventory") -> None:
         # A forward pass without a backward leaves gathered copies, which would hide the shards and any load.

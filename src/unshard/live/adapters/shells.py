@@ -1,10 +1,13 @@
 """Wrappers that hold the model as a child and leave its tensors alone."""
 
 import sys
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
+import torch.distributed as dist
 from torch import nn
 
+from unshard.errors import UnshardError
 from unshard.live.adapters.base import Adapter
 
 if TYPE_CHECKING:
@@ -27,6 +30,8 @@ _OPTIMIZER_SHELLS = (
     ("lightning.pytorch.core.optimizer", "LightningOptimizer", "optimizer"),
     ("pytorch_lightning.core.optimizer", "LightningOptimizer", "optimizer"),
 )
+# DDP's communication hooks that take the optimizer's step themselves.
+_STEPPING_HOOKS = ("hook_then_optimizer_wrapper", "hook_with_zero_fn", "hook_with_zero_interleaved_fn")
 
 
 def _inside(outer: Any, shells: tuple[tuple[str, str, str], ...]) -> Any:
@@ -36,11 +41,29 @@ def _inside(outer: Any, shells: tuple[tuple[str, str, str], ...]) -> Any:
     return None
 
 
+def _stepped_in_backward(module: nn.Module) -> list[nn.Parameter]:
+    if isinstance(module, nn.parallel.DistributedDataParallel):
+        hooks = {getattr(hook, "__name__", "") for hook, _ in module._comm_hooks}
+        return list(module.parameters()) if hooks.intersection(_STEPPING_HOOKS) else []
+    return [p for p in module._parameters.values() if p is not None and hasattr(p, "_in_backward_optimizers")]
+
+
 class _Shells(Adapter):
     def inner(self, module: nn.Module) -> nn.Module | None:
         return _inside(module, _MODULE_SHELLS)
 
+    def gradient_ranks(self, module: nn.Module) -> Collection[int]:
+        is_ddp = isinstance(module, nn.parallel.DistributedDataParallel)
+        return dist.get_process_group_ranks(module.process_group) if is_ddp else ()  # type: ignore[arg-type]
+
     def prepare(self, module: nn.Module, inventory: "Inventory") -> None:
+        hook = vars(module).get("_hf_hook")
+        if any(getattr(one, "offload", False) for one in getattr(hook, "hooks", [hook])):
+            raise UnshardError(
+                f"Accelerate has offloaded the weights of a {type(module).__name__}, and left placeholders. Call "
+                "accelerate.hooks.remove_hook_from_submodules(model) first, which brings them back."
+            )
+        inventory.fused.update(map(id, _stepped_in_backward(module)))
         if isinstance(module, nn.parallel.DistributedDataParallel) and module.broadcast_buffers:
             ignored = module.parameters_to_ignore
             inventory.broadcast_buffers.update(
