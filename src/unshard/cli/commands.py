@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from cyclopts import App, Group, Parameter
 
 import unshard
-from unshard.cli import printing
+from unshard.cli import launch, printing
 from unshard.cli.progress import progress_bar
 
 app = App(
@@ -109,7 +109,7 @@ def convert(
         paths, output = paths[:1], paths[1]
     started = time.monotonic()
     with progress_bar("Converting") as progress:
-        result = unshard.convert(
+        result = launch.convert(
             paths,
             output,
             to=to,
