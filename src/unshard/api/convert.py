@@ -97,7 +97,7 @@ def prepare(
     catalog = only(everything, part)
     mention_left_out(everything, part)
     reader.prove(catalog.tensors())
-    beside = [folder for folder in (origin.reference_folder, found.folder) if folder]
+    beside = origin.beside(found) if destination.format == "hf" else []
     layout = destination.layout(catalog, part, beside)
     provenance = Provenance.of(
         layout.files, origin.storage.files(), (destination.format, part, _choices(origin, options))
