@@ -127,8 +127,10 @@ class Shares:
         self.team.step(lead if self.team.rank == 0 else self._serve)
 
     def read(self, share: Share) -> Regions:
-        if not share.boxes or share.rank == 0:
-            return share.regions(self._read_own(share.key)) if share.boxes else []
+        if not share.boxes:
+            return []
+        if share.rank == 0:
+            return share.regions(self._read_own(share.key))
         self._request(share.rank, _READ, share.key)
         self._await_success(share.rank)
         flat = share.empty()
@@ -189,9 +191,12 @@ class Shares:
             if action == _WRITE:
                 flat = self._own[key][1].empty()
                 self.team.receive(0, as_bytes(flat), _TAG)
+            reply, failure = None, b""
             try:
-                reply = as_bytes(self._read_own(key)) if action == _READ else self._write_own(key, flat)
-                failure = b""
+                if action == _WRITE:
+                    self._write_own(key, flat)
+                else:
+                    reply = as_bytes(self._read_own(key))
             except Exception as error:
                 failure = (str(error) or repr(error)).encode()
                 reply = torch.frombuffer(bytearray(failure), dtype=torch.uint8)

@@ -67,7 +67,8 @@ def _gradient(parameter: DTensor) -> Gradient | None:
 
 
 def _meshes(module: nn.Module) -> Collection[Any]:
-    return {id(p.device_mesh): p.device_mesh for p in module._parameters.values() if isinstance(p, DTensor)}.values()
+    parameters: Collection[Any] = module._parameters.values()
+    return {id(p.device_mesh): p.device_mesh for p in parameters if isinstance(p, DTensor)}.values()
 
 
 class _DTensors(Adapter):
