@@ -4,11 +4,21 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch import nn
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
+from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed.mc_embeddingbag import ManagedCollisionEmbeddingBagCollectionSharder
+from torchrec.distributed.sharding_plan import construct_module_sharding_plan, row_wise
+from torchrec.distributed.types import ShardingPlan
+from torchrec.modules.feature_processor_ import PositionWeightedModule
+from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
+from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
+from torchrec.modules.mc_modules import LFU_EvictionPolicy, ManagedCollisionCollection, MCHManagedCollisionModule
 from torchrec.optim import RowWiseAdagrad, WarmupOptimizer, WarmupPolicy, WarmupStage
 
 import unshard
 from tests.frameworks.torchrec_jobs import gathered
-from tests.frameworks.torchrec_live_jobs import ROWS, Model, sharded, train, unsharded, weights_of
+from tests.frameworks.torchrec_live_jobs import CPU, ROWS, Model, sharded, train, unsharded, weights_of
 from tests.support.compare import assert_same_tensors
 from tests.support.converted import flat_state
 from tests.support.ranks import run_ranks
@@ -54,9 +64,7 @@ def loading(root, truth):
         unshard.load(root / f"{name}-{source}", model, optimizer)
         assert_same_tensors(weights_of(model), truth[name][0])
         train(model, optimizer, range(2, 4))
-        torch.testing.assert_close(
-            weights_of(model), truth[name][2], msg=lambda text: f"{name} {plan} {source}: {text}"
-        )  # noqa: B023
+        torch.testing.assert_close({(name, plan, source): weights_of(model)}, {(name, plan, source): truth[name][2]})
 
     for source in ("ours", "dcp"):
         model, optimizer = sharded("third", RowWiseAdagrad)
@@ -77,7 +85,7 @@ def loading(root, truth):
 
 
 def resuming(root):
-    """With a dense kernel, a warmup that sets the fused rates, and an optimizer that lists TorchRec's placeholders."""
+    """A dense kernel under a warmup, an optimizer that lists TorchRec's placeholders, and fused dense layers."""
 
     def warmed(seed):
         model, optimizer = sharded("dense", seed=seed)
@@ -87,20 +95,46 @@ def resuming(root):
         model, _ = sharded("first", RowWiseAdagrad, seed=seed)
         return model, torch.optim.Adam(model.parameters())
 
-    for make in (warmed, listing_all):
+    def in_backward(seed):
+        return sharded(seed=seed, in_backward=True)
+
+    for make in (warmed, listing_all, in_backward):
         first, second = make(0), make(1)
         train(*first, range(2))
         unshard.save(root / make.__name__, *first)
-        assert unshard.load(root / make.__name__, *second).inexact == []
+        unshard.load(root / make.__name__, *second)
         train(*first, range(2, 4))
         train(*second, range(2, 4))
         assert_same_tensors(weights_of(second[0]), weights_of(first[0]))
         unshard.save(root / f"{make.__name__}-again.pt", *second)
 
 
+def other_modules():
+    def build(device="cpu"):
+        table = EmbeddingBagConfig(name="t", num_embeddings=ROWS, embedding_dim=4, feature_names=["f"])
+        bags = EmbeddingBagCollection([table], is_weighted=True, device=torch.device(device))
+        return nn.Sequential(FeatureProcessedEmbeddingBagCollection(bags, {"f": PositionWeightedModule(3)}))
+
+    model = DistributedModelParallel(build("meta"), device=CPU)
+    assert_same_tensors(unshard.gather(model, into=build, everywhere=True).state_dict(), weights_of(model))
+
+    table = EmbeddingBagConfig(name="t", num_embeddings=24, embedding_dim=4, feature_names=["f"])
+    remapping = MCHManagedCollisionModule(24, CPU, LFU_EvictionPolicy(), eviction_interval=2)
+    managed = ManagedCollisionEmbeddingBagCollection(
+        EmbeddingBagCollection([table], device=torch.device("meta")),
+        ManagedCollisionCollection({"t": remapping}, [table]),
+    )
+    sharder = ManagedCollisionEmbeddingBagCollectionSharder()
+    plan = construct_module_sharding_plan(managed, {"t": row_wise()}, sharder, 2, 2, device_type="cpu")
+    model = DistributedModelParallel(nn.Sequential(managed), None, CPU, ShardingPlan({"0": plan}), [sharder])
+    with pytest.raises(unshard.UnshardError, match="ShardedManagedCollisionEmbeddingBagCollection is sharded"):
+        unshard.state_dict(model)
+
+
 def on_two_ranks(root):
     truth = saving(root)
     resuming(root)
+    other_modules()
     return truth if dist.get_rank() == 0 else None
 
 

@@ -8,6 +8,7 @@ from torchrec.distributed.train_pipeline.train_pipelines import (
     TrainPipelineBase,
     TrainPipelineSemiSync,
     TrainPipelineSparseDist,
+    TrainPipelineSparseDistLite,
 )
 from torchrec.optim import RowWiseAdagrad
 
@@ -47,9 +48,11 @@ def evaluate(run):
 
 
 def evaluating(root):
-    for kind in (*KINDS, STALE):
-        expected, weights = undisturbed(kind, kind=RowWiseAdagrad)
-        run = start(kind, kind=RowWiseAdagrad)
+    for kind in (*KINDS, TrainPipelineSparseDistLite, STALE):
+        # TorchRec cannot train a data-parallel table from stale lookups.
+        options = {"kind": RowWiseAdagrad, "plan": "fused" if kind is STALE else "first"}
+        expected, weights = undisturbed(kind, **options)
+        run = start(kind, **options)
         evaluate(run)
         seen = run.progress(2)
         if kind is not TrainPipelineBase:
@@ -81,7 +84,7 @@ def switching(root):
         (semi_sync, sparse_dist, sparse_dist),
     ]:
         run, seen, drawn = start(kinds[0]), [], []
-        run.batches = (drawn.append(one.number) or one for one in run.batches)  # noqa: B023
+        run.batches = (drawn.append(one.number) or one for one in run.batches)
         for kind in kinds[1:]:
             seen += run.progress(2)
             new = kind(run.model, run.optimizer, CPU)

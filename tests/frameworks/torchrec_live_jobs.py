@@ -22,7 +22,7 @@ from torchrec.distributed import sharding_plan as plans
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.types import ShardingEnv, ShardingPlan
-from torchrec.optim import CombinedOptimizer, KeyedOptimizerWrapper, RowWiseAdagrad
+from torchrec.optim import CombinedOptimizer, KeyedOptimizerWrapper
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 from torchrec.streamable import Pipelineable
 
@@ -65,7 +65,8 @@ class Model(nn.Module):
         self.dense = nn.Linear(WIDTH * (len(BAGS) + 1), 1)
 
     def forward(self, inputs):
-        features = [self.bags(inputs.bags).values(), self.sequence(inputs.sequence)["s"].values()]
+        pooled = self.bags(inputs.bags)  # its order depends on the plan
+        features = [*(pooled[name] for name in BAGS), self.sequence(inputs.sequence)["s"].values()]
         loss = (self.dense(torch.cat(features, dim=1)) - 1).square().mean()
         return loss, (inputs.number, loss.detach())
 
@@ -78,12 +79,13 @@ def _plan(name):
         "first": (table, row, column, replica, row),
         "second": (row, plans.table_wise(rank=0), plans.column_wise(ranks=[0, 0]), replica, table),
         "third": (replica, column, row, table, row),
+        "fused": (table, row, column, row, row),
         "dense": (plans.table_wise(rank=last, compute_kernel="dense"), row, column, replica, replica),
     }[name]
     return dict(zip(BAGS, kinds[:4], strict=True)), {"s": kinds[4]}
 
 
-def sharded(plan="first", kind=torch.optim.Adagrad, seed=0, rows=ROWS, dtensors=False):
+def sharded(plan="first", kind=torch.optim.Adagrad, seed=0, rows=ROWS, dtensors=False, in_backward=False):
     """A model whose tables train with `kind`, and its optimizer."""
     torch.manual_seed(seed)
     world, model = dist.get_world_size(), Model(torch.device("meta"), rows)
@@ -95,11 +97,16 @@ def sharded(plan="first", kind=torch.optim.Adagrad, seed=0, rows=ROWS, dtensors=
         layout[name] = plans.construct_module_sharding_plan(
             collection, kinds, sharder=sharder, local_size=world, world_size=world, device_type="cpu"
         )
+    if in_backward:
+        _apply_optimizer_in_backward(torch.optim.Adam, model.dense.parameters(), {"lr": 0.01})
     env = ShardingEnv(world, dist.get_rank(), dist.group.WORLD, output_dtensor=dtensors)
     env.device_mesh = init_device_mesh("cpu", (world,))
-    model = DistributedModelParallel(model, env, CPU, ShardingPlan(layout), list(sharders.values()))
+    # DDP runs optimizers in the backward pass only on an accelerator.
+    model = DistributedModelParallel(
+        model, env, CPU, ShardingPlan(layout), list(sharders.values()), init_data_parallel=not in_backward
+    )
     stepped = dict(in_backward_optimizer_filter(model.named_parameters()))
-    parts = [KeyedOptimizerWrapper(own, make) for own, make in _optimizers(stepped, kind)]
+    parts = [KeyedOptimizerWrapper(own, make) for own, make in _optimizers(stepped, kind) if own]
     return model, CombinedOptimizer([model.fused_optimizer, *parts])
 
 

@@ -59,7 +59,7 @@ class Schedule(Pipeline):
 
     def _check(self) -> None:
         if not self._stages:
-            raise UnshardError("A Pipe does not run its stages. Pass the schedule, or evaluate a copy with into=.")
+            raise UnshardError("A Pipe is not a running pipeline. Pass the schedule, or take a copy with into=.")
         for stage in self._stages:
             if hasattr(stage, "pipe_info"):
                 traced.require_eval_mode(stage.submod)

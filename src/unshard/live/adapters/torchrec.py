@@ -1,5 +1,6 @@
 """TorchRec: `DistributedModelParallel`, its train pipelines and its optimizers."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
@@ -63,15 +64,15 @@ def _add_tables(collection: Any, inventory: "Inventory") -> None:
         # Rows that are cached on the device are newer than the table before a flush, and older after a load.
         kernel.flush()
         inventory.after_load.append(kernel.purge)
+    inventory.after_load.append(partial(_mention_old_batches, collection))
+
+
+def _mention_old_batches(collection: Any) -> None:
     if torchrec_queue.has_batch_queued(collection):
-        inventory.after_load.append(_mention_old_batches)
-
-
-def _mention_old_batches() -> None:
-    notice(
-        "The pipeline still holds batches that it drew before the load, and trains on them next. To resume from the "
-        "loader's saved position, call pipeline.reset()."
-    )
+        notice(
+            "The pipeline still holds batches that it drew before the load, and trains on them next. To resume from "
+            "the loader's saved position, call pipeline.reset()."
+        )
 
 
 ADAPTER = _TorchRec()

@@ -1,10 +1,11 @@
 """The optimizers inside TorchRec's kernels, described as the stock optimizers that do the same.
 
-So a table's state is `sum`, `exp_avg` and `step`, and fits whichever optimizer has the table under another plan or in the
-unsharded model. Row-wise state is `[rows, column shards]`, since each column shard keeps its own.
+So a table's state is `sum`, `exp_avg` and `step`, and fits whichever optimizer has the table under another plan or in
+the unsharded model. Row-wise state is `[rows, column shards]`, since each column shard keeps its own.
 """
 
 from collections.abc import Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy
@@ -139,7 +140,7 @@ def _local(shape: tuple[int, ...], regions: list[tuple[Box, torch.Tensor]]) -> L
 def _restore(label: str, saved: Tensor | None, table: Table, kind: str, into: Restoration) -> None:
     target = _state(table, kind)
     if saved is None:
-        into.commits += [view.zero_ for _, view in target.regions]  # type: ignore[misc]
+        into.commits += [view.zero_ for _, view in target.regions]
     elif _is_row_wise(table, kind) and saved.shape != table.local.shape:
         restore_row_wise(label, saved, target, into)
     elif saved.shape == target.shape:
@@ -172,11 +173,12 @@ def restore_row_wise(label: str, saved: Tensor, target: Local, into: Restoration
             for source, part in parts.items()
         ]
         into.fills.append((label, saved, _local(saved.shape, regions)))
+        shares = [(part, sources.count(source) / len(sources)) for source, part in parts.items()]
+        into.commits.append(partial(_set_to_mean, view, shares))
 
-        def commit(view: torch.Tensor = view, parts: Any = parts, sources: list[int] = sources) -> None:
-            view.copy_(sum(part * (sources.count(source) / len(sources)) for source, part in parts.items()))  # type: ignore[arg-type]
 
-        into.commits.append(commit)
+def _set_to_mean(view: torch.Tensor, shares: list[tuple[torch.Tensor, float]]) -> None:
+    view.copy_(torch.stack([part * share for part, share in shares]).sum(0))
 
 
 def _other_kind(label: str, saved: Tensor, target: Local) -> UnshardError:

@@ -59,9 +59,6 @@ def add_dense_in_backward(model: nn.Module, inventory: "Inventory") -> None:
 class _Stock(LiveOptimizer):
     """A stock optimizer, which may list TorchRec's placeholders, or be given the state of a table that was fused."""
 
-    def holds(self, parameter: torch.Tensor) -> bool:
-        return parameter.numel() > 0
-
     def members(self, inventory: "Inventory") -> list[list[Local]]:
         listed = {id(local.owner) for _, local in inventory}
         fused = inventory.hidden - listed
@@ -96,7 +93,7 @@ class _Stock(LiveOptimizer):
         if not isinstance(total, Tensor) or len(parameter.shape) != 2:
             return values
         if by_row and total.shape != parameter.shape and parameter.is_whole:
-            rows = torch.empty_like(self.optimizer.state[parameter.owner]["sum"])
+            rows = torch.empty(len(parameter.owner), 1, dtype=parameter.torch_dtype, device=parameter.owner.device)
             restore_row_wise(f"{name}.sum", total, whole(rows), into)
             return values | {"sum": rows}
         if parameter.shape[1] > 1 and by_row == (total.shape == parameter.shape):

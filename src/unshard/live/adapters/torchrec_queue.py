@@ -12,7 +12,8 @@ from torchrec.distributed.train_pipeline.train_pipelines import TrainPipeline
 
 from unshard.errors import UnshardError
 from unshard.live.adapters.torchrec_fused import set_lookups
-from unshard.live.adapters.torchrec_tables import kernels_of
+from unshard.live.adapters.torchrec_tables import COLLECTIONS, kernels_of
+from unshard.live.inventory import unwrap
 
 # What `switch` has handed to a pipeline, and the pipeline has not drawn yet. The loader is ahead by these too.
 _handed_over: WeakKeyDictionary[Any, list[deque[Any]]] = WeakKeyDictionary()
@@ -70,7 +71,7 @@ def take(pipeline: Any) -> list[Any]:
     torch.get_device_module(pipeline._device).synchronize()  # they may still be on their way to the device
     for context in getattr(pipeline, "contexts", ()):
         for name in getattr(context, "embedding_a2a_requests", ()):
-            for batched in counting_kernels(pipeline._model.module.get_submodule(name)):
+            for batched in counting_kernels(unwrap(pipeline).get_submodule(name)):
                 set_lookups(batched, max(int(batched.iter) - 1, 0))
     pipeline.reset()
     return batches
@@ -78,11 +79,8 @@ def take(pipeline: Any) -> list[Any]:
 
 def counting_kernels(model: Any) -> list[Any]:
     """The fused kernels. Each counts its lookups as optimizer steps."""
-    collections = [module for module in model.modules() if hasattr(module, "_table_name_to_config")]
-    found = (
-        kernel.emb_module for module in collections if hasattr(module, "_lookups") for kernel in kernels_of(module)
-    )
-    return [batched for batched in found if hasattr(batched, "iter_cpu")]
+    kernels = (kernel for module in model.modules() if isinstance(module, COLLECTIONS) for kernel in kernels_of(module))
+    return [kernel.emb_module for kernel in kernels if hasattr(getattr(kernel, "emb_module", None), "iter_cpu")]
 
 
 def put_back(pipeline: Any, batches: list[Any], first_index: int) -> None:

@@ -20,7 +20,8 @@ _PER_ROW = ("select", "unbind", "split", "chunk")  # a loop over the batch is un
 def _calls(module: nn.Module) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each operator's name, and its arguments by name."""
     for inside in module.modules():
-        for node in inside.graph.nodes if isinstance(getattr(inside, "graph", None), fx.Graph) else ():
+        graph = getattr(inside, "graph", None)
+        for node in graph.nodes if isinstance(graph, fx.Graph) else ():
             if schema := getattr(node.target, "_schema", None):
                 given = dict(zip((argument.name for argument in schema.arguments), node.args, strict=False))
                 yield schema.name.partition("::")[2], given | node.kwargs

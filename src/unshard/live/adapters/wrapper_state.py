@@ -18,7 +18,8 @@ def kept(models: list[nn.Module], ranks: Sequence[int]) -> Iterator[None]:
         for ddp in replicas:
             # All replicas evaluate with rank 0's buffers. After that each may run as many batches as it likes.
             all_here = set(dist.get_process_group_ranks(ddp.process_group)) <= set(ranks)
-            if all_here and ddp.broadcast_buffers and ddp.modules_buffers:
+            syncs = ddp.forward_sync_buffers if hasattr(ddp, "forward_sync_buffers") else ddp.broadcast_buffers
+            if all_here and syncs and ddp.modules_buffers:
                 ddp._sync_buffers()
             ddp.require_forward_param_sync = False
         yield

@@ -1,6 +1,6 @@
 """What the four verbs need from a pipeline. The base class is any model that has none."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import nn
@@ -43,9 +43,8 @@ class Pipeline:
 
     def attach(self, team: Team, model: nn.Module | None, optimizer: Any) -> None:
         team.step(lambda: refuse_optimizer(optimizer))
-        copy: Callable[[], None] = (lambda: None) if model is None else prepare_copy(team, model, self.held)
-        team.step(copy)
-        team.step(self.reattach)
+        if model is not None:
+            team.step(prepare_copy(team, model, self.held))
 
     def check_switch(self, new: "Pipeline", batches: Iterable[Any] | None) -> None:
         def parameters(pipeline: Pipeline) -> set[int]:
