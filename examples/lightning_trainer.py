@@ -10,7 +10,7 @@ import lightning as L
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.utils.data import DataLoader, TensorDataset
 
 from unshard.integrations.lightning import UnshardCheckpointIO, UnshardStrategy, load_from_checkpoint
@@ -23,7 +23,7 @@ class Regressor(L.LightningModule):
         self.net = nn.Sequential(nn.Linear(4, width), nn.Tanh(), nn.Linear(width, 1))
 
     def configure_model(self):
-        if self.device_mesh is not None:  # only a sharded strategy has one
+        if self.device_mesh is not None and not isinstance(self.net, FSDPModule):
             fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
 
     def training_step(self, batch):

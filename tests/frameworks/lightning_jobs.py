@@ -125,6 +125,24 @@ class Dropping(Task):
         del checkpoint["state_dict"]["net.gate.weight"]
 
 
+class Shadow(L.Callback):
+    """Keeps a sharded copy of a weight, as an average would, beside a tensor that is each rank's own."""
+
+    def on_train_end(self, trainer, task):
+        self.state = {"copy": task.net.embed.weight.detach().clone(), "rank": torch.tensor(trainer.global_rank)}
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+class Drifting(Task):
+    def on_train_end(self):
+        self.net.scale.fill_(self.global_rank)
+
+
 def trainer(kind, epochs=1, callbacks=(), nodes=1, tp=1, **strategy_options):
     """`kind` is `plugin`, `strategy`, or Lightning's own: `stock` or `stock-sharded`."""
     ranks = dist.get_world_size() if dist.is_initialized() else 1
@@ -215,6 +233,10 @@ def write_all(root):
     saved("strategy", root / "edited.ckpt", task := Editing())
     found["before editing"] = weights(task)
     found["dropped on save"] = message_of(lambda: saved("strategy", root / "dropped.ckpt", Dropping()))
+    found["drifted"] = message_of(lambda: saved("strategy", root / "dropped.ckpt", Drifting()))
+    saved("strategy", root / "drifted.ckpt", Drifting(), replicas={"net.scale": "last"})
+    saved("strategy", root / "shadow.ckpt", task := Task(), callbacks=[Shadow()])
+    found["shadow"] = whole(task.net.embed.weight)
     task = Task()
     task.hparams["odd"] = task.net
     found["sharded object"] = message_of(lambda: saved("strategy", root / "dropped.ckpt", task))
@@ -254,6 +276,10 @@ def read_all(root, names):
         return task
 
     found["edited"] = weights(validated(Editing(seed=1), "edited.ckpt"))
+    trainer("strategy", 2).fit(task := Editing(seed=1), ckpt_path=root / "edited.ckpt")
+    found["steps without the frozen weight"] = task.steps
+    validated(Task(), "shadow.ckpt", callbacks=[shadow := Shadow()])
+    found["shadow"] = shadow.state
     found["odd"] = validated(Task(), "odd.ckpt", weights_only=False).loaded["hyper_parameters"]["odd"]
     found["untrusted"] = message_of(lambda: validated(Task(), "odd.ckpt"))
     found["dropped on load"] = message_of(lambda: validated(Dropping(), "strategy/last.ckpt"))

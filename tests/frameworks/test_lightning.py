@@ -178,6 +178,15 @@ def test_what_hooks_do_to_sharded_weights_counts(root, two, four):
     assert_same_tensors(converted(root / "edited.ckpt"), want)
     want |= {FROZEN: torch.arange(13.0), "net.norm.bias": want["net.norm.bias"] + 1}
     assert_same_tensors(four[0]["edited"], want)
+    assert four[0]["steps without the frozen weight"] == [2, 3]
+
+
+def test_a_callbacks_sharded_state_comes_back_whole(two, four):
+    assert_same_tensors(four[3]["shadow"], {"copy": two[0]["shadow"], "rank": torch.tensor(0)})
+
+
+def test_replicas_chooses_among_buffers_that_differ(root, two):
+    assert converted(root / "drifted.ckpt")["net.scale"] == 1
 
 
 @pytest.mark.parametrize(
@@ -186,6 +195,7 @@ def test_what_hooks_do_to_sharded_weights_counts(root, two, four):
         ("dropped on save", "'net.gate.weight' in checkpoint['state_dict'], but not in"),
         ("sharded object", "checkpoint['hyper_parameters']['odd']"),
         ("dropped on load", "on_load_checkpoint has removed, renamed or reshaped 'net.gate.weight'"),
+        ("drifted", "replicas="),
         ("untrusted", "weights_only=False"),
         ("other model", "The checkpoint lacks 3 tensors"),
         ("no optimizer", "holds no optimizer state"),

@@ -4,7 +4,7 @@ from typing import Any, TypeVar, cast
 
 from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.core.saving import _load_state, load_hparams_from_tags_csv, load_hparams_from_yaml
-from lightning.pytorch.utilities.migration import migrate_checkpoint, pl_legacy_patch
+from lightning.pytorch.utilities.migration.utils import migrate_checkpoint, pl_legacy_patch
 
 from unshard.api.source import PathLike
 from unshard.integrations.lightning.reading import read_whole
@@ -34,7 +34,7 @@ def load_from_checkpoint(
         read = load_hparams_from_tags_csv if str(hparams_file).lower().endswith(".csv") else load_hparams_from_yaml
         checkpoint[key] = read(str(hparams_file))
     checkpoint.setdefault(key, {}).update(hparams)
-    made = _load_state(cls, checkpoint, strict=strict, **hparams)
+    made = _load_state(cast(Any, cls), checkpoint, strict=strict, **hparams)
     if map_location is not None and isinstance(made, LightningModule):
         made = made.to(map_location)
     return cast(M, made)

@@ -41,7 +41,7 @@ def read_whole(path: PathLike, weights_only: bool | None, *, with_optimizers: bo
     with reported():
         source = Source.of(path, {"key": MODEL if pickled else None, "keep_names": True})
         catalog = source.plain(source.find())
-        tree = {MODEL: catalog.model | catalog.model_values, "extra": {} if pickled else catalog.extra}
+        tree: dict[str, Any] = {MODEL: catalog.model | catalog.model_values, "extra": {} if pickled else catalog.extra}
         if with_optimizers and catalog.optimizers:
             tree[OPTIMIZERS] = _stock_optimizers(catalog, location)
         tree = _read(fully_read(tree), location)

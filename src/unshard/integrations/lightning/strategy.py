@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from lightning.fabric.utilities.cloud_io import get_filesystem
+from lightning.pytorch import LightningModule
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.trainer.states import TrainerFn
@@ -22,6 +23,7 @@ from unshard.live.save import save
 from unshard.live.team import Team
 from unshard.notices import notice
 from unshard.storage import Location, Storage
+from unshard.storage.durable import reporting
 from unshard.wording import listed
 
 
@@ -34,10 +36,15 @@ class UnshardStrategy(ModelParallelStrategy):
 
     def __init__(self, *args: Any, weights_only: bool | None = None, replicas: Any = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.checkpoint_io = UnshardCheckpointIO()  # for removal, and for save_distributed_checkpoint=False
         self._weights_only, self._replicas = weights_only, replicas
         self._loaded: dict[str, Any] = {}
         self._mentioned: set[str] = set()
+
+    def connect(self, model: LightningModule) -> None:
+        super().connect(model)
+        # Not in the constructor, where Lightning would take it for a clash with a plugin that the user passes.
+        if self._checkpoint_io is None:
+            self.checkpoint_io = UnshardCheckpointIO()  # for removal, and for save_distributed_checkpoint=False
 
     @property
     def _module(self) -> nn.Module:
@@ -76,7 +83,7 @@ class UnshardStrategy(ModelParallelStrategy):
             get_filesystem(path).invalidate_cache()  # ModelCheckpoint looks through it
 
     def _contents(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        entries = {SAVED_WITH: topology(self)} | checkpoint
+        entries: dict[str, Any] = {SAVED_WITH: topology(self)} | checkpoint
         model = state_dicts.SavedModel(entries.pop(MODEL))
         optimizers = [model.optimizer(saved) for saved in entries.pop(OPTIMIZERS, ()) if saved["param_groups"]]
         pickled: list[str] = []
@@ -89,7 +96,7 @@ class UnshardStrategy(ModelParallelStrategy):
     def _move_on_own_disk(self, hidden: Location, location: Location) -> None:
         """On a shared disk rank 0 has done it. A plain rename fails then, where `move_over` could destroy."""
         if self.local_rank == 0 and not self.is_global_zero:
-            with suppress(FileNotFoundError):
+            with reporting("write", location), suppress(FileNotFoundError):
                 os.rename(hidden.path, location.path)
 
     def load_checkpoint(self, checkpoint_path: PathLike, weights_only: bool | None = None) -> dict[str, Any]:
