@@ -48,6 +48,8 @@ def train_and_save(folder):
         resumed = start(layout, seed=1)
         unshard.load(path, resumed.model, resumed.optimizer)
         results[layout] = state, unbroken, resumed.train(range(2, 5))
+        unshard.save(f"{path}-resumed", resumed.model, resumed.optimizer, sync=False)
+        unshard.save(f"{path}-unbroken", job.model, job.optimizer, sync=False)
     return results
 
 
@@ -74,6 +76,7 @@ def test_losses_after_a_resume_are_those_of_an_unbroken_run(saved, layout, size)
     for result in saved[1][size]:
         _, unbroken, resumed = result[layout]
         assert resumed == unbroken
+    assert_same_tensors(*(read(saved[0] / f"{layout}-{size}-{run}") for run in ("resumed", "unbroken")))
     assert None not in saved[1][size][-1][layout][1]
 
 
@@ -87,8 +90,8 @@ def load_all_and_save_again(folder, again):
 
 
 def sources_for(layout, size):
-    """Each layout, at another world size if it has one. A flat parameter cannot take state for only some of its parts."""
-    sources = {other: other_size for other, other_size in sorted(CASES, key=lambda case: case[1] != size)}
+    """Each layout, at another world size if it has one. A flat parameter needs state for all of its parts."""
+    sources = dict(sorted(CASES, key=lambda case: case[1] != size))
     return [("fsdp1_flat", 3)] if layout == "fsdp1_flat" else list(sources.items())
 
 
@@ -123,7 +126,9 @@ def test_a_stock_checkpoint_keyed_by_position_resumes_in_sharded_layouts(tmp_pat
         assert losses == pytest.approx(all_training if layout == "fsdp1_flat" else one_frozen, rel=1e-5), layout
 
 
-@pytest.mark.parametrize(("layout", "size"), [("fsdp2_tp", 4), ("zero", 3), ("fsdp1_flat", 3), ("compiled", 2)])
+@pytest.mark.parametrize(
+    ("layout", "size"), [("fsdp2_tp", 4), ("zero", 3), ("fsdp1_flat", 3), ("fsdp1_flat", 1), ("compiled", 2)]
+)
 def test_a_stock_optimizer_resumes_from_the_single_file(saved, layout, size):
     folder, results = saved
     checkpoint = torch.load(folder / f"{layout}-{size}.pt", weights_only=True)

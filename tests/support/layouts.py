@@ -164,7 +164,7 @@ LAYOUTS = {
     "compiled": ((2,), lambda build: _compiled(build())),
     "zero": ((2, 3), lambda build: _zero(build())),
     "fsdp1": ((2, 3), lambda build: _fsdp1(build(), use_orig_params=True)),
-    "fsdp1_flat": ((3,), lambda build: _fsdp1(build())),
+    "fsdp1_flat": ((1, 3), lambda build: _fsdp1(build())),
     "fsdp1_no_shard": (
         (2,),
         lambda build: _fsdp1(build(), use_orig_params=True, sharding_strategy=ShardingStrategy.NO_SHARD),

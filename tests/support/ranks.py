@@ -23,6 +23,10 @@ _context.set_forkserver_preload(
         "torch.distributed.optim",
         "torch.distributed.pipelining",
         "torch.distributed.tensor.parallel",
+        "unshard.live.adapters.dtensor",
+        "unshard.live.adapters.fsdp1",
+        "unshard.live.load",
+        "unshard.live.save",
     ]
 )
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -67,7 +68,11 @@ class Source:
 
     def beside(self, found: Found) -> list[Location]:
         """Where a config and a tokenizer may be, the first that has one winning."""
-        return [folder for folder in (self.reference_folder, found.folder, self.base_folder) if folder]
+        own = [found.folder, found.folder / "model", found.folder / "modeling"]  # ColossalAI has a subfolder
+        with suppress(UnshardError):  # credentials may cover only the checkpoint
+            if (found.folder.parent / "latest").is_file():  # a DeepSpeed tag, inside a Trainer's checkpoint
+                own.append(found.folder.parent)
+        return [folder for folder in (self.reference_folder, *own, self.base_folder) if folder]
 
     def plain(self, found: Found) -> Catalog:
         return plain_model(found.parts, self.edits, self.reference)

@@ -24,6 +24,9 @@ class Info:
     batches_in_flight: int = 0  # drawn from the loader by a prefetching pipeline, and not yet trained on
 
 
+RUNNING_JOB = "running job"  # as a format
+
+
 @dataclass
 class OptimizerState:
     state: dict[Parameter, dict[str, Any]]

@@ -170,7 +170,8 @@ class Builder:
             fields = Instance(kind, (), state).fields
             if kind.name == "FlatParameter":
                 return Unreadable("an FSDP flat parameter, which does not say what it holds")
-            if "dist_layout" in fields or "ds_id" in fields:
+            # DeepSpeed's reader, which keeps objects, knows that ZeRO-3 gives its flat partitions a `ds_id` too.
+            if "dist_layout" in fields or ("ds_id" in fields and not self._keep_objects):
                 return Unreadable("one rank's shard of a live ColossalAI or DeepSpeed parameter")
             if maker.name == "_rebuild_wrapper_subclass" or fields.get("quant_state") is not None:
                 return Unreadable(f"a {kind}, whose values only its own code can compute")

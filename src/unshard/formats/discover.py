@@ -91,7 +91,8 @@ def _read_one_file(file: Location, request: Request) -> Found:
         raise MissingPart(
             f"This is only one shard of a checkpoint; give its folder, {folder}. {error.args[0]}"
         ) from None
-    if not request.has_reference and numbering(file.name).places:
+    # What unshard wrote is whole, whatever it is called.
+    if not request.has_reference and numbering(file.name).places and not parts[0].plain:
         _question_lone_part(file, request)
     return Found(parts, folder)
 

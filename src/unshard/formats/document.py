@@ -6,7 +6,7 @@ import math
 import sys
 from argparse import Namespace
 from collections import Counter, OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from pathlib import PosixPath, PurePosixPath
 from typing import Any
@@ -55,7 +55,7 @@ def from_document(document: dict[str, Any], tensors: list[Tensor], format_name: 
     numbers = {key: None if saved[key] is None else int(saved[key]) for key in ("world_size", "step", "nodes")}
     mesh = {name: int(size) for name, size in saved["mesh"].items()}
     versions = {name: str(version) for name, version in saved["versions"].items()}
-    return Catalog(
+    catalog = Catalog(
         Info(format_name, **numbers, mesh=mesh, versions=versions, batches_in_flight=int(saved["batches_in_flight"])),
         model={name: tensors[number] for name, number in document["model"].items()},
         optimizers=[
@@ -65,6 +65,24 @@ def from_document(document: dict[str, Any], tensors: list[Tensor], format_name: 
         plain=bool(document["plain"]),
         **{tree: decode(document[tree], tensors) for tree in _TREES},
     )
+    _check_types(catalog)
+    return catalog
+
+
+def _check_types(catalog: Catalog) -> None:
+    def all_are(values: Iterable[Any], kind: Any) -> bool:
+        return all(isinstance(value, kind) for value in values)
+
+    optimizers = catalog.optimizers
+    groups = [group for optimizer in optimizers for group in optimizer.groups]
+    if not (
+        all_are([catalog.per_rank, catalog.rng, *(o.groups for o in optimizers), *(g["params"] for g in groups)], list)
+        and all_are([catalog.model_values, catalog.extra, *catalog.per_rank, *catalog.rng, *groups], dict)
+        and all_are([state for optimizer in optimizers for state in (optimizer.state, *optimizer.state.values())], dict)
+        and all_are([key for optimizer in optimizers for key in optimizer.parameters], str | int)
+        and all_are(catalog.model_values, str)
+    ):
+        raise ValueError("a part of it has the wrong type")
 
 
 def encode(value: Any, number_of: Callable[[Tensor], int], path: str = "") -> Any:
@@ -163,7 +181,7 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
     "bytes": base64.b64decode,
     "bytearray": lambda text: bytearray(base64.b64decode(text)),
     "dtype": DTYPES.__getitem__,
-    "device": lambda content: TorchDevice(*content),
+    "device": lambda content: TorchDevice(str(content[0]), None if content[1] is None else int(content[1])),
     "path": PosixPath,
     "ndarray": _array,
     "numpy_scalar": lambda content: _array(content)[()],

@@ -54,7 +54,7 @@ def _commit(location: Location, stat: Stat, *, saved_only: bool) -> Commit | Non
             archive = Archive(file, 0, file.size)
             if OWN_RECORD.encode() in archive.records:
                 own = json.loads(archive.read(OWN_RECORD.encode()))
-                if own["saved_with"]["versions"] or not saved_only:
+                if own["saved"] or not saved_only:
                     return Commit(bool(own["optimizers"] or own["rng"]), stat.modified, order, location.name)
     return None
 

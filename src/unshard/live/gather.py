@@ -15,7 +15,8 @@ from unshard.edits.pipeline import require_shapes, with_ties_of
 from unshard.engine import Reader
 from unshard.errors import UnshardError
 from unshard.live import state
-from unshard.live.census import Census, Contents, reference_from, skeleton, take_census
+from unshard.live.census import Census, reference_from, skeleton, take_census
+from unshard.live.description import Contents
 from unshard.live.fill import fill, mention_casts, untangled
 from unshard.live.holdings import Holdings
 from unshard.live.inventory import Inventory
@@ -48,7 +49,7 @@ def _census(verb: str, model: Any, options: dict[str, Any], about: str) -> tuple
 
 
 def state_dict(model: Any, *, everywhere: bool = False, **options: Unpack[GatherOptions]) -> dict[str, Any] | None:
-    """A copy of the whole model's state, under plain names and on the CPU. None except on rank 0, unless `everywhere`."""
+    """A copy of the whole model's state: plain names, on the CPU. None except on rank 0, unless `everywhere`."""
     with reported():
         holdings, census = _census("state_dict", model, dict(options), "everywhere=True" * everywhere)
         team, into = holdings.team, Restoration()
@@ -137,9 +138,9 @@ def _checked_names(
     lacking = [] if traced else [name for name in missing if is_selected(name, edits)]
     if lacking or (unexpected and (not traced or missing)):
         raise UnshardError(
-            f"The model does not fit into=. Only into= has: {listed(missing) or 'nothing'}. Only the running model has: "
-            f"{listed(unexpected) or 'nothing'}. If stages number their layers from zero, pass --like with the plain "
-            "model; otherwise use --rename or --exclude."
+            f"The model does not fit into=. Only into= has: {listed(missing) or 'nothing'}. Only the running model "
+            f"has: {listed(unexpected) or 'nothing'}. If stages number their layers from zero, pass --like with the "
+            "plain model; otherwise use --rename or --exclude."
         )
     if missing:
         notice(

@@ -19,6 +19,7 @@ T = TypeVar("T")
 _BLOCK = 4 << 20  # a round trip to another rank costs more than a read from a file
 _REQUEST = 2 + 2 * limits.DIMENSIONS  # the key, or -1 to stop; the number of dimensions; the box
 _TAG = 1
+_UPLOADING = 192 << 20
 
 
 class Holdings:
@@ -51,13 +52,14 @@ class Holdings:
             found[key] = crc
         return found
 
-    def pulling(self, work: Callable[[Reader], T], memory: int | None = None) -> T:
+    def pulling(self, work: Callable[[Reader], T], memory: int | None = None, *, remote: bool = False) -> T:
         """A step in which every rank can read its own memory, and rank 0 that of all ranks, a block at a time."""
 
         def run() -> T:
             try:
-                budget = Budget.of(memory, threads=2)
-                block = min(_BLOCK, (memory or 8 * _BLOCK) // 8)
+                # The memory is at hand, so only what is written may be remote.
+                budget = Budget.of(memory or (_UPLOADING if remote else None), threads=2)
+                block = min(_BLOCK, (memory or 16 * _BLOCK) // 16)
                 return work(Reader(budget._replace(block=block, large_block=block), self._fetch))
             finally:
                 self._stop_all() if self.team.rank == 0 else self._serve()

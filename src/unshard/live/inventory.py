@@ -161,10 +161,10 @@ def _load_stand_ins(module: nn.Module, state: dict[str, Any]) -> None:
 
 def _checked(tensor: torch.Tensor) -> torch.Tensor:
     """A tensor that no adapter knows must be whole and ordinary."""
-    if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
+    if nn.parameter.is_lazy(tensor):
         raise UnshardError("it belongs to a lazy module; run a forward pass first")
     for mark, meaning in _SHARD_MARKS.items():
-        if getattr(tensor, mark, None) not in (None, False):
+        if (value := getattr(tensor, mark, None)) is not None and value is not False:
             raise UnshardError(f"it is {meaning}")
     if tensor.layout != torch.strided or tensor.is_quantized or not modules.uses_storage(tensor):
         kind = type(tensor).__name__ if tensor.layout == torch.strided else tensor.layout

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 def latest(
     folder: PathLike, *, storage_options: Mapping[str, Any] | None = None, **options: "Unpack[TeamOptions]"
 ) -> str | None:
-    """The path of the checkpoint that `save` committed last in `folder`, the same on all ranks. None if there is none."""
+    """The path of the checkpoint that was committed last in `folder`, the same on all ranks; or None."""
     refuse_unknown(options, ("group", "timeout", "alone"))
 
     def newest() -> list[Commit]:

@@ -164,7 +164,8 @@ class _Job:
         catalog, team, info = self._catalog, self._team, self._catalog.info
         self.report.inexact += [IN_FLIGHT.format(info.batches_in_flight)] * bool(info.batches_in_flight)
         same_size = info.world_size == team.size
-        change = f"It was saved by {info.world_size} ranks{_mesh(info.mesh)} and is loaded by {team.size}{_mesh(self._inventory.mesh)}"
+        before, now = _mesh(info.mesh), _mesh(self._inventory.mesh)
+        change = f"It was saved by {info.world_size} ranks{before} and is loaded by {team.size}{now}"
         if same_size and _topology(info.mesh) == _topology(self._inventory.mesh) and len(catalog.per_rank) == team.size:
             saved = catalog.per_rank[team.rank]
             if absent := [key for key, value in objects.items() if key not in saved and state.is_stateful(value)]:
@@ -196,7 +197,8 @@ class _Job:
         """Hands each object its entry, and returns the others."""
         values = {}
         for key, value in fully_read(saved).items():
-            if state.is_stateful(owner := objects.get(key)):
+            owner: Any = objects.get(key)
+            if state.is_stateful(owner):
                 tensors = any(True for _ in leaves(value, Tensor))
                 restored = self._restored(f"{label}[{key!r}]", value, owner.state_dict() if tensors else None)
                 self._into.commits.append(partial(owner.load_state_dict, restored))

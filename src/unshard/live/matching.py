@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from unshard.api.source import Source
 from unshard.catalog import Catalog, Info, Origin, Shape, Tensor
+from unshard.catalog.catalog import RUNNING_JOB
 from unshard.catalog.dtypes import DTYPES
 from unshard.catalog.names import matches
 from unshard.edits.align import aligned, best_prefix
@@ -102,7 +103,7 @@ def _as_catalog(outline: Outline, index: int) -> Catalog:
     """Each name gets a tensor of its own, by which it is recognised after renaming."""
     model = {name: Tensor(shape, DTYPES["uint8"], []) for name, shape, _ in outline.tensors}
     return Catalog(
-        Info("running job"), model, origin=Origin(f"stage {index if outline.stage is None else outline.stage}")
+        Info(RUNNING_JOB), model, origin=Origin(f"stage {index if outline.stage is None else outline.stage}")
     )
 
 

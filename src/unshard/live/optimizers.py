@@ -94,11 +94,12 @@ class LiveOptimizer:
     def restore_states(
         self, number: int, saved: list[tuple[str, Local, dict[str, Any], bool]], into: Restoration
     ) -> None:
-        """For one group: each parameter's name, itself, its saved state, and whether it was saved in its present dtype."""
+        """For one group: each parameter's name, itself, its saved state, and whether its dtype is as saved."""
         group = self.groups[number]
         states: dict[torch.Tensor, dict[str, Any]] = {}
         for name, parameter, values, same_dtype in saved:
-            if not self.holds(parameter.owner):
+            # FSDP1 never steps a parameter of which this rank has nothing, so a step count here would fall behind.
+            if not self.holds(parameter.owner) or (not parameter.owner.numel() and 0 not in parameter.shape):
                 continue
             if parameter.owner in states and states[parameter.owner].keys() != values.keys():
                 raise UnshardError(

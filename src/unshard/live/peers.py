@@ -7,7 +7,6 @@ can, a range at a time, so every reader works unchanged and checksums are checke
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -42,15 +41,16 @@ def found_together(team: Team, source: Source) -> Iterator[Found]:
     """Collective, on leaving too."""
     root = source.locations[0]
     local = team.size > 1 and len(source.locations) == 1 and not root.is_remote
-    if team.reduce(lambda: _digest(_listing(root, 1)) if local else 0, lambda hashes: len(set(hashes)) == 1):
+    own = team.step(lambda: _listing(root, _MOST_DEPTH) if local else {})
+    if team.reduce(lambda: _digest(own), lambda digests: len(set(digests)) == 1):
         yield team.step(source.find)
         return
-    own = team.step(lambda: _listing(root, _MOST_DEPTH))
     peers = _Peers(team, root, own, team.reduce(lambda: own, _pooled))
     server = threading.Thread(target=peers.serve, name="unshard-peer", daemon=True)
     server.start()
     try:
-        yield team.step(replace(source, locations=[_PooledLocation(peers, "")]).find)
+        source.locations = [_PooledLocation(peers, "")]
+        yield team.step(source.find)
     finally:
         # Whatever ends the block ends it on all ranks, after their last read.
         with suppress(LostRank):
@@ -67,7 +67,8 @@ def _listing(location: Location, depth: int, name: str = "", stat: Stat | None =
         return {}
     version = commit_time(location.parent) or 0 if location.name == MANIFEST and not stat.is_folder else 0
     found = {name: _Entry(stat, version)}
-    for child, child_stat in location.children().items() if stat.is_folder and depth else ():
+    children = location.children() if stat.is_folder and depth else {}
+    for child, child_stat in children.items():
         found |= _listing(location / child, depth - 1, f"{name}/{child}".lstrip("/"), child_stat)
     return found
 

@@ -20,7 +20,8 @@ from unshard.formats.writers.layout import Layout
 from unshard.formats.writers.sharded import Plan
 from unshard.live import background as backstage
 from unshard.live import save_sharded, state
-from unshard.live.census import IN_FLIGHT, Contents, reference_from, take_census
+from unshard.live.census import IN_FLIGHT, reference_from, take_census
+from unshard.live.description import Contents
 from unshard.live.gather import GatherOptions
 from unshard.live.holdings import Holdings
 from unshard.live.inventory import Inventory, stages_of, unwrap
@@ -158,18 +159,20 @@ class _Job:
                 if isinstance(plan, Layout):
                     destination.write(plan, reader)
 
-            self.holdings.pulling(stream, self.memory)
+            self.holdings.pulling(stream, self.memory, remote=destination.location.is_remote)
             keeper = plan is not None
         if keep := self.keep:
-            self.holdings.team.step(lambda: keeper and prune(destination.location, keep, sync=destination.sync))
+            self.holdings.team.step(
+                lambda: prune(destination.location, keep, sync=destination.sync) if keeper else None
+            )
 
 
 def _write_configs(module: Any, folder: str) -> None:
     """Those of a transformers model."""
-    if hasattr(config := getattr(module, "config", None), "save_pretrained"):
-        config = copy.deepcopy(config)
+    if hasattr(getattr(module, "config", None), "save_pretrained"):
+        config = copy.deepcopy(module.config)
         # fully_shard gives the module a class of its own, named after the real one.
         config.architectures = [next(c for c in type(module).__mro__ if not c.__name__.startswith("FSDP")).__name__]
         config.save_pretrained(folder)
-    if hasattr(generation := getattr(module, "generation_config", None), "to_json_file"):
-        generation.to_json_file(f"{folder}/generation_config.json")
+    if hasattr(getattr(module, "generation_config", None), "to_json_file"):
+        module.generation_config.to_json_file(f"{folder}/generation_config.json")

@@ -63,7 +63,7 @@ def write(
         return [(text, names) if keeper else None for keeper in keepers]
 
     try:
-        holdings.pulling(write_own, memory)
+        holdings.pulling(write_own, memory, remote=folder.is_remote)
         keepers = _keepers(team, folder, planned)
         commit = team.exchange(lambda: checksums, manifest)
     except BaseException:
@@ -71,8 +71,8 @@ def write(
             folder.remove([file.name for file in files], sync=False)
             folder.remove_if_empty()
         raise
-    team.step(lambda: commit and (folder / MANIFEST).write(commit[0], sync=sync))
-    team.step(lambda: commit and remove_outdated(folder.at(folder.path), commit[1], sync=sync))
+    team.step(lambda: (folder / MANIFEST).write(commit[0], sync=sync) if commit else None)
+    team.step(lambda: remove_outdated(folder.at(folder.path), commit[1], sync=sync) if commit else None)
     return commit is not None
 
 

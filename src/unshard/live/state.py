@@ -76,7 +76,7 @@ def restored(label: str, tree: Any, into: Restoration, template: Any = None) -> 
 
     def change(value: Any) -> Any:
         if isinstance(value, TorchDevice):
-            return torch.device(value.type, value.index)
+            return torch.device(value.type) if value.index is None else torch.device(value.type, value.index)
         return made[value] if isinstance(value, Tensor) else torch_dtype(value) if isinstance(value, DType) else value
 
     return map_leaves(tree, change)

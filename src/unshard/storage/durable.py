@@ -55,13 +55,18 @@ def make_folders(path: str, *, sync: bool) -> list[str]:
         return []
     made = make_folders(os.path.dirname(path), sync=sync)
     try:
-        os.mkdir(path)
-    except FileExistsError:
-        if not os.path.isdir(path):
-            raise NotADirectoryError(errno.ENOTDIR, f"{path} is not a folder") from None
-    if sync:
-        sync_folder(os.path.dirname(path))
-    return [path, *made]
+        try:
+            os.mkdir(path)
+            made = [path, *made]
+        except FileExistsError:
+            if not os.path.isdir(path):
+                raise NotADirectoryError(errno.ENOTDIR, f"{path} is not a folder") from None
+        if sync:
+            sync_folder(os.path.dirname(path))
+    except BaseException:
+        remove_folders(made)
+        raise
+    return made
 
 
 def remove_folders(paths: list[str]) -> None:

@@ -40,8 +40,13 @@ class Staging:
             self._in_place = os.path.isdir(folder)
             self.path = os.path.join(folder, PARTIAL) if self._in_place else partial_path(folder)
             self.notes = os.path.join(self.path, NOTES)
-            self._made = make_folders(self.path, sync=sync)[1:]
-            self._lock = os.open(self.path, os.O_RDONLY)
+            made = make_folders(self.path, sync=sync)
+            self._made = made[1:]
+            try:
+                self._lock = os.open(self.path, os.O_RDONLY)
+            except OSError:
+                remove_folders(made)
+                raise
         try:
             lock(self._lock, folder)
             with reporting("write", folder):

@@ -72,6 +72,11 @@ class Metadata:
                 raise UnshardError(f"{folder} has {len(described):,} entries; the limit is {limits.TENSORS:,}.")
             self.entries = {key: self._entry(key, entry, places) for key, entry in described.items()}
             self.own = json.loads(self.fields["unshard"]) if "unshard" in self.fields else None
+            # The metadata has no checksum, but it says most things twice.
+            if {key for key, _ in places} - described.keys():
+                raise ValueError("it places a chunk of an entry that it does not describe")
+            if not self.own and len({place[:2] for place in places.values()}) < len(places):
+                raise ValueError("it has two chunks in one place")
 
     def _places(self, stored: dict[Instance, Instance], children: dict[str, Stat], request: Request) -> dict[Any, Any]:
         places, sizes = {}, dict[str, int]()
@@ -121,11 +126,11 @@ class Metadata:
 
     def tree(self) -> dict[Any, Any]:
         """The entries, nested as they were before DCP flattened them."""
-        paths = self.fields.get("planner_data") or {}
         root: dict[Any, Any] = {}
         with parsing(self._folder / METADATA):
+            paths = self.fields["planner_data"] or {}
             for key, value in self.entries.items():
-                *above, last = path = paths.get(key, (key,))
+                *above, last = path = paths[key] if paths else (key,)
                 if len(path) > limits.NESTING or any(type(word) not in (int, str) for word in path):
                     raise ValueError("an entry's path is malformed")
                 if ".".join(map(str, path)) != key:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from unshard.catalog import Catalog, Tensor
+from unshard.catalog.catalog import RUNNING_JOB
 from unshard.catalog.output import OutputFile
 from unshard.containers.safetensors import safetensors_segments
 from unshard.edits.parts import optimizer_tensors
@@ -22,7 +23,13 @@ def layout(catalog: Catalog, name: str) -> Layout:
     entries = [(name.rpartition(".")[0], name.rpartition(".")[2]) for name in state]
     positions = any(optimizer.by_position for optimizer in catalog.optimizers)
     entries_json = [[int(key) if positions and key.isdecimal() else key, kind] for key, kind in entries]
-    return Layout([safetensors_file(name, catalog.model | state, catalog, optimizer=entries_json)])
+    return Layout(
+        [
+            safetensors_file(
+                name, catalog.model | state, catalog, optimizer=entries_json, saved=catalog.info.format == RUNNING_JOB
+            )
+        ]
+    )
 
 
 def safetensors_file(name: str, tensors: Mapping[str, Tensor], catalog: Catalog, **more: object) -> OutputFile:

@@ -7,11 +7,14 @@ import sys
 from argparse import Namespace
 from collections import Counter, OrderedDict
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
 
 from unshard.catalog import Catalog, OptimizerState, Tensor
+from unshard.catalog.catalog import RUNNING_JOB
 from unshard.catalog.output import WHOLE, OutputFile, Segment
+from unshard.catalog.values import map_leaves
 from unshard.containers.torch_writer import append_torch_archive
 from unshard.edits.parts import Part, constant
 from unshard.errors import UnshardError
@@ -22,15 +25,22 @@ from unshard.wording import listed
 
 
 def layout(catalog: Catalog, name: str, part: Part) -> Layout:
+    catalog = replace(catalog, optimizers=[replace(o, state=map_leaves(o.state, _untied)) for o in catalog.optimizers])
+
     def describe(key_of: Callable[[Tensor], str]) -> bytes:
         numbers: dict[Tensor, int] = {}
         document = to_document(catalog, lambda tensor: numbers.setdefault(tensor, len(numbers)))
         tensors = [{"dtype": t.dtype.name, "shape": t.shape, "key": key_of(t)} for t in numbers]
-        return compact({**document, "tensors": tensors})
+        return compact({**document, "saved": catalog.info.format == RUNNING_JOB, "tensors": tensors})
 
     segments: list[Segment] = []
     append_torch_archive(segments, loadable(_contents(catalog, part)), describe)
     return Layout([OutputFile(name, segments, WHOLE)])
+
+
+def _untied(value: Any) -> Any:
+    """Parameters that shared one step count would each advance it."""
+    return replace(value) if isinstance(value, Tensor) else value
 
 
 def _contents(catalog: Catalog, part: Part) -> Any:

@@ -6,9 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from unshard.containers.torch_file import ZIP_MAGIC, _in_archive, _open_archive, read_torch_file
-from unshard.containers.torch_objects import Builder, Storage
-from unshard.containers.unpickle import Instance, unpickle
+from unshard.containers.torch_file import ZIP_MAGIC, read_torch_file
 from unshard.containers.zip_reader import Archive
 from unshard.errors import DamageError, parsing
 from unshard.formats.readers.single import read_file
@@ -96,24 +94,9 @@ def load(location: Location) -> Any:
     return read_file(location).tree
 
 
-class _PartitionBuilder(Builder):
-    """ZeRO-3 marks its flat partitions with a `ds_id`, which elsewhere gives away the shard of a live parameter."""
-
-    def _tensor(self, raw: Instance) -> Any:
-        if raw.maker.name.startswith("_rebuild_from_type"):
-            raw = Instance(raw.args[0], raw.args[2])
-        return super()._tensor(raw)
-
-
 def load_partitions(location: Location) -> Any:
     """A file of the ZeRO optimizer, with DeepSpeed's objects as `Instance`s."""
-    file = location.open()
-    if file.read(0, len(ZIP_MAGIC)) != ZIP_MAGIC:
-        return read_torch_file(file, keep_objects=True).value
-    with parsing(file):
-        archive = _open_archive(file, 0, file.size)
-        raw, _ = unpickle(pickle := archive.read(b"data.pkl"), Storage.from_key)
-        return _PartitionBuilder(lambda view: _in_archive(archive, view), len(pickle), True).load(raw).value
+    return read_torch_file(location.open(), keep_objects=True).value
 
 
 def require_whole(location: Location) -> None:

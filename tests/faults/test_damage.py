@@ -1,0 +1,42 @@
+"""A flipped bit, a cut or a missing file gives the exact model or a refusal, wherever the format can tell."""
+
+import pytest
+
+import unshard
+from tests.support.damage import sweep, wrong_results
+
+CHECKSUMMED = ["zip.pt", "module.pt", "own.pt", "dcp", "per-rank", "stages", "unshard"]
+WITHOUT_CHECKSUMS = ["legacy.pt", "plain.safetensors", "hf", "sharded-safetensors"]
+# These files do not say how many of them there are, so only a reference shows that the last is missing.
+UNCOUNTED = {"stages": "zip.pt", "sharded-safetensors": "dcp"}
+
+
+def swept(samples, name, scratch, record_property, **options):
+    if name == "stages":
+        options["like"] = samples / UNCOUNTED[name]
+    elif name in UNCOUNTED:
+        options |= {"like": samples / UNCOUNTED[name], "exclude": "nothing"}
+    counts = sweep(samples / name, scratch, **options)
+    record_property(
+        "damage",
+        {
+            outcome: sum(n for key, n in counts.items() if key[2] == outcome)
+            for outcome in ("exact", "refused", "wrong")
+        },
+    )
+    assert any(outcome == "refused" for *_, outcome in counts)
+    return counts
+
+
+@pytest.mark.parametrize("name", CHECKSUMMED)
+def test_formats_with_checksums_are_exact_or_refused(samples, tmp_path, name, record_property):
+    part = "all" if name in ("unshard", "own.pt") else "model"
+    assert not wrong_results(swept(samples, name, tmp_path, record_property, flips=100, part=part))
+    result = unshard.verify(samples / name)
+    assert result.ok and not result.unchecked
+
+
+@pytest.mark.parametrize("name", WITHOUT_CHECKSUMS)
+def test_the_others_miss_only_flipped_bits_and_verify_says_so(samples, tmp_path, name, record_property):
+    assert {damage for _, damage in wrong_results(swept(samples, name, tmp_path, record_property))} == {"flipped"}
+    assert unshard.verify(samples / name).unchecked

@@ -1,0 +1,50 @@
+"""The main job runs from a wheel and from a git URL, in a new environment outside the checkout."""
+
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+
+from tests.data.make import counting
+
+ROOT = Path(__file__).parents[2]
+WITH_TORCH = """
+import torch, unshard
+model = torch.nn.ModuleDict({name: torch.nn.Linear(3, 5, bias=False) for name in ("grid", "copies", "slice")})
+unshard.load("dcp", model)
+unshard.save("again", model)
+assert unshard.diff("again", "model.safetensors").equal and "environment" in unshard.__file__
+"""
+
+
+def run(*command, cwd):
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-2000:]
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_install(tmp_path, source):
+    if source == "wheel":
+        run(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, cwd=ROOT)
+        (requirement,) = tmp_path.glob("*.whl")
+    elif (ROOT / ".git").exists():
+        requirement = f"git+{ROOT.as_uri()}"
+    else:
+        pytest.skip("this is not a git checkout")
+    run(sys.executable, "-m", "venv", "--without-pip", "environment", cwd=tmp_path)
+    python = tmp_path / "environment/bin/python"
+    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-compile", requirement, cwd=tmp_path)
+    shutil.copytree(ROOT / "tests/data/torch-2.7/dcp", tmp_path / "dcp")
+
+    run(python, "-c", "import importlib.util; assert not importlib.util.find_spec('torch')", cwd=tmp_path)
+    run(python.with_name("unshard"), "convert", "dcp", "model.safetensors", cwd=tmp_path)
+    assert load_file(tmp_path / "model.safetensors")["grid.weight"].equal(counting(5, 3))
+
+    # Lends it the torch of this environment, after its own packages.
+    (packages,) = tmp_path.glob("environment/lib/python*/site-packages")
+    (packages / "torch.pth").write_text(sysconfig.get_path("purelib"))
+    run(python, "-c", WITH_TORCH, cwd=tmp_path)

@@ -1,0 +1,98 @@
+"""The promise to programs: these names, arguments and flags keep working. Lines may be added, and none may change."""
+
+import dataclasses
+import inspect
+import re
+import typing
+from pathlib import Path
+
+import pytest
+
+import unshard
+from tests.support.command import command
+from tests.support.models import Net
+
+EDITS = "dtype exclude fused include keep_dtype keep_names like merge_lora rename replicas trim_padding"
+READING = f"{EDITS} fill_from key storage_options"
+TEAM = "alone group timeout"
+# Positional arguments in their order, then keyword arguments.
+FUNCTIONS = {
+    "attach": ("pipeline model", f"optimizer {TEAM}"),
+    "convert": ("source dest", f"dry_run max_shard_size memory overwrite part progress sync to {READING}"),
+    "detach": ("pipeline", f"everywhere into {EDITS} {TEAM}"),
+    "detached": ("pipeline", f"everywhere into {EDITS} {TEAM}"),
+    "diff": ("a b", f"atol memory part progress rtol {READING}"),
+    "gather": ("model", f"everywhere into {EDITS} {TEAM}"),
+    "gradients": ("model", f"like tied {TEAM}"),
+    "inspect": ("source", READING),
+    "latest": ("folder", f"storage_options {TEAM}"),
+    "load": (
+        "source model optimizer",
+        f"device extra if_resized init memory per_rank rng strict trainable_only {READING} {TEAM}",
+    ),
+    "map_gradients": ("model fn", f"like tied {TEAM}"),
+    "open": ("source", READING),
+    "save": (
+        "path model optimizer",
+        f"background extra keep max_shard_size memory overwrite per_rank storage_options sync to trainable_only {EDITS} "
+        + TEAM,
+    ),
+    "state_dict": ("model", f"everywhere {EDITS} {TEAM}"),
+    "switch": ("old new batches", TEAM),
+    "unwrap": ("model", ""),
+    "verify": ("source", f"memory progress {READING}"),
+}
+READING_FLAGS = (
+    "dtype exclude fill-from fused include keep-dtype keep-names key like merge-lora rename replicas trim-padding"
+)
+FLAGS = {
+    "convert": f"dry-run max-shard-size memory no-sync output overwrite part to {READING_FLAGS}",
+    "diff": f"atol json memory part rtol {READING_FLAGS}",
+    "inspect": f"json {READING_FLAGS}",
+    "verify": f"memory {READING_FLAGS}",
+}
+
+
+def test_names():
+    assert sorted(unshard.__all__) == sorted(["UnshardError", "__version__", *FUNCTIONS])
+    reference = (Path(__file__).parents[2] / "docs/python.md").read_text()
+    assert not [name for name in FUNCTIONS if f"`{name}(" not in reference]
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_arguments(name):
+    from unshard.live.team import TeamOptions
+
+    function, positional, keywords = inspect.unwrap(getattr(unshard, name)), [], []
+    for parameter in inspect.signature(function).parameters.values():
+        if parameter.kind is parameter.VAR_KEYWORD:
+            hint = typing.get_type_hints(function, localns={"TeamOptions": TeamOptions})[parameter.name]
+            keywords += typing.get_args(hint)[0].__annotations__
+        else:
+            (keywords if parameter.kind is parameter.KEYWORD_ONLY else positional).append(parameter.name)
+    assert (positional, sorted(keywords)) == (FUNCTIONS[name][0].split(), sorted(FUNCTIONS[name][1].split()))
+
+
+@pytest.mark.parametrize("verb", FLAGS)
+def test_flags(verb):
+    assert set(re.findall(r"--([a-z][a-z-]+)", command(verb, "--help").out)) - {"help"} == set(FLAGS[verb].split())
+
+
+def attributes(result):
+    fields = [field.name for field in dataclasses.fields(result)] if dataclasses.is_dataclass(result) else []
+    return " ".join(sorted({name for name in (*dir(type(result)), *fields) if not name.startswith("_")}))
+
+
+def test_results(tmp_path):
+    path = tmp_path / "saved"
+    unshard.save(path, Net())
+    checkpoint, report = unshard.open(path), unshard.load(path, Net())
+    assert attributes(checkpoint) == "extra info model optimizer param_groups"
+    assert attributes(checkpoint.model["scale"]) == "dtype numpy shape torch"
+    assert attributes(checkpoint.info) == "batches_in_flight format mesh nodes step versions world_size"
+    assert attributes(report) == "all_ranks extra inexact missing notices per_rank saved_with unexpected"
+    assert attributes(unshard.convert(path, tmp_path / "a.pt")) == "dest files format nbytes notices tensors"
+    assert attributes(unshard.verify(path)) == "nbytes notices ok problems tensors unchecked"
+    assert attributes(unshard.diff(path, path)) == "compared different equal only_in_a only_in_b"
+    keys = f"{attributes(checkpoint.info)} extra model notices optimizer parts problems source"
+    assert sorted(unshard.inspect(path)) == sorted(keys.split())

@@ -1,0 +1,51 @@
+"""Flips a bit in, cuts short and removes each file of a checkpoint. The result must be exact or refused."""
+
+import random
+import shutil
+from collections import Counter
+
+import unshard
+
+
+def _result(source, scratch, part, options):
+    unshard.convert(source, scratch, part=part, overwrite=True, sync=False, **options)
+    checkpoint = unshard.open(scratch)
+    return {
+        name: (t.dtype, t.shape, t.numpy().tobytes()) for name, t in (checkpoint.model | checkpoint.optimizer).items()
+    }
+
+
+def _damaged(data, generator, flips):
+    yield "removed", None
+    for length in {0, len(data) // 2, len(data) - 1}:
+        yield "cut", data[:length]
+    for _ in range(flips if data else 0):
+        flipped = bytearray(data)
+        flipped[generator.randrange(len(data))] ^= 1 << generator.randrange(8)
+        yield "flipped", bytes(flipped)
+
+
+def sweep(source, scratch, *, flips=25, part="model", **options):
+    """Counts of (file's name, damage, outcome), where the outcome is exact, refused or wrong."""
+    copy, out = scratch / "copy" / source.name, scratch / "out.safetensors"
+    shutil.rmtree(copy.parent, ignore_errors=True)
+    copy.parent.mkdir()
+    (shutil.copytree if source.is_dir() else shutil.copyfile)(
+        source, copy, **({"copy_function": shutil.copyfile} if source.is_dir() else {})
+    )
+    want, counts, generator = _result(copy, out, part, options), Counter(), random.Random(0)
+    for path in sorted(path for path in copy.parent.rglob("*") if path.is_file()):
+        original = path.read_bytes()
+        for damage, data in _damaged(original, generator, flips):
+            path.unlink() if data is None else path.write_bytes(data)
+            try:
+                outcome = "exact" if _result(copy, out, part, options) == want else "wrong"
+            except unshard.UnshardError:
+                outcome = "refused"
+            counts[path.name, damage, outcome] += 1
+        path.write_bytes(original)
+    return counts
+
+
+def wrong_results(counts):
+    return {(name, damage) for name, damage, outcome in counts if outcome == "wrong"}
