@@ -47,11 +47,12 @@ class Batch(Pipelineable):
 
 def batch(number, own=False):
     """The same on all ranks, so that training equals that of one process, unless each is to have its `own`."""
-    generator = torch.Generator().manual_seed(100 * number + own * dist.get_rank())
-    # Every row is in every batch: a fused optimizer updates only the rows that it sees.
-    ids = torch.cat([torch.cat([torch.randperm(ROWS, generator=generator), torch.tensor([number % 7])]) for _ in BAGS])
+    generator = torch.Generator().manual_seed(100 * number + (dist.get_rank() if own else 0))
+    ids = torch.randint(ROWS, (24 * len(BAGS),), generator=generator)
     bags = KeyedJaggedTensor(list(BAGS), ids, lengths=torch.full((4 * len(BAGS),), 6))
-    sequence = KeyedJaggedTensor(["s"], torch.randperm(4, generator=generator), lengths=torch.ones(4, dtype=torch.long))
+    sequence = KeyedJaggedTensor(
+        ["s"], torch.randint(5, (4,), generator=generator), lengths=torch.ones(4, dtype=torch.long)
+    )
     return Batch(bags, sequence, number)
 
 
@@ -60,7 +61,7 @@ class Model(nn.Module):
         super().__init__()
         bags = [EmbeddingBagConfig(name=n, num_embeddings=rows, embedding_dim=WIDTH, feature_names=[n]) for n in BAGS]
         self.bags = EmbeddingBagCollection(bags, device=device)
-        table = EmbeddingConfig(name="s", num_embeddings=4, embedding_dim=WIDTH, feature_names=["s"])
+        table = EmbeddingConfig(name="s", num_embeddings=5, embedding_dim=WIDTH, feature_names=["s"])
         self.sequence = EmbeddingCollection([table], device=device)
         self.dense = nn.Linear(WIDTH * (len(BAGS) + 1), 1)
 

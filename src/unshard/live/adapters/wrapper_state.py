@@ -53,6 +53,8 @@ def _end_forward(root: Any) -> None:
 
 
 def _reshard_flat(wrapper: Any) -> None:
+    if wrapper.training_state.name == "SUMMON_FULL_PARAMS":  # which reshards on leaving
+        return
     wrapper.training_state = type(wrapper.training_state).IDLE
     if (handle := wrapper._handle) is None:
         return
