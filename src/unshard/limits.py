@@ -6,6 +6,6 @@ VALUES = 50_000_000  # values in one pickle
 NESTING = 100  # containers inside containers
 TENSORS = 2_000_000
 DIMENSIONS = 32
-TENSOR_BYTES = 1 << 44
+TENSOR_ELEMENTS = 1 << 44
 REPEATED_BYTES = 1 << 32  # a view that is larger than its storage, as `expand` makes
 RANKS = 1 << 20

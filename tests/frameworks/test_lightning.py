@@ -95,7 +95,8 @@ def test_evaluation_uses_the_checkpoint(two, four, kind, verb):
 def test_the_topology_is_recorded(root, four, writer, nodes):
     saved_with = {"world_size": 2, "nodes": nodes}
     assert four[0]["plugin", writer]["saved_with"] == four[0]["strategy", writer]["saved_with"] == saved_with
-    assert unshard.open(root / writer / "last.ckpt").extra["saved_with"] == saved_with
+    checkpoint = unshard.open(root / writer / "last.ckpt")
+    assert (checkpoint.extra["saved_with"], checkpoint.info.world_size) == (saved_with, 2)
 
 
 @pytest.mark.parametrize("ranks", [2, 4])

@@ -23,14 +23,14 @@ FUNCTIONS = {
     "detached": ("pipeline", f"everywhere into {EDITS} {TEAM}"),
     "diff": ("a b", f"atol memory part progress rtol {READING}"),
     "gather": ("model", f"everywhere into {EDITS} {TEAM}"),
-    "gradients": ("model", f"like tied {TEAM}"),
+    "gradients": ("model", f"exclude include like replicas tied {TEAM}"),
     "inspect": ("source", READING),
     "latest": ("folder", f"storage_options {TEAM}"),
     "load": (
         "source model optimizer",
         f"device extra if_resized init memory per_rank rng strict trainable_only {READING} {TEAM}",
     ),
-    "map_gradients": ("model fn", f"like tied {TEAM}"),
+    "map_gradients": ("model fn", f"exclude include like replicas tied {TEAM}"),
     "open": ("source", READING),
     "save": (
         "path model optimizer",

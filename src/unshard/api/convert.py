@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Unpack
 
 from unshard.api.source import PathLike, ReadOptions, Source, Sources
+from unshard.collector import collector_paused
 from unshard.edits.options import parse_size
 from unshard.edits.parts import Part, checked_part, mention_left_out, only
 from unshard.engine import Budget, Progress, Reader
@@ -70,6 +71,7 @@ class Job:
         return Conversion(str(dest.location), dest.format, self.tensors, nbytes, self.layout.names, notices)
 
 
+@collector_paused()
 def prepare(
     source: Sources,
     dest: PathLike,

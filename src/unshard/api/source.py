@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from unshard.catalog import Catalog
+from unshard.collector import collector_paused
 from unshard.edits import peft
 from unshard.edits.options import EditOptions, Edits, refuse_unknown
 from unshard.edits.pipeline import Reference, plain_model
@@ -58,6 +59,7 @@ class Source:
             source.edits = replace(source.edits, base=base)
         return source
 
+    @collector_paused()
     def find(self, problems: list[str] | None = None) -> Found:
         # A reference proves that no part is missing, unless a base would fill the gap.
         has_proof = self.reference is not None and self.edits.base is None
@@ -74,6 +76,7 @@ class Source:
                 own.append(found.folder.parent)
         return [folder for folder in (self.reference_folder, *own, self.base_folder) if folder]
 
+    @collector_paused()
     def plain(self, found: Found) -> Catalog:
         return plain_model(found.parts, self.edits, self.reference)
 

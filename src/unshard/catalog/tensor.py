@@ -181,11 +181,11 @@ def checked_shape(values: Any) -> Shape:
                 break
             size *= value or 1
         else:
-            if size <= limits.TENSOR_BYTES:
+            if size <= limits.TENSOR_ELEMENTS:
                 return tuple(values)
     raise DamageError(
         f"The checkpoint declares a tensor whose shape is malformed, or past the limits of {limits.DIMENSIONS} "
-        f"dimensions and {limits.TENSOR_BYTES:,} elements. Try another copy of it."
+        f"dimensions and {limits.TENSOR_ELEMENTS:,} elements. Try another copy of it."
     )
 
 

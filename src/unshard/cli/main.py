@@ -1,5 +1,6 @@
 """Runs a command, and turns whatever ends it into one message and an exit code."""
 
+import gc
 import logging
 import os
 import signal
@@ -47,6 +48,7 @@ def run(arguments: Sequence[str]) -> int:
 def main() -> NoReturn:
     # numpy's BLAS would start a thread per core, and nothing here multiplies large matrices.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.set_threshold(200_000)  # nearly all that a command makes lives until its end
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
             signal.signal(number, _terminate)

@@ -1,13 +1,12 @@
 """Reading the files of `torch.save`, zip and legacy, into trees whose tensors say where their bytes are."""
 
 import struct
-from collections.abc import Callable
 from dataclasses import dataclass
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 from unshard import limits
-from unshard.catalog import Deferred, DType, Shape, Span, Stored, Tensor
+from unshard.catalog import Deferred, Span, Stored, Tensor
 from unshard.catalog.box import reach
 from unshard.containers.torch_objects import Builder, Loaded, Storage, View
 from unshard.containers.unpickle import Incomplete, unpickle
@@ -34,7 +33,7 @@ def read_torch_file(file: File, start: int = 0, size: int | None = None, *, keep
     with parsing(file):
         if is_legacy(file.read(start, min(size, 32))):
             return _read_legacy(file, start, size, keep_objects)
-        archive = _open_archive(file, start, size)
+        archive = open_archive(file, start, size)
         raw, _ = unpickle(pickle := archive.read(b"data.pkl"), Storage.from_key)
         loaded = Builder(lambda view: _in_archive(archive, view), len(pickle), keep_objects).load(raw)
         if OWN_RECORD.encode() in archive.records:
@@ -43,7 +42,7 @@ def read_torch_file(file: File, start: int = 0, size: int | None = None, *, keep
         return loaded
 
 
-def _open_archive(file: File, start: int, size: int) -> Archive:
+def open_archive(file: File, start: int, size: int) -> Archive:
     archive = Archive(file, start, size)
     if b"data.pkl" not in archive.records:
         raise DamageError(f"{file} is a zip archive, but not one from torch.save. If it holds a checkpoint, unpack it.")
@@ -55,11 +54,11 @@ def _open_archive(file: File, start: int, size: int) -> Archive:
     return archive
 
 
-def _stored(view: View, span: Span) -> Stored:
+def stored_view(view: View, span: Span) -> Stored:
     return Stored(span, view.offset * view.dtype.itemsize, view.strides, view.conjugate, view.negate)
 
 
-def _check_fits(view: View, available: int) -> None:
+def check_fits(view: View, available: int) -> None:
     nbytes = prod(view.shape) * view.dtype.itemsize
     if nbytes and (view.offset + reach(view.shape, view.strides)) * view.dtype.itemsize > available:
         raise ValueError("a tensor reaches past its storage")
@@ -81,13 +80,13 @@ class _InRecord(Deferred):
     def locate(self) -> Stored:
         if self.found is None:
             with parsing(self.archive.file):
-                self.found = _stored(self.view, self.archive.span(self.record))
+                self.found = stored_view(self.view, self.archive.span(self.record))
         return self.found
 
 
 def _in_archive(archive: Archive, view: View) -> Tensor:
     record = archive.records[f"data/{view.storage.key}".encode()]
-    _check_fits(view, record.size)
+    check_fits(view, record.size)
     return Tensor.of(view.shape, view.dtype, _InRecord(archive, record, view))
 
 
@@ -126,61 +125,7 @@ def _read_legacy(file: File, start: int, size: int, keep_objects: bool) -> Loade
         position += 8 + spans[key].size
 
     def tensor(view: View) -> Tensor:
-        _check_fits(view, spans[view.storage.key].size)
-        return Tensor.of(view.shape, view.dtype, _stored(view, spans[view.storage.key]))
+        check_fits(view, spans[view.storage.key].size)
+        return Tensor.of(view.shape, view.dtype, stored_view(view, spans[view.storage.key]))
 
     return Builder(tensor, at, keep_objects).load(raw)
-
-
-class ChunkKind(NamedTuple):
-    """What the chunks of a tensor should be, and the pickles seen so far: chunks of one shape share theirs."""
-
-    dtype: DType
-    seen: dict[bytes, View]
-
-
-@dataclass(slots=True, eq=False)
-class Chunk(Deferred):
-    """One tensor that was saved by itself, somewhere in a file. Its archive is opened when its bytes are wanted."""
-
-    open_file: Callable[[], File]
-    start: int
-    size: int
-    shape: Shape
-    kind: ChunkKind
-    found: Stored | None = None
-
-    @property
-    def around(self) -> Span:
-        return Span(self.open_file(), self.start, self.size)
-
-    def locate(self) -> Stored:
-        if self.found is None:
-            file = self.open_file()
-            with parsing(file):
-                self.found = self._find(file)
-        return self.found
-
-    def _find(self, file: File) -> Stored:
-        archive = _open_archive(file, self.start, self.size)
-        pickle = archive.read(b"data.pkl")
-        view = self.kind.seen.get(pickle)
-        if view is None:
-            views: list[View] = []
-
-            def keep(view: View) -> Tensor:
-                views.append(view)
-                return Tensor(view.shape, view.dtype, [])
-
-            Builder(keep, len(pickle), keep_objects=False).load(unpickle(pickle, Storage.from_key)[0])
-            if len(views) != 1:
-                raise UnshardError(f"{file} holds a tensor subclass, such as a quantized one. Save plain tensors.")
-            view = self.kind.seen[pickle] = views[0]
-        if (view.shape, view.dtype) != (self.shape, self.kind.dtype):
-            raise DamageError(
-                f"{file} holds {view.dtype} {list(view.shape)} where the metadata says {self.kind.dtype} "
-                f"{list(self.shape)}. The files are damaged, or come from different checkpoints."
-            )
-        record = archive.records[b"data/" + view.storage.key.encode()]
-        _check_fits(view, record.size)
-        return _stored(view, archive.span(record))

@@ -40,7 +40,7 @@ class Archive:
         self._cached = file.read(start + self._cached_at, size - self._cached_at)
         self.records = self._read_directory()  # by name, without the folder that torch puts them all in
 
-    def _read(self, at: int, size: int, ahead: int = 0) -> bytes:
+    def bytes_at(self, at: int, size: int, ahead: int = 0) -> bytes:
         cached, first = self._cached, at - self._cached_at
         if first >= 0 and first + size <= len(cached):
             return cached[first : first + size]
@@ -58,8 +58,8 @@ class Archive:
         *_, count, size, start, _ = END.unpack_from(self._cached, at)
         if at >= LOCATOR64.size and self._cached.startswith(b"PK\x06\x07", at - LOCATOR64.size):
             where = LOCATOR64.unpack_from(self._cached, at - LOCATOR64.size)[2]
-            *_, count, size, start = END64.unpack(self._read(where, END64.size))
-        directory, at, records = self._read(start, size), 0, {}
+            *_, count, size, start = END64.unpack(self.bytes_at(where, END64.size))
+        directory, at, records = self.bytes_at(start, size), 0, {}
         for _ in range(count):
             magic, method, crc, _, size, name_size, extra_size, comment_size, header = _CENTRAL_FIELDS.unpack_from(
                 directory, at
@@ -84,7 +84,7 @@ class Archive:
         return Span(self.file, self._start + record.header, size)
 
     def span(self, record: Record, ahead: int = 0) -> Span:
-        header = self._read(record.header, LOCAL.size + len(record.name), ahead)
+        header = self.bytes_at(record.header, LOCAL.size + len(record.name), ahead)
         *_, name_size, extra_size = LOCAL.unpack_from(header)
         start = record.header + len(header) + extra_size
         if not header.startswith(b"PK\x03\x04") or name_size != len(record.name) or not header.endswith(record.name):
@@ -98,7 +98,7 @@ class Archive:
     def read(self, name: bytes) -> bytes:
         """A small record, checked."""
         record = self.records[name]
-        data = self._read(self.span(record, _NEARBY).start - self._start, record.size)
+        data = self.bytes_at(self.span(record, _NEARBY).start - self._start, record.size)
         if record.crc and crc32(data) != record.crc:
             raise DamageError(f"{self.file} is damaged: CRC mismatch in its {name.decode()}. Try another copy of it.")
         return data

@@ -46,6 +46,9 @@ def as_catalog(tree: Any, info: Info, key: str | None = None, *, with_model: boo
     catalog.extra = {} if rest is _TAKEN else dict(rest) if isinstance(rest, dict) else {"value": rest}
     if info.step is None and (step := find_step(catalog.extra)) is not None:
         catalog.info = replace(info, step=step)
+    if info.world_size is None and isinstance(saved := catalog.extra.get("saved_with"), dict):  # the Lightning plugin's
+        counts: dict[str, Any] = {key: saved[key] for key in ("world_size", "nodes") if type(saved.get(key)) is int}
+        catalog.info = replace(catalog.info, **counts)
     return catalog
 
 

@@ -14,6 +14,7 @@ from unshard.api.source import read_reference
 from unshard.catalog import Catalog, Tensor
 from unshard.catalog.coverage import Prover
 from unshard.catalog.dtypes import dtype_named
+from unshard.collector import collector_paused
 from unshard.edits.arithmetic import with_dtype
 from unshard.edits.naming import is_selected
 from unshard.edits.options import Edits
@@ -41,6 +42,7 @@ class Census:
     traced: bool
 
 
+@collector_paused()
 def take_census(
     holdings: Holdings,
     contents: Callable[[], Contents],

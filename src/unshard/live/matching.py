@@ -13,6 +13,7 @@ from unshard.catalog import Catalog, Info, Origin, Shape, Tensor
 from unshard.catalog.catalog import RUNNING_JOB
 from unshard.catalog.dtypes import DTYPES
 from unshard.catalog.names import matches
+from unshard.collector import collector_paused
 from unshard.edits.align import aligned, best_prefix
 from unshard.edits.arithmetic import with_dtype
 from unshard.edits.naming import is_selected
@@ -54,6 +55,7 @@ class Match:
     unexpected: list[str]
 
 
+@collector_paused()
 def match(source: Source, parts: list[Catalog], outlines: list[Outline], strict: bool, trainable_only: bool) -> Match:
     edits = source.edits
     stages = [_as_catalog(outline, index) for index, outline in enumerate(outlines)]

@@ -10,6 +10,7 @@ from typing import Any, Unpack
 from unshard.api.source import PathLike
 from unshard.catalog import Catalog, Held, Tensor
 from unshard.catalog.output import OutputFile
+from unshard.collector import collector_paused
 from unshard.edits.options import Edits, parse_size, refuse_unknown
 from unshard.edits.parts import Part
 from unshard.engine import Reader
@@ -122,6 +123,7 @@ class _Job:
         if team.rank == 0:
             self.destination.require_free()
 
+    @collector_paused()
     def assign(self, catalog: Catalog, model: Any) -> list[Assignment]:
         if count := catalog.info.batches_in_flight:
             notice(IN_FLIGHT.format(count))

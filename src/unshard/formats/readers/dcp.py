@@ -12,7 +12,8 @@ from unshard.catalog import Catalog, Info, Piece, Tensor
 from unshard.catalog.dtypes import DTYPES
 from unshard.catalog.tensor import checked_box, checked_shape
 from unshard.catalog.values import Unread
-from unshard.containers.torch_file import Chunk, ChunkKind, read_torch_file
+from unshard.containers.chunk import Chunk, ChunkKind
+from unshard.containers.torch_file import read_torch_file
 from unshard.containers.unpickle import Instance, unpickle
 from unshard.errors import DamageError, UnshardError, parsing
 from unshard.formats.entries import as_catalog
@@ -63,7 +64,7 @@ class Metadata:
                 "did not finish, or the hidden file was lost in a copy: `cp *` skips it, and `cp -r` does not."
             )
         self._opener = cache(lambda name: cache((folder / name).open))
-        self._seen: dict[bytes, Any] = {}
+        self._patterns: dict[Any, Any] = {}
         with parsing(folder / METADATA):
             self.fields = unpickle((folder / METADATA).open().read_all())[0].fields
             places = self._places(self.fields["storage_data"], children, request)
@@ -115,7 +116,7 @@ class Metadata:
             return Unread(cache(partial(_read_value, *places[key, None])))
         properties = entry.fields["properties"]
         name = (properties.fields["dtype"] if properties.fields else properties.state[0]).name
-        kind = ChunkKind(DTYPES[name], self._seen)
+        kind = ChunkKind(DTYPES[name], self._patterns)
         pieces = []
         for chunk in entry.fields["chunks"]:
             box = checked_box(chunk.state["offsets"], chunk.state["sizes"])

@@ -14,7 +14,8 @@ from unshard.catalog import Catalog, Deferred, Info, Origin, Piece, Shape, Span,
 from unshard.catalog.dtypes import DTYPES
 from unshard.catalog.tensor import checked_box, checked_shape
 from unshard.catalog.values import Unread, Unreadable, leaves
-from unshard.containers.torch_file import Chunk, ChunkKind, read_torch_file
+from unshard.containers.chunk import Chunk, ChunkKind
+from unshard.containers.torch_file import read_torch_file
 from unshard.errors import DamageError, UnshardError, parsing
 from unshard.formats.entries import as_catalog
 from unshard.formats.readers.dcp import truncated
@@ -54,7 +55,7 @@ def read(folder: Location, request: Request) -> list[Catalog]:
             part.origin = Origin(f"rank {rank}")
             if own := snapshot.keys_saved_by_each_rank & part.extra.keys():
                 part.per_rank = [{key: value for key, value in part.extra.items() if key in own}]
-            _drop_seen(part, seen)
+            _drop_patterns(part, seen)
             parts.append(part)
     return parts
 
@@ -77,7 +78,7 @@ def _read_document(folder: Location) -> dict[str, Any]:
     return dict(document)
 
 
-def _drop_seen(part: Catalog, seen: set[Tensor]) -> None:
+def _drop_patterns(part: Catalog, seen: set[Tensor]) -> None:
     """What was saved once is in every rank's tree, and need not be compared with itself."""
     holders = [part.model, *(state for optimizer in part.optimizers for state in optimizer.state.values())]
     for holder in holders:
@@ -139,7 +140,7 @@ class _Files:
 
     def __init__(self, folder: Location, manifest: dict[str, Entry], request: Request) -> None:
         self._opener = cache(lambda name: cache((folder / name).open))
-        self._seen: dict[bytes, Any] = {}
+        self._patterns: dict[Any, Any] = {}
         needed: dict[str, int] = {}
         for entry in _stored_entries(manifest):
             needed[entry["location"]] = max(needed.get(entry["location"], 0), _end(entry))
@@ -190,7 +191,9 @@ class _Files:
         shape, open_file = checked_shape(entry["shape"]), self._opener(entry["location"])
         start, end = entry.get("byte_range") or (0, self._sizes.get(entry["location"], 0))
         if entry["serializer"] == "torch_save":
-            return Tensor.of(shape, dtype, Chunk(open_file, start, end - start, shape, ChunkKind(dtype, self._seen)))
+            return Tensor.of(
+                shape, dtype, Chunk(open_file, start, end - start, shape, ChunkKind(dtype, self._patterns))
+            )
         size = prod(shape) * dtype.itemsize
         if type(start) is not int or start < 0 or _end(entry) != start + size:
             raise ValueError(f"the byte range in {entry['location']!r} does not fit its tensor")

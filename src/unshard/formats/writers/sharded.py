@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from unshard.catalog import Box, Catalog, Tensor
 from unshard.catalog.dtypes import DTYPES
 from unshard.catalog.output import FileChecksums, OutputFile, segment_size
+from unshard.collector import collector_paused
 from unshard.containers.safetensors import safetensors_segments
 from unshard.formats.document import to_document
 from unshard.formats.readers.manifest import MANIFEST, sealed
@@ -77,6 +78,7 @@ class Plan:
         shard.entries[name] = entry
         shard.size += size
 
+    @collector_paused()
     def manifest(self, checksums: Mapping[str, FileChecksums], committed: float | None = None) -> bytes:
         tensors: list[dict[str, Any]] = [{"dtype": t.dtype.name, "shape": t.shape, "pieces": []} for t in self._tensors]
         for number, (_, file, entries) in enumerate(self._listed):

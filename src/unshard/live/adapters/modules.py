@@ -31,4 +31,4 @@ def has_own_state_dict(module: nn.Module) -> bool:
 
 def uses_storage(tensor: torch.Tensor) -> bool:
     """False for a subclass that only wraps other tensors, such as a quantized one."""
-    return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__  # type: ignore[attr-defined]
+    return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__

@@ -13,7 +13,7 @@ from unshard.live.optimizers import LiveOptimizer
 class _Partitioned(LiveOptimizer):
     is_sharded = True
 
-    def __init__(self, outer: ZeroRedundancyOptimizer) -> None:
+    def __init__(self, outer: Any) -> None:
         super().__init__(outer.optim)
         self._outer = outer
         self._own = {id(parameter) for group in outer.optim.param_groups for parameter in group["params"]}

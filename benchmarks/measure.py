@@ -1,0 +1,51 @@
+"""Timing commands. This process imports nothing large, since a child's peak memory starts from its parent's."""
+
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+
+def run(command):
+    """Seconds, and peak resident bytes."""
+    with tempfile.TemporaryFile() as log:
+        started = time.perf_counter()
+        child = subprocess.Popen([str(word) for word in command], stdout=log, stderr=log)
+        _, status, usage = os.wait4(child.pid, 0)
+        seconds, child.returncode = time.perf_counter() - started, status
+        if status:
+            log.seek(0)
+            sys.exit(f"{command} failed:\n{log.read().decode()[-3000:]}")
+    return seconds, usage.ru_maxrss * 1024
+
+
+def _files(path):
+    return [path] if path.is_file() else [file for file in path.rglob("*") if file.is_file()]
+
+
+def warm(path):
+    buffer = bytearray(1 << 20)
+    for name in _files(path):
+        with open(name, "rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
+
+
+def evict(path):
+    """From this machine's page cache. A virtual machine's host may still have it."""
+    for name in _files(path):
+        with open(name, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def remove(path):
+    shutil.rmtree(path) if Path(path).is_dir() else Path(path).unlink(missing_ok=True)
+
+
+def summary(samples):
+    seconds, peaks = zip(*samples, strict=True)
+    return {"seconds": statistics.median(seconds), "least": min(seconds), "most": max(seconds), "bytes": max(peaks)}
