@@ -140,13 +140,18 @@ def _local(shape: tuple[int, ...], regions: list[tuple[Box, torch.Tensor]]) -> L
 def _restore(label: str, saved: Tensor | None, table: Table, kind: str, into: Restoration) -> None:
     target = _state(table, kind)
     if saved is None:
-        into.commits += [view.zero_ for _, view in target.regions]
+        into.commits.append(partial(_clear, target))
     elif _is_row_wise(table, kind) and saved.shape != table.local.shape:
         restore_row_wise(label, saved, target, into)
     elif saved.shape == target.shape:
         into.fills.append((label, saved, target))
     else:
         raise _other_kind(label, saved, target)
+
+
+def _clear(state: Local) -> None:
+    for _, view in state.regions:
+        view.zero_()
 
 
 def restore_row_wise(label: str, saved: Tensor, target: Local, into: Restoration) -> None:
