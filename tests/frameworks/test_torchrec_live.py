@@ -102,7 +102,7 @@ def resuming(root):
         first, second = make(0), make(1)
         train(*first, range(2))
         unshard.save(root / make.__name__, *first)
-        unshard.load(root / make.__name__, *second)
+        assert unshard.load(root / make.__name__, *second).inexact == []
         train(*first, range(2, 4))
         train(*second, range(2, 4))
         assert_same_tensors(weights_of(second[0]), weights_of(first[0]))

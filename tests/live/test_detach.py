@@ -15,6 +15,7 @@ import unshard
 from tests.support.compare import assert_same_tensors
 from tests.support.layouts import CPU, LAYOUTS, adam, new_net, pipeline, scheduled
 from tests.support.models import Block, Net, batch, loss_of, train
+from tests.support.old_torch import IS_OLD
 from tests.support.ranks import run_ranks
 
 
@@ -87,7 +88,7 @@ def interrupted(layout):
 
 
 def each_interrupted(layouts):
-    for layout in layouts:
+    for layout in [name for name in layouts if not (IS_OLD and name == "v")]:  # there a rank cannot send to itself
         try:
             interrupted(layout)
         except Exception as error:

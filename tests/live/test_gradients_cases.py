@@ -20,6 +20,7 @@ from tests.support.compare import assert_same_tensors
 from tests.support.editing import assert_close, edit_plain, edit_with_unshard, plain_gradients, refused
 from tests.support.layouts import CPU, adam, new_net, pipeline, scheduled, start
 from tests.support.models import VOCABULARY, WIDTH, Block, batch, loss_of
+from tests.support.old_torch import IS_OLD
 from tests.support.ranks import run_ranks
 
 JOBS = {}
@@ -55,7 +56,8 @@ def partial_gradients():
     plain(inputs).square().sum().backward()
     model(distribute_tensor(inputs, mesh, [Shard(0)])).square().sum().backward()
     assert model.weight.grad.placements == (Partial(),)
-    model.bias.grad = DTensor.from_local(model.bias.grad.to_local() * 2, mesh, [Partial("avg")])
+    if not IS_OLD:  # whose optimizer could not step on it
+        model.bias.grad = DTensor.from_local(model.bias.grad.to_local() * 2, mesh, [Partial("avg")])
     terms = {name: grad.to_local().clone() for name, grad in plain_gradients(model).items()}
     expect(read(model), plain_gradients(plain))
     assert_same_tensors({name: grad.to_local() for name, grad in plain_gradients(model).items()}, terms)
@@ -239,7 +241,7 @@ def bad_edits_raise_everywhere_and_change_nothing():
         "is a NoneType": (0, {"gate.weight": None}),
         "got torch.complex64": (0, {"gate.weight": torch.ones(1, WIDTH) * 1j}),
         "tied to 'embed.weight'": (0, {"head.weight": torch.ones(VOCABULARY, WIDTH)}),
-        "frozen": (0, {"layers.0.fc.bias": torch.ones(18)}),
+        "frozen": (0, {"layers.0.fc.bias": torch.ones_like(new_net().layers["0"].fc.bias)}),
         "Only rank 0 has": (1, {"gate.weight": torch.ones(1, WIDTH)}),
     }
     for message, (rank, assigned) in mistakes.items():

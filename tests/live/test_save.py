@@ -19,6 +19,7 @@ import unshard
 from tests.support.compare import assert_same_tensors
 from tests.support.layouts import adam, new_net, shard, single_process, start
 from tests.support.models import Net, train
+from tests.support.old_torch import IS_OLD
 from tests.support.ranks import run_ranks
 
 VALUES = {
@@ -94,7 +95,9 @@ def test_stock_readers_open_what_is_saved(tmp_path):
     assert model["head.weight"].data_ptr() == model["embed.weight"].data_ptr()
     cast = {name: tensor if name == "gate.weight" else tensor.bfloat16() for name, tensor in want.items()}
     assert_same_tensors(load_file(tmp_path / "model.safetensors"), cast)
-    for reader in (dcp.FileSystemReader(tmp_path / "dcp"), dcp.HuggingFaceStorageReader(str(tmp_path / "sharded"))):
+    readers = [dcp.FileSystemReader(tmp_path / "dcp")]
+    readers += [] if IS_OLD else [dcp.HuggingFaceStorageReader(str(tmp_path / "sharded"))]
+    for reader in readers:
         state = new_net(1).state_dict()
         dcp.load(state, storage_reader=reader, no_dist=True)
         assert_same_tensors(state, want)

@@ -34,8 +34,8 @@ FUNCTIONS = {
     "open": ("source", READING),
     "save": (
         "path model optimizer",
-        f"background extra keep max_shard_size memory overwrite per_rank storage_options sync to trainable_only {EDITS} "
-        + TEAM,
+        "background extra keep max_shard_size memory overwrite per_rank storage_options sync to trainable_only "
+        f"{EDITS} {TEAM}",
     ),
     "state_dict": ("model", f"everywhere {EDITS} {TEAM}"),
     "switch": ("old new batches", TEAM),

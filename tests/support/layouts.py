@@ -19,10 +19,11 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 from tests.support.models import WIDTH, Block, Net, batch, loss_of, train
+from tests.support.old_torch import IS_OLD
 
 CPU = torch.device("cpu")
-# Tensor parallelism needs even shards to train; FSDP then cuts them unevenly. Stages cannot keep a tie.
-new_net = partial(Net, tied=False, hidden=18, batch_norm=False)
+# Tensor parallelism needs even shards to train; FSDP then cuts them unevenly, where it can. Stages cannot keep a tie.
+new_net = partial(Net, tied=False, hidden=12 if IS_OLD else 18, batch_norm=False)
 
 
 def adam(parameters, kind=torch.optim.AdamW):
@@ -70,7 +71,9 @@ def shard(net, mesh=None):
 
 def split_blocks(net, mesh):
     for layer in net.layers.values():
+        trains = layer.fc.bias.requires_grad
         parallelize_module(layer, mesh, {"fc": ColwiseParallel(), "proj": RowwiseParallel()})
+        layer.fc.bias.requires_grad_(trains)  # torch 2.7 forgets
     return net
 
 
@@ -180,6 +183,8 @@ LAYOUTS = {
     "pipeline_ddp": ((4,), partial(pipeline, wrap=_ddp)),
     "pipeline_fsdp2": ((4,), partial(pipeline, schedule=pipelining.Schedule1F1B, wrap=shard)),
 }
+if IS_OLD:
+    del LAYOUTS["hsdp"]  # its backward pass needs a GPU
 
 
 def layouts_for(world_size):

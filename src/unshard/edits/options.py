@@ -76,7 +76,7 @@ def parse_size(option: str, value: int | str) -> int:
 
 
 def _texts(value: Any) -> list[str]:
-    texts = [value] if isinstance(value, str) else list(value or ())
+    texts = list(value or ()) if isinstance(value, Iterable | None) and not isinstance(value, str) else [value]
     if not all(isinstance(text, str) for text in texts):
         raise UnshardError(f"Expected a pattern or a list of patterns, and got {value!r}.")
     return texts

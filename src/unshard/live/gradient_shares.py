@@ -75,6 +75,10 @@ class Shares:
                 if local not in made:
                     made[local] = self._entry(name, local, id(local.owner) in inventory.fused)
             entries = {name: made[local] for name, local in tensors.items()}
+            if contents.stage.traced:  # the tracer leaves a stage an unused copy of a weight that was tied
+                entries = {
+                    n: e for n, e in entries.items() if e.gradient or e.fused or not tensors[n].owner.requires_grad
+                }
             stages.append(StageEntries(contents.stage.number, contents.stage.total, entries))
         return stages
 

@@ -64,6 +64,7 @@ class Inventory:
             self._require_whole(modules_only=True)
         for contents in self.stages:
             self._walk(contents.stage.module, "", contents)
+            self.after_load += filter(None, [contents.stage.after_load])
         if alone:
             self._require_whole(modules_only=False)
         if (ranks := self.stages[0].stage.ranks) > 1:

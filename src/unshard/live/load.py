@@ -26,7 +26,7 @@ from unshard.live.materialise import materialise, require_init
 from unshard.live.optimizers import Restoration, optimizers_of
 from unshard.live.peers import found_together
 from unshard.live.resume import restore_optimizers
-from unshard.live.team import Team, TeamOptions, team_options
+from unshard.live.team import Team, TeamOptions, last_name, team_options
 from unshard.notices import give, held_notices, notice
 from unshard.wording import in_python, listed
 
@@ -51,6 +51,7 @@ class LoadReport:
     notices: list[str] = field(default_factory=list)
 
 
+@torch.inference_mode(False)  # state that is made here must be able to train
 def load(
     source: Sources,
     model: Any,
@@ -77,7 +78,7 @@ def load(
     refuse_unknown(options, LoadOptions.__annotations__)
     rest: dict[str, Any] = dict(options)
     background.join()
-    team = Team.assemble("load", **team_options(rest))
+    team = Team.assemble("load", **team_options(rest), about=last_name(source))
 
     def begin() -> tuple[Source, Inventory]:
         background.wait()

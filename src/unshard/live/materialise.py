@@ -23,8 +23,8 @@ def unfilled(inventory: Inventory, loaded: Sequence[Collection[str]]) -> list[st
 def require_init(inventory: Inventory, loaded: Sequence[Collection[str]], init: Any) -> None:
     if init is None and (names := unfilled(inventory, loaded)):
         raise UnshardError(
-            f"{listed(names)} would stay uninitialised: on the meta device, and not in the checkpoint, as buffers that "
-            "are not persistent never are. Pass init=, a function that takes the model and fills them."
+            f"{listed(names)} would stay uninitialised: on the meta device, and not in the checkpoint. Build that "
+            "part on a real device, or pass load an init= function that takes the model and fills them."
         )
 
 
@@ -61,6 +61,10 @@ def _not_loaded(inventory: Inventory, loaded: Sequence[Collection[str]]) -> Iter
         filled = {local for name, local in contents.tensors.items() if name in names}
         yield from ((name, local.owner) for name, local in contents.tensors.items() if local not in filled)
         yield from contents.transient.items()
+        for path, module in contents.stage.module.named_modules():
+            for name, value in vars(module).items():  # tensors that are neither parameters nor buffers
+                if type(value) is torch.Tensor and value.grad_fn is None:
+                    yield f"{path}.{name}".lstrip("."), value
 
 
 def _give_memory(tensor: torch.Tensor, device: Any) -> None:

@@ -15,8 +15,8 @@ from unshard.live.local import Local, torch_dtype, whole
 
 # State with one value per parameter, even where the parameter has no dimensions either.
 _SCALARS = ("step", "mu_product", "eta", "mu")
-# How the step is computed on this hardware, which is the running job's choice.
-_IMPLEMENTATION = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+# A group's members, and how its step is computed on this hardware, are the running job's choice.
+NOT_RESTORED = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
 
 
 @dataclass
@@ -79,7 +79,7 @@ class LiveOptimizer:
 
     def restore_settings(self, number: int, saved: Mapping[str, Any], into: Restoration) -> None:
         group = self.groups[number]
-        settings = {key: value for key, value in saved.items() if key not in _IMPLEMENTATION}
+        settings = {key: value for key, value in saved.items() if key not in NOT_RESTORED}
         settings = map_leaves(settings, lambda v: into.new_tensor("param_groups", v) if isinstance(v, Tensor) else v)
 
         def commit() -> None:

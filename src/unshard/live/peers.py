@@ -7,6 +7,7 @@ can, a range at a time, so every reader works unchanged and checksums are checke
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ from unshard.formats.discover import Found
 from unshard.formats.readers.manifest import MANIFEST, commit_time
 from unshard.live.team import LostRank, Team
 from unshard.storage import File, Location, Sink, Stat
+from unshard.wording import numbered
 
 _REQUEST_TAG, _REPLY_TAG = 2, 3
 _STOP = -1
@@ -43,6 +45,7 @@ def found_together(team: Team, source: Source) -> Iterator[Found]:
     local = team.size > 1 and len(source.locations) == 1 and not root.is_remote
     own = team.step(lambda: _listing(root, _MOST_DEPTH) if local else {})
     if team.reduce(lambda: _digest(own), lambda digests: len(set(digests)) == 1):
+        team.reduce(lambda: _sample(root, own), partial(_require_same, team, root))
         yield team.step(source.find)
         return
     peers = _Peers(team, root, own, team.reduce(lambda: own, _pooled))
@@ -56,6 +59,24 @@ def found_together(team: Team, source: Source) -> Iterator[Found]:
         with suppress(LostRank):
             peers.request((team.rank + 1) % team.size, _STOP, 0, 0)
         server.join(10)
+
+
+def _sample(root: Location, listing: dict[str, _Entry]) -> int:
+    """Of the largest file. Copies on several nodes may have the same names and sizes, and be of different steps."""
+    files = {name: entry.stat.size for name, entry in listing.items() if not entry.stat.is_folder and "/" not in name}
+    if not files:
+        return 0
+    name = max(files, key=files.__getitem__)
+    file, size = (root / name if name else root).open(), min(files[name], 16 << 10)
+    return crc32(file.read((files[name] - size) // 2, size) + file.read(files[name] - size, size))
+
+
+def _require_same(team: Team, root: Location, samples: list[int]) -> None:
+    if others := [team.ranks[rank] for rank, sample in enumerate(samples) if sample != samples[0]]:
+        raise UnshardError(
+            f"{root.name!r} is not the same on {numbered('rank', others)} as on rank {team.ranks[0]}. Give all "
+            "ranks the same checkpoint; a node's copy may be stale."
+        )
 
 
 def _digest(listing: dict[str, _Entry]) -> int:

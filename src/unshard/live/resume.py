@@ -8,11 +8,13 @@ from unshard.edits.parts import trusted_optimizers
 from unshard.errors import UnshardError
 from unshard.live.inventory import Inventory
 from unshard.live.local import Local
-from unshard.live.optimizers import LiveOptimizer, Restoration
+from unshard.live.optimizers import NOT_RESTORED, LiveOptimizer, Restoration
 from unshard.wording import listed
 
 # Hyperparameters that tell one kind of optimizer from another.
 _KIND = frozenset(("betas", "alpha", "rho", "lr_decay", "etas", "lambd", "dampening", "ns_steps", "beta2_decay"))
+# The same among torch's own relatives of Adam, which are known by "maximize". Other libraries' Adams lack these.
+_STOCK_KIND = frozenset(("amsgrad", "momentum_decay"))
 
 
 class _Saved(NamedTuple):
@@ -34,7 +36,7 @@ def restore_optimizers(
     saved = trusted_optimizers(catalog)
     if not saved:
         raise UnshardError("The checkpoint holds no optimizer state. Load it without the optimizer.")
-    inexact, trained = [], set[Local]()
+    inexact, trained, moved = [], set[Local](), False
     for number, optimizer in enumerate(optimizers):
         members = optimizer.members(inventory)
         trained.update(*members)
@@ -58,6 +60,8 @@ def restore_optimizers(
             # DCP keeps only one stage's list of names, and a stage may have none of a group's parameters.
             if not groups and len(candidates[0].groups) == len(members):
                 groups = [candidates[0].groups[index]]
+            if groups and len(own := candidates[0].groups) == len(members) and candidates[0].ordered:
+                moved = moved or (groups[0] is not own[index] and any(groups[0] is other for other in own))
             if groups:
                 optimizer.restore_settings(index, _agreed(groups, optimizer.settings(index), index), into)
             elif group:
@@ -69,8 +73,11 @@ def restore_optimizers(
             optimizer.restore_states(index, states, into)
         into.commits.append(optimizer.restored)
 
+    if moved:
+        inexact.append("The parameter groups are in another order than they were saved in, which a scheduler goes by.")
     with_state = {key for optimizer in saved for key in optimizer.state}
-    if unused := [own[0] for p, own in names.items() if p not in trained and with_state.intersection(own)]:
+    untrained = (own for parameter, own in names.items() if parameter.regions and parameter not in trained)
+    if unused := [own[0] for own in untrained if with_state.intersection(own)]:
         inexact.append(f"The saved optimizer state of {listed(unused)} is not used: no optimizer has them.")
     return inexact
 
@@ -129,14 +136,16 @@ def _fits(shapes: list[Shape], parameter: Shape) -> bool:
 def _agreed(saved: list[dict[str, Any]], live: dict[str, Any], index: int) -> dict[str, Any]:
     """The hyperparameters that all of a group's parameters were saved with."""
     first, *others = {id(group): group for group in saved}.values()
-    if (_KIND & first.keys()) != (_KIND & live.keys()):
+    telling = _KIND | _STOCK_KIND if "maximize" in first and "maximize" in live else _KIND
+    if (telling & first.keys()) != (telling & live.keys()):
         theirs, ours = sorted(first.keys() - live.keys() - {"params"}), sorted(live.keys() - first.keys())
         raise UnshardError(
             f"The checkpoint is from another kind of optimizer: it has {listed(theirs)}, and this one has "
             f"{listed(ours)}. Use the same kind, or load without it."
         )
     for group in others:
-        if keys := [k for k, v in group.items() if k != "params" and not isinstance(v, Tensor) and v != first.get(k)]:
+        shared = [key for key in group if key in first and key not in NOT_RESTORED]
+        if keys := [key for key in shared if not isinstance(group[key], Tensor) and group[key] != first[key]]:
             raise UnshardError(
                 f"The optimizer's group {index} joins parameters that were saved with different {listed(keys)}, such "
                 f"as {first['params'][0]!r} and {group['params'][0]!r}. Group the parameters as they were saved."

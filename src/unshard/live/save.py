@@ -1,11 +1,15 @@
 """`save`"""
 
 import copy
+import json
+import os
 import tempfile
 from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any, Unpack
+
+import torch
 
 from unshard.api.source import PathLike
 from unshard.catalog import Catalog, Held, Tensor
@@ -13,6 +17,7 @@ from unshard.catalog.output import OutputFile
 from unshard.collector import collector_paused
 from unshard.edits.options import Edits, parse_size, refuse_unknown
 from unshard.edits.parts import Part
+from unshard.edits.peft import LoraConfig
 from unshard.engine import Reader
 from unshard.errors import UnshardError
 from unshard.formats.history import prune
@@ -28,7 +33,7 @@ from unshard.live.holdings import Holdings
 from unshard.live.inventory import Inventory, stages_of, unwrap
 from unshard.live.optimizers import optimizers_of
 from unshard.live.save_sharded import Assignment
-from unshard.live.team import Team, team_options
+from unshard.live.team import Team, last_name, team_options
 from unshard.notices import notice, reported
 from unshard.storage import Storage
 
@@ -59,7 +64,7 @@ def save(
     refuse_unknown(options, GatherOptions.__annotations__)
     rest = dict(options)
     backstage.join()
-    team = Team.assemble("save", **team_options(rest), about=_name(path), background=background)
+    team = Team.assemble("save", **team_options(rest), about=last_name(path), background=background)
     job = _Job(Holdings(team), Storage(storage_options), keep)
 
     def contents() -> Contents:
@@ -67,6 +72,8 @@ def save(
         if keep is not None and (type(keep) is not int or keep < 1):
             raise UnshardError(f"keep= is how many checkpoints stay, 1 or more, and is {keep!r}.")
         location = job.storage.locate(path)
+        if background and not location.is_remote:  # the working directory may change meanwhile
+            location = location.at(os.path.abspath(location.path))
         shard_size = None if max_shard_size is None else parse_size("--max-shard-size", max_shard_size)
         job.memory = None if memory is None else parse_size("--memory", memory)
         job.destination = Destination(location, format_for(location, to, "sharded"), overwrite, sync, shard_size)
@@ -83,7 +90,7 @@ def save(
 
     with reported():
         census = take_census(
-            job.holdings, contents, lambda: Edits.parse(rest), lambda: reference_from(rest.get("like"), job.storage)
+            job.holdings, contents, lambda: _edits(rest, model), lambda: reference_from(rest.get("like"), job.storage)
         )
         assignment = team.scatter(lambda: job.assign(census.catalog, model) if census else [])
     if not background:
@@ -91,11 +98,6 @@ def save(
         return None
     team.step(lambda: backstage.snapshot(job.holdings, assignment.lent))
     return backstage.start(lambda: job.write(assignment))
-
-
-def _name(path: Any) -> str:
-    """What all ranks must agree on. The folders above it may differ between nodes."""
-    return repr(str(path).partition("?")[0].rstrip("/").rpartition("/")[2])
 
 
 @dataclass(init=False)
@@ -120,6 +122,9 @@ class _Job:
             raise UnshardError(f"keep= prunes sharded folders and single files, not the format {kind!r}.")
         if team.alone and any(optimizer.is_sharded for optimizer in contents.optimizers):
             raise UnshardError("alone=True is refused: the optimizer's state is sharded. Call save on all ranks.")
+        sharded = contents.inventory.stages[0].stage.total > 1 or not all(t.is_whole for _, t in contents.inventory)
+        if sharded and any(isinstance(value, torch.optim.Optimizer) for value in contents.extra.values()):
+            raise UnshardError("extra= would keep only rank 0's part of an optimizer. Pass it after the model.")
         if team.rank == 0:
             self.destination.require_free()
 
@@ -147,7 +152,10 @@ class _Job:
         if self.destination.format != "hf":
             return self.destination.layout(catalog, self.part)
         with tempfile.TemporaryDirectory() as folder:
-            _write_configs(unwrap(stages_of(model)[0].module), folder)
+            module: Any = unwrap(stages_of(model)[0].module)
+            # With the base model's config, from_pretrained would accept unmerged adapters and ignore them.
+            if not any(".lora_" in name for name in catalog.model):
+                _write_configs(module.get_base_model() if hasattr(module, "get_base_model") else module, folder)
             return self.destination.layout(catalog, self.part, [Storage().locate(folder)])
 
     def write(self, assignment: Assignment) -> None:
@@ -167,6 +175,16 @@ class _Job:
             self.holdings.team.step(
                 lambda: prune(destination.location, keep, sync=destination.sync) if keeper else None
             )
+
+
+def _edits(options: Mapping[str, Any], model: Any) -> Edits:
+    """A PEFT model has the adapter's config with it, which for files lies beside them."""
+    edits = Edits.parse(options)
+    configs = list(getattr(unwrap(stages_of(model)[0].module), "peft_config", {}).values()) if edits.merge_lora else []
+    if len(configs) != 1:
+        return edits
+    config = json.loads(json.dumps(configs[0].to_dict(), default=list))
+    return replace(edits, lora=LoraConfig.parse(config, "The model's peft_config"))
 
 
 def _write_configs(module: Any, folder: str) -> None:

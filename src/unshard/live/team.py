@@ -6,6 +6,7 @@ its connection; either way rank 0 knows who it was, and tells the others.
 """
 
 import pickle
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -67,20 +68,23 @@ class Team:
     def assemble(
         verb: str,
         group: Any = None,
-        timeout: float = DEFAULT_TIMEOUT,
+        timeout: float | timedelta = DEFAULT_TIMEOUT,
         alone: bool = False,
         *,
         about: str = "",
         background: bool = False,
     ) -> "Team":
         """Waits for all ranks. They must agree on `verb` and `about`."""
+        timeout = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+        if not isinstance(timeout, int | float):
+            raise UnshardError(f"timeout= takes seconds, and got {timeout!r}.")
         if not is_distributed():
             return Team([0], 0, None)
         if alone:
             return Team([dist.get_rank()], 0, None, alone=dist.get_world_size() > 1)
         group = dist.group.WORLD if group is None else group
-        if (rank := dist.get_rank(group)) < 0:
-            raise UnshardError(f"Rank {dist.get_rank()} called unshard.{verb} with a group= that it is not in.")
+        if not isinstance(group, dist.ProcessGroup) or (rank := dist.get_rank(group)) < 0:
+            raise UnshardError(f"group= takes a process group that rank {dist.get_rank()} is in, and got {group!r}.")
         ranks = dist.get_process_group_ranks(group)
         if len(ranks) == 1:
             return Team(ranks, 0, None)
@@ -95,7 +99,7 @@ class Team:
         except RuntimeError as error:
             raise UnshardError(f"The ranks cannot connect over gloo. Check GLOO_SOCKET_IFNAME. {error}") from error
         team = Team(ranks, rank, lanes[False])
-        team.exchange(lambda: f"unshard.{verb}({about})", team._require_same_call)
+        team.exchange(lambda: f"unshard.{verb}({about}{', background=True' * background})", team._require_same_call)
         return Team(ranks, rank, lanes[True]) if background else team
 
     def _require_same_call(self, calls: list[str]) -> list[None]:
@@ -218,6 +222,14 @@ class Team:
         data = bytearray(int(size))
         self.receive(rank, torch.frombuffer(data, dtype=torch.uint8))
         return data
+
+
+def last_name(path: Any) -> str:
+    """What all ranks must agree on in a path. The folders above it, and a node's number, may differ."""
+    if isinstance(path, list | tuple):
+        return ", ".join(map(last_name, path))
+    name = str(path).partition("?")[0].rstrip("/").rpartition("/")[2]
+    return repr(re.sub(r"(?i)(node|host|machine|disk)([-_]?)[0-9]+", r"\1\2N", name))
 
 
 def team_options(options: dict[str, Any]) -> TeamOptions:

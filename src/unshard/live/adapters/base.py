@@ -1,6 +1,6 @@
 """What an adapter can tell about a wrapper. It overrides only the questions that it has an answer to."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -27,6 +27,7 @@ class Stage(NamedTuple):
     ranks: int = 1  # how many ranks the stages are spread over
     traced: bool = False  # the tracer drops what is unused, and makes every buffer persistent
     in_flight: int = 0  # batches that the pipeline has drawn from its loader and not yet trained on
+    after_load: Callable[[], None] | None = None
 
 
 class Adapter:

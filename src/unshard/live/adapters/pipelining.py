@@ -1,7 +1,9 @@
 """torch.distributed.pipelining: schedules, stages and the tracer's `Pipe`."""
 
+from functools import partial
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.distributed.pipelining import Pipe
 from torch.distributed.pipelining.schedules import _PipelineSchedule
@@ -9,6 +11,8 @@ from torch.distributed.pipelining.stage import _PipelineStage, _PipelineStageBas
 
 from unshard.errors import UnshardError
 from unshard.live.adapters.base import Adapter, Stage
+from unshard.live.detach.relay import Relay
+from unshard.live.detach.untouched import kept_buffers
 
 
 def pipeline_stages(model: Any) -> list[Any] | None:
@@ -29,11 +33,25 @@ class _Pipelining(Adapter):
                 )
             count = model.num_stages
             return [Stage(model.get_stage_module(number), number, count, traced=True) for number in range(count)]
-        if (stages := pipeline_stages(model)) is None:
-            return None
-        return [
-            Stage(s.submod, s.stage_index, s.num_stages, s.group_size, isinstance(s, _PipelineStage)) for s in stages
-        ]
+        stages = model.stands_for if isinstance(model, Relay) else pipeline_stages(model)
+        return None if stages is None else list(map(_described, stages))
+
+
+def _described(stage: Any) -> Stage:
+    traced, guard = isinstance(stage, _PipelineStage), partial(keep_buffers_while_inferring, stage)
+    return Stage(stage.submod, stage.stage_index, stage.num_stages, stage.group_size, traced, after_load=guard)
+
+
+def keep_buffers_while_inferring(stage: Any) -> None:
+    """A new schedule learns its shapes by running the stages on uninitialised memory, which BatchNorm would count."""
+    prepare = type(stage)._prepare_forward_infra
+
+    def harmless(*args: Any, **kwargs: Any) -> Any:
+        # The run that is taken up made this pass long ago, so it must not draw random numbers either.
+        with kept_buffers([stage.submod]), torch.random.fork_rng(devices=[stage.device] * (stage.device.type != "cpu")):
+            return prepare(stage, *args, **kwargs)
+
+    stage._prepare_forward_infra = harmless
 
 
 ADAPTER = _Pipelining()

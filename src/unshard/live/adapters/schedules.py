@@ -7,11 +7,10 @@ from torch import nn
 
 from unshard.errors import UnshardError
 from unshard.live.adapters import traced
-from unshard.live.adapters.pipelining import pipeline_stages
+from unshard.live.adapters.pipelining import keep_buffers_while_inferring, pipeline_stages
 from unshard.live.detach.chain import Chain, Signature
 from unshard.live.detach.pipeline import Pipeline
 from unshard.live.detach.relay import Placement, Relay
-from unshard.live.detach.untouched import kept_buffers
 from unshard.live.team import Team
 from unshard.wording import numbered
 
@@ -55,7 +54,9 @@ class Schedule(Pipeline):
             graph.fixed_by = [name for stage in facts for name in stage.fixing]
         route = graph or Chain([stage.signature for stage in facts])
         placement = Placement(first.group, first.device, [stage.rank for stage in facts])
-        return Relay({stage.stage_index: stage.submod for stage in stages}, route, placement, everywhere, timeout)
+        relay = Relay({stage.stage_index: stage.submod for stage in stages}, route, placement, everywhere, timeout)
+        relay.stands_for = stages
+        return relay
 
     def _check(self) -> None:
         if not self._stages:
@@ -69,16 +70,5 @@ class Schedule(Pipeline):
 
     def switch(self, new: "Schedule", batches: Iterable[Any]) -> Iterator[Any]:
         for stage in new._stages:
-            _keep_buffers_while_inferring(stage)
+            keep_buffers_while_inferring(stage)
         return iter(batches)
-
-
-def _keep_buffers_while_inferring(stage: Any) -> None:
-    """A new schedule learns its shapes by running the stages on uninitialised memory, which BatchNorm would count."""
-    prepare = type(stage)._prepare_forward_infra
-
-    def harmless(*args: Any, **kwargs: Any) -> Any:
-        with kept_buffers([stage.submod]):
-            return prepare(stage, *args, **kwargs)
-
-    stage._prepare_forward_infra = harmless

@@ -47,6 +47,8 @@ class Placement(NamedTuple):
 class Relay(nn.Module):
     """Its children are this rank's stages, so `eval` and `train` reach them."""
 
+    stands_for: list[Any]  # the pipeline's own stages, which `save` and the other verbs take in its place
+
     def __init__(
         self, stages: dict[int, nn.Module], route: Route, placement: Placement, everywhere: bool, timeout: float
     ) -> None:
