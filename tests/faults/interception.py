@@ -9,7 +9,6 @@ OPERATIONS = (
     "open",
     "mkdir",
     "ftruncate",
-    "posix_fallocate",
     "pwrite",
     "fsync",
     "replace",

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from unshard.cli.arguments import parse
 from unshard.errors import UnshardError
 
 
@@ -26,16 +27,16 @@ def _terminate(number: int, _: object) -> NoReturn:
 
 
 def run(arguments: Sequence[str]) -> int:
-    from cyclopts import CycloptsError
-
-    from unshard.cli.commands import app
-
     logger, handler = logging.getLogger("unshard"), _Notices()
     logger.addHandler(handler)
     try:
-        return int(app(arguments, print_error=False, exit_on_error=False, result_action="return_value") or 0)
-    except CycloptsError as error:
-        print(f"error: {error} See `unshard --help`.", file=sys.stderr)
+        try:
+            name, options = parse(list(arguments))
+        except SystemExit:  # after the help
+            return 0
+        from unshard.cli import commands
+
+        return int(getattr(commands, name)(**options))
     except UnshardError as error:
         print(f"error: {error._for_command_line()}", file=sys.stderr)
     except MemoryError:

@@ -15,6 +15,16 @@ def store(numbers: Array, out: Array, dtype: DType) -> None:
     """Rounds as torch does: to a narrow type through float32, and saturating where the type has no infinity."""
     import numpy
 
+    if dtype.name == "bfloat16" and numbers.dtype == "float32" and numbers.ndim and not numpy.isnan(numbers.max()):
+        # To the nearest even, in integer steps that numpy vectorises and runs without the GIL.
+        bits = numbers.view("u4")
+        rounded = bits >> 16
+        rounded &= 1
+        rounded += bits
+        rounded += 0x7FFF
+        rounded >>= 16
+        out[...] = rounded
+        return
     with numpy.errstate(all="ignore"):
         if dtype.is_floating and dtype.itemsize < 4:
             numbers = numbers.astype("float32", copy=False)

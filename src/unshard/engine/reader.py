@@ -19,6 +19,7 @@ from unshard.wording import listed
 
 T = TypeVar("T")
 Fetch = Callable[[Held, Box, Array], None]
+_SMALL_PIECE = 32 << 10
 
 
 class Findings(NamedTuple):
@@ -84,6 +85,11 @@ class Reader:
             if isinstance(stored, Stored) and stored.strides and stored.strides[0] < max(stored.strides):
                 block = self.budget.large_block
         return block // tensor.dtype.itemsize
+
+    def threads_for(self, nbytes: int, pieces: int) -> int:
+        """Threads that each read a few kilobytes at a time only take the GIL from each other."""
+        worthwhile = nbytes > self.budget.block and (self.budget.remote or nbytes > pieces * _SMALL_PIECE)
+        return self.budget.threads if worthwhile else 1
 
     def mention(self, message: str, name: str) -> None:
         self._mentions.setdefault(message, {})[name] = None

@@ -50,4 +50,4 @@ def for_each_block(
         reader.visit(job[0], work)
         meter.advance(job[1])
 
-    run(batches(), work_on, reader.budget.threads if meter.total > reader.budget.block else 1)
+    run(batches(), work_on, reader.threads_for(meter.total, len(regions)))

@@ -89,14 +89,10 @@ class _Writer:
         self._buffers = threading.local()
 
     def write(self, finish: Callable[[], None]) -> dict[str, FileChecksums]:
-        budget = self._reader.budget
+        pieces = sum(len(part.pieces) for file in self._files for part in file.segments if isinstance(part, Tensor))
+        threads = self._reader.threads_for(self._meter.total, pieces)
         try:
-            run(
-                self._in_turns(self._jobs()),
-                self._do,
-                budget.threads if self._meter.total > budget.block else 1,
-                self._abort,
-            )
+            run(self._in_turns(self._jobs()), self._do, threads, self._abort)
             finish()
             for writing in self._writings[-1:]:
                 self._commit(writing)

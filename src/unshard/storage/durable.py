@@ -4,6 +4,7 @@ import errno
 import fcntl
 import hashlib
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -94,6 +95,14 @@ def require_space(folder: str, size: int, path: str) -> None:
         )
 
 
+def _reserve(descriptor: int, size: int) -> None:
+    """Spares each write the search for blocks. `os.posix_fallocate` would write zeros where that is not supported."""
+    if sys.platform == "linux" and size >= _WRITEBACK_BYTES:
+        import ctypes
+
+        ctypes.CDLL(None).fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size))  # may well fail
+
+
 class LocalSink(Sink):
     """Writes beside the path, and renames."""
 
@@ -113,6 +122,7 @@ class LocalSink(Sink):
                 if os.fstat(self._descriptor).st_size:
                     os.ftruncate(self._descriptor, 0)
                 require_space(os.path.dirname(self._path), size, path)
+                _reserve(self._descriptor, size)
         except BaseException:
             self.discard()
             raise
