@@ -63,7 +63,7 @@ def _not_loaded(inventory: Inventory, loaded: Sequence[Collection[str]]) -> Iter
         yield from contents.transient.items()
         for path, module in contents.stage.module.named_modules():
             for name, value in vars(module).items():  # tensors that are neither parameters nor buffers
-                if type(value) is torch.Tensor and value.grad_fn is None:
+                if type(value) is torch.Tensor and not value.requires_grad:
                     yield f"{path}.{name}".lstrip("."), value
 
 
