@@ -104,11 +104,13 @@ def saving(folder, runs):
 
     contenders = {
         "unshard": lambda: unshard.save(paths["unshard"], model),
+        "unshard, sync=False": lambda: unshard.save(folder / "unshard, sync=False", model, sync=False),
         "dcp.save": lambda: dcp.save(model.state_dict(), checkpoint_id=paths["dcp.save"]),
         "torch-checkpointing": lambda: manager.save(str(paths["torch-checkpointing"]), {"model": model.state_dict()}),
         "raw write and fsync": lambda: _raw(paths["raw"], shards, write=True),
     }
     _compare(folder, "save", runs, contenders, clear_raw)
+    clear("unshard, sync=False")
     expected = _bits(shards)
     _on_rank_0(lambda: (folder / "bits").write_text(str(expected)))
 

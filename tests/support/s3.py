@@ -154,8 +154,10 @@ class Server:
 @contextmanager
 def s3_server():
     import boto3
+    import s3fs
     from moto.server import ThreadedMotoServer
 
+    s3fs.S3FileSystem.clear_instance_cache()  # a client remembers the endpoint of an earlier server
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     moto = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     moto.start()
@@ -169,6 +171,7 @@ def s3_server():
     try:
         yield Server(client, proxy, environment | {"AWS_DEFAULT_REGION": "us-east-1"})
     finally:
+        s3fs.S3FileSystem.clear_instance_cache()
         proxy.shutdown()
         proxy.server_close()
         moto.stop()

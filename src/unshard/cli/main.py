@@ -64,4 +64,5 @@ def main() -> NoReturn:
     except BrokenPipeError:  # as in `unshard inspect ... | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         code = 128 + signal.SIGPIPE
+    gc.freeze()  # spares the exit a walk over the whole catalog
     sys.exit(code)

@@ -19,6 +19,7 @@ from unshard.wording import listed
 
 T = TypeVar("T")
 Fetch = Callable[[Held, Box, Array], None]
+Lend = Callable[[Held], "Array | None"]  # the memory itself, where this process has it
 _SMALL_PIECE = 32 << 10
 
 
@@ -32,10 +33,10 @@ class Findings(NamedTuple):
 class Reader:
     """One pass over some tensors, from any number of threads. What it read is trustworthy only after `finish`."""
 
-    def __init__(self, budget: Budget, fetch: Fetch | None = None) -> None:
+    def __init__(self, budget: Budget, fetch: Fetch | None = None, lend: Lend | None = None) -> None:
         self.budget = budget
         self.ledger = Ledger()
-        self._fetch = fetch
+        self._fetch, self._lend = fetch, lend
         self._prover = Prover()
         self._mentions: dict[str, dict[str, None]] = {}
 
@@ -56,6 +57,15 @@ class Reader:
             for piece, overlap in tensor.overlapping(box):
                 self._read_source(piece.source, tensor, overlap.within(piece.box), out[overlap.within(box).slices])
         return out
+
+    def borrowed(self, tensor: Tensor, box: Box) -> "Array | None":
+        """The region without a copy, if it lies in one run of this process's memory."""
+        if self._lend is None:
+            return None
+        piece, overlap = next(tensor.overlapping(box))
+        array = self._lend(piece.source) if isinstance(piece.source, Held) and overlap == box else None
+        region = None if array is None else array[box.within(piece.box).slices]
+        return region if region is not None and region.flags.c_contiguous else None
 
     def _read_source(self, source: Source, tensor: Tensor, box: Box, out: Array) -> None:
         if isinstance(source, Stored):
@@ -79,7 +89,9 @@ class Reader:
     def block_elements(self, tensor: Tensor) -> int:
         """How much of this tensor to read at a time."""
         block = self.budget.block
-        if tensor.nbytes > 16 * block:
+        if tensor.nbytes > block and tensor.pieces and tensor.pieces[0].box.shape[1:] != tensor.shape[1:]:
+            block = min(4 * block, self.budget.large_block)  # each block takes a read from every column shard
+        elif tensor.nbytes > 16 * block:
             source = next(tensor.sources(), None)
             stored = source.locate() if isinstance(source, Deferred) else source
             if isinstance(stored, Stored) and stored.strides and stored.strides[0] < max(stored.strides):

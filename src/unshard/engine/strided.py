@@ -33,8 +33,11 @@ def read_stored(stored: Stored, dtype: DType, box: Box, out: Array, ledger: Ledg
 
 def _read(span: Span, start: int, strides: Shape, out: Array, ledger: Ledger) -> None:
     width = out.itemsize
-    if out.flags.c_contiguous and is_dense(out.shape, strides):
-        _read_range(span, start, as_bytes(out), ledger)
+    if is_dense(out.shape, strides) and (out.flags.c_contiguous or out.nbytes <= _SCRATCH):
+        target = out if out.flags.c_contiguous else numpy.empty(out.shape, out.dtype)
+        _read_range(span, start, as_bytes(target), ledger)
+        if target is not out:
+            out[...] = target
         return
 
     # From here on, dimensions are in the file's order.

@@ -17,11 +17,14 @@ from unshard.catalog import Box, Tensor
 from unshard.catalog.output import FileChecksums, OutputFile, Trailer, segment_size
 from unshard.engine.ledger import Run, checksum_runs, joined
 from unshard.engine.reader import Reader
+from unshard.engine.strided import as_bytes
 from unshard.engine.workers import Meter, Progress
 from unshard.storage import Sink
 from unshard.storage.threads import Allowance, run
 
 Committed = Callable[[OutputFile, FileChecksums], None]
+# A job's bytes; their CRCs, by segment and checksum block; and the trailers that are still to be put in.
+_Filled = tuple[memoryview, list[tuple[int, int, Run]], list[tuple[int, Trailer]]]
 
 
 class _Aborted(Exception):
@@ -68,6 +71,11 @@ def write_files(
 ) -> dict[str, FileChecksums]:
     """Each file is committed when it is complete, but the last only after `finish`, by default the reader's."""
     return _Writer(files, create, reader, progress, committed).write(finish or reader.finish)
+
+
+def _checksum_runs(file: OutputFile, index: int, start: int, data: memoryview) -> list[tuple[int, int, Run]]:
+    found = checksum_runs(start, data, file.checksum_block) if file.checksum_block else ()
+    return [(index, number, checksum_run) for number, checksum_run in found]
 
 
 class _Writer:
@@ -136,7 +144,7 @@ class _Writer:
 
     def _do(self, job: _Job) -> None:
         writing = job.writing
-        data, runs, trailers = self._fill(job)
+        data, runs, trailers = self._borrow(job) or self._fill(job)
         with self._turn:
             if writing.sink.ordered:
                 self._turn.wait_for(lambda: self._aborted or self._turns_taken == job.turn)
@@ -159,7 +167,17 @@ class _Writer:
         if complete and writing.file is not self._files[-1]:
             self._commit(writing)
 
-    def _fill(self, job: _Job) -> tuple[memoryview, list[tuple[int, int, Run]], list[tuple[int, Trailer]]]:
+    def _borrow(self, job: _Job) -> _Filled | None:
+        if len(job.parts) != 1:
+            return None
+        file, (index, start, _, box) = job.writing.file, job.parts[0]
+        tensor = file.segments[index]
+        if not (box and isinstance(tensor, Tensor)) or (array := self._reader.borrowed(tensor, box)) is None:
+            return None
+        data = as_bytes(array)
+        return data, _checksum_runs(file, index, start, data), []
+
+    def _fill(self, job: _Job) -> _Filled:
         buffer = getattr(self._buffers, "buffer", None)
         if buffer is None or len(buffer) < job.size:
             buffer = self._buffers.buffer = numpy.empty(max(job.size, self._reader.budget.block), "u1")
@@ -170,9 +188,7 @@ class _Writer:
         def read(place: tuple[int, int, int], tensor: Tensor, box: Box) -> None:
             index, start, at = place
             out = self._reader.read(tensor, box, numpy.ndarray(box.shape, tensor.dtype.raw, buffer, at))
-            if file.checksum_block:
-                found = checksum_runs(start, data[at : at + out.nbytes], file.checksum_block)
-                runs.extend((index, number, checksum_run) for number, checksum_run in found)
+            runs.extend(_checksum_runs(file, index, start, data[at : at + out.nbytes]))
 
         for index, start, size, box in job.parts:
             segment = file.segments[index]

@@ -12,7 +12,7 @@ from unshard import limits
 from unshard.catalog import Array, Box, Held, Piece, Tensor
 from unshard.engine import Budget, Reader
 from unshard.errors import UnshardError
-from unshard.live.local import Local, as_bytes, as_tensor, copy_out, on_cpu
+from unshard.live.local import Local, as_array, as_bytes, as_tensor, copy_out, on_cpu
 from unshard.live.team import LostRank, Team
 
 T = TypeVar("T")
@@ -60,11 +60,14 @@ class Holdings:
                 # The memory is at hand, so only what is written may be remote.
                 budget = Budget.of(memory or (_UPLOADING if remote else None), threads=2)
                 block = min(_BLOCK, (memory or 16 * _BLOCK) // 16)
-                return work(Reader(budget._replace(block=block, large_block=block), self._fetch))
+                return work(Reader(budget._replace(block=block, large_block=block), self._fetch, self._lend))
             finally:
                 self._stop_all() if self.team.rank == 0 else self._serve()
 
         return self.team.step(run)
+
+    def _lend(self, held: Held) -> "Array | None":
+        return as_array(self.views[held.key]) if held.rank == self.team.rank else None
 
     def _fetch(self, held: Held, box: Box, out: Array) -> None:
         if held.rank == self.team.rank:
