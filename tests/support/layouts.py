@@ -143,9 +143,11 @@ def pipeline(build, schedule=pipelining.ScheduleGPipe, per_rank=1, wrap=None):
         module = wrap(module, mesh["dp"]) if wrap else module
         stages.append(pipelining.PipelineStage(module, index, size * per_rank, CPU, group=group, **shapes))
     optimizers = [adam(stage.submod.parameters()) for stage in stages]
-    several = per_rank > 1
+    several, microbatches = per_rank > 1, size if IS_OLD else 2  # torch 2.7 wants one for each rank
     return scheduled(
-        schedule(stages if several else stages[0], 2, loss_fn=loss_of), stages, optimizers if several else optimizers[0]
+        schedule(stages if several else stages[0], microbatches, loss_fn=loss_of),
+        stages,
+        optimizers if several else optimizers[0],
     )
 
 
