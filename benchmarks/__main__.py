@@ -17,7 +17,7 @@ from benchmarks import RESULTS, files, measure, report
 ROWS = [*files.ROWS, "live", "large job"]
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("rows", nargs="*", metavar="ROW", help=f"by default all: {', '.join(ROWS)}")
-parser.add_argument("--runs", type=int, default=3)
+parser.add_argument("--runs", type=int, default=5)
 parser.add_argument("--folder", type=Path, default=Path(".bench"), help="for the checkpoints, which are kept")
 parser.add_argument("--quick", action="store_true", help="no peers, and nothing is recorded")
 arguments = parser.parse_args()
@@ -45,12 +45,14 @@ results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {"rows": {}, 
 for row in arguments.rows or ROWS:
     scratch, found = folder / "scratch", {}
     if row == "live":
+        measure.evict(folder)
         scratch.mkdir(exist_ok=True)
         measure.run([sys.executable, "-m", "benchmarks.live", scratch, arguments.runs])
         found = json.loads((scratch / "live.json").read_text())
     elif row == "large job":
         for ranks in (64, 256, 1024):
             command = [sys.executable, "-m", "benchmarks.large_job", scratch / str(ranks), str(ranks)]
+            measure.back_free_memory()
             results[row][str(ranks)] = json.loads(subprocess.check_output(command))
         print(report.growth(results[row]))
     else:

@@ -23,10 +23,11 @@ from zlib_ng.zlib_ng import crc32
 out, blocks, at = os.open(sys.argv[2], os.O_WRONLY | os.O_CREAT), [], 0
 for name in sorted(glob.glob(sys.argv[1] + "/*.distcp")):
     file, size = os.open(name, os.O_RDONLY), os.path.getsize(name)
-    blocks += [(file, start, at + start) for start in range(0, size, 1 << 20)]
+    blocks += [(file, start, at + start) for start in range(0, size, 2 << 20)]
     at += size
+os.posix_fallocate(out, 0, at)
 def copy(queue=iter(blocks)):
-    buffer = memoryview(bytearray(1 << 20))
+    buffer = memoryview(bytearray(2 << 20))
     for file, start, to in queue:
         data = buffer[: os.preadv(file, [buffer], start)]
         crc32(data), os.pwrite(out, data, to)
@@ -109,6 +110,9 @@ def measure_row(folder, row, runs, peers=True):
     name, contenders, cold = ROWS[row]
     contenders = [one for one in contenders if peers or one.label.startswith(("unshard", "bare", "cp"))]
     samples = {contender.label: [] for contender in contenders}
+    sources = {checkpoint(folder, contender.source or name) for contender in contenders}
+    for other in set(folder.iterdir()) - sources:  # so that there is free memory
+        measure.evict(other)
     for number in range(runs):
         reference = None
         for contender in contenders:
@@ -116,6 +120,7 @@ def measure_row(folder, row, runs, peers=True):
             measure.remove(out)
             os.sync()  # so that no contender pays for another's writes
             (measure.evict if cold else measure.warm)(source)
+            measure.back_free_memory()
             words = [
                 str(word).replace("{source}", str(source)).replace("{out}", str(out)) for word in contender.command
             ]

@@ -12,26 +12,49 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy
+import torch
+from torch.distributed.checkpoint import ChunkStorageMetadata, FileSystemReader, Metadata, TensorStorageMetadata
+from torch.distributed.checkpoint.filesystem import _StorageInfo
+from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
 
 import unshard
 from unshard.catalog import Box, Catalog, Held, Info, Origin, Piece, Tensor
-from unshard.catalog.coverage import Prover
+from unshard.catalog.catalog import RUNNING_JOB
 from unshard.catalog.dtypes import DTYPES
 from unshard.collector import collector_paused
 from unshard.edits.options import Edits
-from unshard.edits.pipeline import assembled
 from unshard.engine import Budget, Reader, write_files
-from unshard.formats.writers.sharded import Plan
+from unshard.formats.writers.sharded import ShardFiles
+from unshard.live import save_sharded
+from unshard.live.census import Merger
+from unshard.live.description import Description
 from unshard.storage import Storage
 
 TENSORS, WIDTH = 1000, 16
 NAMES = [f"layers.{number}.weight" for number in range(TENSORS)]
 
 
-def part_of(rank, ranks):
+def description_of(rank, ranks):
     box, dtype = Box((rank, 0), (1, WIDTH)), DTYPES["float32"]
     model = {name: Tensor((ranks, WIDTH), dtype, [Piece(box, Held(rank, key))]) for key, name in enumerate(NAMES)}
-    return Catalog(Info("running job", ranks), model, plain=True, origin=Origin(f"rank {rank}"))
+    part = Catalog(Info(RUNNING_JOB, ranks), model, plain=True, origin=Origin(f"rank {rank}"))
+    return Description([part], 1, False, set(), (f"node {rank // 8}", ""), [frozenset()])
+
+
+def write_dcp(folder, ranks):
+    """Only the metadata, in torch's own classes, and data files that are holes of the right size."""
+    entries, places, chunk_bytes = {}, {}, 1600
+    for key, name in enumerate(NAMES):
+        chunks = [ChunkStorageMetadata(torch.Size((rank, 0)), torch.Size((1, WIDTH))) for rank in range(ranks)]
+        entries[name] = TensorStorageMetadata(TensorProperties(torch.float32), torch.Size((ranks, WIDTH)), chunks)
+        for rank, chunk in enumerate(chunks):
+            place = _StorageInfo(sys.intern(f"__{rank}_0.distcp"), key * chunk_bytes, chunk_bytes)
+            places[MetadataIndex(name, chunk.offsets, rank)] = place
+    folder.mkdir(parents=True)
+    (folder / ".metadata").write_bytes(pickle.dumps(Metadata(entries, {name: (name,) for name in NAMES}, places)))
+    for rank in range(ranks):
+        with (folder / f"__{rank}_0.distcp").open("wb") as file:
+            file.truncate(TENSORS * chunk_bytes)
 
 
 def main(path, ranks):
@@ -44,23 +67,23 @@ def main(path, ranks):
         yield
         seconds[label] = time.perf_counter() - started
 
-    messages = [pickle.dumps(part_of(rank, ranks)) for rank in range(ranks)]
+    messages = [pickle.dumps(description_of(rank, ranks)) for rank in range(ranks)]
     with timed("save: rank 0 merges and plans"), collector_paused():
-        catalog, prover = assembled(list(map(pickle.loads, messages)), Edits()), Prover()
-        for name, tensor in catalog.tensors():
-            prover.prove(name, tensor)
-        plan = Plan(catalog, lambda tensor: [(p.source.rank, p.box, tensor.alone(p)) for p in tensor.pieces])
-        messages = [pickle.dumps(plan.files[rank]) for rank in range(ranks)]
-    folder, checksums = Storage().locate(path), {}
+        merger = Merger(Edits, lambda: None)
+        merger.merge(list(map(pickle.loads, messages)))
+        plan = save_sharded.plan(merger.settle([{}] * ranks).catalog, ranks, None)
+        messages = list(map(pickle.dumps, plan.shares))
+
+    folder, receipts = Storage().locate(path), []
     for message in messages:
-        with timed("save: any other rank"):
+        with timed("save: any other rank"), collector_paused():
+            own = ShardFiles(pickle.loads(message))
             reader = Reader(Budget.of(), lambda held, _, out: out.fill(held.rank * TENSORS + held.key))
-            checksums |= write_files(
-                pickle.loads(message), lambda name, n: (folder / name).create(n, sync=False), reader
-            )
-    with timed("save: rank 0 writes the manifest"):
-        (folder / "unshard.json").write(plan.manifest(checksums), sync=False)
-    del catalog, plan, messages, checksums
+            checksums = write_files(own.files, lambda name, n: (folder / name).create(n, sync=False), reader)
+            receipts.append(pickle.dumps(own.receipt(checksums)))
+    with timed("save: rank 0 writes the manifest"), collector_paused():
+        (folder / "unshard.json").write(plan.manifest(list(map(pickle.loads, receipts))), sync=False)
+    del merger, plan, messages, receipts
 
     with timed("load: a rank opens and reads its slices"):
         checkpoint = unshard.open(path)
@@ -71,6 +94,13 @@ def main(path, ranks):
         unshard.convert(path, path / "plain.safetensors", sync=False)
     last = unshard.open(path / "plain.safetensors").model[NAMES[-1]].numpy().view("u4")[:, 0]
     assert (last == numpy.arange(1, ranks + 1) * TENSORS - 1).all()
+
+    with collector_paused():
+        write_dcp(path / "dcp", ranks)
+    with timed("DCP: open and plan a conversion"):
+        assert unshard.convert(path / "dcp", path / "dry.safetensors", dry_run=True).tensors == TENSORS
+    with timed("DCP: torch's `read_metadata`, for comparison"):
+        assert len(FileSystemReader(path / "dcp").read_metadata().storage_data) == ranks * TENSORS
     print(json.dumps(seconds))
 
 

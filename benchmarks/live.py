@@ -45,6 +45,7 @@ def _compare(folder, row, runs, contenders, before, after=lambda label: None):
     for _ in range(runs + 1):
         for label, work in contenders.items():
             before(label)
+            _on_rank_0(measure.back_free_memory)
             samples[label].append(_timed(work))
             after(label)
     if dist.get_rank() == 0:

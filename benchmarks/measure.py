@@ -9,6 +9,13 @@ import tempfile
 import time
 from pathlib import Path
 
+_TOUCH = """
+import mmap, sys
+memory = mmap.mmap(-1, int(sys.argv[1]), mmap.MAP_PRIVATE)
+memory.madvise(mmap.MADV_HUGEPAGE)
+memory[:: mmap.PAGESIZE] = bytes(len(range(0, len(memory), mmap.PAGESIZE)))
+"""
+
 
 def run(command):
     """Seconds, and peak resident bytes."""
@@ -40,6 +47,15 @@ def evict(path):
     for name in _files(path):
         with open(name, "rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def back_free_memory():
+    """A virtual machine may hand free memory back to its host, and the next program to touch it pays for that.
+
+    Touching more than any contender needs, just before it runs, gives them all the same start.
+    """
+    free = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_AVPHYS_PAGES")
+    subprocess.run([sys.executable, "-c", _TOUCH, str(min(free * 3 // 4, 7 << 30))], check=True)
 
 
 def remove(path):

@@ -1,8 +1,8 @@
 """What a file may declare. Each limit lies far above real checkpoints, and is checked before memory is spent."""
 
 SAFETENSORS_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
-METADATA_BYTES = 1 << 30  # one pickle, zip directory, index or manifest
-VALUES = 50_000_000  # values in one pickle
+METADATA_BYTES = 4 << 30  # one pickle, zip directory, index or manifest
+VALUES = 50_000_000  # in one torch file
 NESTING = 100  # containers inside containers
 TENSORS = 2_000_000
 DIMENSIONS = 32

@@ -83,6 +83,8 @@ def save_hybrid(folder, kind, tp, pp):
     model, optimizer, *_ = booster.boost(model, torch.optim.AdamW(model.parameters(), lr=0.0))
     step_on_weights(optimizer.optim)
     save_sharded(booster, model, optimizer, folder)
+    if kind == "gpt2":
+        booster.save_optimizer(optimizer, f"{folder}.bin")
     return {name: parameter.detach() for name, parameter in plain.named_parameters()}, adam.state_dict()
 
 

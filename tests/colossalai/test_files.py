@@ -9,6 +9,7 @@ import unshard
 from tests.colossalai.booster_jobs import language_model, save_all
 from tests.support.compare import assert_same_tensors
 from tests.support.converted import converted, copied, cut_short, flat_state, refusal
+from tests.support.damage import unnoticed
 from tests.support.models import Net
 from tests.support.ranks import run_ranks
 
@@ -48,6 +49,7 @@ def test_interleaved_moments_are_refused_and_the_model_is_not(job):
     assert_same_tensors(converted(root / "gpt2-tp"), weights)
     assert "c_attn" in refusal(root / "gpt2-tp", *OPTIMIZER)
     assert "fused QKV" in refusal(root / "gpt2-tp" / "optimizer", *OPTIMIZER)
+    assert "fused QKV" in refusal(root / "gpt2-tp.bin", *OPTIMIZER)
 
 
 def test_the_safetensors_shards_of_an_asynchronous_save(job, tmp_path):
@@ -110,3 +112,8 @@ def test_a_hugging_face_variant_is_not_a_prefix(tmp_path):
     model.save_pretrained(tmp_path, max_shard_size="5KB")
     model.half().save_pretrained(tmp_path, max_shard_size="5KB", variant="fp16")
     assert_same_tensors(converted(tmp_path), LlamaForCausalLM.from_pretrained(tmp_path).state_dict())
+
+
+@pytest.mark.parametrize("name", ["sharded", "llama-pp"])
+def test_any_damage_gives_the_exact_model_or_a_refusal(job, name, tmp_path, record_property):
+    assert not unnoticed(job[0] / name, tmp_path, record_property)

@@ -3,7 +3,7 @@
 import pytest
 
 import unshard
-from tests.support.damage import sweep, wrong_results
+from tests.support.damage import sweep, totals, wrong_results
 
 CHECKSUMMED = ["zip.pt", "module.pt", "own.pt", "dcp", "per-rank", "stages", "unshard"]
 WITHOUT_CHECKSUMS = ["legacy.pt", "plain.safetensors", "hf", "sharded-safetensors"]
@@ -17,13 +17,7 @@ def swept(samples, name, scratch, record_property, **options):
     elif name in UNCOUNTED:
         options |= {"like": samples / UNCOUNTED[name], "exclude": "nothing"}
     counts = sweep(samples / name, scratch, **options)
-    record_property(
-        "damage",
-        {
-            outcome: sum(n for key, n in counts.items() if key[2] == outcome)
-            for outcome in ("exact", "refused", "wrong")
-        },
-    )
+    record_property("damage", totals(counts))
     assert any(outcome == "refused" for *_, outcome in counts)
     return counts
 
@@ -34,6 +28,7 @@ def test_formats_with_checksums_are_exact_or_refused(samples, tmp_path, name, re
     assert not wrong_results(swept(samples, name, tmp_path, record_property, flips=100, part=part))
     result = unshard.verify(samples / name)
     assert result.ok and not result.unchecked
+    assert any(".metadata has no checksum" in notice for notice in result.notices) == (name == "dcp")
 
 
 @pytest.mark.parametrize("name", WITHOUT_CHECKSUMS)

@@ -20,6 +20,7 @@ from tests.support.command import command
 from tests.support.compare import assert_same_tensors
 from tests.support.models import Net
 from unshard.cli import progress
+from unshard.progress import Meter, watched
 
 
 def test_inspect_reads_only_metadata():
@@ -146,7 +147,8 @@ def test_help_has_examples_and_the_docs_have_every_option(verb):
 def test_progress_is_reported_up_to_the_total():
     calls = []
     source = saved("a.pt", {"a.weight": torch.ones(1_000_000)})
-    unshard.convert(source, "b.pt", sync=False, progress=lambda *call: calls.append(call))
+    with watched(lambda *call: calls.append(call)):
+        unshard.convert(source, "b.pt", sync=False)
     assert len(calls) > 2 and calls == sorted(calls) and calls[-1] == (os.path.getsize("b.pt"),) * 2
 
 
@@ -157,9 +159,10 @@ def test_the_bar_shows_rate_and_time_left_on_a_terminal(monkeypatch):
     screen, terminal = pty.openpty()
     with open(terminal, "w") as stderr, monkeypatch.context() as patch:
         patch.setattr(sys, "stderr", stderr)
-        with progress.progress_bar("Converting") as advance:
-            for done in (1_000_000, 2_000_000, 3_000_000):
-                advance(done, 8_000_000)
+        with progress.progress_bar("Converting"):
+            meter = Meter(8_000_000)
+            for _ in range(3):
+                meter.advance(1_000_000)
         stderr.write("end")
         stderr.flush()
         shown = b""

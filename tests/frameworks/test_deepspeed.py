@@ -11,6 +11,7 @@ import unshard
 from tests.frameworks import deepspeed_jobs as jobs
 from tests.support.command import command
 from tests.support.compare import assert_same_tensors
+from tests.support.damage import unnoticed
 from tests.support.models import Net, train
 from tests.support.ranks import run_ranks
 
@@ -277,3 +278,8 @@ def test_blockwise_state_does_not_block_the_model(copy, truths, convert, refusal
         rewrite(file, add_scales)
     assert_same_tensors(convert(folder), truths["zero1"].model)
     assert "'absmax' does not have one value per element" in refusal(folder, "--part", "optimizer")
+
+
+@pytest.mark.parametrize("case", ["zero2-bf16", "zero3", "zero3-universal", "moe-zero2", "pipeline-zero1"])
+def test_any_damage_gives_the_exact_model_or_a_refusal(case, root, tmp_path, record_property):
+    assert not unnoticed(root / case, tmp_path, record_property)

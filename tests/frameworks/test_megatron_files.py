@@ -11,6 +11,7 @@ import unshard
 from tests.frameworks.megatron_jobs import save_all
 from tests.support.compare import assert_same_tensors
 from tests.support.converted import converted, copied, cut_short, flat_state, refusal
+from tests.support.damage import unnoticed
 from tests.support.ranks import run_ranks
 
 # The files name the norms as Transformer Engine does, and these models are built without it.
@@ -143,3 +144,15 @@ def test_a_tracker_beside_other_folders_is_not_megatron(tmp_path):
     dcp.save({"model": weights}, checkpoint_id=tmp_path / "global_step_5", no_dist=True)
     (tmp_path / "latest_checkpointed_iteration.txt").write_text("5")
     assert_same_tensors(converted(tmp_path), weights)
+
+
+def test_any_damage_gives_the_exact_model_or_a_refusal(job, tmp_path, record_property):
+    assert not unnoticed(job[0] / "experts-stacked", tmp_path, record_property)
+
+
+@pytest.mark.parametrize("path", ["mp_rank_00", "mp_rank_01/model_optim_rng.pt"])
+def test_one_legacy_rank_is_not_taken_for_the_model(tmp_path, path):
+    for rank in range(2):
+        (tmp_path / f"mp_rank_0{rank}").mkdir()
+        torch.save({"model": {"fc.weight": torch.ones(2, 3)}}, tmp_path / f"mp_rank_0{rank}/model_optim_rng.pt")
+    assert "only one shard" in refusal(tmp_path / path)

@@ -12,6 +12,7 @@ import unshard
 from tests.frameworks.megatron_jobs import OnTheCpu
 from tests.support.compare import assert_same_tensors
 from tests.support.converted import converted, copied, cut_short, flat_state, refusal
+from tests.support.damage import unnoticed
 from tests.support.models import Net, train
 from tests.support.ranks import run_ranks
 
@@ -121,3 +122,12 @@ def test_a_metadata_file_of_the_user_changes_nothing(tmp_path, name):
     torch.save(Net().state_dict(), tmp_path / name)
     (tmp_path / "metadata.pkl").write_bytes(pickle.dumps({"vocabulary": 23}))
     assert_same_tensors(converted(tmp_path), Net().state_dict())
+
+
+@pytest.mark.parametrize("name", ["default", "described"])
+def test_any_damage_gives_the_exact_model_or_a_refusal(job, name, tmp_path, record_property):
+    assert not unnoticed(job[0] / name, tmp_path, record_property)
+
+
+def test_one_ranks_file_is_not_taken_for_the_model(job):
+    assert "only one shard" in refusal(job[0] / "safetensors/weights_0.safetensors")

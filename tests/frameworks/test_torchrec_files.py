@@ -3,6 +3,7 @@ import pytest
 from tests.frameworks.torchrec_jobs import save_all
 from tests.support.compare import assert_same_tensors
 from tests.support.converted import converted, copied, refusal
+from tests.support.damage import unnoticed
 from tests.support.ranks import run_ranks
 
 
@@ -26,3 +27,8 @@ def test_a_missing_last_rank_is_named(job, tmp_path, name):
     folder = copied(job[0] / name, tmp_path)
     (folder / "rank_2.pt").unlink()
     assert "rank 2" in refusal(folder)
+
+
+@pytest.mark.parametrize("name", ["sharded-dcp", "sharded-ranks"])
+def test_any_damage_gives_the_exact_model_or_a_refusal(job, name, tmp_path, record_property):
+    assert not unnoticed(job[0] / name, tmp_path, record_property)

@@ -9,6 +9,7 @@ from torch import nn
 import unshard
 from tests.support.compare import assert_same_tensors
 from tests.support.converted import converted, copied, cut_short, flat_state, refusal
+from tests.support.damage import unnoticed
 from tests.support.models import Net, train
 from tests.support.ranks import run_ranks
 
@@ -95,3 +96,8 @@ def test_a_byte_range_that_does_not_fit_is_refused(job, tmp_path):
     document["manifest"]["0/model/module.embed.weight"]["byte_range"][0] += 4
     file.write_text(json.dumps(document))
     assert "does not fit" in refusal(file.parent)
+
+
+def test_only_flipped_bits_go_unnoticed_and_verify_says_so(job, tmp_path, record_property):
+    assert {damage for _, damage in unnoticed(job[0] / "replicated", tmp_path, record_property)} == {"flipped"}
+    assert unshard.verify(job[0] / "replicated").unchecked

@@ -31,6 +31,9 @@ def ranks_disagree(folder):
     with pytest.raises(unshard.UnshardError, match="takes seconds"):
         unshard.save(folder / "never", job.model, timeout="5")
     unshard.save(folder / f"disk{rank}", job.model, timeout=timedelta(minutes=1))
+    unshard.save(folder / "whole", job.model, job.optimizer)
+    with pytest.raises(unshard.UnshardError, match="Other ranks passed an optimizer"):
+        unshard.load(folder / "whole", job.model, job.optimizer if rank else None)
 
 
 def test_ranks_that_disagree_are_refused(tmp_path):
@@ -85,13 +88,18 @@ def traced_and_tied():
     job = scheduled(pipelining.ScheduleGPipe(stage, 2, loss_fn=loss_of), [stage], adam(stage.submod.parameters()))
     job.backward(0)
     with unshard.gradients(job.model, like=new_net(tied=True), tied="sum") as grads:
-        return grads.get("embed.weight")
+        gradient = grads.get("embed.weight")
+    job.optimizer.step()
+    return gradient, unshard.gather(job.model, into=new_net(tied=True))
 
 
 def test_the_tracers_unused_copy_of_a_tied_weight_is_ignored():
     net = new_net(tied=True)
     loss_of(net(batch(0)[0]), batch(0)[1]).backward()
-    torch.testing.assert_close(run_ranks(2, traced_and_tied)[0], net.embed.weight.grad)
+    adam(net.parameters()).step()
+    gradient, plain = run_ranks(2, traced_and_tied)[0]
+    torch.testing.assert_close(gradient, net.embed.weight.grad)
+    torch.testing.assert_close(plain.head.weight, net.head.weight, atol=1e-4, rtol=0)
 
 
 def test_a_background_save_stays_where_it_was_sent(tmp_path, monkeypatch):
@@ -163,3 +171,26 @@ def test_adapters_are_merged_or_get_no_config_that_would_hide_them(tmp_path):
         AutoModelForCausalLM.from_pretrained(tmp_path / "merged")(torch.arange(5)[None]).logits, logits
     )
     assert not (tmp_path / "apart/config.json").exists()
+
+
+def test_a_scheduler_of_another_kind_is_refused(tmp_path):
+    net, schedulers = Net(), torch.optim.lr_scheduler
+    unshard.save(tmp_path, net, extra={"scheduler": schedulers.StepLR(adam(net.parameters()), 3)})
+    other = schedulers.ExponentialLR(adam(net.parameters()), 0.5)
+    with pytest.raises(unshard.UnshardError, match=r"another kind of scheduler.*step_size"):
+        unshard.load(tmp_path, net, extra={"scheduler": other})
+    assert other.gamma == 0.5
+
+
+@pytest.mark.parametrize("device", ["cuda:99", "meta", "gpu"])
+def test_a_device_that_cannot_be_used_is_refused(tmp_path, device):
+    unshard.save(tmp_path, Net())
+    with torch.device("meta"):
+        net = Net()
+    with pytest.raises(unshard.UnshardError, match="device="):
+        unshard.load(tmp_path, net, device=device)
+
+
+def test_trainable_only_mentions_the_statistics_that_it_drops(tmp_path, caplog):
+    unshard.save(tmp_path, Net(), trainable_only=True)
+    assert "norm.running_mean" in caplog.text

@@ -18,10 +18,10 @@ TEAM = "alone group timeout"
 # Positional arguments in their order, then keyword arguments.
 FUNCTIONS = {
     "attach": ("pipeline model", f"optimizer {TEAM}"),
-    "convert": ("source dest", f"dry_run max_shard_size memory overwrite part progress sync to {READING}"),
+    "convert": ("source dest", f"dry_run max_shard_size memory overwrite part sync to {READING}"),
     "detach": ("pipeline", f"everywhere into {EDITS} {TEAM}"),
     "detached": ("pipeline", f"everywhere into {EDITS} {TEAM}"),
-    "diff": ("a b", f"atol memory part progress rtol {READING}"),
+    "diff": ("a b", f"atol memory part rtol {READING}"),
     "gather": ("model", f"everywhere into {EDITS} {TEAM}"),
     "gradients": ("model", f"exclude include like replicas tied {TEAM}"),
     "inspect": ("source", READING),
@@ -40,7 +40,7 @@ FUNCTIONS = {
     "state_dict": ("model", f"everywhere {EDITS} {TEAM}"),
     "switch": ("old new batches", TEAM),
     "unwrap": ("model", ""),
-    "verify": ("source", f"memory progress {READING}"),
+    "verify": ("source", f"memory {READING}"),
 }
 READING_FLAGS = (
     "dtype exclude fill-from fused include keep-dtype keep-names key like merge-lora rename replicas trim-padding"

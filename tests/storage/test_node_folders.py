@@ -15,7 +15,7 @@ from unshard.api.source import Source
 from unshard.catalog.operations import window
 from unshard.edits.parts import only
 from unshard.engine import Budget, Reader, write_files
-from unshard.formats.writers.sharded import Plan
+from unshard.formats.writers.sharded import Plan, ShardFiles
 
 
 @pytest.fixture(scope="module")
@@ -32,10 +32,11 @@ def own_folder(dcp_folder, tmp_path_factory):
         return [(rank, box, window(tensor, box)) for rank, box in enumerate(boxes) if box.size]
 
     path, source = tmp_path_factory.mktemp("own"), Source.of(dcp_folder, {})
-    folder, plan = source.storage.locate(path), Plan(only(source.plain(source.find()), "all"), divide)
-    files = [file for own in plan.files.values() for file in own]
+    folder, plan = source.storage.locate(path), Plan(only(source.plain(source.find()), "all"), divide, 4, 1, None)
+    ranks = list(map(ShardFiles, plan.shares))
+    files = [file for own in ranks for file in own.files]
     checksums = write_files(files, lambda name, size: (folder / name).create(size, sync=False), Reader(Budget.of()))
-    (folder / "unshard.json").write(plan.manifest(checksums), sync=False)
+    (folder / "unshard.json").write(plan.manifest([own.receipt(checksums) for own in ranks]), sync=False)
     return path
 
 

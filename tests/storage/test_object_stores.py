@@ -22,6 +22,7 @@ from tests.support.compare import assert_same_tensors
 from tests.support.folders import files_of
 from tests.support.s3 import KEY_ID, SECRET
 from unshard import UnshardError
+from unshard.progress import watched
 from unshard.storage import Storage, upload
 from unshard.storage.threads import Allowance
 
@@ -156,8 +157,8 @@ def test_a_second_writer_is_noticed(bucket, flat_file):
     def intrude(done, total):
         bucket.put("out/.unshard-partial/plan", b'[["model.safetensors"], true, "another"]')
 
-    with pytest.raises(UnshardError, match="Another process"):
-        unshard.convert(flat_file, f"{bucket.url}/out", max_shard_size="400kB", progress=intrude)
+    with pytest.raises(UnshardError, match="Another process"), watched(intrude):
+        unshard.convert(flat_file, f"{bucket.url}/out", max_shard_size="400kB")
     assert "out/model.safetensors.index.json" not in bucket.names()
 
 

@@ -11,6 +11,7 @@ import torch
 import unshard
 from tests.support.folders import files_of, flip_byte
 from unshard import UnshardError
+from unshard.progress import watched
 
 # The real command, on one thread, which sends itself a signal when it has written so many bytes.
 STOPPED = """
@@ -42,7 +43,8 @@ def stop(source, dest, *flags, by=signal.SIGKILL, after=700_000):
 
 def files_written(source, dest, **options):
     totals = [0]
-    unshard.convert(source, dest, progress=lambda done, total: totals.append(total), **OPTIONS | options)
+    with watched(lambda done, total: totals.append(total)):
+        unshard.convert(source, dest, **OPTIONS | options)
     return totals[-1] // 200_000
 
 

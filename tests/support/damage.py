@@ -47,5 +47,17 @@ def sweep(source, scratch, *, flips=25, part="model", **options):
     return counts
 
 
+def totals(counts):
+    return dict(Counter(outcome for *_, outcome in counts.elements()))
+
+
 def wrong_results(counts):
     return {(name, damage) for name, damage, outcome in counts if outcome == "wrong"}
+
+
+def unnoticed(source, scratch, record_property, **options):
+    """The damage that gave a wrong model, for a framework's checkpoint."""
+    counts = sweep(source, scratch, flips=10, **options)
+    record_property("damage", totals(counts))
+    assert "refused" in totals(counts)
+    return wrong_results(counts)

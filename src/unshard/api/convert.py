@@ -3,19 +3,20 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Unpack
 
 from unshard.api.source import PathLike, ReadOptions, Source, Sources
 from unshard.collector import collector_paused
 from unshard.edits.options import parse_size
 from unshard.edits.parts import Part, checked_part, mention_left_out, only
-from unshard.engine import Budget, Progress, Reader
+from unshard.engine import Budget, Reader
 from unshard.errors import UnshardError
 from unshard.formats.output import Destination, Format, format_for
 from unshard.formats.resume import Provenance
 from unshard.formats.writers.layout import Layout
 from unshard.notices import reported
-from unshard.storage import Location
+from unshard.storage import File, Location
 from unshard.storage.union import Union
 
 
@@ -42,17 +43,16 @@ def convert(
     overwrite: bool = False,
     dry_run: bool = False,
     sync: bool = True,
-    progress: Progress | None = None,
     **options: Unpack[ReadOptions],
 ) -> Conversion:
     """Writes the plain model in `source` to `dest`: all of it or nothing, in memory that does not grow with it.
 
-    The options are those of `unshard convert`. `progress(done, total)` is called with counts of bytes.
+    The options are those of `unshard convert`.
     """
     with reported() as notices:
         job = prepare(source, dest, to, part, max_shard_size, memory, overwrite, sync, **options)
         if not dry_run:
-            job.destination.write(job.layout, job.reader, progress, provenance=job.provenance)
+            job.destination.write(job.layout, job.reader, provenance=lambda: job.provenance)
     return job.result(notices)
 
 
@@ -63,8 +63,13 @@ class Job:
     destination: Destination
     layout: Layout
     reader: Reader
-    provenance: Provenance
     tensors: int
+    opened: list[File]  # those whose metadata was read
+    choices: object
+
+    @cached_property
+    def provenance(self) -> Provenance:
+        return Provenance.of(self.layout.files, self.opened, self.choices)
 
     def result(self, notices: list[str]) -> Conversion:
         dest, nbytes = self.destination, sum(file.size for file in self.layout.files)
@@ -87,11 +92,11 @@ def prepare(
     checked_part(part)
     origin = Source.of(source, options)
     location = origin.storage.locate(dest)
-    shard_size = None if max_shard_size is None else parse_size("--max-shard-size", max_shard_size)
+    shard_size = parse_size("--max-shard-size", max_shard_size)
     destination = Destination(location, format_for(location, to, "hf"), overwrite, sync, shard_size)
     _protect(origin.locations, [location])
     destination.require_free()
-    budget = None if memory is None else parse_size("--memory", memory)
+    budget = parse_size("--memory", memory)
     reader = Reader(Budget.of(budget, remote=origin.is_remote or location.is_remote))
 
     found = origin.find()
@@ -101,14 +106,13 @@ def prepare(
     reader.prove(catalog.tensors())
     beside = origin.beside(found) if destination.format == "hf" else []
     layout = destination.layout(catalog, part, beside)
-    provenance = Provenance.of(
-        layout.files, origin.storage.files(), (destination.format, part, _choices(origin, options))
-    )
+    choices = (destination.format, part, _choices(origin, options))
+    job = Job(destination, layout, reader, len(dict(catalog.tensors())), origin.storage.files(), choices)
     if location.stat():
         folders = found.folder.folders if isinstance(found.folder, Union) else [found.folder]
-        sources = [*folders] * origin.locations[0].is_folder() + origin.storage.opened()
+        sources = [*folders] * origin.locations[0].is_folder() + [file.location for file in job.provenance.files]
         _protect(sources, destination.replaced(layout))
-    return Job(destination, layout, reader, provenance, len(dict(catalog.tensors())))
+    return job
 
 
 def _choices(origin: Source, options: Mapping[str, Any]) -> object:

@@ -13,10 +13,10 @@ from unshard.edits.naming import all_names
 from unshard.edits.options import parse_size
 from unshard.edits.parts import Part, checked_part, only, optimizer_tensors
 from unshard.edits.peft import has_adapters
-from unshard.engine import Budget, Progress, Reader, for_each_block
+from unshard.engine import Budget, Reader, for_each_block
 from unshard.errors import UnshardError
-from unshard.formats.discover import Found
 from unshard.formats.entries import NoSuchKey
+from unshard.formats.steps import Found
 from unshard.notices import reported
 
 
@@ -50,7 +50,6 @@ def diff(
     rtol: float | None = None,
     part: Part = "model",
     memory: int | str | None = None,
-    progress: Progress | None = None,
     **options: Unpack[ReadOptions],
 ) -> Comparison:
     """Bit for bit; or, given a tolerance, by `|a - b| <= atol + rtol * |b|`, whatever the dtypes.
@@ -64,13 +63,13 @@ def diff(
     with reported():
         sources = [Source.of(side, options) for side in (a, b)]
         left, right = (_tensors(catalog, part) for catalog in _catalogs(sources))
-        budget = None if memory is None else parse_size("--memory", memory)
+        budget = parse_size("--memory", memory)
         reader = Reader(Budget.of(budget, remote=any(source.is_remote for source in sources)))
         reader.prove([*left.items(), *right.items()])
         result = Comparison(len(left.keys() & right.keys()))
         result.only_in_a = [name for name in left if name not in right]
         result.only_in_b = [name for name in right if name not in left]
-        result.different = _differences(left, right, tolerance, reader, progress)
+        result.different = _differences(left, right, tolerance, reader)
         reader.finish()
     return result
 
@@ -108,7 +107,6 @@ def _differences(
     right: dict[str, Tensor],
     tolerance: tuple[float, float] | None,
     reader: Reader,
-    progress: Progress | None,
 ) -> dict[str, Difference]:
     found: dict[str, Difference] = {}
     comparable = []
@@ -135,7 +133,7 @@ def _differences(
                 difference.elements = (difference.elements or 0) + gaps.size
                 difference.largest = float(numpy.maximum(difference.largest or 0, gaps.max()))
 
-    for_each_block(reader, comparable, compare, progress)
+    for_each_block(reader, comparable, compare)
     return {name: found[name] for name in left if name in found}
 
 

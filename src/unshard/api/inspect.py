@@ -67,6 +67,6 @@ def _describe(tensor: Tensor) -> dict[str, Any]:
         "shape": list(tensor.shape),
         "nbytes": tensor.nbytes,
         "pieces": len(tensor.pieces),
-        "split_dims": tensor.split_dims,
+        "split_dims": tensor.tiling.split_dims,
         "replicas": len(source.inputs) if type(source) is Replicas else 1,
     }

@@ -9,7 +9,7 @@ from unshard.api.source import ReadOptions, Source, Sources
 from unshard.catalog import Box, Catalog, Tensor
 from unshard.catalog.values import fully_read
 from unshard.edits.options import parse_size
-from unshard.engine import Budget, Progress, Reader, for_each_block
+from unshard.engine import Budget, Reader, for_each_block
 from unshard.errors import DamageError
 from unshard.notices import notice, reported
 
@@ -36,26 +36,27 @@ def verify(
     source: Sources,
     *,
     memory: int | str | None = None,
-    progress: Progress | None = None,
     **options: Unpack[ReadOptions],
 ) -> Verification:
     """Checks coverage, checksums and replicas, and looks for NaN and Inf in the model and the optimizer state."""
     result = Verification()
     with reported() as result.notices:
         origin = Source.of(source, options)
-        budget = Budget.of(None if memory is None else parse_size("--memory", memory), remote=origin.is_remote)
+        budget = Budget.of(parse_size("--memory", memory), remote=origin.is_remote)
         try:
             catalog = origin.plain(origin.find()).map_trees(fully_read)
             if catalog.optimizer_problem:
                 damaged = isinstance(catalog.optimizer_problem, DamageError)
                 (result.problems.append if damaged else notice)(f"Optimizer state: {catalog.optimizer_problem.args[0]}")
-            _read_everything(catalog, Reader(budget), result, progress)
+            if catalog.unsealed:
+                notice(f"{catalog.unsealed} has no checksum of its own, so a changed name in it may go unnoticed.")
+            _read_everything(catalog, Reader(budget), result)
         except DamageError as error:
             result.problems.append(error.args[0])
     return result
 
 
-def _read_everything(catalog: Catalog, reader: Reader, result: Verification, progress: Progress | None) -> None:
+def _read_everything(catalog: Catalog, reader: Reader, result: Verification) -> None:
     # Other values may well be infinite, as a best loss is at first.
     must_be_finite = {tensor for _, tensor in replace(catalog, extra={}, per_rank=[], rng=[]).tensors()}
     names = {tensor: name for name, tensor in reversed(list(catalog.tensors()))}
@@ -81,7 +82,7 @@ def _read_everything(catalog: Catalog, reader: Reader, result: Verification, pro
                 if not numpy.isfinite(values).all():
                     counts.append((name, int(numpy.isnan(values).sum()), int(numpy.isinf(values).sum())))
 
-    for_each_block(reader, [(name, tensor, tensor.box) for tensor, name in reversed(names.items())], check, progress)
+    for_each_block(reader, [(name, tensor, tensor.box) for tensor, name in reversed(names.items())], check)
     result.tensors, result.nbytes = len(names), sum(tensor.nbytes for tensor in names)
     result.unchecked = sorted(map(str, reader.ledger.unchecked))
     result.problems += [damage[name] for name in sorted(damage)]

@@ -1,13 +1,14 @@
 """What a checkpoint holds and where its bytes are: pure data, no I/O."""
 
 from unshard.catalog.box import Box, Shape, dense_strides
-from unshard.catalog.catalog import Catalog, Info, OptimizerState, Origin
+from unshard.catalog.catalog import Catalog, Info, OptimizerState, Origin, Reference
 from unshard.catalog.dtypes import DType
 from unshard.catalog.tensor import (
     Array,
     Checksums,
     Deferred,
     Held,
+    LazyPieces,
     Operation,
     Piece,
     Reads,
@@ -26,11 +27,13 @@ __all__ = [
     "Deferred",
     "Held",
     "Info",
+    "LazyPieces",
     "Operation",
     "OptimizerState",
     "Origin",
     "Piece",
     "Reads",
+    "Reference",
     "Shape",
     "Source",
     "Span",

@@ -9,6 +9,7 @@ from unshard.catalog.values import leaves, map_tensors
 from unshard.errors import UnshardError
 
 Parameter = str | int  # a name, or a position where the files hold no names
+Reference = dict[str, Tensor]  # a model of which only names, shapes and ties count
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,7 @@ class Catalog:
     plain: bool = False  # the names are known to be free of wrappers
     # Where classes are known: the path of each child `module` that a wrapper added, such as `encoder.module`.
     wrappers: frozenset[str] | None = None
+    unsealed: str | None = None  # the file that says where the bytes are, if that has no checksum
     origin: Origin = field(default_factory=Origin)
 
     @property

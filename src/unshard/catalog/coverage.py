@@ -8,7 +8,7 @@ but one, at the origin, and the first mark that does not cancel is the first gap
 from collections import Counter
 from operator import gt
 
-from unshard.catalog.tensor import Operation, Tensor
+from unshard.catalog.tensor import LazyPieces, Operation, Tensor
 from unshard.errors import DamageError, UnshardError
 
 _MOST_SPLIT_DIMS = 8  # a piece has up to 2**n corners
@@ -24,6 +24,11 @@ class Prover:
     def prove(self, name: str, tensor: Tensor) -> None:
         if tensor in self._tensors:
             return
+        if isinstance(tensor.pieces, LazyPieces):
+            if not tensor.tiling.is_proven:
+                _prove_tiling(name, tensor)
+                tensor.tiling.is_proven = True
+            return
         layout = (tensor.shape, *(piece.box for piece in tensor.pieces))
         if layout not in self._layouts:
             _prove_tiling(name, tensor)
@@ -36,18 +41,18 @@ class Prover:
 
 
 def _prove_tiling(name: str, tensor: Tensor) -> None:
-    shape = tensor.shape
-    for box, _ in tensor.pieces:
+    shape, boxes = tensor.shape, tensor.tiling.boxes
+    for box in boxes:
         if len(box.shape) != len(shape) or min(box.offset, default=0) < 0 or any(map(gt, box.end, shape)):
             raise DamageError(f"{name!r} is {tensor}, but has a piece at {box}. Its files do not belong together.")
     if 0 in shape:
         return
-    dims = tensor.split_dims
+    dims = tensor.tiling.split_dims
     if len(dims) > _MOST_SPLIT_DIMS:
         raise UnshardError(f"{name!r} is split along {len(dims)} dimensions; the limit is {_MOST_SPLIT_DIMS}.")
 
     marks = Counter({(0,) * len(dims): -1})
-    for box, _ in tensor.pieces:
+    for box in boxes:
         corners: list[tuple[tuple[int, ...], int]] = [((), 1)]
         for dim in dims:
             start, end = box.offset[dim], box.offset[dim] + box.shape[dim]

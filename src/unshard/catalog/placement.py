@@ -34,6 +34,12 @@ def local_places(shape: Shape, cuts: Sequence[Cut]) -> tuple[Shape, list[tuple[B
     return tuple(sum(len(run) for _, run in runs) for runs in per_dim), places
 
 
+def in_shard_order(cuts: dict[int, Cut], axes: Sequence[int]) -> list[Cut]:
+    """`cuts` are by mesh dimension. Newer DTensors list those as `axes`, in their order, unless split factors do."""
+    explicit = axes and all(cut.split_factor == 1 for cut in cuts.values())
+    return [cuts[axis] for axis in (axes if explicit else cuts)]
+
+
 def _in_cutting_order(cuts: list[Cut]) -> list[Cut]:
     """FSDP2 shards what tensor parallelism left. It says so with a split factor that counts the earlier cuts."""
     order: list[Cut] = []

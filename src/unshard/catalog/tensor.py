@@ -1,17 +1,16 @@
 """A tensor is a shape, a dtype and pieces. A piece is a region and the source of its elements."""
 
 from abc import ABC, abstractmethod
-from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
 from math import prod
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 from unshard import limits
 from unshard.catalog.box import Box, Shape
 from unshard.catalog.dtypes import DType
+from unshard.catalog.tiling import Tiling
 from unshard.errors import DamageError
 
 if TYPE_CHECKING:
@@ -101,13 +100,30 @@ class Piece(NamedTuple):
     source: Source
 
 
+@dataclass(eq=False, slots=True)
+class LazyPieces:
+    """Pieces in files, each made when it is wanted: a rank of a large job needs a thousand of a million."""
+
+    tiling: Tiling
+    stored: Callable[[int], Stored]
+
+    def __len__(self) -> int:
+        return len(self.tiling.boxes)
+
+    def __getitem__(self, number: int) -> Piece:
+        return Piece(self.tiling.boxes[number], self.stored(number))
+
+    def __iter__(self) -> Iterator[Piece]:
+        return map(self.__getitem__, range(len(self)))
+
+
 @dataclass(eq=False)
 class Tensor:
     """Identity matters: two names that lead to one `Tensor` are tied."""
 
     shape: Shape
     dtype: DType
-    pieces: Sequence[Piece]
+    pieces: Sequence[Piece] | LazyPieces
 
     @staticmethod
     def of(shape: Shape, dtype: DType, source: Source) -> "Tensor":
@@ -121,13 +137,16 @@ class Tensor:
     def nbytes(self) -> int:
         return prod(self.shape) * self.dtype.itemsize
 
-    @property
-    def is_partial(self) -> bool:
-        return sum(piece.box.size for piece in self.pieces) < prod(self.shape)
+    @cached_property
+    def tiling(self) -> Tiling:
+        if isinstance(self.pieces, LazyPieces):
+            return self.pieces.tiling
+        return Tiling(self.shape, [piece.box for piece in self.pieces])
 
     @property
-    def split_dims(self) -> list[int]:
-        return [dim for dim, n in enumerate(self.shape) if any(piece.box.shape[dim] != n for piece in self.pieces)]
+    def is_partial(self) -> bool:
+        boxes = self.pieces.tiling.boxes if isinstance(self.pieces, LazyPieces) else (box for box, _ in self.pieces)
+        return sum(prod(box.shape) for box in boxes) < prod(self.shape)
 
     def alone(self, piece: Piece) -> "Tensor":
         """One piece as a tensor of its own."""
@@ -151,22 +170,9 @@ class Tensor:
 
     def overlapping(self, box: Box) -> Iterator[tuple[Piece, Box]]:
         """The pieces that have elements in `box`, each with the region that it shares with it."""
-        pieces = self.pieces
-        if len(pieces) > 4:
-            dim, pieces, starts, ends = self._index
-            first = bisect_right(ends, box.offset[dim])
-            pieces = pieces[first : bisect_left(starts, box.offset[dim] + box.shape[dim])]
-        for piece in pieces:
-            if overlap := piece.box.overlap(box):
-                yield piece, overlap
-
-    @cached_property
-    def _index(self) -> tuple[int, list[Piece], list[int], list[int]]:
-        """The pieces, sorted along the dimension that tells most of them apart, with their starts and running ends."""
-        dim = max(range(len(self.shape)), key=lambda dim: len({piece.box.offset[dim] for piece in self.pieces}))
-        pieces = sorted(self.pieces, key=lambda piece: piece.box.offset[dim])
-        ends = accumulate((box.offset[dim] + box.shape[dim] for box, _ in pieces), max)
-        return dim, pieces, [box.offset[dim] for box, _ in pieces], list(ends)
+        if box.shape == self.shape:
+            return ((piece, piece.box) for piece in self.pieces if 0 not in piece.box.shape)
+        return ((self.pieces[number], overlap) for number, overlap in self.tiling.overlapping(box))
 
     def __str__(self) -> str:
         return f"{self.dtype} {list(self.shape)}"

@@ -15,8 +15,8 @@ def convert(paths: list[str], output: str | None, no_sync: bool, **options: Any)
             raise unshard.UnshardError("Give SOURCE and DEST; or, for several sources, name DEST with -o.")
         paths, output = paths[:1], paths[1]
     started = time.monotonic()
-    with progress_bar("Converting") as progress:
-        result = launch.convert(paths, output, sync=not no_sync, progress=progress, **options)
+    with progress_bar("Converting", shown=launch.is_leader()):
+        result = launch.convert(paths, output, sync=not no_sync, **options)
     printing.conversion(result, None if options["dry_run"] else time.monotonic() - started)
     return 0
 
@@ -27,8 +27,8 @@ def inspect(paths: list[str], json: bool, **options: Any) -> int:
 
 
 def verify(paths: list[str], **options: Any) -> int:
-    with progress_bar("Verifying") as progress:
-        result = unshard.verify(paths, progress=progress, **options)
+    with progress_bar("Verifying"):
+        result = unshard.verify(paths, **options)
     printing.verification(result)
     return int(not result.ok)
 
@@ -37,8 +37,8 @@ def diff(paths: list[str], json: bool, **options: Any) -> int:
     if len(paths) != 2:
         raise unshard.UnshardError("Give two checkpoints, A and B.")
     a, b = paths
-    with progress_bar("Comparing") as progress:
-        result = unshard.diff(a, b, progress=progress, **options)
+    with progress_bar("Comparing"):
+        result = unshard.diff(a, b, **options)
     if json:
         printing.as_json({"equal": result.equal, **asdict(result)})
     else:

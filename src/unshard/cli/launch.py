@@ -19,6 +19,10 @@ def convert(*arguments: Any, **options: Any) -> "Conversion":
     return spread.convert(*arguments, **options) or sys.exit(0)
 
 
+def is_leader() -> bool:
+    return not _is_rank() or os.environ.get("RANK") == "0"
+
+
 def _is_rank() -> bool:
     """A job's own call of the command inherits torchrun's variables too, and must not wait for ranks that never come.
 

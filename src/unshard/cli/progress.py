@@ -2,17 +2,19 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+
+from unshard.progress import watched
 
 _PATIENCE = 0.5  # seconds; shorter work is over before rich would be imported
 
 
 @contextmanager
-def progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
-    if not sys.stderr.isatty():
-        yield None
+def progress_bar(label: str, *, shown: bool = True) -> Iterator[None]:
+    if not shown or not sys.stderr.isatty():
+        yield
         return
     started = time.monotonic()
     bar: Any = None
@@ -25,8 +27,8 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
         if bar is not None:
             bar.update(bar.task_ids[0], completed=done)
 
-    with ExitStack() as stack:
-        yield update
+    with ExitStack() as stack, watched(update):
+        yield
 
 
 def _bar() -> Any:

@@ -13,7 +13,7 @@ from unshard import limits
 from unshard.catalog import Box, DType, Piece, Shape, Tensor, dense_strides
 from unshard.catalog.dtypes import DTYPES
 from unshard.catalog.operations import placed
-from unshard.catalog.placement import Cut, local_places
+from unshard.catalog.placement import Cut, in_shard_order, local_places
 from unshard.catalog.tensor import checked_box, checked_shape
 from unshard.catalog.values import Unreadable
 from unshard.containers.unpickle import Instance
@@ -56,10 +56,8 @@ def dtensor(raw: Instance, build: Build, job: Job) -> Tensor | Unreadable:
             cuts[axis] = Cut(placement.fields["dim"], ranks, position, placement.fields.get("split_factor", 1))
         elif kind != "Replicate" and ranks > 1:
             return Unreadable(f"a DTensor with the placement {kind}; redistribute it to Shard or Replicate, and save")
-    order = list(cuts)
-    if spec.get("shard_order") and all(cut.split_factor == 1 for cut in cuts.values()):
-        order = [axis for entry in spec["shard_order"] for axis in entry.args[1]]
-    return placed_shard(shape, local, [cuts[axis] for axis in order])
+    axes = [axis for entry in spec.get("shard_order") or () for axis in entry.args[1]]
+    return placed_shard(shape, local, in_shard_order(cuts, axes))
 
 
 def placed_shard(shape: Shape, local: Tensor, cuts: list[Cut]) -> Tensor | Unreadable:

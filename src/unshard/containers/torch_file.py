@@ -50,8 +50,12 @@ def open_archive(file: File, start: int, size: int) -> Archive:
         raise UnshardError(f"{file} is a TorchScript program. Save torch.jit.load(...).state_dict(), and use that.")
     order = archive.records.get(b"byteorder")
     if order and order.size != len(b"little"):
-        raise UnshardError(f"{file} is big-endian. Load it with torch and save it again on this machine.")
+        raise _big_endian(file)
     return archive
+
+
+def _big_endian(file: File) -> UnshardError:
+    return UnshardError(f"{file} is big-endian. Load it with torch and save it again on this machine.")
 
 
 def stored_view(view: View, span: Span) -> Stored:
@@ -114,7 +118,7 @@ def _read_legacy(file: File, start: int, size: int, keep_objects: bool) -> Loade
             length *= 4
     *_, system, raw, keys = values
     if not system["little_endian"]:
-        raise UnshardError(f"{file} is big-endian. Load it with torch and save it again on this machine.")
+        raise _big_endian(file)
     spans, position = {}, start + at
     for key in keys:
         storage = storages[key]

@@ -81,15 +81,18 @@ def unpickle(data: bytes, persistent: Callable[[Any], Any] | None = None, start:
     """The value, and the position after it. Malformed data raises what `errors.parsing` reports."""
     stack: list[Any] = []
     marks: list[list[Any]] = []
-    memo: dict[int, Any] = {}
+    memo: list[Any] = []
     at = start
     try:
         # The branches are in order of frequency: the metadata of a large job has a hundred million opcodes.
-        for _ in range(4 * limits.VALUES):
+        while True:
             code = data[at]
             at += 1
             if code == _MEMOIZE:
-                memo[len(memo)] = stack[-1]
+                memo.append(stack[-1])
+            elif code == _LONG_BINGET:
+                stack.append(memo[_u32.unpack_from(data, at)[0]])
+                at += 4
             elif code == _BINGET:
                 stack.append(memo[data[at]])
                 at += 1
@@ -97,7 +100,7 @@ def unpickle(data: bytes, persistent: Callable[[Any], Any] | None = None, start:
                 stack.append(data[at])
                 at += 1
             elif code == _LONG_BINPUT:
-                memo[_u32.unpack_from(data, at)[0]] = stack[-1]
+                _remember(memo, _u32.unpack_from(data, at)[0], stack[-1])
                 at += 4
             elif code == _MARK:
                 marks.append(stack)
@@ -123,9 +126,6 @@ def unpickle(data: bytes, persistent: Callable[[Any], Any] | None = None, start:
             elif code == _SETITEMS:
                 pairs, stack = stack, marks.pop()
                 _set_items(stack[-1], pairs)
-            elif code == _LONG_BINGET:
-                stack.append(memo[_u32.unpack_from(data, at)[0]])
-                at += 4
             elif code in _NUMBERS:
                 stack.append(_NUMBERS[code].unpack_from(data, at)[0])
                 at += _NUMBERS[code].size
@@ -137,7 +137,7 @@ def unpickle(data: bytes, persistent: Callable[[Any], Any] | None = None, start:
                     raise Incomplete("the pickle ends early")
                 stack.append(convert(data[first:at]))
             elif code == _BINPUT:
-                memo[data[at]] = stack[-1]
+                _remember(memo, data[at], stack[-1])
                 at += 1
             elif code in _CONSTANTS:
                 stack.append(_CONSTANTS[code])
@@ -152,7 +152,14 @@ def unpickle(data: bytes, persistent: Callable[[Any], Any] | None = None, start:
         if at + 8 >= len(data):
             raise Incomplete("the pickle ends early") from None
         raise
-    raise ValueError(f"it holds more than {limits.VALUES:,} values")
+
+
+def _remember(memo: list[Any], index: int, value: Any) -> None:
+    """Picklers count up, from 0 or from 1, so a list serves, in a tenth of a dict's memory."""
+    if index > len(memo) + 1:
+        raise ValueError("it skips places in its memo")
+    memo.extend([None] * (index + 1 - len(memo)))
+    memo[index] = value
 
 
 def _rare(

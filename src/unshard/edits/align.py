@@ -1,9 +1,11 @@
 """Giving a source the names of a reference: its prefix, its inner `module` words and its layer numbers."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
-from unshard.catalog import Catalog
+from unshard.catalog import Catalog, Info, Origin, Tensor
+from unshard.catalog.catalog import RUNNING_JOB
+from unshard.catalog.dtypes import DTYPES
 from unshard.edits.naming import all_names, renamed
 from unshard.edits.renumber import NUMBER, renumbered
 from unshard.errors import UnshardError
@@ -21,6 +23,20 @@ def aligned(parts: Sequence[Catalog], wanted: Collection[str], *, prefixes: bool
             parts = _with_prefix_of(parts, wanted)
         parts = _spelled_like(parts, wanted)
     return renumbered(parts, wanted)
+
+
+def spellings(
+    stages: Sequence[tuple[int | None, Iterable[str]]], wanted: Collection[str], *, prefixes: bool
+) -> list[dict[str, str]]:
+    """What `aligned` makes of each stage's names. A stage is its number, if it has one, and its names."""
+    # Each name gets a tensor of its own, by which it is recognised after renaming.
+    parts = []
+    for place, (number, names) in enumerate(stages):
+        model = {name: Tensor((), DTYPES["uint8"], []) for name in names}
+        label = f"stage {place if number is None else number}"
+        parts.append(Catalog(Info(RUNNING_JOB), model, origin=Origin(label, number)))
+    own = {tensor: name for part in parts for name, tensor in part.model.items()}
+    return [{own[t]: name for name, t in part.model.items()} for part in aligned(parts, wanted, prefixes=prefixes)]
 
 
 def _pattern(name: str) -> str:

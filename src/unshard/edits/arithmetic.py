@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from unshard.catalog import Array, Box, Catalog, DType, Operation, Piece, Reads, Tensor
 from unshard.catalog.names import matches
 
+_CACHED = 1 << 18  # so many float32 stay in the processor's cache through several passes
+
 
 def values(reader: Reads, tensor: Tensor, box: Box) -> Array:
     return reader.read(tensor, box).view(tensor.dtype.numpy)
@@ -16,14 +18,8 @@ def store(numbers: Array, out: Array, dtype: DType) -> None:
     import numpy
 
     if dtype.name == "bfloat16" and numbers.dtype == "float32" and numbers.ndim and not numpy.isnan(numbers.max()):
-        # To the nearest even, in integer steps that numpy vectorises and runs without the GIL.
-        bits = numbers.view("u4")
-        rounded = bits >> 16
-        rounded &= 1
-        rounded += bits
-        rounded += 0x7FFF
-        rounded >>= 16
-        out[...] = rounded
+        for part in Box.whole(numbers.shape).blocks(_CACHED):
+            _round_to_bfloat16(numbers[part.slices].view("u4"), out[part.slices])
         return
     with numpy.errstate(all="ignore"):
         if dtype.is_floating and dtype.itemsize < 4:
@@ -31,6 +27,14 @@ def store(numbers: Array, out: Array, dtype: DType) -> None:
         if dtype.name == "float8_e4m3fn":
             numbers = numbers.clip(-448, 448)
         out.view(dtype.numpy)[...] = numbers
+
+
+def _round_to_bfloat16(bits: Array, out: Array) -> None:
+    """To the nearest even, in integer steps that numpy vectorises and runs without the GIL. Not for NaN."""
+    out[...] = bits >> 16
+    dropped = bits.astype("u2")
+    dropped |= out & 1  # tips a tie over where the kept half is odd
+    out += dropped > 0x8000
 
 
 @dataclass(eq=False)
@@ -76,6 +80,10 @@ class Mean(Operation):
             total += values(reader, copy, box).astype(wide)
         total /= len(self.inputs)
         store(total, out, dtype)
+
+
+def cast_whole(name: str, tensor: Tensor, dtype: DType) -> Tensor:
+    return tensor if tensor.dtype == dtype else Tensor.of(tensor.shape, dtype, Cast((tensor,), dtype, name))
 
 
 def cast(name: str, tensor: Tensor, dtype: DType) -> Tensor:

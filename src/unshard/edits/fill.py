@@ -4,14 +4,13 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from unshard.catalog import Catalog, Tensor
+from unshard.catalog import Catalog, Reference, Tensor
 from unshard.catalog.operations import window
 from unshard.edits.peft import has_adapters, in_peft_names
 from unshard.errors import UnshardError
 from unshard.notices import notice
 from unshard.wording import counted, listed
 
-Reference = dict[str, Tensor]  # only names, shapes and ties count
 _POSITIONS = re.compile(r"pos|wpe")
 
 

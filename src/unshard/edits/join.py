@@ -38,14 +38,20 @@ def join(name: str, copies: Sequence[Copy], edits: Edits, shape: Shape | None = 
                 f"{label!r} is {first.tensor} in {first.origin.label} and {copy.tensor} in {copy.origin.label}. If "
                 "those are hand-split shards or renumbered layers, pass --like with a checkpoint of the plain model."
             )
-    choice = next((choice for glob, choice in edits.replicas if matches(name, [glob])), None)
+    pieces = [piece for shard in shards for piece in shard.pieces]
+    boxes = {box for box, _ in pieces}
+    overfull = sum(box.size for box in boxes) > first.tensor.box.size
+    if len(boxes) == len(pieces) and not overfull:
+        return Tensor(first.tensor.shape, first.tensor.dtype, pieces)
+
+    choice = edits.replica_choice(name)
 
     # Copies of one box are replicas. Where stages shard a tensor differently, each stage's whole is a copy.
     by_box: dict[Box, list[tuple[Origin, Piece]]] = {}
     for origin, tensor in copies:
         for piece in tensor.pieces:
             by_box.setdefault(piece.box, []).append((origin, piece))
-    if sum(box.size for box in by_box) > first.tensor.box.size and (wholes := _wholes(copies, name, edits)):
+    if overfull and (wholes := _wholes(copies, name, edits)):
         return settle(name, wholes, choice, label)
     pieces = []
     for box, held in by_box.items():

@@ -7,6 +7,7 @@ from typing import Any, TypedDict
 
 from unshard.catalog import DType, Tensor
 from unshard.catalog.dtypes import dtype_named
+from unshard.catalog.names import matches
 from unshard.edits.peft import LoraConfig
 from unshard.errors import UnshardError
 
@@ -61,6 +62,10 @@ class Edits:
             bool(options.get("trim_padding")),
         )
 
+    def replica_choice(self, *names: str) -> str | None:
+        """For a tensor that has these names."""
+        return next((choice for glob, choice in self.replicas if any(matches(n, [glob]) for n in names)), None)
+
 
 def refuse_unknown(options: Mapping[str, Any], known: Iterable[str]) -> None:
     """As Python does for a function without `**options`."""
@@ -68,7 +73,9 @@ def refuse_unknown(options: Mapping[str, Any], known: Iterable[str]) -> None:
         raise TypeError(f"got an unexpected keyword argument {name!r}")
 
 
-def parse_size(option: str, value: int | str) -> int:
+def parse_size(option: str, value: int | str | None) -> int | None:
+    if value is None:
+        return None
     match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([kmgt]i?)?b?\s*", str(value).lower())
     if not match or not (size := int(float(match[1]) * _UNITS[match[2] or ""])):
         raise UnshardError(f"{option} takes a size such as 500MB or 5GB, and got {value!r}.")

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from unshard.catalog import Catalog
+from unshard.catalog import Catalog, Reference
 from unshard.catalog.names import matches
 from unshard.catalog.values import Unreadable
 from unshard.edits.align import aligned
 from unshard.edits.arithmetic import with_dtype
-from unshard.edits.fill import Reference, filled, trimmed, with_ties_of
+from unshard.edits.fill import filled, trimmed, with_ties_of
 from unshard.edits.lora import with_lora_merged
 from unshard.edits.merge import merged
 from unshard.edits.naming import all_names, is_selected, renamed, selected, stripped, with_user_names
@@ -17,8 +17,6 @@ from unshard.edits.order import with_proven_order
 from unshard.errors import UnshardError
 from unshard.notices import notice
 from unshard.wording import counted, listed
-
-__all__ = ["Reference", "assembled", "fitted", "plain_model", "require_shapes", "with_ties_of"]
 
 
 def assembled(

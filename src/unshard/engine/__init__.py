@@ -2,7 +2,7 @@
 
 from unshard.engine.budget import Budget
 from unshard.engine.reader import Reader
-from unshard.engine.workers import Progress, for_each_block
+from unshard.engine.workers import for_each_block
 from unshard.engine.writer import write_files
 
-__all__ = ["Budget", "Progress", "Reader", "for_each_block", "write_files"]
+__all__ = ["Budget", "Reader", "for_each_block", "write_files"]

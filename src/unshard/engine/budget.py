@@ -8,9 +8,9 @@ from unshard.wording import sized
 
 _COPIES = 4  # a block, and what an operation or a strided read needs beside it
 _LEAST = 1 << 20
-_LOCAL_BLOCK = 1 << 20  # stays in the processor's cache from the read, through the checksum, to the write
+_LOCAL_BLOCK = 2 << 20  # stays in the processor's cache from the read, through the checksum, to the write
 _REMOTE_BLOCK = 8 << 20  # long enough to hide a request's latency
-_REMOTE_THREADS = 8  # blocks shrink so that there are this many, down to the size of a local one
+_REMOTE_THREADS = 8  # blocks shrink so that there are this many, down to a megabyte
 
 
 class Budget(NamedTuple):
@@ -31,7 +31,7 @@ class Budget(NamedTuple):
         block = _LOCAL_BLOCK
         if remote:
             memory -= uploads
-            block = min(max(memory // (_COPIES * _REMOTE_THREADS), _LOCAL_BLOCK), _REMOTE_BLOCK)
+            block = min(max(memory // (_COPIES * _REMOTE_THREADS), _LEAST), _REMOTE_BLOCK)
         block = min(block, memory // _COPIES)
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         threads = min(threads or (32 if remote else min(cores, 8)), memory // (_COPIES * block))

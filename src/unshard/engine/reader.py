@@ -1,17 +1,17 @@
 """Reading any region of any tensor, whatever its pieces are."""
 
 from collections.abc import Callable, Iterable, Sequence
+from operator import mul
 from typing import NamedTuple, TypeVar
 
-import numpy
-
-from unshard.catalog import Array, Box, Deferred, Held, Source, Stored, Tensor
+from unshard.catalog import Array, Box, Deferred, Held, Source, Stored, Tensor, dense_strides
+from unshard.catalog.box import is_dense
 from unshard.catalog.coverage import Prover
 from unshard.catalog.tensor import Readable
 from unshard.engine.budget import Budget
 from unshard.engine.ledger import Ledger, Tally
 from unshard.engine.prefetch import with_prefetch
-from unshard.engine.strided import read_stored
+from unshard.engine.strided import read_run, read_stored
 from unshard.errors import UnshardError
 from unshard.notices import notice
 from unshard.storage.threads import run
@@ -48,15 +48,28 @@ class Reader:
     def read(self, tensor: Tensor, box: Box, out: "Array | None" = None) -> Array:
         """`out` has the shape of `box` and the raw dtype, and may be strided."""
         if out is None:
+            import numpy
+
             out = numpy.empty(box.shape, tensor.dtype.raw)
-        if box.shape == tensor.shape:
-            for place, source in tensor.pieces:
-                if 0 not in place.shape:
-                    self._read_source(source, tensor, Box.whole(place.shape), out[place.slices])
-        else:
-            for piece, overlap in tensor.overlapping(box):
-                self._read_source(piece.source, tensor, overlap.within(piece.box), out[overlap.within(box).slices])
+        for piece, overlap in tensor.overlapping(box):
+            self._read_source(piece.source, tensor, overlap.within(piece.box), out[overlap.within(box).slices])
         return out
+
+    def read_bytes(self, tensor: Tensor, box: Box, data: memoryview) -> None:
+        """In row-major order. Plain copies go without numpy, whose import takes as long as copying 400 MB."""
+        width, strides, out = tensor.dtype.itemsize, dense_strides(box.shape), None
+        for (place, source), overlap in tensor.overlapping(box):
+            source = source.locate() if isinstance(source, Deferred) else source
+            region, target = overlap.within(place), overlap.within(box)
+            if isinstance(source, Stored) and is_dense(region.shape, strides):
+                start = sum(map(mul, target.offset, strides)) * width
+                if read_run(source, width, region, data[start : start + region.size * width], self.ledger):
+                    continue
+            if out is None:
+                import numpy
+
+                out = numpy.frombuffer(data, tensor.dtype.raw).reshape(box.shape)
+            self._read_source(source, tensor, region, out[target.slices])
 
     def borrowed(self, tensor: Tensor, box: Box) -> "Array | None":
         """The region without a copy, if it lies in one run of this process's memory."""

@@ -4,8 +4,6 @@ from itertools import product
 from math import prod
 from operator import mul
 
-import numpy
-
 from unshard.catalog import Array, Box, DType, Shape, Span, Stored
 from unshard.catalog.box import is_dense, reach
 from unshard.engine.ledger import Ledger
@@ -24,6 +22,8 @@ def read_stored(stored: Stored, dtype: DType, box: Box, out: Array, ledger: Ledg
     start = stored.offset + sum(map(mul, box.offset, stored.strides)) * dtype.itemsize
     _read(stored.span, start, stored.strides, out, ledger)
     if stored.negate or stored.conjugate:
+        import numpy
+
         values = out.view(dtype.numpy)
         if stored.negate:
             numpy.negative(values, out=values)
@@ -31,7 +31,17 @@ def read_stored(stored: Stored, dtype: DType, box: Box, out: Array, ledger: Ledg
             numpy.conjugate(values, out=values)
 
 
+def read_run(stored: Stored, width: int, box: Box, data: memoryview, ledger: Ledger) -> bool:
+    """Reads the region, if its bytes are one run of the file. Says whether they are."""
+    if stored.negate or stored.conjugate or not is_dense(box.shape, stored.strides):
+        return False
+    _read_range(stored.span, stored.offset + sum(map(mul, box.offset, stored.strides)) * width, data, ledger)
+    return True
+
+
 def _read(span: Span, start: int, strides: Shape, out: Array, ledger: Ledger) -> None:
+    import numpy
+
     width = out.itemsize
     if is_dense(out.shape, strides) and (out.flags.c_contiguous or out.nbytes <= _SCRATCH):
         target = out if out.flags.c_contiguous else numpy.empty(out.shape, out.dtype)

@@ -1,39 +1,24 @@
 """Working through regions of tensors, block by block, on threads."""
 
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from unshard.catalog import Box, Tensor
 from unshard.engine.reader import Reader
+from unshard.progress import Meter
 from unshard.storage.threads import run
 
 T = TypeVar("T")
-Progress = Callable[[int, int], None]  # bytes done, of how many
-
-
-class Meter:
-    def __init__(self, total: int, progress: Progress | None) -> None:
-        self.total, self._progress = total, progress
-        self._done = 0
-        self._lock = threading.Lock()
-
-    def advance(self, nbytes: int) -> None:
-        if self._progress:
-            with self._lock:
-                self._done += nbytes
-                self._progress(self._done, self.total)
 
 
 def for_each_block(
     reader: Reader,
     regions: Iterable[tuple[T, Tensor, Box]],
     work: Callable[[T, Tensor, Box], None],
-    progress: Progress | None = None,
 ) -> None:
     """Calls `work` on the reader's threads, for each block of each region. Small regions share a turn."""
     regions = list(regions)
-    meter = Meter(sum(box.size * tensor.dtype.itemsize for _, tensor, box in regions), progress)
+    meter = Meter(sum(box.size * tensor.dtype.itemsize for _, tensor, box in regions))
 
     def batches() -> Iterator[tuple[list[tuple[T, Tensor, Box]], int]]:
         batch, size = [], 0

@@ -11,15 +11,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
-import numpy
-
 from unshard.catalog import Box, Tensor
 from unshard.catalog.output import FileChecksums, OutputFile, Trailer, segment_size
 from unshard.engine.ledger import Run, checksum_runs, joined
 from unshard.engine.reader import Reader
 from unshard.engine.strided import as_bytes
-from unshard.engine.workers import Meter, Progress
+from unshard.progress import Meter
 from unshard.storage import Sink
+from unshard.storage.buffers import mapped
 from unshard.storage.threads import Allowance, run
 
 Committed = Callable[[OutputFile, FileChecksums], None]
@@ -65,12 +64,11 @@ def write_files(
     files: Sequence[OutputFile],
     create: Callable[[str, int], Sink],
     reader: Reader,
-    progress: Progress | None = None,
     finish: Callable[[], None] | None = None,
     committed: Committed | None = None,
 ) -> dict[str, FileChecksums]:
     """Each file is committed when it is complete, but the last only after `finish`, by default the reader's."""
-    return _Writer(files, create, reader, progress, committed).write(finish or reader.finish)
+    return _Writer(files, create, reader, committed).write(finish or reader.finish)
 
 
 def _checksum_runs(file: OutputFile, index: int, start: int, data: memoryview) -> list[tuple[int, int, Run]]:
@@ -84,12 +82,11 @@ class _Writer:
         files: Sequence[OutputFile],
         create: Callable[[str, int], Sink],
         reader: Reader,
-        progress: Progress | None,
         committed: Committed | None,
     ) -> None:
         self._files, self._create, self._reader, self._committed = files, create, reader, committed
         self._allowance = Allowance(reader.budget.uploads)
-        self._meter = Meter(sum(file.size for file in files), progress)
+        self._meter = Meter(sum(file.size for file in files))
         self._writings: list[_Writing] = []
         self._turn = threading.Condition()
         self._turns_taken = 0
@@ -180,21 +177,21 @@ class _Writer:
     def _fill(self, job: _Job) -> _Filled:
         buffer = getattr(self._buffers, "buffer", None)
         if buffer is None or len(buffer) < job.size:
-            buffer = self._buffers.buffer = numpy.empty(max(job.size, self._reader.budget.block), "u1")
-        file, data, at = job.writing.file, buffer.data[: job.size], 0
+            buffer = self._buffers.buffer = memoryview(mapped(max(job.size, self._reader.budget.block)))
+        file, data, at = job.writing.file, buffer[: job.size], 0
         runs: list[tuple[int, int, Run]] = []
         regions, trailers = [], []
 
-        def read(place: tuple[int, int, int], tensor: Tensor, box: Box) -> None:
-            index, start, at = place
-            out = self._reader.read(tensor, box, numpy.ndarray(box.shape, tensor.dtype.raw, buffer, at))
-            runs.extend(_checksum_runs(file, index, start, data[at : at + out.nbytes]))
+        def read(place: tuple[int, int, memoryview], tensor: Tensor, box: Box) -> None:
+            index, start, out = place
+            self._reader.read_bytes(tensor, box, out)
+            runs.extend(_checksum_runs(file, index, start, out))
 
         for index, start, size, box in job.parts:
             segment = file.segments[index]
             if isinstance(segment, Tensor):
                 assert box is not None
-                regions.append(((index, start, at), segment, box))
+                regions.append(((index, start, data[at : at + size]), segment, box))
             elif isinstance(segment, Trailer):
                 trailers.append((at, segment))
             else:

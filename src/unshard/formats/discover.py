@@ -16,13 +16,12 @@ from unshard.formats.nodes import joined_nodes
 from unshard.formats.numbering import MissingPart, missing_places, numbering
 from unshard.formats.readers import loose
 from unshard.formats.readers.single import INDEX_SUFFIX, Kind, read_file, read_json, sniff
+from unshard.formats.registry import ENCLOSING
 from unshard.formats.request import Request
 from unshard.formats.steps import Found, by_step, newest_complete, step_folders
 from unshard.notices import give, held_notices, notice
 from unshard.storage import Location, Stat
 from unshard.wording import listed
-
-__all__ = ["Found", "discover"]
 
 
 def discover(sources: Sequence[Location], request: Request) -> Found:
@@ -32,6 +31,8 @@ def discover(sources: Sequence[Location], request: Request) -> Found:
     if len({source.identity() for source in sources}) < len(sources):
         raise UnshardError("The same source is given twice. Name each part once.")
     if len(sources) == 1:
+        if not request.has_reference:
+            _question_surroundings(sources[0], request)
         return _read_folder(sources[0], request) if sources[0].is_folder() else _read_one_file(sources[0], request)
     if all(source.is_file() for source in sources):
         return _read_files(sources, request)
@@ -97,6 +98,19 @@ def _read_one_file(file: Location, request: Request) -> Found:
     return Found(parts, folder)
 
 
+def _question_surroundings(source: Location, request: Request) -> None:
+    whole = None
+    with suppress(UnshardError):  # credentials may cover only the source
+        whole = next(filter(None, (find(source) for find in ENCLOSING)), None)
+    if whole:
+        request.refuse(
+            UnshardError(
+                f"{source} is only one shard of a checkpoint. Give its folder, {whole}. To take this part by itself, "
+                "pass it as --like too."
+            )
+        )
+
+
 def _question_lone_part(file: Location, request: Request) -> None:
     """A file beside others of its family is a whole model only if they are its replicas."""
     own = numbering(file.name)
@@ -127,8 +141,9 @@ def _shapes(file: Location) -> dict[str, tuple[int, ...]] | None:
 
 def _read_folder(folder: Location, request: Request, depth: int = 0) -> Found:
     children = folder.children()
-    if reader := format_of(children):
-        return Found(reader.read(folder, request), folder)
+    reader = format_of(children)
+    if reader and (parts := reader.read(folder, request)) is not None:
+        return _read_folder(parts, request, depth + 1) if isinstance(parts, Location) else Found(parts, folder)
     members, below = members_of(folder, children), subfolders(children)
     part_folders = [name for name in below if numbering(name).places and not numbering(name).steps]
     may_be_nodes = not members and not step_folders(below)

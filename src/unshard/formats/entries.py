@@ -191,11 +191,11 @@ def _take_model(catalog: Catalog, tree: Any, path: Path, optimizers: list[Path],
                 raise UnshardError(f"Two entries collide under the name {name!r}. Choose one with --key.")
             (catalog.model if isinstance(item, Tensor) else catalog.model_values)[name] = item
         used += [(*path, key)] * bool(found)
-    _refuse_placeholders(catalog)
+    _refuse_unusable(catalog)
     return used
 
 
-def _refuse_placeholders(catalog: Catalog) -> None:
+def _refuse_unusable(catalog: Catalog) -> None:
     if len(catalog.model) > limits.TENSORS:
         raise UnshardError(f"The model has {len(catalog.model):,} tensors; the limit is {limits.TENSORS:,}.")
     for name in (*catalog.model, *catalog.model_values):

@@ -1,7 +1,6 @@
 """The checkpoints that `save` left in a run's folder: finding the latest, and pruning the oldest."""
 
 import json
-import re
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -10,14 +9,13 @@ from unshard.containers.safetensors import read_safetensors
 from unshard.containers.torch_file import OWN_RECORD
 from unshard.containers.zip_reader import Archive
 from unshard.errors import DamageError, parsing
+from unshard.formats.numbering import series_of
 from unshard.formats.output import earlier_output
 from unshard.formats.readers.manifest import MANIFEST, commit_time
 from unshard.formats.readers.single import OWN_METADATA, Kind, sniff
 from unshard.formats.writers.sharded import SHARD_FILE, STATE_FOLDER
 from unshard.storage import Location, Stat
 from unshard.storage.durable import PARTIAL
-
-_STEP = re.compile(r"(?i)((?:steps?|epoch|iter|iteration|update|checkpoint|ckpt)[-_=]?)[0-9]+")
 
 
 class Commit(NamedTuple):
@@ -33,16 +31,10 @@ def commits(folder: Location, series: str | None = None) -> list[Commit]:
     """The sharded folders and single files that unshard wrote there."""
     found = []
     for name, stat in folder.children().items():
-        if not name.startswith(".") and series in (None, _series(name)):
+        if not name.startswith(".") and series in (None, series_of(name)):
             with suppress(DamageError):  # not ours, or pruned meanwhile
                 found += [commit] if (commit := _commit(folder / name, stat, saved_only=series is not None)) else []
     return sorted(found)
-
-
-def _series(name: str) -> str:
-    """The name without its step: the numbers that are called one, or else the last. `seed1` and `seed2` stay apart."""
-    without_steps = _STEP.sub(r"\1#", name)
-    return without_steps if without_steps != name else re.sub(r"[0-9]+(?=[^0-9]*$)", "#", name)
 
 
 def _commit(location: Location, stat: Stat, *, saved_only: bool) -> Commit | None:
@@ -69,7 +61,7 @@ def _commit(location: Location, stat: Stat, *, saved_only: bool) -> Commit | Non
 
 def prune(newest: Location, keep: int, *, sync: bool) -> None:
     """Keeps `newest` and the `keep - 1` latest of those whose names differ from it only in the step."""
-    folder, series = newest.at(newest.parent.path), _series(newest.name)
+    folder, series = newest.at(newest.parent.path), series_of(newest.name)
     others = sorted((c for c in commits(folder, series) if c.name != newest.name), key=lambda commit: commit[1:])
     for commit in others[: max(len(others) - keep + 1, 0)]:
         old = folder / commit.name
@@ -81,7 +73,7 @@ def prune(newest: Location, keep: int, *, sync: bool) -> None:
     # Shards without a manifest: those just pruned, and what killed saves left.
     for name, stat in folder.at(folder.path).children().items():
         old = folder.at((folder / name).path)
-        if stat.is_folder and name != newest.name and _series(name) == series and not (old / MANIFEST).stat():
+        if stat.is_folder and name != newest.name and series_of(name) == series and not (old / MANIFEST).stat():
             remove_shards(old, keep=set(), sync=False)
 
 

@@ -26,6 +26,8 @@ _NUMBER = re.compile(
 # After these words a higher number is not newer: it is another run or variant, or another piece of the model.
 _VARIANT = re.compile(r"(?<![a-z])(seed|fold|trial|run|exp|lr|fp|bf|int)[-_=]?#", re.IGNORECASE)
 _PIECE = re.compile(r"(?<![a-z])(layer|block|expert|chunk)s?[-_=]?#", re.IGNORECASE)
+# Pruning goes by these words alone, since it removes what it takes for an earlier step.
+_PRUNED_STEP = re.compile(r"(?i)((?:steps?|epoch|iter|iteration|update|checkpoint|ckpt)[-_=]?)[0-9]+")
 _MOST_NAMED = 10_000
 
 
@@ -77,6 +79,12 @@ def numbering(name: str) -> Numbering:
         else:
             numbers["total" if match["total"] else "step" if match["step"] else None].append(number)
     return Numbering(re.sub(r"[0-9]+", "#", name), tuple(places), *map(tuple, numbers.values()))
+
+
+def series_of(name: str) -> str:
+    """The name without its step: the numbers that are called one, or else the last. `seed1` and `seed2` stay apart."""
+    without_steps = _PRUNED_STEP.sub(r"\1#", name)
+    return without_steps if without_steps != name else re.sub(r"[0-9]+(?=[^0-9]*$)", "#", name)
 
 
 class MissingPart(DamageError):

@@ -9,7 +9,7 @@ from typing import Literal, get_args
 from unshard.catalog import Catalog
 from unshard.catalog.output import FileChecksums, OutputFile
 from unshard.edits.parts import Part, without_stand_ins
-from unshard.engine import Progress, Reader, write_files
+from unshard.engine import Reader, write_files
 from unshard.engine.writer import Committed
 from unshard.errors import UnshardError
 from unshard.formats.readers.dcp import METADATA
@@ -97,27 +97,24 @@ class Destination:
         self,
         layout: Layout,
         reader: Reader,
-        progress: Progress | None = None,
         finish: Callable[[], None] | None = None,
-        provenance: Provenance | None = None,
+        provenance: Callable[[], Provenance] | None = None,
     ) -> None:
         """`finish` is as for `write_files`: the last chance to fail before anything is visible.
 
         With a `provenance`, the files that a killed attempt has finished are kept.
         """
         if not self.is_folder:
-            write_files(
-                layout.files, lambda _, size: self.location.create(size, sync=self.sync), reader, progress, finish
-            )
+            write_files(layout.files, lambda _, size: self.location.create(size, sync=self.sync), reader, finish)
             return
         with closing(self.staging(layout)) as staging:
             folder = self.location.at(staging.path)
             if provenance is None or len(layout.files) == 1:
-                checksums = self.fill(folder, layout.files, reader, progress, finish)
+                checksums = self.fill(folder, layout.files, reader, finish)
             else:
-                logbook = Logbook(folder, self.location.at(staging.notes) / "0", provenance, reader, sync=self.sync)
+                logbook = Logbook(folder, self.location.at(staging.notes) / "0", provenance(), reader, sync=self.sync)
                 files = logbook.pick_up(layout.files)
-                self.fill(folder, files, reader, progress, finish, logbook.record)
+                self.fill(folder, files, reader, finish, logbook.record)
                 checksums = logbook.checksums()
             self.commit(staging, layout, checksums)
 
@@ -134,12 +131,11 @@ class Destination:
         folder: Location,
         files: Sequence[OutputFile],
         reader: Reader,
-        progress: Progress | None = None,
         finish: Callable[[], None] | None = None,
         committed: Committed | None = None,
     ) -> Mapping[str, FileChecksums]:
         return write_files(
-            files, lambda name, size: (folder / name).create(size, sync=self.sync), reader, progress, finish, committed
+            files, lambda name, size: (folder / name).create(size, sync=self.sync), reader, finish, committed
         )
 
     def commit(self, staging: Staging | RemoteStaging, layout: Layout, checksums: Mapping[str, FileChecksums]) -> None:

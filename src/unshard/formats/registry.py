@@ -11,8 +11,11 @@ from unshard.storage import Location, Stat
 class FolderFormat(Protocol):
     def recognises(self, children: dict[str, Stat]) -> bool: ...
 
-    def read(self, folder: Location, request: Request) -> list[Catalog]:
-        """One catalog per rank or stage, in order; or one for the whole."""
+    def read(self, folder: Location, request: Request) -> list[Catalog] | Location | None:
+        """One catalog per rank or stage, in order; or one for the whole.
+
+        Where the names have misled, it is None, or the folder that this one only points to.
+        """
 
 
 # The first that recognises a folder reads it. Any other folder is loose files, or holds checkpoints further down.
@@ -25,3 +28,5 @@ FOLDER_FORMATS: list[FolderFormat] = [
     dcp,
     colossalai,
 ]
+# Of a file or folder that looks whole, these find the checkpoint that it is only one rank's part of.
+ENCLOSING = [megatron.enclosing, torch_checkpointing.enclosing]

@@ -3,32 +3,25 @@
 Each rank describes what it has, and the descriptions are merged as the files of a checkpoint would be.
 """
 
-import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
-from unshard.api.source import read_reference
-from unshard.catalog import Catalog, Tensor
+from unshard.catalog import Catalog, Reference
 from unshard.catalog.coverage import Prover
-from unshard.catalog.dtypes import dtype_named
 from unshard.collector import collector_paused
 from unshard.edits.arithmetic import with_dtype
 from unshard.edits.naming import is_selected
 from unshard.edits.options import Edits
-from unshard.edits.pipeline import Reference, assembled, fitted
+from unshard.edits.pipeline import assembled, fitted
 from unshard.errors import UnshardError
 from unshard.formats.entries import find_step
 from unshard.live.description import Contents, Description, describe
 from unshard.live.holdings import Holdings
-from unshard.live.inventory import Inventory
-from unshard.live.local import Local
+from unshard.live.inventory import require_all_stages
 from unshard.live.replicas import Settler, replicated
-from unshard.storage import Storage
 from unshard.version import __version__
-from unshard.wording import numbered
 
 IN_FLIGHT = (
     "At the save, the pipeline had drawn {} batches that it had not trained on. On resuming, set the loader back by "
@@ -50,35 +43,36 @@ def take_census(
     reference: Callable[[], Reference | None],
 ) -> Census | None:
     """Collective; None except on rank 0. The arguments are functions so that their errors reach all ranks."""
-    team = holdings.team
-    descriptions: list[Description] = []
-    merged: list[Catalog] = []
+    team, merger = holdings.team, Merger(edits, reference)
+    keys = team.exchange(lambda: describe(contents(), holdings), merger.merge)
+    others = [None] * (team.size - 1)
+    return team.exchange(lambda: holdings.fingerprints(set(keys)), lambda found: [merger.settle(found), *others])
 
-    def merge(found: list[Description]) -> list[list[int]]:
-        descriptions.extend(found)
-        merged.append(_merged(found, edits(), reference()))
-        keys: list[list[int]] = [[] for _ in found]
-        for _, tensor in merged[0].tensors():
+
+class Merger:
+    """Rank 0's side of a census."""
+
+    def __init__(self, edits: Callable[[], Edits], reference: Callable[[], Reference | None]) -> None:
+        self._edits, self._reference = edits, reference
+
+    def merge(self, descriptions: list[Description]) -> list[list[int]]:
+        """Returns, for each rank, the keys of its holdings that others have too."""
+        self._descriptions, self._catalog = descriptions, _merged(descriptions, self._edits(), self._reference())
+        keys: list[list[int]] = [[] for _ in descriptions]
+        for _, tensor in self._catalog.tensors():
             for rank, key in replicated(tensor):
                 keys[rank].append(key)
         return keys
 
-    def settle(fingerprints: list[dict[int, int]]) -> list[Census | None]:
-        catalog = Settler(fingerprints, descriptions).settle(merged[0])
-        census = Census(with_dtype(catalog, edits().dtype, edits().keep_dtype), any(d.traced for d in descriptions))
-        return [census, *[None] * (team.size - 1)]
-
-    keys = team.exchange(lambda: describe(contents(), holdings), merge)
-    return team.exchange(lambda: holdings.fingerprints(set(keys)), settle)
+    def settle(self, fingerprints: list[dict[int, int]]) -> Census:
+        catalog, edits = Settler(fingerprints, self._descriptions).settle(self._catalog), self._edits()
+        traced = any(description.traced for description in self._descriptions)
+        return Census(with_dtype(catalog, edits.dtype, edits.keep_dtype), traced)
 
 
 def _merged(descriptions: list[Description], edits: Edits, reference: Reference | None) -> Catalog:
-    parts = [part for description in descriptions for part in description.parts]
-    numbers = {part.origin.stage for part in parts}
-    if None not in numbers and (missing := set(range(descriptions[0].stages)) - numbers):
-        raise UnshardError(
-            f"No rank passed {numbered('stage', missing)}. Pass the schedule, or a list of all its stages."
-        )
+    parts = _without_stale_copies(descriptions)
+    require_all_stages({part.origin.stage for part in parts}, descriptions[0].stages)
     per_rank, rng = [s for part in parts for s in part.per_rank], [s for part in parts for s in part.rng]
     extra_first = parts[0].extra
     parts.sort(key=lambda part: part.origin.stage or 0)
@@ -108,23 +102,11 @@ def _merged(descriptions: list[Description], edits: Edits, reference: Reference 
     return replace(catalog, info=info, per_rank=per_rank, rng=rng, plain=True)
 
 
-def reference_from(like: Any, storage: Storage) -> Reference | None:
-    """`like` is a checkpoint, a module, a state dict, or a function that builds a module."""
-    if like is None:
-        return None
-    if isinstance(like, str | os.PathLike):
-        return read_reference(storage.locate(like))[0]
-    if isinstance(like, Mapping):
-        return {
-            name: Tensor(tuple(t.shape), dtype_named(t.dtype), []) for name, t in like.items() if torch.is_tensor(t)
-        }
-    if not isinstance(like, torch.nn.Module) and callable(like):
-        with torch.random.fork_rng(devices=[]):
-            like = like()
-    return skeleton(dict(Inventory(like)))
-
-
-def skeleton(tensors: Mapping[str, Local]) -> Reference:
-    """Names, shapes and ties."""
-    made = {local: Tensor(local.shape, local.dtype, []) for local in tensors.values()}
-    return {name: made[local] for name, local in tensors.items()}
+def _without_stale_copies(descriptions: list[Description]) -> list[Catalog]:
+    """The tracer leaves a stage an untrained copy of a tied weight, under the name that another stage trains it by."""
+    held = [pair for description in descriptions for pair in zip(description.parts, description.unused, strict=True)]
+    for part, unused in held:
+        for name in unused & part.model.keys():
+            if any(name in other.model and name not in idle for other, idle in held):
+                del part.model[name]
+    return [part for part, _ in held]

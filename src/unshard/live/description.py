@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,12 +10,15 @@ import torch
 
 from unshard.catalog import Catalog, Held, Info, OptimizerState, Origin, Tensor
 from unshard.catalog.catalog import RUNNING_JOB
+from unshard.catalog.names import is_running_statistic
 from unshard.catalog.values import leaves
 from unshard.live import state
 from unshard.live.holdings import Holdings
 from unshard.live.inventory import Inventory, StageContents
 from unshard.live.local import Local
 from unshard.live.optimizers import LiveOptimizer
+from unshard.notices import notice
+from unshard.wording import listed
 
 
 @dataclass
@@ -36,6 +39,7 @@ class Description(NamedTuple):
     traced: bool
     follows_rank_0: set[int]  # keys of buffers that DDP overwrites with rank 0's
     node: tuple[str, str]
+    unused: Sequence[frozenset[str]]  # for each part, as in `Stage`
 
 
 def describe(contents: Contents, holdings: Holdings) -> Description:
@@ -57,6 +61,8 @@ def describe(contents: Contents, holdings: Holdings) -> Description:
         part = Catalog(info, plain=True, origin=Origin(label, number))
         wanted = {n: t for n, t in stage.tensors.items() if t.owner.requires_grad or not contents.trainable_only}
         part.model = {name: tensor(name, local) for name, local in wanted.items()}
+        if moving := [name for name in stage.tensors if name not in wanted and is_running_statistic(name)]:
+            notice(f"trainable_only=True leaves out {listed(moving, 2)}, which change in training mode too.")
         if not contents.trainable_only:
             part.model_values = {
                 name: state.described(name, entry.get(), tensor) for name, entry in stage.values.items()
@@ -78,6 +84,7 @@ def describe(contents: Contents, holdings: Holdings) -> Description:
         any(stage.stage.traced for stage in inventory.stages),
         {source.key for buffer in buffers for source in buffer.sources() if isinstance(source, Held)},
         (socket.gethostname(), os.environ.get("GROUP_RANK", "")),
+        [stage.stage.unused for stage in inventory.stages],
     )
 
 

@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from unshard.catalog import Box, Tensor
-from unshard.catalog.names import matches
-from unshard.edits.arithmetic import Mean, cast
+from unshard.edits.arithmetic import Mean, cast_whole
 from unshard.edits.options import Edits
 from unshard.engine import Reader, for_each_block
 from unshard.errors import UnshardError
@@ -22,7 +21,7 @@ def fill(fills: Sequence[Fill], reader: Reader) -> None:
     reader.prove((name, tensor) for name, tensor, _ in fills)
     regions = []
     for name, tensor, local in fills:
-        converted = cast(name, tensor, local.dtype)
+        converted = cast_whole(name, tensor, local.dtype)
         regions += [((box, view, as_array(view)), converted, box) for box, view in local.regions]
 
     def read(target: tuple[Box, torch.Tensor, object], tensor: Tensor, box: Box) -> None:
@@ -53,7 +52,7 @@ def untangled(targets: Mapping[str, Local], saved: Mapping[str, Tensor], edits: 
     fills = []
     for local, tied in names.items():
         copies = list(dict.fromkeys(saved[name] for name in tied))
-        choice = next((choice for glob, choice in edits.replicas if any(matches(n, [glob]) for n in tied)), None)
+        choice = edits.replica_choice(*tied)
         if len(copies) > 1 and choice:
             notice(f"The model ties {listed(tied)}, so all of them get the {choice} of their values.")
             mean = Tensor.of(local.shape, copies[0].dtype, Mean(tuple(copies)))

@@ -9,20 +9,22 @@ import torch
 from torch import nn
 
 from unshard.catalog import Box, Catalog
+from unshard.edits.fill import with_ties_of
 from unshard.edits.naming import is_selected
 from unshard.edits.options import EditOptions, Edits, refuse_unknown
-from unshard.edits.pipeline import require_shapes, with_ties_of
+from unshard.edits.pipeline import require_shapes
 from unshard.engine import Reader
 from unshard.errors import UnshardError
 from unshard.live import state
-from unshard.live.census import Census, reference_from, skeleton, take_census
+from unshard.live.census import Census, take_census
 from unshard.live.description import Contents
 from unshard.live.fill import fill, mention_casts, untangled
 from unshard.live.holdings import Holdings
 from unshard.live.inventory import Inventory
 from unshard.live.local import as_bytes, on_cpu
 from unshard.live.materialise import materialise
-from unshard.live.optimizers import Restoration
+from unshard.live.reference import reference_from, skeleton
+from unshard.live.restoration import Restoration
 from unshard.live.team import LostRank, Team, TeamOptions, team_options
 from unshard.notices import notice, reported
 from unshard.storage import Storage
@@ -112,11 +114,12 @@ def _built(into: Any, holdings: Holdings) -> Any:
 
 def _read_into(module: nn.Module, census: Census, edits: Edits, reader: Reader) -> dict[str, Any]:
     """Returns the values of the state dict that are not tensors."""
-    contents = Inventory(module).stages[0]
+    inventory = Inventory(module)
+    contents = inventory.stages[0]
     catalog = with_ties_of(census.catalog, skeleton(contents.tensors))
     kept = _checked_names(catalog, contents.tensors, contents.transient, census.traced, edits)
     require_shapes(catalog, skeleton(contents.tensors), "into=")
-    inventory = materialise(module, [set(contents.tensors) - set(kept)], "cpu", None)
+    inventory = materialise(inventory, [set(contents.tensors) - set(kept)], "cpu", None)
     contents = inventory.stages[0]
     fills = untangled(contents.tensors, catalog.model, edits, reader)
     mention_casts(fills)
@@ -165,9 +168,9 @@ def _copy_from_rank_0(team: Team, module: nn.Module, values: dict[str, Any]) -> 
     expected, values = team.broadcast(lambda: (layout(Inventory(module)), values))
 
     def prepare() -> Inventory:
-        if layout(Inventory(module)) != expected:
+        if layout(own := Inventory(module)) != expected:
             raise UnshardError("into= is not the same model as on rank 0. Build the same on all ranks.")
-        return materialise(module, [{name for name, _ in expected}], "cpu", None)
+        return materialise(own, [{name for name, _ in expected}], "cpu", None)
 
     inventory = team.step(prepare)
     _spread(team, [view for _, local in inventory for _, view in local.regions])

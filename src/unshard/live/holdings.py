@@ -27,6 +27,7 @@ class Holdings:
         self.team = team
         self.views: dict[int, torch.Tensor] = {}
         self._tensors: dict[Local, Tensor] = {}
+        self._boxes: dict[Box, Box] = {}  # layers are cut alike, and one object is pickled once
         self._locks = [threading.Lock() for _ in range(team.size if team.rank == 0 else 0)]
 
     def describe(self, name: str, local: Local) -> Tensor:
@@ -37,7 +38,7 @@ class Holdings:
                     raise UnshardError(
                         f"{name!r} is on the meta device, and has no values. Load or initialise it first."
                     )
-                pieces.append(Piece(box, Held(self.team.rank, len(self.views))))
+                pieces.append(Piece(self._boxes.setdefault(box, box), Held(self.team.rank, len(self.views))))
                 self.views[len(self.views)] = view
             self._tensors[local] = Tensor(local.shape, local.dtype, pieces)
         return self._tensors[local]

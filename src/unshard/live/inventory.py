@@ -1,6 +1,6 @@
 """What this rank has of a running model, under plain names."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from math import prod
@@ -15,6 +15,7 @@ from unshard.live import adapters
 from unshard.live.adapters import modules
 from unshard.live.adapters.base import Adapter, Stage
 from unshard.live.local import Local, whole
+from unshard.wording import numbered
 
 if TYPE_CHECKING:
     from unshard.live.optimizers import LiveOptimizer
@@ -49,6 +50,7 @@ class Inventory:
     """Adapters add to the public attributes while the modules are walked."""
 
     def __init__(self, model: Any, *, alone: bool = False) -> None:
+        self.model = model
         self._adapters = adapters.active()
         self.claimed: dict[int, dict[str, Local]] = {}  # by id of a module: tensors that an adapter describes
         self.hidden: set[int] = set()  # ids of tensors, or of modules with all below them, that are not to be listed
@@ -189,6 +191,14 @@ def stages_of(model: Any) -> list[Stage]:
     raise UnshardError(
         f"Expected a module, a pipeline stage, a list of those or a schedule, and got a {type(model).__name__}."
     )
+
+
+def require_all_stages(numbers: Collection[int | None], total: int) -> None:
+    """`numbers` are those of all ranks' stages."""
+    if None not in numbers and (missing := [number for number in range(total) if number not in numbers]):
+        raise UnshardError(
+            f"No rank passed {numbered('stage', missing)}. Pass the schedule, or a list of all its stages."
+        )
 
 
 def unwrap(model: Any) -> nn.Module:

@@ -16,15 +16,17 @@ from unshard.edits.options import parse_size, refuse_unknown
 from unshard.engine import Budget, Reader
 from unshard.errors import UnshardError
 from unshard.live import background, state
-from unshard.live.census import IN_FLIGHT, reference_from
+from unshard.live.census import IN_FLIGHT
 from unshard.live.checksums import finish_together
 from unshard.live.fill import fill, mention_casts, untangled
 from unshard.live.inventory import Inventory
 from unshard.live.local import Local
 from unshard.live.matching import Match, Outline, match
 from unshard.live.materialise import materialise, require_init
-from unshard.live.optimizers import Restoration, optimizers_of
+from unshard.live.optimizers import optimizers_of
 from unshard.live.peers import found_together
+from unshard.live.reference import reference_from
+from unshard.live.restoration import Restoration
 from unshard.live.resume import restore_optimizers
 from unshard.live.team import Team, TeamOptions, last_name, team_options
 from unshard.notices import give, held_notices, notice
@@ -92,16 +94,17 @@ def load(
         origin, inventory = team.step(begin)
         own = [Outline.of(contents) for contents in inventory.stages]
         outlines = sorted(team.reduce(lambda: own, _distinct), key=lambda outline: outline.stage or 0)
+        some_optimize = team.reduce(lambda: optimizer is not None, any)
         with found_together(team, origin) as found:
             matched = team.step(lambda: match(origin, found.parts, outlines, strict, trainable_only))
             names = [matched.names[outline] for outline in own]
             team.step(lambda: require_init(inventory, names, init))
-            budget = _MEMORY * (8 if origin.is_remote else 1) if memory is None else parse_size("--memory", memory)
+            budget = parse_size("--memory", memory) or _MEMORY * (8 if origin.is_remote else 1)
             job = _Job(team, matched, names, Reader(Budget.of(budget, remote=origin.is_remote)))
 
             def prepare() -> None:
-                job.add_model(materialise(model, names, device, init), origin)
-                job.add_optimizers(optimizer, strict)
+                job.add_model(materialise(inventory, names, device, init), origin)
+                job.add_optimizers(optimizer, strict, expected=some_optimize)
                 job.add_extra(state.checked_entries("extra", extra), strict)
                 resuming = optimizer is not None or bool(extra or per_rank)
                 job.add_ranks(state.checked_entries("per_rank", per_rank), if_resized, resuming if rng is None else rng)
@@ -146,7 +149,9 @@ class _Job:
                     self.report.inexact.append(f"{name!r} is not in the checkpoint, and stays as it is.")
         self._into.commits += inventory.after_load
 
-    def add_optimizers(self, optimizer: Any, strict: bool) -> None:
+    def add_optimizers(self, optimizer: Any, strict: bool, *, expected: bool) -> None:
+        if optimizer is None and expected and any(local.owner.requires_grad for local in self._loaded):
+            raise UnshardError("Other ranks passed an optimizer, and this one none. Pass it on every rank that trains.")
         if optimizers := optimizers_of(optimizer, self._inventory):
             self.report.inexact += restore_optimizers(
                 optimizers, self._inventory, self._loaded, self._catalog, strict, self._into
@@ -154,10 +159,11 @@ class _Job:
 
     def add_extra(self, objects: Mapping[Any, Any], strict: bool) -> None:
         saved = self._catalog.extra
-        if (
-            absent := [key for key, value in objects.items() if key not in saved and state.is_stateful(value)]
-        ) and strict:
+        absent = [key for key, value in objects.items() if key not in saved and state.is_stateful(value)]
+        if absent and strict:
             raise UnshardError(f"The checkpoint has no entry {listed(absent)} for extra=. It has: {listed(saved, 12)}.")
+        for key in objects.keys() & saved.keys() if strict else ():
+            state.require_same_scheduler(f"extra[{key!r}]", objects[key], saved[key])
         self.report.inexact += [f"{listed(absent)} of extra= are not in the checkpoint."] * bool(absent)
         self.report.extra = self._entries("extra", saved, objects)
 

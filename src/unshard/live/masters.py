@@ -14,7 +14,8 @@ from unshard.catalog.box import flat_range
 from unshard.errors import UnshardError
 from unshard.live.inventory import Inventory
 from unshard.live.local import Local, Regions, plain
-from unshard.live.optimizers import LiveOptimizer, Restoration
+from unshard.live.optimizers import LiveOptimizer
+from unshard.live.restoration import Restoration
 
 
 def run_regions(shape: Shape, first: int, run: torch.Tensor) -> Regions:

@@ -4,20 +4,20 @@ Every rank gets an outline of all stages, and so comes to the same verdict witho
 """
 
 import re
-from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from unshard.api.source import Source
-from unshard.catalog import Catalog, Info, Origin, Shape, Tensor
-from unshard.catalog.catalog import RUNNING_JOB
+from unshard.catalog import Catalog, Reference, Shape, Tensor
 from unshard.catalog.dtypes import DTYPES
 from unshard.catalog.names import matches
 from unshard.collector import collector_paused
-from unshard.edits.align import aligned, best_prefix
+from unshard.edits.align import best_prefix, spellings
 from unshard.edits.arithmetic import with_dtype
+from unshard.edits.fill import with_ties_of
 from unshard.edits.naming import is_selected
-from unshard.edits.pipeline import Reference, assembled, require_shapes, with_ties_of
+from unshard.edits.pipeline import assembled, require_shapes
 from unshard.errors import UnshardError
 from unshard.live.inventory import StageContents
 from unshard.notices import notice
@@ -58,24 +58,15 @@ class Match:
 @collector_paused()
 def match(source: Source, parts: list[Catalog], outlines: list[Outline], strict: bool, trainable_only: bool) -> Match:
     edits = source.edits
-    stages = [_as_catalog(outline, index) for index, outline in enumerate(outlines)]
     # Stages that count their layers from zero cannot serve as the reference; the checkpoint is theirs instead.
-    collide = max(Counter(name for stage in stages for name in stage.model).values(), default=0) > 1
-    reference = source.reference or (None if collide else _union(stages))
+    reference = source.reference or (None if _collide(outlines) else _union(outlines))
     catalog = with_dtype(
         assembled(parts, edits, reference, prefixes=bool(source.reference)), edits.dtype, edits.keep_dtype
     )
-    own_names = [{tensor: name for name, tensor in stage.model.items()} for stage in stages]
-    if collide:
-        stages = aligned(stages, catalog.model, prefixes=False)
-
     names: dict[Outline, dict[str, str]] = {}
     missing: dict[str, None] = {}
     traced = any(outline.traced for outline in outlines)
-    spelled = [
-        {own[tensor]: name for name, tensor in stage.model.items()}
-        for own, stage in zip(own_names, stages, strict=True)
-    ]
+    spelled = stage_spellings(outlines, catalog.model)
     for outline, spelling in zip(outlines, spelled, strict=True):
         tied = {first: Tensor(shape, DTYPES["uint8"], []) for _, shape, first in outline.tensors}
         wanted = {
@@ -101,16 +92,20 @@ def match(source: Source, parts: list[Catalog], outlines: list[Outline], strict:
     return Match(catalog, names, list(missing), unexpected)
 
 
-def _as_catalog(outline: Outline, index: int) -> Catalog:
-    """Each name gets a tensor of its own, by which it is recognised after renaming."""
-    model = {name: Tensor(shape, DTYPES["uint8"], []) for name, shape, _ in outline.tensors}
-    return Catalog(
-        Info(RUNNING_JOB), model, origin=Origin(f"stage {index if outline.stage is None else outline.stage}")
-    )
+def stage_spellings(outlines: list[Outline], plain: Collection[str]) -> list[dict[str, str]]:
+    """For each stage: from its names to the plain model's, which differ where stages count their layers from zero."""
+    names = [[name for name, *_ in outline.tensors] for outline in outlines]
+    if not _collide(outlines):
+        return [{name: name for name in own} for own in names]
+    return spellings([(None, own) for own in names], plain, prefixes=False)
 
 
-def _union(stages: list[Catalog]) -> Reference:
-    return {name: tensor for stage in stages for name, tensor in stage.model.items()}
+def _collide(outlines: list[Outline]) -> bool:
+    return len(_union(outlines)) < sum(len(outline.tensors) for outline in outlines)
+
+
+def _union(outlines: list[Outline]) -> Reference:
+    return {name: Tensor(shape, DTYPES["uint8"], []) for outline in outlines for name, shape, _ in outline.tensors}
 
 
 def _mismatch(missing: list[str], unexpected: list[str], some_match: bool) -> UnshardError:

@@ -29,17 +29,16 @@ def require_init(inventory: Inventory, loaded: Sequence[Collection[str]], init: 
 
 
 def materialise(
-    model: Any, loaded: Sequence[Collection[str]], device: Any, init: Callable[[nn.Module], object] | None
+    inventory: Inventory, loaded: Sequence[Collection[str]], device: Any, init: Callable[[nn.Module], object] | None
 ) -> Inventory:
     """Parameters stay the same objects, so ties and optimizers stay valid. `init` runs before anything is loaded."""
-    inventory = Inventory(model)
     require_init(inventory, loaded, init)
     waiting = set(unfilled(inventory, loaded))
     everything = {id(tensor): (name, tensor) for name, tensor in _not_loaded(inventory, [()] * len(loaded))}
     on_meta = [(name, tensor) for name, tensor in everything.values() if tensor.is_meta]
     if not on_meta and init is None:
         return inventory
-    device = device or inventory.device_type or "cpu"
+    device = _usable(device or inventory.device_type or "cpu")
     stages = [contents.stage.module for contents in inventory.stages]
     for name, tensor in on_meta:
         _give_memory(tensor, device)
@@ -49,11 +48,21 @@ def materialise(
         with torch.no_grad():
             for module in stages:
                 init(unwrap(module))
-    inventory = Inventory(model)
+    inventory = Inventory(inventory.model)
     left = [name for name, tensor in _not_loaded(inventory, loaded) if name in waiting and _is_untouched(name, tensor)]
     if left:
         raise UnshardError(f"init= left {listed(left)} uninitialised. Fill them there, and load into a new model.")
     return inventory
+
+
+def _usable(device: Any) -> torch.device:
+    try:
+        found = torch.empty(0, device=device).device
+    except (AssertionError, ImportError, RuntimeError, TypeError) as error:
+        raise UnshardError(f"device={device!r} cannot be used: {str(error).splitlines()[0][:200]}") from error
+    if found.type == "meta":
+        raise UnshardError("device='meta' has no memory to load into. Give a real device.")
+    return found
 
 
 def _not_loaded(inventory: Inventory, loaded: Sequence[Collection[str]]) -> Iterator[tuple[str, torch.Tensor]]:

@@ -1,7 +1,6 @@
 """An optimizer's state by parameter name: reading it from a running optimizer, and putting saved state into one."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,25 +10,13 @@ from unshard.catalog.values import leaves, map_leaves
 from unshard.errors import UnshardError
 from unshard.live import adapters
 from unshard.live.inventory import Inventory, local_of
-from unshard.live.local import Local, torch_dtype, whole
+from unshard.live.local import Local, torch_dtype
+from unshard.live.restoration import Restoration
 
 # State with one value per parameter, even where the parameter has no dimensions either.
 _SCALARS = ("step", "mu_product", "eta", "mu")
 # A group's members, and how its step is computed on this hardware, are the running job's choice.
 NOT_RESTORED = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
-
-
-@dataclass
-class Restoration:
-    """Prepared state. The optimizer has it once `fills` are read and `commit` has run."""
-
-    fills: list[tuple[str, Tensor, Local]] = field(default_factory=list)
-    commits: list[Callable[[], None]] = field(default_factory=list)
-
-    def new_tensor(self, name: str, saved: Tensor, device: Any = "cpu") -> torch.Tensor:
-        tensor = torch.empty(saved.shape, dtype=torch_dtype(saved.dtype), device=device)
-        self.fills.append((name, saved, whole(tensor)))
-        return tensor
 
 
 class LiveOptimizer:

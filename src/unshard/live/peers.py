@@ -4,19 +4,20 @@ The ranks pool their listings into one view of the folder. A file that a rank ca
 can, a range at a time, so every reader works unchanged and checksums are checked where the bytes arrive.
 """
 
+import socket
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from zlib_ng.zlib_ng import crc32
 
 from unshard.api.source import Source
 from unshard.errors import DamageError, UnshardError
-from unshard.formats.discover import Found
 from unshard.formats.readers.manifest import MANIFEST, commit_time
+from unshard.formats.steps import Found
 from unshard.live.team import LostRank, Team
 from unshard.storage import File, Location, Sink, Stat
 from unshard.wording import numbered
@@ -43,11 +44,14 @@ def found_together(team: Team, source: Source) -> Iterator[Found]:
     """Collective, on leaving too."""
     root = source.locations[0]
     local = team.size > 1 and len(source.locations) == 1 and not root.is_remote
-    own = team.step(lambda: _listing(root, _MOST_DEPTH) if local else {})
-    if team.reduce(lambda: _digest(own), lambda digests: len(set(digests)) == 1):
-        team.reduce(lambda: _sample(root, own), partial(_require_same, team, root))
+    # The ranks of one machine see the same, so a file server need answer only one of them.
+    looks = team.exchange(lambda: (socket.gethostname(), root.identity()), _firsts) and local
+    own = team.step(lambda: _listing(root, _MOST_DEPTH) if looks else {})
+    if team.reduce(lambda: _digest(own) if looks else None, lambda digests: len(set(digests) - {None}) <= 1):
+        team.reduce(lambda: _sample(root, own) if looks else None, partial(_require_same, team, root))
         yield team.step(source.find)
         return
+    own = team.step(lambda: own if looks else _listing(root, _MOST_DEPTH))
     peers = _Peers(team, root, own, team.reduce(lambda: own, _pooled))
     server = threading.Thread(target=peers.serve, name="unshard-peer", daemon=True)
     server.start()
@@ -61,6 +65,11 @@ def found_together(team: Team, source: Source) -> Iterator[Found]:
         server.join(10)
 
 
+def _firsts(keys: list[Any]) -> list[bool]:
+    first = {key: rank for rank, key in reversed(list(enumerate(keys)))}
+    return [first[key] == rank for rank, key in enumerate(keys)]
+
+
 def _sample(root: Location, listing: dict[str, _Entry]) -> int:
     """Of the largest file. Copies on several nodes may have the same names and sizes, and be of different steps."""
     files = {name: entry.stat.size for name, entry in listing.items() if not entry.stat.is_folder and "/" not in name}
@@ -71,8 +80,8 @@ def _sample(root: Location, listing: dict[str, _Entry]) -> int:
     return crc32(file.read((files[name] - size) // 2, size) + file.read(files[name] - size, size))
 
 
-def _require_same(team: Team, root: Location, samples: list[int]) -> None:
-    if others := [team.ranks[rank] for rank, sample in enumerate(samples) if sample != samples[0]]:
+def _require_same(team: Team, root: Location, samples: list[int | None]) -> None:
+    if others := [team.ranks[rank] for rank, sample in enumerate(samples) if sample not in (None, samples[0])]:
         raise UnshardError(
             f"{root.name!r} is not the same on {numbered('rank', others)} as on rank {team.ranks[0]}. Give all "
             "ranks the same checkpoint; a node's copy may be stale."

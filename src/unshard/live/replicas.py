@@ -21,7 +21,8 @@ def _comparable(source: Any) -> list[Held] | None:
 
 def replicated(tensor: Tensor) -> Iterable[Held]:
     for _, source in tensor.pieces:
-        yield from _comparable(source) or ()
+        if not isinstance(source, Held):
+            yield from _comparable(source) or ()
 
 
 class Settler:
@@ -33,6 +34,8 @@ class Settler:
         self._drifted: list[str] = []
 
     def settle(self, catalog: Catalog) -> Catalog:
+        if not any(self._fingerprints):
+            return catalog
         for tensor in {tensor for _, tensor in catalog.tensors()}:
             for box, source in tensor.pieces:
                 if isinstance(source, Held):

@@ -8,7 +8,8 @@ from unshard.edits.parts import trusted_optimizers
 from unshard.errors import UnshardError
 from unshard.live.inventory import Inventory
 from unshard.live.local import Local
-from unshard.live.optimizers import NOT_RESTORED, LiveOptimizer, Restoration
+from unshard.live.optimizers import NOT_RESTORED, LiveOptimizer
+from unshard.live.restoration import Restoration
 from unshard.wording import listed
 
 # Hyperparameters that tell one kind of optimizer from another.

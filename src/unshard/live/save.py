@@ -4,16 +4,15 @@ import copy
 import json
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Unpack
 
 import torch
 
 from unshard.api.source import PathLike
 from unshard.catalog import Catalog, Held, Tensor
-from unshard.catalog.output import OutputFile
 from unshard.collector import collector_paused
 from unshard.edits.options import Edits, parse_size, refuse_unknown
 from unshard.edits.parts import Part
@@ -23,16 +22,16 @@ from unshard.errors import UnshardError
 from unshard.formats.history import prune
 from unshard.formats.output import Destination, Format, format_for
 from unshard.formats.writers.layout import Layout
-from unshard.formats.writers.sharded import Plan
+from unshard.formats.writers.sharded import Plan, ShardFiles, Share
 from unshard.live import background as backstage
 from unshard.live import save_sharded, state
-from unshard.live.census import IN_FLIGHT, reference_from, take_census
+from unshard.live.census import IN_FLIGHT, take_census
 from unshard.live.description import Contents
 from unshard.live.gather import GatherOptions
 from unshard.live.holdings import Holdings
 from unshard.live.inventory import Inventory, stages_of, unwrap
 from unshard.live.optimizers import optimizers_of
-from unshard.live.save_sharded import Assignment
+from unshard.live.reference import reference_from
 from unshard.live.team import Team, last_name, team_options
 from unshard.notices import notice, reported
 from unshard.storage import Storage
@@ -74,8 +73,8 @@ def save(
         location = job.storage.locate(path)
         if background and not location.is_remote:  # the working directory may change meanwhile
             location = location.at(os.path.abspath(location.path))
-        shard_size = None if max_shard_size is None else parse_size("--max-shard-size", max_shard_size)
-        job.memory = None if memory is None else parse_size("--memory", memory)
+        shard_size = parse_size("--max-shard-size", max_shard_size)
+        job.memory = parse_size("--memory", memory)
         job.destination = Destination(location, format_for(location, to, "sharded"), overwrite, sync, shard_size)
         inventory = Inventory(model, alone=team.alone)
         found = Contents(
@@ -88,24 +87,26 @@ def save(
         job.prepare(found)
         return found
 
-    with reported():
+    with reported(), collector_paused():
         census = take_census(
             job.holdings, contents, lambda: _edits(rest, model), lambda: reference_from(rest.get("like"), job.storage)
         )
-        assignment = team.scatter(lambda: job.assign(census.catalog, model) if census else [])
+        share = team.scatter(lambda: job.assign(census.catalog, model) if census else [])
+        team.step(lambda: job.lay_out(share))
     if not background:
-        job.write(assignment)
+        job.write()
         return None
-    team.step(lambda: backstage.snapshot(job.holdings, assignment.lent))
-    return backstage.start(lambda: job.write(assignment))
+    pulled = team.scatter(job.reads)
+    team.step(lambda: backstage.snapshot(job.holdings, pulled | job.reads()[team.rank]))
+    return backstage.start(job.write)
 
 
-@dataclass(init=False)
 class _Job:
     destination: Destination
     memory: int | None = None
     part: Part = "model"
     plan: Plan | Layout | None = None  # on rank 0
+    shards: ShardFiles | None = None
 
     def __init__(self, holdings: Holdings, storage: Storage, keep: int | None) -> None:
         self.holdings, self.storage, self.keep = holdings, storage, keep
@@ -128,23 +129,29 @@ class _Job:
         if team.rank == 0:
             self.destination.require_free()
 
-    @collector_paused()
-    def assign(self, catalog: Catalog, model: Any) -> list[Assignment]:
+    def assign(self, catalog: Catalog, model: Any) -> Sequence[Share | None]:
+        """On rank 0."""
         if count := catalog.info.batches_in_flight:
             notice(IN_FLIGHT.format(count))
-        files: dict[int, list[OutputFile]]
-        if self.destination.format == "sharded":
-            self.plan = save_sharded.plan(catalog, self.destination)
-            files = self.plan.files
-        else:
+        ranks = self.holdings.team.size
+        if self.destination.format != "sharded":
             self.plan = self._layout(catalog, model)
-            files = {0: self.plan.files}
-        assignments = [Assignment(files.get(rank, []), set()) for rank in range(self.holdings.team.size)]
-        for segment in (segment for own in files.values() for file in own for segment in file.segments):
+            return [None] * ranks
+        self.plan = save_sharded.plan(catalog, ranks, self.destination.max_shard_size)
+        return self.plan.shares
+
+    def lay_out(self, share: Share | None) -> None:
+        self.shards = None if share is None else ShardFiles(share)
+
+    def reads(self) -> list[set[int]]:
+        """For each rank, the keys of its holdings that go into this rank's files."""
+        writes = self.plan if isinstance(self.plan, Layout) else self.shards
+        keys: list[set[int]] = [set() for _ in range(self.holdings.team.size)]
+        for segment in (segment for file in (writes.files if writes else ()) for segment in file.segments):
             for source in segment.sources() if isinstance(segment, Tensor) else ():
                 if isinstance(source, Held):
-                    assignments[source.rank].lent.add(source.key)
-        return assignments
+                    keys[source.rank].add(source.key)
+        return keys
 
     def _layout(self, catalog: Catalog, model: Any) -> Layout:
         if self.part == "model":
@@ -158,11 +165,11 @@ class _Job:
                 _write_configs(module.get_base_model() if hasattr(module, "get_base_model") else module, folder)
             return self.destination.layout(catalog, self.part, [Storage().locate(folder)])
 
-    def write(self, assignment: Assignment) -> None:
+    def write(self) -> None:
         destination, plan = self.destination, self.plan
-        if destination.format == "sharded":
+        if self.shards:
             planned = plan if isinstance(plan, Plan) else None
-            keeper = save_sharded.write(self.holdings, assignment.files, planned, destination, self.memory)
+            keeper = save_sharded.write(self.holdings, self.shards, planned, destination, self.memory)
         else:
 
             def stream(reader: Reader) -> None:

@@ -9,66 +9,61 @@ So at any moment the manifest that a reader finds describes files that are all t
 
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import NamedTuple
 
-from unshard.catalog import Box, Catalog, Held, Tensor
-from unshard.catalog.output import FileChecksums, OutputFile
+from unshard.catalog import Box, Catalog, Held, Source, Tensor
+from unshard.collector import collector_paused
 from unshard.engine import Reader, write_files
 from unshard.errors import UnshardError
 from unshard.formats.history import remove_outdated
 from unshard.formats.output import Destination
 from unshard.formats.readers.manifest import MANIFEST
-from unshard.formats.writers.sharded import STATE_FOLDER, Plan
+from unshard.formats.writers.sharded import STATE_FOLDER, Plan, Receipt, ShardFiles
 from unshard.live.holdings import Holdings
 from unshard.live.team import Team
 from unshard.storage import Location
 
 
-class Assignment(NamedTuple):
-    files: list[OutputFile]
-    lent: set[int]  # keys of the holdings that will be read, by this rank or by rank 0
-
-
-def plan(catalog: Catalog, destination: Destination) -> Plan:
-    def divide(tensor: Tensor) -> list[tuple[int, Box, Tensor]]:
-        contents = [(piece.box, tensor.alone(piece)) for piece in tensor.pieces]
-        return [(_writer(content), box, content) for box, content in contents]
-
+def plan(catalog: Catalog, ranks: int, max_shard_size: int | None) -> Plan:
     generation = int.from_bytes(os.urandom(4))  # not from `random`, whose state is being saved
-    return Plan(catalog, divide, generation, destination.max_shard_size)
+    return Plan(catalog, _by_writer, ranks, generation, max_shard_size)
 
 
-def _writer(content: Tensor) -> int:
-    """The rank that has it; or rank 0, which can read from all."""
-    ranks = {source.rank for source in content.sources() if isinstance(source, Held)}
-    return ranks.pop() if len(ranks) == 1 else 0
+def _by_writer(tensor: Tensor) -> Iterator[tuple[int, Box, Source]]:
+    """Each piece goes to the rank that has it; or to rank 0, which can read from all."""
+    for box, source in tensor.pieces:
+        if isinstance(source, Held):
+            yield source.rank, box, source
+        else:
+            origins = Tensor.of(box.shape, tensor.dtype, source).sources()
+            ranks = {origin.rank for origin in origins if isinstance(origin, Held)}
+            yield ranks.pop() if len(ranks) == 1 else 0, box, source
 
 
 def write(
-    holdings: Holdings, files: list[OutputFile], planned: Plan | None, destination: Destination, memory: int | None
+    holdings: Holdings, own: ShardFiles, planned: Plan | None, destination: Destination, memory: int | None
 ) -> bool:
     """`planned` is rank 0's. Returns whether this rank looks after the folder that it sees."""
     team, folder, sync = holdings.team, destination.location, destination.sync
-    checksums: dict[str, FileChecksums] = {}
 
-    def write_own(reader: Reader) -> None:
-        checksums.update(write_files(files, lambda name, size: (folder / name).create(size, sync=sync), reader))
+    def write_own(reader: Reader) -> Receipt:
+        return own.receipt(write_files(own.files, lambda name, size: (folder / name).create(size, sync=sync), reader))
 
-    def manifest(results: list[Mapping[str, FileChecksums]]) -> list[tuple[bytes, set[str]] | None]:
+    def manifest(receipts: list[Receipt]) -> list[tuple[bytes, set[str]] | None]:
         assert planned is not None
-        text = planned.manifest({name: sums for result in results for name, sums in result.items()}, time.time())
-        names = {MANIFEST, *(file.name for own in planned.files.values() for file in own)}
-        return [(text, names) if keeper else None for keeper in keepers]
+        names = {MANIFEST, *(name for receipt in receipts for name in receipt.sizes)}
+        commit = planned.manifest(receipts, time.time()), names
+        return [commit if keeper else None for keeper in keepers]
 
     try:
-        holdings.pulling(write_own, memory, remote=folder.is_remote)
+        receipt = holdings.pulling(write_own, memory, remote=folder.is_remote)
         keepers = _keepers(team, folder, planned)
-        commit = team.exchange(lambda: checksums, manifest)
+        with collector_paused():
+            commit = team.exchange(lambda: receipt, manifest)
     except BaseException:
         with suppress(UnshardError):
-            folder.remove([file.name for file in files], sync=False)
+            folder.remove([file.name for file in own.files], sync=False)
             folder.remove_if_empty()
         raise
     team.step(lambda: (folder / MANIFEST).write(commit[0], sync=sync) if commit else None)
@@ -85,7 +80,7 @@ def _keepers(team: Team, folder: Location, planned: Plan | None) -> list[bool]:
 
     def ask() -> list[list[str] | None]:
         assert planned is not None
-        marks = [planned.files[rank][-1].name.removeprefix(f"{STATE_FOLDER}/") for rank in range(team.size)]
+        marks = [share.file_name(0, is_weight=False).removeprefix(f"{STATE_FOLDER}/") for share in planned.shares]
         shared = {0, *seen(marks)}  # on a shared disk, no other rank has to list it
         return [None if rank in shared else marks for rank in range(team.size)]
 

@@ -18,7 +18,6 @@ from unshard.api.convert import Conversion, Job, prepare
 from unshard.api.convert import convert as convert_alone
 from unshard.api.source import PathLike, Sources
 from unshard.catalog.output import FileChecksums, OutputFile
-from unshard.engine import Progress
 from unshard.engine.reader import Findings
 from unshard.errors import UnshardError
 from unshard.formats.output import Destination, format_for
@@ -38,23 +37,20 @@ class _Share(NamedTuple):
     names: set[str]
 
 
-def convert(
-    source: Sources, dest: PathLike, *, dry_run: bool = False, progress: Progress | None = None, **options: Any
-) -> Conversion | None:
+def convert(source: Sources, dest: PathLike, *, dry_run: bool = False, **options: Any) -> Conversion | None:
     """As `unshard.convert`. The result is None except on rank 0."""
     with _process_group():
         team = Team.assemble("convert")
-        progress = progress if team.rank == 0 else None
         if dry_run or not team.step(lambda: _is_folder(dest, options)):
-            result = team.broadcast(lambda: convert_alone(source, dest, dry_run=dry_run, progress=progress, **options))
+            result = team.broadcast(lambda: convert_alone(source, dest, dry_run=dry_run, **options))
             return result if team.rank == 0 else None
         with held_notices() as notices:
             job = team.step(lambda: prepare(source, dest, **options))
             team.reduce(lambda: f"{job.provenance.fingerprint} {job.destination.location}", _require_same_plan)
             if job.layout.last and len(job.layout.files) > 1:
-                _Spread(team, job, progress).write()
+                _Spread(team, job).write()
             else:  # there is only one file of tensors
-                team.broadcast(lambda: job.destination.write(job.layout, job.reader, progress))
+                team.broadcast(lambda: job.destination.write(job.layout, job.reader))
         return job.result(give(notices)) if team.rank == 0 else None
 
 
@@ -98,8 +94,8 @@ def dealt(files: Sequence[OutputFile], ranks: int) -> list[set[str]]:
 
 
 class _Spread:
-    def __init__(self, team: Team, job: Job, progress: Progress | None) -> None:
-        self._team, self._job, self._progress = team, job, progress
+    def __init__(self, team: Team, job: Job) -> None:
+        self._team, self._job = team, job
         self._location = job.destination.location
         self._staging: Staging | RemoteStaging | None = None  # on rank 0
         self._logbook: Logbook | None = None
@@ -141,7 +137,7 @@ class _Spread:
         job = self._job
         logbook = self._logbook or self._open_logbook(share.folder, share.notes)
         files = [file for file in job.layout.files if file.name in share.names]
-        job.destination.fill(logbook.folder, files, job.reader, self._progress, lambda: None, logbook.record)
+        job.destination.fill(logbook.folder, files, job.reader, lambda: None, logbook.record)
         findings = job.reader.findings(job.provenance.files)
         waiting.enter_context(_signals_deferred())  # nothing may be removed while others still write
         return logbook.checksums(), findings

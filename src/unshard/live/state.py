@@ -11,12 +11,13 @@ import torch
 
 from unshard.catalog import DType, Tensor
 from unshard.catalog.dtypes import dtype_named
-from unshard.catalog.values import TorchDevice, leaves, map_leaves
+from unshard.catalog.values import TorchDevice, fully_read, leaves, map_leaves
 from unshard.errors import UnshardError
 from unshard.formats.document import encode
 from unshard.live.inventory import local_of
 from unshard.live.local import Local, torch_dtype
-from unshard.live.optimizers import Restoration
+from unshard.live.restoration import Restoration
+from unshard.wording import listed
 
 
 def is_stateful(value: Any) -> bool:
@@ -27,6 +28,18 @@ def checked_entries(argument: str, entries: Any) -> Mapping[Any, Any]:
     if entries is not None and not isinstance(entries, Mapping):
         raise UnshardError(f'{argument}= takes a dict, as in {argument}={{"scheduler": scheduler}}.')
     return entries or {}
+
+
+def require_same_scheduler(label: str, live: Any, saved: Any) -> None:
+    """A scheduler takes any dict into its attributes, and would go on with a mixture of two schedules."""
+    if isinstance(live, torch.optim.lr_scheduler.LRScheduler) and isinstance(saved := fully_read(saved), dict):
+        # Private attributes, and this one, come and go with torch's releases.
+        differing = [key for key in live.state_dict().keys() ^ saved.keys() if key != "verbose" and str(key)[:1] != "_"]
+        if differing:
+            raise UnshardError(
+                f"{label} was saved by another kind of scheduler than this {type(live).__name__}: only one of them has "
+                f"{listed(sorted(map(str, differing)))}. Use the same kind, leave it out, or pass strict=False."
+            )
 
 
 def described(label: str, tree: Any, describe: Callable[[str, torch.Tensor | Local], Tensor]) -> Any:

@@ -17,6 +17,17 @@ class Stat(NamedTuple):
     modified: float
 
 
+def truncated(file: object, size: int, needed: int) -> DamageError:
+    return DamageError(
+        f"{file} is truncated: it has {size:,} bytes and should have at least {needed:,}. Copy or download it again."
+    )
+
+
+def stays_inside(name: object) -> bool:
+    """Whether a name from a file is that of something within a folder."""
+    return isinstance(name, str) and "\0" not in name and not {"", ".."} & set(name.split("/"))
+
+
 class File(ABC):
     """One version of a file, open for reading from any thread. Reading fails if the file is replaced meanwhile."""
 
@@ -45,10 +56,7 @@ class File(ABC):
 
     def require(self, start: int, size: int) -> None:
         if start < 0 or size < 0 or start + size > self.size:
-            raise DamageError(
-                f"{self} is truncated: it has {self.size:,} bytes and should have at least {start + size:,}. "
-                "Copy or download it again."
-            )
+            raise truncated(self, self.size, start + size)
 
     def __str__(self) -> str:
         return str(self.location)
@@ -99,7 +107,7 @@ class Location(ABC):
 
     def __truediv__(self, relative: str) -> "Location":
         """Names come from manifests and indexes too, so none may lead out of the folder. Symlinks are followed."""
-        if not isinstance(relative, str) or "\0" in relative or {"", ".."} & set(relative.split("/")):
+        if not stays_inside(relative):
             raise DamageError(f"The checkpoint in {self} names the file {relative!r}, which is outside its folder.")
         return self._child(relative)
 

@@ -1,6 +1,7 @@
 """Reading local files, any number of them, within the limit on open files."""
 
 import os
+import resource
 import stat as modes
 import threading
 from collections.abc import Iterable
@@ -11,8 +12,6 @@ from unshard.errors import DamageError, UnshardError
 from unshard.storage.base import File, Location, Sink, Stat
 from unshard.storage.durable import LocalSink, reporting, sync_folder
 from unshard.storage.staging import pending_changes
-
-_MOST_OPEN = 64
 
 
 class _Descriptor:
@@ -30,6 +29,8 @@ class OpenFiles:
         self._descriptors: dict[str, _Descriptor] = {}
         self._versions: dict[str, tuple[int, ...]] = {}
         self._lock = threading.Lock()
+        allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._most = 4096 if allowed < 0 else min(max(allowed // 8, 4), 4096)  # most are left to the program
 
     def descriptor(self, path: str) -> _Descriptor:
         if descriptor := self._descriptors.get(path):
@@ -41,7 +42,7 @@ class OpenFiles:
             if self._versions.setdefault(path, version) != version:
                 raise UnshardError(f"{path} changed while it was being read. Wait until it is written, and try again.")
             self._descriptors[path] = descriptor
-            if len(self._descriptors) > _MOST_OPEN:
+            if len(self._descriptors) > self._most:
                 del self._descriptors[next(iter(self._descriptors))]
         return descriptor
 

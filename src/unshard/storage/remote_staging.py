@@ -15,7 +15,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from unshard.errors import UnshardError, parsing
-from unshard.storage.base import Location
+from unshard.storage.base import Location, stays_inside
 from unshard.storage.durable import PARTIAL
 from unshard.storage.staging import NOTES
 from unshard.storage.store import Entry, Store
@@ -127,6 +127,6 @@ def _read_plan(store: Store, folder: str, entries: Mapping[str, Entry]) -> _Plan
         text = bytearray(entry.stat.size)
         store.read_into(path, entry, 0, memoryview(text))
         plan = _Plan(*json.loads(text))
-        if not plan.names or any({"", ".."} & set(name.split("/")) for name in plan.names):
+        if not plan.names or not all(map(stays_inside, plan.names)):
             raise ValueError("it names a file outside the folder")
         return plan

@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from unshard.errors import UnshardError
 from unshard.storage.base import File, Location
 from unshard.storage.local import LocalLocation, OpenFiles
-from unshard.storage.remote import Connection, RemoteLocation
 from unshard.storage.urls import Route, split_url
+
+if TYPE_CHECKING:
+    from unshard.storage.remote import Connection
 
 
 class Storage:
@@ -26,9 +28,6 @@ class Storage:
         remote = (file for connection in self._connections.values() for file in connection.files.values())
         return [*self._files.values(), *remote]
 
-    def opened(self) -> list[Location]:
-        return [file.location for file in self.files()]
-
     def locate(self, path: str | os.PathLike[str]) -> Location:
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
             raise UnshardError(f"Expected a path or a URL, and got {path!r:.80}.")
@@ -43,6 +42,7 @@ class Storage:
 
     def _remote(self, route: Route, path: str) -> Location:
         from unshard.storage.drivers import connect
+        from unshard.storage.remote import Connection, RemoteLocation
 
         host = path.partition("/")[0]
         if not host and route.scheme in ("s3", "s3a"):

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from unshard.errors import parsing
+from unshard.storage.base import stays_inside
 from unshard.storage.durable import (
     PARTIAL,
     LocalSink,
@@ -135,6 +136,6 @@ def _read_journal(folder: str) -> tuple[list[str], list[str]]:
         return [], []
     with reporting("read", path), parsing(path), open(path, "rb") as file:
         journal = json.load(file)
-        if any({"", ".."} & set(name.split("/")) for name in journal["new"] + journal["old"]):
+        if not all(map(stays_inside, journal["new"] + journal["old"])):
             raise ValueError("it names a file outside the folder")
         return journal["new"], journal["old"]

@@ -1,7 +1,7 @@
 """ColossalAI's Booster: the model and the optimizer, each one file or a folder of shards with an index.
 
 Every plugin gathers tensors before it saves them, so the shards hold whole ones. Single files beside each other, and
-the ColoTensor files of 2022, are ordinary torch.save files and need nothing from here.
+the ColoTensor files of 2022, are ordinary torch.save files, which `loose` reads.
 """
 
 import json
@@ -9,13 +9,11 @@ import re
 from typing import Any, NamedTuple
 
 from unshard.catalog import Catalog, Info, Stored, Tensor
-from unshard.catalog.values import leaves
 from unshard.containers.torch_objects import Builder, View
 from unshard.containers.unpickle import unpickle
 from unshard.errors import DamageError, UnshardError, parsing
 from unshard.formats.entries import find_step, optimizer_state
-from unshard.formats.families import Member
-from unshard.formats.readers import dcp, loose
+from unshard.formats.readers.fused_moments import interleaving
 from unshard.formats.readers.single import Saved, read_file, read_index, read_json
 from unshard.formats.request import Request
 from unshard.storage import Location, Stat
@@ -36,8 +34,6 @@ _SUFFIX = r"(\.(pt|pth|bin|ckpt|safetensors))"
 _MODEL, _OPTIMIZER = re.compile(rf"model(ing)?{_SUFFIX}?"), re.compile(rf"optimizer{_SUFFIX}?")
 _SCHEDULER = re.compile(rf"(lr_)?scheduler{_SUFFIX}?")
 _PROGRESS = "running_states.json"  # ColossalAI's examples keep the epoch and the step there
-# What the policies of GPT-2, SAM and BLIP-2 split part by part.
-_FUSED = re.compile(r"attn\.(c_attn|qkv)\.(weight|bias)$")
 
 
 class _Pair(NamedTuple):
@@ -66,14 +62,14 @@ def _pair(children: dict[str, Stat]) -> _Pair | None:
     return None
 
 
-def read(folder: Location, request: Request) -> list[Catalog]:
+def read(folder: Location, request: Request) -> list[Catalog] | None:
     children = folder.children()
     model, optimizer = folder, folder
     if not _has_own_files(children) and (pair := _pair(children)):
         model, optimizer = folder / pair.model, folder / pair.optimizer
         inside = [*model.children(), *optimizer.children()]
         if not any(_OWN_FILE.fullmatch(name) or _MODEL_SHARD.fullmatch(name) for name in inside):
-            return _read_foreign(folder, pair, request)
+            return None  # other training scripts call their files and folders `model` and `optimizer` too
     catalog, prefix = _read_model(model, request)
     if not catalog.model and model is not folder:
         raise DamageError(f"{model} holds no model. Copy it again, or give {optimizer} for the optimizer state alone.")
@@ -90,15 +86,6 @@ def read(folder: Location, request: Request) -> list[Catalog]:
         catalog.extra["running_states"] = read_json(folder / _PROGRESS)
     catalog.info = Info(NAME, step=find_step(catalog.extra))
     return [catalog]
-
-
-def _read_foreign(folder: Location, pair: _Pair, request: Request) -> list[Catalog]:
-    """Other training scripts call their files and folders `model` and `optimizer` too."""
-    names = [name for name in folder.children() if name in pair or _SCHEDULER.fullmatch(name)]
-    names = [name for name in names if (folder / name).is_file() or dcp.recognises((folder / name).children())]
-    if not set(pair) & set(names):
-        raise UnshardError(f"{folder} holds several checkpoints: {listed(pair)}. Give the path of one, or both.")
-    return loose.read([Member(name, folder / name) for name in names], folder, request)
 
 
 def _read_model(location: Location, request: Request) -> tuple[Catalog, str | None]:
@@ -135,8 +122,10 @@ def _add_optimizer(catalog: Catalog, location: Location, prefix: str | None, *, 
     else:
         return
     with parsing(location):
-        _refuse_interleaved(entry, catalog.model, location)
-        catalog.optimizers = [optimizer_state(entry)]
+        optimizer = optimizer_state(entry)
+        if problem := interleaving(optimizer, catalog.model, location):
+            raise problem
+        catalog.optimizers = [optimizer]
 
 
 def _optimizer_index(folder: Location, prefix: str | None, expected: bool) -> Location | None:
@@ -190,22 +179,3 @@ def _unpickled(tensor: Tensor) -> Any:
     data = bytearray(source.span.size)
     source.span.file.read_into(source.span.start, memoryview(data))
     return Builder(no_tensor, len(data), keep_objects=False).load(unpickle(bytes(data))[0]).value
-
-
-def _refuse_interleaved(entry: dict[str, Any], model: dict[str, Tensor], where: Location) -> None:
-    """HybridParallelPlugin puts a fused weight back in plain order, but joins its moments rank by rank."""
-    # torch's `state_dict` moves "params" behind the hyperparameters. This plugin copies the live groups instead.
-    last_keys = [[key for key in group if key != "param_names"][-1] for group in entry.get("param_groups", ())]
-    if all(key == "params" for key in last_keys):
-        return
-    if model:
-        fused = listed((name for name in model if _FUSED.search(name)), 2)
-    else:
-        matrices = [(name, sorted(t.shape)) for name, t in leaves(entry["state"], Tensor) if len(t.shape) == 2]
-        fused = listed((name for name, (short, long) in matrices if long == 3 * short), 2)
-    if fused:
-        raise UnshardError(
-            f"{where} is from HybridParallelPlugin, which interleaves the moments of fused QKV weights ({fused}) by "
-            "tensor-parallel rank, and does not record how many ranks there were. Only ColossalAI can resume from "
-            "it, at the same tensor-parallel size."
-        )

@@ -20,6 +20,7 @@ from unshard.formats.entries import as_catalog
 from unshard.formats.readers.single import Saved, read_file
 from unshard.formats.request import Request
 from unshard.storage import File, Location, Stat
+from unshard.storage.base import truncated
 from unshard.wording import listed, numbered
 
 METADATA = ".metadata"
@@ -44,12 +45,12 @@ def read(folder: Location, request: Request) -> list[Catalog]:
             catalog = replace(catalog, model=catalog.model | ties, plain=bool(own["plain"]))
             for optimizer in catalog.optimizers:
                 optimizer.ordered = optimizer.ordered and bool(own["ordered"])
-    return [catalog]
+    return [replace(catalog, unsealed=METADATA)]
 
 
 def read_saved(folder: Location, request: Request) -> Saved:
     metadata = Metadata(folder, request)
-    return Saved(folder, NAME, metadata.tree(), world_size=metadata.world_size)
+    return Saved(folder, NAME, metadata.tree(), world_size=metadata.world_size, unsealed=METADATA)
 
 
 class Metadata:
@@ -141,12 +142,6 @@ class Metadata:
                     holder = holder.setdefault(word, {})
                 holder[last] = value
             return dict(_with_lists(root))
-
-
-def truncated(file: Location, size: int, expected: int) -> DamageError:
-    return DamageError(
-        f"{file} is truncated: it has {size:,} bytes and should have {expected:,}. Copy or download it again."
-    )
 
 
 def _read_value(open_file: Callable[[], File], start: int, size: int) -> Any:

@@ -14,13 +14,11 @@ from unshard.errors import UnshardError
 from unshard.formats.entries import find_step, holds_tensors
 from unshard.formats.families import Family, Member, choose_model, missing_part
 from unshard.formats.readers import dcp, sharded_safetensors
+from unshard.formats.readers.fused_moments import interleaving
 from unshard.formats.readers.single import INDEX_SUFFIX, Saved, read_file, read_index
 from unshard.formats.request import Request
 from unshard.notices import notice
 
-__all__ = ["STAGES", "Member", "NoModel", "read", "read_member"]
-
-STAGES = "one file per stage"
 _TRAINING_STATE = re.compile(r"optim|schedul|scaler|sampler|rng|random_state|extra_state|training_args")
 
 
@@ -54,6 +52,8 @@ def read(members: Sequence[Member], where: object, request: Request, *, explicit
         _attach(parts, family, where)
     if not any(part.model or part.model_values or part.optimizers or part.optimizer_problem for part in parts):
         raise problem or NoModel(f"{where} holds no tensors that could be a model. Give the checkpoint's own path.")
+    for optimizer in parts[0].optimizers if len(parts) == 1 and not parts[0].plain else ():
+        problem = problem or interleaving(optimizer, parts[0].model, where)
     parts[0].optimizer_problem = parts[0].optimizer_problem or problem
     info = _info(parts, model, request)
     return [replace(part, info=info) for part in parts]
@@ -136,4 +136,5 @@ def _info(parts: list[Catalog], model: Family, request: Request) -> Info:
     if staged and not counted and not request.has_reference:
         notice(f"Nothing in the files proves that {model.members[-1].name!r} is the last stage. --like checks that.")
     world_size = max(len(model.files), max(job.ranks, default=0) + 1)
-    return replace(info, format=STAGES if staged else "one file per rank", world_size=world_size, mesh=job.mesh)
+    name = "one file per stage" if staged else "one file per rank"
+    return replace(info, format=name, world_size=world_size, mesh=job.mesh)

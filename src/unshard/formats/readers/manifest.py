@@ -3,21 +3,23 @@
 import json
 import re
 import struct
+from array import array
 from math import prod
 from typing import Any
 
 from zlib_ng.zlib_ng import crc32
 
 from unshard import limits
-from unshard.catalog import Catalog, Checksums, Piece, Span, Stored, Tensor, dense_strides
+from unshard.catalog import Catalog, Checksums, LazyPieces, Span, Stored, Tensor, dense_strides
 from unshard.catalog.dtypes import DTYPES
 from unshard.catalog.tensor import checked_box, checked_shape
+from unshard.catalog.tiling import Tiling
 from unshard.errors import DamageError, UnshardError, parsing
 from unshard.formats.document import compact, from_document, require_known_version
 from unshard.formats.entries import as_catalog
-from unshard.formats.readers.dcp import truncated
 from unshard.formats.request import Request
 from unshard.storage import File, Location, Stat
+from unshard.storage.base import truncated
 from unshard.wording import listed, numbered
 
 MANIFEST = "unshard.json"
@@ -61,7 +63,10 @@ def read(folder: Location, request: Request) -> list[Catalog]:
             raise UnshardError(f"{folder} has {len(document['tensors']):,} tensors; the limit is {limits.TENSORS:,}.")
         files = _files(folder, document["files"], request)
         block = document["checksum_block"]
-        tensors = [_tensor(entry, files, block) for entry in document["tensors"]]
+        if type(block) is not int or block <= 0:
+            raise ValueError("its checksum block is malformed")
+        tilings = [_tiling(*entry) for entry in document["tilings"]]
+        tensors = [_tensor(entry, tilings, files, block, folder) for entry in document["tensors"]]
         catalog = from_document(document, tensors, NAME)
         if request.key not in (None, "model"):
             catalog = as_catalog(catalog.extra, catalog.info, request.key)
@@ -73,13 +78,13 @@ def _files(folder: Location, entries: list[dict[str, Any]], request: Request) ->
     missing = []
     for entry in entries:
         location = folder / entry["name"]
-        if location.is_file():
+        try:
             files.append(location.open())
-            if files[-1].size < entry["size"]:
-                request.refuse(truncated(location, files[-1].size, entry["size"]))
-        else:
-            files.append(Absent(location, entry["size"]))
+        except DamageError:
+            files.append(_Absent(location, int(entry["size"])))
             missing.append(entry)
+        if files[-1].size < entry["size"]:
+            request.refuse(truncated(location, files[-1].size, entry["size"]))
     if missing:
         request.refuse(
             DamageError(
@@ -91,19 +96,29 @@ def _files(folder: Location, entries: list[dict[str, Any]], request: Request) ->
     return files
 
 
-class Absent(File):
+class _Absent(File):
     def read_into(self, start: int, buffer: memoryview) -> None:
         raise DamageError(f"{self} is missing. Copy the whole checkpoint, with all of its files.")
 
 
-def _tensor(entry: dict[str, Any], files: list[File], block: int) -> Tensor:
-    dtype = DTYPES[entry["dtype"]]
-    pieces = []
-    for number, start, offset, shape, digits in entry["pieces"]:
-        box = checked_box(offset, shape)
-        size = prod(box.shape) * dtype.itemsize
-        if type(start) is not int or type(block) is not int or start < 0 or block <= 0:
-            raise ValueError("a piece's place is malformed")
-        checksums = Checksums(block, struct.unpack(f">{-(-size // block)}I", bytes.fromhex(digits)))
-        pieces.append(Piece(box, Stored(Span(files[number], start, size, checksums), 0, dense_strides(box.shape))))
-    return Tensor(checked_shape(entry["shape"]), dtype, pieces)
+def _tiling(shape: Any, boxes: list[Any]) -> Tiling:
+    return Tiling(checked_shape(shape), [checked_box(*box) for box in boxes])
+
+
+def _tensor(entry: dict[str, Any], tilings: list[Tiling], files: list[File], block: int, folder: Location) -> Tensor:
+    dtype, tiling, digits = DTYPES[entry["dtype"]], tilings[entry["tiling"]], entry["checksums"]
+    numbers, starts = array("I", entry["files"]), array("Q", entry["starts"])
+    if not len(tiling.boxes) == len(numbers) == len(starts) == len(digits) or max(numbers, default=-1) >= len(files):
+        raise ValueError("the places of a tensor's pieces are malformed")
+
+    def stored(piece: int) -> Stored:
+        shape = tiling.boxes[piece].shape
+        size = prod(shape) * dtype.itemsize
+        try:
+            checksums = Checksums(block, struct.unpack(f">{-(-size // block)}I", bytes.fromhex(digits[piece])))
+        except (LookupError, TypeError, ValueError, struct.error):
+            raise DamageError(f"{folder / MANIFEST} has malformed checksums. Try another copy of it.") from None
+        files[numbers[piece]].require(starts[piece], size)
+        return Stored(Span(files[numbers[piece]], starts[piece], size, checksums), 0, dense_strides(shape))
+
+    return Tensor(tiling.shape, dtype, LazyPieces(tiling, stored))

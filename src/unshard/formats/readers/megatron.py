@@ -50,13 +50,20 @@ def read(folder: Location, request: Request) -> list[Catalog]:
                 f"{folder} is in Megatron's format {backend[0]!r}, version {backend[1]!r}, which unshard does not "
                 f"read. {_SAVE_AGAIN}"
             )
-        return [_read_torch_dist(folder, request)]
+        return [replace(_read_torch_dist(folder, request), unsealed=dcp.METADATA)]
     if not dcp.recognises(children):
         raise DamageError(f"{folder} holds no complete Megatron checkpoint. Give the folder of another iteration.")
     # Megatron has no `planner_data`: its keys are flat to begin with.
     if _COMMON in children and not dcp.Metadata(folder, replace(request, problems=[])).fields.get("planner_data"):
         raise DamageError(f"{folder} lacks {_CONFIG}, which Megatron writes last. The save did not finish.")
     return dcp.read(folder, request)
+
+
+def enclosing(source: Location) -> Location | None:
+    for rank in (source, source.parent):
+        if _LEGACY_RANK.fullmatch(rank.name) and len(_legacy_ranks(rank.parent.children())) > 1:
+            return rank.parent
+    return None
 
 
 def _is_run(children: dict[str, Stat]) -> bool:

@@ -45,13 +45,14 @@ class Saved:
     own: Catalog | None = None  # the exact description, where unshard wrote the file
     metadata: dict[str, str] = field(default_factory=dict)
     world_size: int | None = None
+    unsealed: str | None = None  # as in `Catalog`
 
     def catalog(self, key: str | None = None, *, with_model: bool = True) -> Catalog:
         if self.own and key is None:
             return replace(self.own)
         with parsing(self.location):
             catalog = as_catalog(self.tree, Info(self.format, self.world_size), key, with_model=with_model)
-        catalog.plain = bool(self.own and self.own.plain)
+        catalog.plain, catalog.unsealed = bool(self.own and self.own.plain), self.unsealed
         return catalog
 
 

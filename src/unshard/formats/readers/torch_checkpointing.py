@@ -20,9 +20,7 @@ from unshard.containers.distributed_objects import placed_shard
 from unshard.containers.unpickle import unpickle
 from unshard.errors import DamageError, UnshardError, parsing
 from unshard.formats.entries import as_catalog
-from unshard.formats.families import Member
 from unshard.formats.numbering import numbering
-from unshard.formats.readers import loose
 from unshard.formats.readers.single import read_file, read_json
 from unshard.formats.request import Request
 from unshard.notices import notice
@@ -55,18 +53,15 @@ def _default_items(children: dict[str, Stat]) -> dict[str, Item]:
     return {match["item"]: _UNLISTED for match in map(_DEFAULT_FILE.fullmatch, sorted(children)) if match}
 
 
-def read(folder: Location, request: Request) -> list[Catalog]:
+def read(folder: Location, request: Request) -> list[Catalog] | None:
     children = folder.children()
     if METADATA not in children:
         parts = _read_ranks(folder, {}, _ranks(children), request)
         if len({frozenset(part.model) for part in parts}) > 1 and not request.has_reference:
             notice(f"Nothing in the files proves that rank {len(parts) - 1} is the last. --like checks that.")
         return parts
-    with parsing(folder / METADATA):
-        document, _ = unpickle((folder / METADATA).open().read_all())
-    if not isinstance(document, dict) or not {"metadata", "world_size"} <= document.keys():  # a user's own file
-        names = [name for name in children if name.endswith((".pt", ".pth", ".safetensors"))]
-        return loose.read([Member(name, folder / name) for name in names], folder, request)
+    if (document := _document(folder)) is None:
+        return None
     if (version := document.get("version", "1.0")) != "2.0":
         raise UnshardError(
             f"{folder / METADATA} has the version {version!r}, and unshard reads '2.0'. Load the checkpoint with "
@@ -76,6 +71,25 @@ def read(folder: Location, request: Request) -> list[Catalog]:
         if not 0 < document["world_size"] <= limits.RANKS:
             raise ValueError("its world size is malformed")
         return _read_ranks(folder, document["metadata"], document["world_size"], request)
+
+
+def enclosing(source: Location) -> Location | None:
+    folder = source.parent
+    if not numbering(source.name).others or not (folder / METADATA).is_file() or not recognises(folder.children()):
+        return None
+    document = _document(folder)
+    with parsing(folder / METADATA):
+        items = document["metadata"] if document and document["world_size"] > 1 else {}
+        layouts = [layout for item in items.values() for layout in item["rank_to_layout_info"].values() if layout]
+        named = {layout["file_path"] for layout in layouts}
+        return folder if source.name in named or source.name.rpartition("_")[0] in items else None
+
+
+def _document(folder: Location) -> dict[str, Any] | None:
+    """None where the file of that name is the user's own."""
+    with parsing(folder / METADATA):
+        document, _ = unpickle((folder / METADATA).open().read_all())
+    return document if isinstance(document, dict) and {"metadata", "world_size"} <= document.keys() else None
 
 
 def _read_ranks(folder: Location, known: dict[str, Item], world_size: int, request: Request) -> list[Catalog]:
@@ -124,6 +138,7 @@ def _part(
     with parsing(folder):
         part = as_catalog(tree, info, request.key)
     part.origin = Origin(f"rank {rank}")
+    part.unsealed = METADATA if any(item is not _UNLISTED for item in items.values()) else None
     return part
 
 

@@ -18,9 +18,9 @@ from unshard.containers.chunk import Chunk, ChunkKind
 from unshard.containers.torch_file import read_torch_file
 from unshard.errors import DamageError, UnshardError, parsing
 from unshard.formats.entries import as_catalog
-from unshard.formats.readers.dcp import truncated
 from unshard.formats.request import Request
 from unshard.storage import File, Location, Stat
+from unshard.storage.base import truncated
 from unshard.wording import listed
 
 NAME = "TorchSnapshot"
@@ -55,7 +55,7 @@ def read(folder: Location, request: Request) -> list[Catalog]:
             part.origin = Origin(f"rank {rank}")
             if own := snapshot.keys_saved_by_each_rank & part.extra.keys():
                 part.per_rank = [{key: value for key, value in part.extra.items() if key in own}]
-            _drop_patterns(part, seen)
+            _drop_repeats(part, seen)
             parts.append(part)
     return parts
 
@@ -78,7 +78,7 @@ def _read_document(folder: Location) -> dict[str, Any]:
     return dict(document)
 
 
-def _drop_patterns(part: Catalog, seen: set[Tensor]) -> None:
+def _drop_repeats(part: Catalog, seen: set[Tensor]) -> None:
     """What was saved once is in every rank's tree, and need not be compared with itself."""
     holders = [part.model, *(state for optimizer in part.optimizers for state in optimizer.state.values())]
     for holder in holders:

@@ -1,13 +1,17 @@
-"""unshard's own folder: each rank's pieces in safetensors files, and a manifest. See docs/sharded-format.md."""
+"""unshard's own folder: each rank's pieces in safetensors files, and a manifest. See docs/sharded-format.md.
+
+The `Plan` only deals out the pieces. Each rank lays out its own files and says where its pieces went, so that rank 0
+does as little as possible for each of a large job's million pieces.
+"""
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from unshard.catalog import Box, Catalog, Tensor
+from unshard.catalog import Box, Catalog, Source, Tensor
 from unshard.catalog.dtypes import DTYPES
 from unshard.catalog.output import FileChecksums, OutputFile, segment_size
 from unshard.collector import collector_paused
@@ -23,90 +27,121 @@ SHARD_FILE = re.compile(rf"({STATE_FOLDER}/)?shard-[0-9]+-[0-9]+-v(?P<generation
 OWN_FILES = re.compile(f"{SHARD_FILE.pattern}|{re.escape(MANIFEST)}")
 
 # A tensor's regions, each with the rank that writes it and its content.
-Division = Callable[[Tensor], list[tuple[int, Box, Tensor]]]
+Division = Callable[[Tensor], Iterable[tuple[int, Box, Source | Tensor]]]
+# A tensor's name, whether it is a weight, its dtype and its number in the manifest. A further name of a tied weight
+# has no number: only torch reads that copy. This is a plain tuple, since those pickle several times as fast.
+_Label = tuple[str, bool, str, int | None]
 
 
-class _Entry(NamedTuple):
-    box: Box
-    content: Tensor
-    tensor: int | None  # its number in the manifest; None for the copy of a tied weight, which only torch reads
+class Share(NamedTuple):
+    """What one rank writes. `generation` keeps its files' names apart from those that they will replace."""
+
+    rank: int
+    generation: int
+    most_bytes: int
+    pieces: list[tuple[_Label, Box, Source | Tensor]]
+
+    def file_name(self, number: int, *, is_weight: bool) -> str:
+        folder = "" if is_weight else f"{STATE_FOLDER}/"
+        return f"{folder}shard-{self.rank:05}-{number:03}-v{self.generation}.safetensors"
+
+
+class Receipt(NamedTuple):
+    """Where a rank has put its share."""
+
+    sizes: dict[str, int]  # of its files
+    places: list[tuple[int, int, str]]  # for each piece: which of those files, the first byte, and the checksums
+
+
+class Plan:
+    """Which rank writes which pieces."""
+
+    def __init__(self, catalog: Catalog, divide: Division, ranks: int, generation: int, most_bytes: int | None) -> None:
+        self.shares = [Share(rank, generation, most_bytes or DEFAULT_SHARD_BYTES, []) for rank in range(ranks)]
+        numbers: dict[Tensor, int] = {}
+        self._document = to_document(catalog, lambda tensor: numbers.setdefault(tensor, len(numbers)))
+        self._tensors = list(numbers)
+        for index, (name, tensor) in enumerate(catalog.tensors()):
+            is_weight = index < len(catalog.model)
+            if is_weight or tensor in numbers:
+                label = (name, is_weight, tensor.dtype.name, numbers.pop(tensor, None))
+                for rank, box, content in divide(tensor) if tensor.box.size else _as_one(tensor):
+                    self.shares[rank].pieces.append((label, box, content))
+
+    @collector_paused()
+    def manifest(self, receipts: Sequence[Receipt], committed: float | None = None) -> bytes:
+        files: list[dict[str, Any]] = []
+        rows: list[list[tuple[Box, int, int, str]]] = [[] for _ in self._tensors]
+        for share, receipt in zip(self.shares, receipts, strict=True):
+            for ((_, _, _, number), box, _), (file, start, checksums) in zip(share.pieces, receipt.places, strict=True):
+                if number is not None and checksums:
+                    rows[number].append((box, len(files) + file, start, checksums))
+            files += [{"name": name, "size": size, "rank": share.rank} for name, size in receipt.sizes.items()]
+        tilings: dict[object, int] = {}
+        tensors = []
+        for tensor, own in zip(self._tensors, rows, strict=True):
+            boxes, *columns = zip(*own, strict=True) if own else [()] * 4
+            tiling = tilings.setdefault((tensor.shape, boxes), len(tilings))
+            places = dict(zip(("files", "starts", "checksums"), columns, strict=True))
+            tensors.append({"dtype": tensor.dtype.name, "tiling": tiling, **places})
+        listing = {"checksum_block": CHECKSUM_BLOCK, "files": files, "tilings": list(tilings), "tensors": tensors}
+        return sealed({"format": "unshard", "committed": committed, **self._document, **listing})
+
+
+def _as_one(tensor: Tensor) -> list[tuple[int, Box, Tensor]]:
+    return [(0, tensor.box, tensor)]
 
 
 @dataclass
 class _Shard:
     name: str
-    entries: dict[str, _Entry] = field(default_factory=dict)
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    corners: dict[str, Any] = field(default_factory=dict)
     size: int = 0
 
 
-class Plan:
-    """Which rank writes which files. `generation` keeps their names apart from those that they will replace."""
+class ShardFiles:
+    """The files of one share. A file has one box per name, so several boxes of a tensor take several files."""
 
-    def __init__(
-        self, catalog: Catalog, divide: Division, generation: int = 1, max_shard_size: int | None = None
-    ) -> None:
-        self._generation, self._most = generation, max_shard_size or DEFAULT_SHARD_BYTES
-        self._shards: dict[tuple[int, str], list[_Shard]] = {}
-        numbers: dict[Tensor, int] = {}
-        self._document = to_document(catalog, lambda tensor: numbers.setdefault(tensor, len(numbers)))
-        self._tensors = list(numbers)
-        placed: set[Tensor] = set()
-        for index, (name, tensor) in enumerate(catalog.tensors()):
-            is_weight = index < len(catalog.model)
-            if is_weight or tensor not in placed:
-                number = None if tensor in placed else numbers[tensor]
-                regions = divide(tensor) if tensor.box.size else [(0, tensor.box, tensor)]
-                for rank, box, content in regions:
-                    self._place(rank, "" if is_weight else f"{STATE_FOLDER}/", name, _Entry(box, content, number))
-            placed.add(tensor)
-        self.files: dict[int, list[OutputFile]] = {}
-        self._listed: list[tuple[int, OutputFile, list[_Entry]]] = []
-        for (rank, _), shards in sorted(self._shards.items()):
-            for shard in shards:
-                file, entries = _as_file(shard)
-                self.files.setdefault(rank, []).append(file)
-                self._listed.append((rank, file, entries))
+    def __init__(self, share: Share) -> None:
+        shards: dict[bool, list[_Shard]] = {True: [], False: []}
+        self._homes: list[tuple[str, str]] = []  # each piece's file, and its name in there
+        for (name, is_weight, dtype, _), box, source in share.pieces:
+            content = source if isinstance(source, Tensor) else Tensor.of(box.shape, DTYPES[dtype], source)
+            alike, room = shards[is_weight], share.most_bytes - content.nbytes
+            shard = next((shard for shard in alike if name not in shard.tensors and shard.size <= room), None)
+            if shard is None:
+                alike.append(shard := _Shard(share.file_name(len(alike), is_weight=is_weight)))
+            shard.tensors[name], shard.corners[name] = content, {"saved_offsets": box.offset}
+            shard.size += content.nbytes
+            self._homes.append((shard.name, name))
+        self._laid_out = [_as_file(shard) for alike in shards.values() for shard in alike]
+        self.files = [file for file, _ in self._laid_out]
 
-    def _place(self, rank: int, folder: str, name: str, entry: _Entry) -> None:
-        """A file has one box per name, so a rank with several boxes of a tensor writes several files."""
-        shards = self._shards.setdefault((rank, folder), [])
-        size = entry.content.nbytes
-        shard = next((s for s in shards if name not in s.entries and s.size + size <= self._most), None)
-        if shard is None:
-            shard = _Shard(f"{folder}shard-{rank:05}-{len(shards):03}-v{self._generation}.safetensors")
-            shards.append(shard)
-        shard.entries[name] = entry
-        shard.size += size
-
-    @collector_paused()
-    def manifest(self, checksums: Mapping[str, FileChecksums], committed: float | None = None) -> bytes:
-        tensors: list[dict[str, Any]] = [{"dtype": t.dtype.name, "shape": t.shape, "pieces": []} for t in self._tensors]
-        for number, (_, file, entries) in enumerate(self._listed):
-            ends = accumulate(map(segment_size, file.segments))
-            for segment, (entry, start) in enumerate(zip(entries, ends, strict=False), 1):
-                if entry.tensor is not None and entry.box.size:
-                    digits = "".join(f"{crc:08x}" for crc in checksums[file.name][segment])
-                    tensors[entry.tensor]["pieces"].append([number, start, *entry.box, digits])
-        files = [{"name": file.name, "size": file.size, "rank": rank} for rank, file, _ in self._listed]
-        head = {"format": "unshard", "committed": committed}
-        return sealed({**head, **self._document, "checksum_block": CHECKSUM_BLOCK, "files": files, "tensors": tensors})
+    def receipt(self, checksums: Mapping[str, FileChecksums]) -> Receipt:
+        places = {}
+        for number, (file, names) in enumerate(self._laid_out):
+            starts = accumulate(map(segment_size, file.segments))
+            for segment, (name, start) in enumerate(zip(names, starts, strict=False), 1):
+                digits = "".join(f"{crc:08x}" for crc in checksums[file.name].get(segment, ()))
+                places[file.name, name] = (number, start, digits)
+        return Receipt({file.name: file.size for file in self.files}, [places[home] for home in self._homes])
 
 
-def _as_file(shard: _Shard) -> tuple[OutputFile, list[_Entry]]:
-    offsets = {name: {"saved_offsets": entry.box.offset} for name, entry in shard.entries.items()}
-    metadata = {"DCP_VERSION": "1.0", SHARDING_METADATA: json.dumps(offsets), OWN_METADATA: "{}"}
-    contents = {name: entry.content for name, entry in shard.entries.items()}
+def _as_file(shard: _Shard) -> tuple[OutputFile, list[str]]:
+    """The file, and the names of its tensors in their order."""
+    metadata = {"DCP_VERSION": "1.0", SHARDING_METADATA: json.dumps(shard.corners), OWN_METADATA: "{}"}
     # The manifest has the true dtype, so one that safetensors lacks can be declared as bytes.
     declared = {
         name: t if t.dtype.safetensors else Tensor((*t.shape, t.dtype.itemsize), DTYPES["uint8"], [])
-        for name, t in contents.items()
+        for name, t in shard.tensors.items()
     }
     (header, *_), names = safetensors_segments(declared, metadata)
-    file = OutputFile(shard.name, [header, *(contents[name] for name in names)], CHECKSUM_BLOCK)
-    return file, [shard.entries[name] for name in names]
+    return OutputFile(shard.name, [header, *(shard.tensors[name] for name in names)], CHECKSUM_BLOCK), names
 
 
-def layout(catalog: Catalog, max_shard_size: int | None, generation: int = 1) -> Layout:
+def layout(catalog: Catalog, max_shard_size: int | None) -> Layout:
     """As a job of one rank would save it."""
-    plan = Plan(catalog, lambda tensor: [(0, tensor.box, tensor)], generation, max_shard_size)
-    return Layout(plan.files.get(0, []), (MANIFEST, plan.manifest))
+    plan = Plan(catalog, _as_one, 1, 1, max_shard_size)
+    own = ShardFiles(plan.shares[0])
+    return Layout(own.files, (MANIFEST, lambda checksums: plan.manifest([own.receipt(checksums)])))

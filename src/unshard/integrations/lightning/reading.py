@@ -21,7 +21,7 @@ from unshard.formats.readers.single import read_file
 from unshard.integrations.lightning.values import unpacked, unpickling
 from unshard.live import state
 from unshard.live.fill import fill
-from unshard.live.optimizers import Restoration
+from unshard.live.restoration import Restoration
 from unshard.notices import reported
 from unshard.storage import Location, Storage
 

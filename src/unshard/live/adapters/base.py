@@ -26,6 +26,7 @@ class Stage(NamedTuple):
     total: int = 1
     ranks: int = 1  # how many ranks the stages are spread over
     traced: bool = False  # the tracer drops what is unused, and makes every buffer persistent
+    unused: frozenset[str] = frozenset()  # parameters that no graph reads: the tracer's copies of tied weights
     in_flight: int = 0  # batches that the pipeline has drawn from its loader and not yet trained on
     after_load: Callable[[], None] | None = None
 

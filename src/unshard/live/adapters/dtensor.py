@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Partial
 
 from unshard.catalog import Box, Shape
-from unshard.catalog.placement import Cut, local_places
+from unshard.catalog.placement import Cut, in_shard_order, local_places
 from unshard.errors import UnshardError
 from unshard.live.adapters.base import Adapter
 from unshard.live.local import Gradient, Local, plain
@@ -30,10 +30,8 @@ def places_of(spec: Any, *, terms: bool = False) -> tuple[Shape, list[tuple[Box,
             cuts[axis] = Cut(placement.dim, spec.mesh.size(axis), coordinate[axis], factor)
         elif not (placement.is_replicate() or (terms and _adds_up(placement))) and spec.mesh.size(axis) > 1:
             raise UnshardError(f"it is a DTensor with the placement {placement}; redistribute it first")
-    order = list(cuts)
-    if getattr(spec, "shard_order", None) and all(cut.split_factor == 1 for cut in cuts.values()):
-        order = [axis for entry in spec.shard_order for axis in entry.mesh_dims]
-    return local_places(shape, [cuts[axis] for axis in order])
+    axes = [axis for entry in getattr(spec, "shard_order", None) or () for axis in entry.mesh_dims]
+    return local_places(shape, in_shard_order(cuts, axes))
 
 
 def _adds_up(placement: Any) -> bool:

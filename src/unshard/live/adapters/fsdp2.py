@@ -6,6 +6,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from unshard.live.adapters.base import UNREDUCED, Adapter
+from unshard.live.adapters.wrapper_state import parameter_groups
 
 if TYPE_CHECKING:
     from unshard.live.inventory import Inventory
@@ -27,9 +28,7 @@ class _FullyShard(Adapter):
     def gradient_problem(self, module: nn.Module) -> str | None:
         if not isinstance(module, FSDPModule):
             return None
-        state: Any = module._get_fsdp_state()
-        groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-        return UNREDUCED if any(_is_accumulating(group) for group in groups if group) else None
+        return UNREDUCED if any(map(_is_accumulating, parameter_groups(module._get_fsdp_state()))) else None
 
     def prepare(self, module: nn.Module, inventory: "Inventory") -> None:
         # A forward pass without a backward leaves gathered copies, which would hide the shards and any load.

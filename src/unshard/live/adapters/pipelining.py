@@ -11,8 +11,10 @@ from torch.distributed.pipelining.stage import _PipelineStage, _PipelineStageBas
 
 from unshard.errors import UnshardError
 from unshard.live.adapters.base import Adapter, Stage
+from unshard.live.adapters.traced import unread_parameters
 from unshard.live.detach.relay import Relay
 from unshard.live.detach.untouched import kept_buffers
+from unshard.live.inventory import unwrap
 
 
 def pipeline_stages(model: Any) -> list[Any] | None:
@@ -31,15 +33,16 @@ class _Pipelining(Adapter):
                     "A Pipe does not know which of its stages this rank trained, and the others are stale. "
                     "Pass the schedule, or the stage from build_stage."
                 )
-            count = model.num_stages
-            return [Stage(model.get_stage_module(number), number, count, traced=True) for number in range(count)]
+            modules = list(map(model.get_stage_module, range(model.num_stages)))
+            return [Stage(m, n, len(modules), traced=True, unused=unread_parameters(m)) for n, m in enumerate(modules)]
         stages = model.stands_for if isinstance(model, Relay) else pipeline_stages(model)
         return None if stages is None else list(map(_described, stages))
 
 
 def _described(stage: Any) -> Stage:
     traced, guard = isinstance(stage, _PipelineStage), partial(keep_buffers_while_inferring, stage)
-    return Stage(stage.submod, stage.stage_index, stage.num_stages, stage.group_size, traced, after_load=guard)
+    unused = unread_parameters(unwrap(stage.submod)) if traced else frozenset()
+    return Stage(stage.submod, stage.stage_index, stage.num_stages, stage.group_size, traced, unused, after_load=guard)
 
 
 def keep_buffers_while_inferring(stage: Any) -> None:

@@ -11,8 +11,8 @@ from unshard.live.adapters.pipelining import keep_buffers_while_inferring, pipel
 from unshard.live.detach.chain import Chain, Signature
 from unshard.live.detach.pipeline import Pipeline
 from unshard.live.detach.relay import Placement, Relay
+from unshard.live.inventory import require_all_stages
 from unshard.live.team import Team
-from unshard.wording import numbered
 
 
 class _Facts(NamedTuple):
@@ -45,8 +45,7 @@ class Schedule(Pipeline):
 
         def in_order(found: list[dict[int, _Facts]]) -> list[_Facts]:
             known = {number: facts for own in found for number, facts in own.items()}
-            if missing := set(range(first.num_stages)) - known.keys():
-                raise UnshardError(f"No rank passed {numbered('stage', missing)}. Pass the schedule.")
+            require_all_stages(known, first.num_stages)
             return [known[number] for number in range(first.num_stages)]
 
         facts = Team.assemble("detach", first.group, timeout).reduce(describe, in_order)

@@ -16,7 +16,8 @@ from unshard.catalog import Box, Tensor
 from unshard.errors import UnshardError
 from unshard.live.adapters.torchrec_tables import Table
 from unshard.live.local import Local
-from unshard.live.optimizers import LiveOptimizer, Restoration
+from unshard.live.optimizers import LiveOptimizer
+from unshard.live.restoration import Restoration
 from unshard.notices import notice
 from unshard.wording import listed
 

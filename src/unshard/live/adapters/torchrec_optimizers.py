@@ -13,7 +13,8 @@ from unshard.catalog import Tensor
 from unshard.errors import UnshardError
 from unshard.live.adapters.torchrec_fused import restore_row_wise, with_stock_names
 from unshard.live.local import Local, whole
-from unshard.live.optimizers import LiveOptimizer, Restoration, live_optimizers
+from unshard.live.optimizers import LiveOptimizer, live_optimizers
+from unshard.live.restoration import Restoration
 from unshard.notices import notice
 
 if TYPE_CHECKING:

@@ -17,14 +17,24 @@ _SIZES = ("size", "shape", "sizes", "repeats", "end", "length", "n", "steps", "s
 _PER_ROW = ("select", "unbind", "split", "chunk")  # a loop over the batch is unrolled into these
 
 
+def _nodes(module: nn.Module) -> Iterator[tuple[str, fx.Node]]:
+    """Of all graphs inside it, each with the path of its module."""
+    for path, inside in module.named_modules():
+        if isinstance(graph := getattr(inside, "graph", None), fx.Graph):
+            yield from ((path, node) for node in graph.nodes)
+
+
+def unread_parameters(module: nn.Module) -> frozenset[str]:
+    read = {f"{path}.{node.target}".lstrip(".") for path, node in _nodes(module) if node.op == "get_attr"}
+    return frozenset(name for name, _ in module.named_parameters() if name not in read)
+
+
 def _calls(module: nn.Module) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each operator's name, and its arguments by name."""
-    for inside in module.modules():
-        graph = getattr(inside, "graph", None)
-        for node in graph.nodes if isinstance(graph, fx.Graph) else ():
-            if schema := getattr(node.target, "_schema", None):
-                given = dict(zip((argument.name for argument in schema.arguments), node.args, strict=False))
-                yield schema.name.partition("::")[2], given | node.kwargs
+    for _, node in _nodes(module):
+        if schema := getattr(node.target, "_schema", None):
+            given = dict(zip((argument.name for argument in schema.arguments), node.args, strict=False))
+            yield schema.name.partition("::")[2], given | node.kwargs
 
 
 def require_eval_mode(module: nn.Module) -> None:

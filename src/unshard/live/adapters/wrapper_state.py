@@ -42,12 +42,17 @@ def reshard(models: list[nn.Module]) -> None:
         _reshard_flat(wrapper)
 
 
+def parameter_groups(state: Any) -> list[Any]:
+    """Of a `fully_shard` state. Older releases have at most one."""
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return list(filter(None, groups))
+
+
 def _end_forward(root: Any) -> None:
     """Not `reset_iter_state`, which also drops the gradients that are being accumulated."""
     for state in root._state_ctx.all_states:
         state._modules_to_run_forward.clear()
-        groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-        for part in filter(None, (state, *groups)):
+        for part in (state, *parameter_groups(state)):
             part._training_state = type(part._training_state).IDLE
     root._state_ctx.iter_forward_root = None
 

@@ -1,21 +1,17 @@
 """Copying a plain model, which every rank has, into the parts that each rank holds of a running one."""
 
 import copy
-from collections import Counter
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
-from unshard.catalog import Catalog, Info, Origin, Tensor
-from unshard.catalog.dtypes import DTYPES
-from unshard.edits.align import aligned
 from unshard.errors import UnshardError
 from unshard.live.holdings import Holdings
 from unshard.live.inventory import Inventory, StageContents
 from unshard.live.local import Local
-from unshard.live.matching import Outline
+from unshard.live.matching import Outline, stage_spellings
 from unshard.live.team import Team
 from unshard.notices import notice
 from unshard.wording import listed
@@ -89,7 +85,7 @@ def _same_on_all_ranks(prints: list[dict[str, Any]]) -> dict[str, Any]:
 def _matched(found: list[list[Outline]], given: StageContents, prints: dict[str, Any]) -> dict[Outline, dict[str, str]]:
     """For each stage: from its names to the plain model's."""
     outlines = sorted(dict.fromkeys(o for own in found for o in own), key=lambda outline: outline.stage or 0)
-    names = dict(zip(outlines, _spellings(outlines, given), strict=True))
+    names = dict(zip(outlines, stage_spellings(outlines, given.tensors), strict=True))
     used = {name for spelling in names.values() for name in spelling.values()}
     unused = [name for name in given.tensors if name not in used]
     traced = any(outline.traced for outline in outlines)
@@ -110,16 +106,6 @@ def _matched(found: list[list[Outline]], given: StageContents, prints: dict[str,
     if unused:
         notice(f"Not attached, since the traced stages lack them: {listed(unused)}.")
     return names
-
-
-def _spellings(outlines: list[Outline], given: StageContents) -> list[dict[str, str]]:
-    """Stages may count their layers from zero."""
-    models = [{name: Tensor(shape, DTYPES["uint8"], []) for name, shape, _ in o.tensors} for o in outlines]
-    stages = [Catalog(Info("running job"), model, origin=Origin(f"stage {n}")) for n, model in enumerate(models)]
-    own = {tensor: name for model in models for name, tensor in model.items()}
-    if max(Counter(own.values()).values(), default=0) > 1:
-        stages = aligned(stages, given.tensors, prefixes=False)
-    return [{own[tensor]: name for name, tensor in stage.model.items()} for stage in stages]
 
 
 def _check_memory(pairs: list[tuple[str, Local, Local]]) -> None:

@@ -31,15 +31,13 @@ def recognises(children: dict[str, Stat]) -> bool:
     return bool(subfolders) or len(children) == 1
 
 
-def read(folder: Location, request: Request) -> list[Catalog]:
+def read(folder: Location, request: Request) -> list[Catalog] | Location:
     children = folder.children()
     if any(map(is_tag_file, children)):
         return _read_tag(folder, request)
     tag = _latest(folder, children)
     if not any(map(is_tag_file, tag.children())):  # training scripts keep such a pointer for other formats too
-        from unshard.formats.discover import discover
-
-        return discover([tag], request).parts
+        return tag
     parts = _read_tag(tag, request)
     if "scheduler.pt" in children:  # the Trainer's own
         parts[0].extra.setdefault("scheduler", load(folder / "scheduler.pt"))

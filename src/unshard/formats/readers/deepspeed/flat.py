@@ -7,15 +7,12 @@ description grows with ranks plus parameters, not with their product, and reads 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import TYPE_CHECKING
 
 from unshard.catalog import Array, Box, Operation, Reads, Shape, Tensor
 from unshard.catalog.operations import concatenated, unflattened
 from unshard.edits.arithmetic import cast
+from unshard.engine import Budget, Reader
 from unshard.errors import DamageError
-
-if TYPE_CHECKING:
-    from unshard.engine import Reader
 
 Sizes = Mapping[str, int]  # the parameters of a buffer, in order
 _SAMPLE = 1 << 16
@@ -91,12 +88,6 @@ def rounds_to(master: Tensor, weight: Tensor) -> bool:
     if master.shape != (weight.box.size,) or not weight.box.size:
         return False
     box = next(weight.box.blocks(_SAMPLE))
-    reader = small_reader()
+    reader = Reader(Budget.of())
     rounded = reader.read(cast("", master, weight.dtype), Box.whole((box.size,)))
     return bool((rounded == reader.read(weight, box).reshape(-1)).all())
-
-
-def small_reader() -> "Reader":
-    from unshard.engine import Budget, Reader  # it needs numpy, which `inspect` otherwise does without
-
-    return Reader(Budget.of(None, remote=False))

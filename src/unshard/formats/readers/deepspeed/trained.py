@@ -8,8 +8,9 @@ from unshard.catalog import OptimizerState, Shape, Tensor
 from unshard.catalog.values import Placeholder, map_leaves
 from unshard.containers.unpickle import Instance
 from unshard.edits.parts import constant
+from unshard.engine import Budget, Reader
 from unshard.errors import UnshardError
-from unshard.formats.readers.deepspeed.flat import shaped, small_reader
+from unshard.formats.readers.deepspeed.flat import shaped
 
 
 class Parameter(NamedTuple):
@@ -32,7 +33,7 @@ class Trained:
 
 def scalar(value: Any) -> Any:
     """A step count or the like. A tensor is read, so that ranks can be compared and parameters get one each."""
-    return small_reader().read_whole("step", value) if isinstance(value, Tensor) else value
+    return Reader(Budget.of()).read_whole("step", value) if isinstance(value, Tensor) else value
 
 
 def stock_optimizer(trained: Trained, names: Mapping[str, str], model: Mapping[str, Tensor]) -> OptimizerState:

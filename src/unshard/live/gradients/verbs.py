@@ -12,11 +12,11 @@ import torch
 
 from unshard.edits.options import Edits, Globs, refuse_unknown
 from unshard.errors import UnshardError
-from unshard.live.census import reference_from
-from unshard.live.gradient_layers import Layer
-from unshard.live.gradient_names import parameters_of
-from unshard.live.gradient_shares import Shares, StageEntries
+from unshard.live.gradients.layers import Layer
+from unshard.live.gradients.names import parameters_of
+from unshard.live.gradients.shares import Shares, StageEntries
 from unshard.live.inventory import Inventory
+from unshard.live.reference import reference_from
 from unshard.live.team import Team, TeamOptions, team_options
 from unshard.notices import notice
 from unshard.storage import Storage

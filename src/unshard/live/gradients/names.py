@@ -3,16 +3,15 @@
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
-from unshard.catalog import Catalog, Info, Origin, Tensor
-from unshard.catalog.dtypes import DTYPES
+from unshard.catalog import Reference
 from unshard.catalog.names import matches
-from unshard.edits.align import aligned
+from unshard.edits.align import spellings
 from unshard.edits.options import Edits
-from unshard.edits.pipeline import Reference
 from unshard.errors import UnshardError
-from unshard.live.gradient_shares import Entry, StageEntries
+from unshard.live.gradients.shares import Entry, StageEntries
+from unshard.live.inventory import require_all_stages
 from unshard.notices import held_notices
-from unshard.wording import listed, numbered
+from unshard.wording import listed
 
 
 @dataclass(eq=False)
@@ -30,7 +29,7 @@ def parameters_of(ranks: list[list[StageEntries]], reference: Reference | None, 
     """Those that `edits` select, in the order of the plain model."""
     held = sorted(((place, stage) for own in ranks for place, stage in enumerate(own)), key=lambda s: s[1].number or 0)
     stages = [stage for _, stage in held]
-    _require_all_stages(stages)
+    require_all_stages({stage.number for stage in stages}, stages[0].total)
     named = [stage.entries for stage in stages] if reference is None else _named_like(stages, reference)
     # Modules that come without a schedule have no numbers, so their names tell a stage from a replica.
     keys = [
@@ -43,24 +42,10 @@ def parameters_of(ranks: list[list[StageEntries]], reference: Reference | None, 
     return parameters
 
 
-def _require_all_stages(stages: list[StageEntries]) -> None:
-    numbers = {stage.number for stage in stages}
-    if None not in numbers and (missing := set(range(stages[0].total)) - numbers):
-        raise UnshardError(
-            f"No rank passed {numbered('stage', missing)}. Pass the schedule, or a list of all its stages."
-        )
-
-
 def _named_like(stages: list[StageEntries], reference: Reference) -> list[dict[str, Entry]]:
-    entries: dict[Tensor, Entry] = {}  # each name gets a tensor of its own, by which it is recognised after renaming
-    parts = []
-    for stage in stages:
-        model = {name: Tensor(entry.shape, DTYPES["uint8"], []) for name, entry in stage.entries.items()}
-        entries |= zip(model.values(), stage.entries.values(), strict=True)
-        parts.append(Catalog(Info("running job"), model, origin=Origin("a stage", stage.number)))
     with held_notices():  # they would come at every step
-        parts = aligned(parts, reference, prefixes=True)
-    return [{name: entries[tensor] for name, tensor in part.model.items()} for part in parts]
+        found = spellings([(stage.number, stage.entries) for stage in stages], reference, prefixes=True)
+    return [{name: s.entries[own] for own, name in names.items()} for s, names in zip(stages, found, strict=True)]
 
 
 def _grouped(stages: list[tuple[Hashable, dict[str, Entry]]], reference: Reference) -> list[Parameter]:

@@ -8,11 +8,10 @@ import torch
 from unshard.catalog import Held, Piece, Shape, Tensor
 from unshard.catalog.coverage import Prover
 from unshard.catalog.dtypes import DTYPES
-from unshard.catalog.names import matches
 from unshard.edits.options import Edits
 from unshard.errors import UnshardError
-from unshard.live.gradient_names import Parameter
-from unshard.live.gradient_shares import Share, Shares
+from unshard.live.gradients.names import Parameter
+from unshard.live.gradients.shares import Share, Shares
 from unshard.live.local import as_bytes, plain
 from unshard.wording import listed, numbered
 
@@ -39,8 +38,7 @@ class Layer:
 
     def settle(self, fingerprints: list[dict[int, int]], edits: Edits) -> None:
         """Chooses among replicas."""
-        names = self._parameter.names
-        choice = next((choice for glob, choice in edits.replicas if any(matches(n, [glob]) for n in names)), None)
+        choice = edits.replica_choice(*self._parameter.names)
         for copies in (copies for stage in self._sources for copies in stage if len(copies) > 1):
             prints = [fingerprints[share.rank][share.key] for share in copies]
             others = [share for share, crc in zip(copies, prints, strict=True) if crc != prints[0]]
