@@ -57,18 +57,16 @@ def write_dcp(folder, ranks):
             file.truncate(TENSORS * chunk_bytes)
 
 
-def main(path, ranks):
-    resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
-    seconds = {}
+@contextmanager
+def timed(seconds, label):
+    started = time.perf_counter()
+    yield
+    seconds[label] = time.perf_counter() - started
 
-    @contextmanager
-    def timed(label):
-        started = time.perf_counter()
-        yield
-        seconds[label] = time.perf_counter() - started
 
+def save(path, ranks, seconds):
     messages = [pickle.dumps(description_of(rank, ranks)) for rank in range(ranks)]
-    with timed("save: rank 0 merges and plans"), collector_paused():
+    with timed(seconds, "save: rank 0 merges and plans"), collector_paused():
         merger = Merger(Edits, lambda: None)
         merger.merge(list(map(pickle.loads, messages)))
         plan = save_sharded.plan(merger.settle([{}] * ranks).catalog, ranks, None)
@@ -76,30 +74,34 @@ def main(path, ranks):
 
     folder, receipts = Storage().locate(path), []
     for message in messages:
-        with timed("save: any other rank"), collector_paused():
+        with timed(seconds, "save: any other rank"), collector_paused():
             own = ShardFiles(pickle.loads(message))
             reader = Reader(Budget.of(), lambda held, _, out: out.fill(held.rank * TENSORS + held.key))
             checksums = write_files(own.files, lambda name, n: (folder / name).create(n, sync=False), reader)
             receipts.append(pickle.dumps(own.receipt(checksums)))
-    with timed("save: rank 0 writes the manifest"), collector_paused():
+    with timed(seconds, "save: rank 0 writes the manifest"), collector_paused():
         (folder / "unshard.json").write(plan.manifest(list(map(pickle.loads, receipts))), sync=False)
-    del merger, plan, messages, receipts
 
-    with timed("load: a rank opens and reads its slices"):
+
+def main(path, ranks):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+    seconds = {}
+    save(path, ranks, seconds)
+    with timed(seconds, "load: a rank opens and reads its slices"):
         checkpoint = unshard.open(path)
         rows = [checkpoint.model[name][ranks - 1].numpy() for name in NAMES]
     assert [int(row.view("u4")[0]) for row in rows] == [(ranks - 1) * TENSORS + key for key in range(TENSORS)]
     del checkpoint
-    with timed("convert"):
+    with timed(seconds, "convert"):
         unshard.convert(path, path / "plain.safetensors", sync=False)
     last = unshard.open(path / "plain.safetensors").model[NAMES[-1]].numpy().view("u4")[:, 0]
     assert (last == numpy.arange(1, ranks + 1) * TENSORS - 1).all()
 
     with collector_paused():
         write_dcp(path / "dcp", ranks)
-    with timed("DCP: open and plan a conversion"):
+    with timed(seconds, "DCP: open and plan a conversion"):
         assert unshard.convert(path / "dcp", path / "dry.safetensors", dry_run=True).tensors == TENSORS
-    with timed("DCP: torch's `read_metadata`, for comparison"):
+    with timed(seconds, "DCP: torch's `read_metadata`, for comparison"):
         assert len(FileSystemReader(path / "dcp").read_metadata().storage_data) == ranks * TENSORS
     print(json.dumps(seconds))
 

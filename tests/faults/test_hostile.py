@@ -92,6 +92,12 @@ def safetensors(header, declared=None):
     return lambda path: path.write_bytes(struct.pack("<Q", declared or len(header)) + header)
 
 
+def sparse_metadata(path):
+    path.mkdir()
+    with (path / ".metadata").open("wb") as file:
+        file.truncate(5 << 30)
+
+
 def doubling(times):
     """A tuple that holds the one before it twice, and so on."""
     return b"K\x01" + b"q\x00h\x00\x86" * times
@@ -106,6 +112,7 @@ BOMBS = {
     "doubling value": zipped(doubling(60)),
     "doubling key": zipped(b"}" + doubling(60) + b"Ns"),
     "bytearray of a size": zipped(b"cbuiltins\nbytearray\n\x8a\x06\x00\x00\x00\x00\x00\x01\x85R"),
+    "metadata size": sparse_metadata,
     "header size": safetensors(b"{" + b" " * 64, 1 << 39),
     "header nesting": safetensors(b'{"a":' + b"[" * 200_000),
     "shape": safetensors(json.dumps({"a": {"dtype": "U8", "shape": [1 << 40] * 8, "data_offsets": [0, 0]}}).encode()),

@@ -176,6 +176,15 @@ def test_casts_round_as_torch_does(dtype):
         assert_same_tensors({name: got.double()[numbers]}, {name: want.double()[numbers]})
 
 
+def test_the_fast_way_to_bfloat16_rounds_as_torch_does():
+    kept = torch.arange(-(2**15), 2**15, dtype=torch.int32)[:, None] << 16
+    dropped = torch.tensor([0, 1, 0x7FFE, 0x7FFF, 0x8000, 0x8001, 0xFFFF], dtype=torch.int32)
+    values = (kept + dropped).view(torch.float32)
+    values = values.where(~values.isnan(), 0)  # a block with NaN goes the slow way
+    got = converted(saved("values.pt", {"a.weight": values}), "--dtype", "bfloat16")
+    assert torch.equal(got["a.weight"].view(torch.int16), values.bfloat16().view(torch.int16))
+
+
 def test_a_cast_spares_integers_and_what_is_kept():
     got = converted(saved("model.pt", Net()), "--dtype", "bf16", "--keep-dtype", "head.*")
     kept = ("head.weight", "embed.weight", "norm.num_batches_tracked")

@@ -1,5 +1,7 @@
 """Real Ray Train runs, each in a Ray of its own on loopback. The answer is one process that trains without a stop."""
 
+import inspect
+
 import pytest
 import torch
 from ray.train import Checkpoint
@@ -56,3 +58,8 @@ def test_report_refuses_what_ray_decides():
 
 def test_the_docs_quote_the_example():
     assert_docs_quote("ray", EXAMPLE)
+
+
+def test_the_public_arguments():
+    assert " ".join(inspect.signature(report).parameters) == "metrics model optimizer checkpoint_dir_name options"
+    assert " ".join(inspect.signature(restore).parameters) == "model optimizer checkpoint options"

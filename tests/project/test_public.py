@@ -96,3 +96,18 @@ def test_results(tmp_path):
     assert attributes(unshard.diff(path, path)) == "compared different equal only_in_a only_in_b"
     keys = f"{attributes(checkpoint.info)} extra model notices optimizer parts problems source"
     assert sorted(unshard.inspect(path)) == sorted(keys.split())
+    described = unshard.inspect(path)["model"]["scale"]
+    assert " ".join(sorted(described)) == "dtype nbytes pieces replicas shape split_dims tied_to"
+    unshard.save(tmp_path / "other", Net(seed=1))
+    assert attributes(unshard.diff(path, tmp_path / "other").different["scale"]) == "a b elements largest"
+
+
+def test_the_integrations():
+    from unshard.integrations import lightning
+
+    def arguments(function):
+        return " ".join(inspect.signature(function).parameters)
+
+    assert lightning.__all__ == ["UnshardCheckpointIO", "UnshardStrategy", "load_from_checkpoint"]
+    assert arguments(lightning.UnshardStrategy) == "args weights_only replicas kwargs"
+    assert arguments(lightning.load_from_checkpoint) == "cls path map_location hparams_file strict weights_only hparams"
