@@ -280,6 +280,14 @@ def test_blockwise_state_does_not_block_the_model(copy, truths, convert, refusal
     assert "'absmax' does not have one value per element" in refusal(folder, "--part", "optimizer")
 
 
-@pytest.mark.parametrize("case", ["zero2-bf16", "zero3", "zero3-universal", "moe-zero2", "pipeline-zero1"])
+@pytest.mark.parametrize("case", ["zero2-bf16", "zero3", "zero3-universal", "moe-zero2"])
 def test_any_damage_gives_the_exact_model_or_a_refusal(case, root, tmp_path, record_property):
     assert not unnoticed(root / case, tmp_path, record_property)
+
+
+def test_only_a_reference_shows_that_the_file_of_a_tied_layer_is_missing(root, tmp_path, record_property):
+    source, plain = root / "pipeline-zero1", tmp_path / "plain.pt"
+    tied = {(f"layer_0{number}-model_states.pt", "removed") for number in (0, 5)}
+    assert unnoticed(source, tmp_path, lambda *_: None) == tied
+    assert any("do not list its layers" in notice for notice in unshard.convert(source, plain).notices)
+    assert not unnoticed(source, tmp_path, record_property, like=plain)

@@ -21,6 +21,7 @@ T = TypeVar("T")
 Fetch = Callable[[Held, Box, Array], None]
 Lend = Callable[[Held], "Array | None"]  # the memory itself, where this process has it
 _SMALL_PIECE = 32 << 10
+_CHECKED_AT_ONCE = 512 << 10
 
 
 class Findings(NamedTuple):
@@ -121,7 +122,8 @@ class Reader:
 
     def complete(self, most: int | None = None) -> None:
         """Reads the rest of each checksum block that was read in part, where that rest is at most `most` bytes."""
-        ranges = list(self.ledger.unread(most, self.budget.block))
+        step = self.budget.block if self.budget.remote else min(self.budget.block, _CHECKED_AT_ONCE)
+        ranges = list(self.ledger.unread(most, step))
         run(ranges, lambda unread: self.ledger.read(*unread), min(self.budget.threads, len(ranges)))
 
     def findings(self, files: Sequence[Readable]) -> Findings:
