@@ -1,6 +1,7 @@
 """A flipped bit, a cut or a missing file gives the exact model or a refusal, wherever the format can tell."""
 
 import pytest
+from torch import nn
 
 import unshard
 from tests.support.damage import sweep, totals, wrong_results
@@ -35,3 +36,14 @@ def test_formats_with_checksums_are_exact_or_refused(samples, tmp_path, name, re
 def test_the_others_miss_only_flipped_bits_and_verify_says_so(samples, tmp_path, name, record_property):
     assert {damage for _, damage in wrong_results(swept(samples, name, tmp_path, record_property))} == {"flipped"}
     assert unshard.verify(samples / name).unchecked
+
+
+def test_verify_sees_a_flipped_bit_anywhere_in_a_sharded_folder(tmp_path):
+    net = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    net[1].weight = net[0].weight
+    unshard.save(tmp_path, net)
+    (file,) = tmp_path.glob("*.safetensors")
+    sound = file.read_bytes()
+    for at in range(0, len(sound), 3):  # the header and the tied weight's copy too, which only torch reads
+        file.write_bytes(sound[:at] + bytes([sound[at] ^ 1]) + sound[at + 1 :])
+        assert not unshard.verify(tmp_path), at

@@ -2,11 +2,13 @@
 
 import os
 import threading
+import time
 from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.distributed import pipelining
@@ -194,3 +196,51 @@ def test_a_device_that_cannot_be_used_is_refused(tmp_path, device):
 def test_trainable_only_mentions_the_statistics_that_it_drops(tmp_path, caplog):
     unshard.save(tmp_path, Net(), trainable_only=True)
     assert "norm.running_mean" in caplog.text
+
+
+@pytest.mark.parametrize("writer", ["torch", "unshard"])
+def test_a_scheduler_gets_back_the_keys_that_dcp_made_text(tmp_path, writer, caplog):
+    def rates(scheduler):
+        return [(scheduler.optimizer.step(), scheduler.step(), scheduler.get_last_lr()[0])[2] for _ in range(5)]
+
+    net = Net()
+    saved, fresh = (torch.optim.lr_scheduler.MultiStepLR(adam(net.parameters()), at) for at in ([2, 4], [3]))
+    if writer == "torch":
+        dcp.save({"model": net.state_dict(), "scheduler": saved}, checkpoint_id=tmp_path)
+    else:
+        unshard.save(tmp_path, net, extra={"scheduler": saved, "nothing": {}}, to="dcp")
+        assert "'scheduler.milestones', 'nothing'" in caplog.text
+    unshard.load(tmp_path, net, extra={"scheduler": fresh})
+    assert rates(fresh) == rates(saved)
+
+
+def test_latest_is_not_misled_by_a_conversion_or_a_save_in_progress(tmp_path, monkeypatch):
+    net = Net()
+    for step in (1, 2):
+        unshard.save(tmp_path / f"step-{step}", net, adam(net.parameters()))
+    unshard.convert(tmp_path / "step-1", tmp_path / "resume.pt", part="all")
+    unshard.convert(tmp_path / "step-1", tmp_path / "copy", to="sharded", part="all")
+    assert unshard.latest(tmp_path) == f"{tmp_path}/step-2"
+    fsync = os.fsync
+    monkeypatch.setattr(os, "fsync", lambda descriptor: (time.sleep(0.05), fsync(descriptor)))
+    unshard.save(tmp_path / "step-3", net, background=True, keep=1)
+    assert unshard.latest(tmp_path) == f"{tmp_path}/step-3"
+
+
+def test_keep_tells_a_metric_from_a_seed(tmp_path):
+    for name in ("final-seed1", "final-seed2", "step=1-loss=0.53", "step=2-loss=0.41"):
+        unshard.save(tmp_path / name, Net(), keep=1)
+    assert sorted(os.listdir(tmp_path)) == ["final-seed1", "final-seed2", "step=2-loss=0.41"]
+
+
+def test_what_would_pass_unnoticed_is_said(tmp_path, caplog):
+    unshard.save(tmp_path / "model.pth.tar", Net())
+    assert "model.pth.tar is a folder" in caplog.text
+    assert "with rounding" in unshard.load(tmp_path / "model.pth.tar", Net().bfloat16()).inexact[0]
+    with pytest.raises(unshard.UnshardError, match=r"Use \.equal"):
+        bool(unshard.diff(tmp_path / "model.pth.tar", tmp_path / "model.pth.tar"))
+    unshard.save(tmp_path / "trained", Net(), trainable_only=True)
+    with pytest.raises(unshard.UnshardError, match="trainable_only=True, pass that"):
+        unshard.load(tmp_path / "trained", Net())
+    with pytest.raises(unshard.UnshardError, match="order of the arguments"):
+        unshard.save(Net(), tmp_path / "swapped")

@@ -96,6 +96,7 @@ def prepare(
     destination = Destination(location, format_for(location, to, "hf"), overwrite, sync, shard_size)
     _protect(origin.locations, [location])
     destination.require_free()
+    destination.mention_surprises()
     budget = parse_size("--memory", memory)
     reader = Reader(Budget.of(budget, remote=origin.is_remote or location.is_remote))
 

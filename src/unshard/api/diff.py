@@ -2,7 +2,7 @@
 
 import threading
 from dataclasses import dataclass, field, replace
-from typing import Unpack
+from typing import NoReturn, Unpack
 
 import numpy
 
@@ -40,6 +40,9 @@ class Comparison:
     @property
     def equal(self) -> bool:
         return not (self.only_in_a or self.only_in_b or self.different)
+
+    def __bool__(self) -> NoReturn:
+        raise UnshardError("The result of diff is neither true nor false, since both readings are natural. Use .equal.")
 
 
 def diff(

@@ -60,6 +60,8 @@ def _read_everything(catalog: Catalog, reader: Reader, result: Verification) -> 
     # Other values may well be infinite, as a best loss is at first.
     must_be_finite = {tensor for _, tensor in replace(catalog, extra={}, per_rank=[], rng=[]).tensors()}
     names = {tensor: name for name, tensor in reversed(list(catalog.tensors()))}
+    result.tensors, result.nbytes = len(names), sum(tensor.nbytes for tensor in names)
+    names = {tensor: name for name, tensor in catalog.for_others.items()} | names
     damage: dict[str, str] = {}
     counts: list[tuple[str, int, int]] = []
     for tensor, name in names.items():
@@ -83,7 +85,6 @@ def _read_everything(catalog: Catalog, reader: Reader, result: Verification) -> 
                     counts.append((name, int(numpy.isnan(values).sum()), int(numpy.isinf(values).sum())))
 
     for_each_block(reader, [(name, tensor, tensor.box) for tensor, name in reversed(names.items())], check)
-    result.tensors, result.nbytes = len(names), sum(tensor.nbytes for tensor in names)
     result.unchecked = sorted(map(str, reader.ledger.unchecked))
     result.problems += [damage[name] for name in sorted(damage)]
     totals: dict[str, list[int]] = {}

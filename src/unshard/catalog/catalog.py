@@ -67,6 +67,7 @@ class Catalog:
     plain: bool = False  # the names are known to be free of wrappers
     # Where classes are known: the path of each child `module` that a wrapper added, such as `encoder.module`.
     wrappers: frozenset[str] | None = None
+    for_others: dict[str, Tensor] = field(default_factory=dict)  # bytes that only other readers use, to be verified
     unsealed: str | None = None  # the file that says where the bytes are, if that has no checksum
     origin: Origin = field(default_factory=Origin)
 

@@ -62,7 +62,7 @@ def mention_left_out(catalog: Catalog, part: Part) -> None:
     others = ["the optimizer state"] * has_optimizer if part == "model" else ["the model"] * bool(catalog.model)
     others += [listed(catalog.extra, 8)] * bool(catalog.extra) + ["each rank's own state"] * any(catalog.per_rank)
     if others:
-        notice(f"Left out (--part 'all' keeps them): {'; '.join(others)}.")
+        notice(f"Left out (--part 'all' keeps them, in a torch file): {'; '.join(others)}.")
 
 
 def without_stand_ins(catalog: Catalog) -> Catalog:

@@ -22,6 +22,7 @@ class Commit(NamedTuple):
     """Sorts from the first to resume from to the last."""
 
     resumable: bool  # false for a file of weights alone
+    saved: bool  # false for a conversion, which may be of any step
     time: float
     order: list[tuple[int, str]]  # for a clock that is too coarse
     name: str
@@ -33,36 +34,37 @@ def commits(folder: Location, series: str | None = None) -> list[Commit]:
     for name, stat in folder.children().items():
         if not name.startswith(".") and series in (None, series_of(name)):
             with suppress(DamageError):  # not ours, or pruned meanwhile
-                found += [commit] if (commit := _commit(folder / name, stat, saved_only=series is not None)) else []
+                found += [commit] if (commit := _commit(folder / name, stat)) else []
     return sorted(found)
 
 
-def _commit(location: Location, stat: Stat, *, saved_only: bool) -> Commit | None:
+def _commit(location: Location, stat: Stat) -> Commit | None:
     order = natural_order(location.name)
     if stat.is_folder:
         if (manifest := (location / MANIFEST).stat()) is None:
             return None
         time = commit_time(location)
-        return None if time is None and saved_only else Commit(True, time or manifest.modified, order, location.name)
+        return Commit(True, time is not None, time or manifest.modified, order, location.name)
     file = location.open()
     with parsing(file):
         kind = sniff(file)
         if kind is Kind.SAFETENSORS:
             own = json.loads(read_safetensors(file).metadata.get(OWN_METADATA, "{}"))
-            return Commit(False, stat.modified, order, location.name) if own.get("saved") else None
+            return Commit(False, True, stat.modified, order, location.name) if own.get("saved") else None
         if kind is Kind.TORCH and file.read(0, 2) == b"PK":
             archive = Archive(file, 0, file.size)
             if OWN_RECORD.encode() in archive.records:
                 own = json.loads(archive.read(OWN_RECORD.encode()))
-                if own["saved"] or not saved_only:
-                    return Commit(bool(own["optimizers"] or own["rng"]), stat.modified, order, location.name)
+                resumable = bool(own["optimizers"] or own["rng"])
+                return Commit(resumable, bool(own["saved"]), stat.modified, order, location.name)
     return None
 
 
 def prune(newest: Location, keep: int, *, sync: bool) -> None:
     """Keeps `newest` and the `keep - 1` latest of those whose names differ from it only in the step."""
     folder, series = newest.at(newest.parent.path), series_of(newest.name)
-    others = sorted((c for c in commits(folder, series) if c.name != newest.name), key=lambda commit: commit[1:])
+    others = [commit for commit in commits(folder, series) if commit.saved and commit.name != newest.name]
+    others.sort(key=lambda commit: (commit.time, commit.order))
     for commit in others[: max(len(others) - keep + 1, 0)]:
         old = folder / commit.name
         if old.is_folder():

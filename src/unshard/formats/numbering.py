@@ -28,6 +28,8 @@ _VARIANT = re.compile(r"(?<![a-z])(seed|fold|trial|run|exp|lr|fp|bf|int)[-_=]?#"
 _PIECE = re.compile(r"(?<![a-z])(layer|block|expert|chunk)s?[-_=]?#", re.IGNORECASE)
 # Pruning goes by these words alone, since it removes what it takes for an earlier step.
 _PRUNED_STEP = re.compile(r"(?i)((?:steps?|epoch|iter|iteration|update|checkpoint|ckpt)[-_=]?)[0-9]+")
+_METRIC = re.compile(r"(?i)((?<![a-z])(?:loss|acc|accuracy|score|ppl)[-_=]?)-?[0-9]+\.[0-9]+")
+_OTHER_RUN = re.compile(r"(?i)(?<![a-z])(seed|fold|trial)[-_=]?[0-9]+[^0-9]*$")
 _MOST_NAMED = 10_000
 
 
@@ -82,9 +84,11 @@ def numbering(name: str) -> Numbering:
 
 
 def series_of(name: str) -> str:
-    """The name without its step: the numbers that are called one, or else the last. `seed1` and `seed2` stay apart."""
+    """The name without its step: the numbers that are called one, and a metric beside them; or else the last number."""
     without_steps = _PRUNED_STEP.sub(r"\1#", name)
-    return without_steps if without_steps != name else re.sub(r"[0-9]+(?=[^0-9]*$)", "#", name)
+    if without_steps != name:
+        return _METRIC.sub(r"\1#", without_steps)
+    return name if _OTHER_RUN.search(name) else re.sub(r"[0-9]+(?=[^0-9]*$)", "#", name)
 
 
 class MissingPart(DamageError):

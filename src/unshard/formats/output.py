@@ -1,5 +1,6 @@
 """Putting a catalog at a destination: in which format, what it may replace, and in one step."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from unshard.formats.readers.manifest import MANIFEST
 from unshard.formats.resume import Logbook, Provenance
 from unshard.formats.writers import dcp, hf, safetensors_file, sharded, torch_file
 from unshard.formats.writers.layout import Layout
+from unshard.notices import notice
 from unshard.storage import Location
 from unshard.storage.durable import PARTIAL
 from unshard.storage.remote import RemoteLocation
@@ -31,6 +33,7 @@ _BY_SUFFIX: dict[str, Format] = {
     ".bin": "torch",
     ".ckpt": "torch",
 }
+_FILE_ENDING = re.compile(r"\.(tar|gz|zip|pkl|pickle|npz|h5|onnx|gguf|safetensor|sft)$", re.IGNORECASE)
 _INDEXES = (hf.INDEX, METADATA, MANIFEST)
 
 
@@ -58,6 +61,12 @@ class Destination:
     @property
     def is_folder(self) -> bool:
         return self.format not in ("safetensors", "torch")
+
+    def mention_surprises(self) -> None:
+        if self.is_folder and _FILE_ENDING.search(self.location.name):
+            notice(f"{self.location.name} is a folder in the format {self.format!r}. --to chooses a file's format.")
+        if self.max_shard_size and not self.is_folder:
+            notice("--max-shard-size applies to folders, and this is one file.")
 
     def require_free(self) -> None:
         """What a killed attempt left does not count."""

@@ -36,11 +36,10 @@ def fill(fills: Sequence[Fill], reader: Reader) -> None:
     for_each_block(reader, regions, read)
 
 
-def mention_casts(fills: Sequence[Fill]) -> None:
-    if narrowed := [
-        name for name, t, local in fills if t.dtype != local.dtype and t.dtype.itemsize >= local.dtype.itemsize
-    ]:
-        notice(f"Cast to the model's dtypes, with rounding: {listed(narrowed, 3)}.")
+def roundings(fills: Sequence[Fill]) -> list[str]:
+    """What to tell the user."""
+    names = [name for name, t, local in fills if t.dtype != local.dtype and t.dtype.itemsize >= local.dtype.itemsize]
+    return [f"Cast to the model's dtypes, with rounding: {listed(names, 3)}."] * bool(names)
 
 
 def untangled(targets: Mapping[str, Local], saved: Mapping[str, Tensor], edits: Edits, reader: Reader) -> list[Fill]:

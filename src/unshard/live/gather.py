@@ -18,7 +18,7 @@ from unshard.errors import UnshardError
 from unshard.live import state
 from unshard.live.census import Census, take_census
 from unshard.live.description import Contents
-from unshard.live.fill import fill, mention_casts, untangled
+from unshard.live.fill import fill, roundings, untangled
 from unshard.live.holdings import Holdings
 from unshard.live.inventory import Inventory
 from unshard.live.local import as_bytes, on_cpu
@@ -26,7 +26,7 @@ from unshard.live.materialise import materialise
 from unshard.live.reference import reference_from, skeleton
 from unshard.live.restoration import Restoration
 from unshard.live.team import LostRank, Team, TeamOptions, team_options
-from unshard.notices import notice, reported
+from unshard.notices import give, notice, reported
 from unshard.storage import Storage
 from unshard.wording import listed
 
@@ -122,7 +122,7 @@ def _read_into(module: nn.Module, census: Census, edits: Edits, reader: Reader) 
     inventory = materialise(inventory, [set(contents.tensors) - set(kept)], "cpu", None)
     contents = inventory.stages[0]
     fills = untangled(contents.tensors, catalog.model, edits, reader)
-    mention_casts(fills)
+    give(roundings(fills))
     others = Restoration()
     values = state.restored("", {n: v for n, v in catalog.model_values.items() if n in contents.values}, others)
     fill(fills + others.fills, reader)

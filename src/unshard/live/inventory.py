@@ -189,7 +189,8 @@ def stages_of(model: Any) -> list[Stage]:
     if isinstance(model, nn.Module):
         return [Stage(model)]
     raise UnshardError(
-        f"Expected a module, a pipeline stage, a list of those or a schedule, and got a {type(model).__name__}."
+        "Expected a module, a pipeline stage, a list of those or a schedule, and got an object of type "
+        f"{type(model).__name__}."
     )
 
 

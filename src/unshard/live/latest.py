@@ -27,8 +27,10 @@ def latest(
         return commits(location)[-1:]
 
     if "torch" in sys.modules:
+        from unshard.live import background
         from unshard.live.team import Team
 
+        background.join()  # which may yet commit a later one, and prune this one
         # Every rank looks, since each node may have a disk of its own.
         found = Team.assemble("latest", **options).reduce(newest, lambda all_found: max(all_found))
     else:

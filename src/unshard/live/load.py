@@ -18,7 +18,7 @@ from unshard.errors import UnshardError
 from unshard.live import background, state
 from unshard.live.census import IN_FLIGHT
 from unshard.live.checksums import finish_together
-from unshard.live.fill import fill, mention_casts, untangled
+from unshard.live.fill import fill, roundings, untangled
 from unshard.live.inventory import Inventory
 from unshard.live.local import Local
 from unshard.live.matching import Match, Outline, match
@@ -139,7 +139,7 @@ class _Job:
             self._into.fills += untangled(targets, self._catalog.model, origin.edits, self._reader)
             for name, local in targets.items():
                 self._loaded.setdefault(local, []).append(name)
-        mention_casts(self._into.fills)
+        self.report.inexact += roundings(self._into.fills)
         for contents in inventory.stages:
             for name, entry in contents.values.items():
                 if name in self._catalog.model_values or name in self._catalog.model:
@@ -206,6 +206,7 @@ class _Job:
         for key, value in fully_read(saved).items():
             owner: Any = objects.get(key)
             if state.is_stateful(owner):
+                value = state.with_keys_of(owner, value)
                 tensors = any(True for _ in leaves(value, Tensor))
                 restored = self._restored(f"{label}[{key!r}]", value, owner.state_dict() if tensors else None)
                 self._into.commits.append(partial(owner.load_state_dict, restored))

@@ -16,6 +16,7 @@ from unshard.live.inventory import Inventory
 from unshard.live.local import Local, Regions, plain
 from unshard.live.optimizers import LiveOptimizer
 from unshard.live.restoration import Restoration
+from unshard.wording import counted
 
 
 def run_regions(shape: Shape, first: int, run: torch.Tensor) -> Regions:
@@ -38,8 +39,8 @@ class MasteredOptimizer(LiveOptimizer):
         mastered = {id(local.owner): local for _, local in inventory if local.master is not None}
         if strangers := sum(id(parameter) not in mastered for group in self._working for parameter in group):
             raise UnshardError(
-                f"The optimizer has {strangers} parameters that the model lacks. Pass the engine or the boosted model "
-                "that it trains."
+                f"The optimizer has {counted(strangers, 'parameter')} that the model lacks. Pass the engine or "
+                "the boosted model that it trains."
             )
         members = [[mastered[id(parameter)] for parameter in group] for group in self._working]
         self._masters = [dict.fromkeys(_stepped(local).owner for local in group) for group in members]

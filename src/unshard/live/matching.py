@@ -84,6 +84,12 @@ def match(source: Source, parts: list[Catalog], outlines: list[Outline], strict:
     known = {name for spelling in spelled for name in spelling.values()}.union(*(o.others for o in outlines))
     unexpected = [name for name in catalog.model if name not in known and not matches(name, edits.exclude)]
     if not any(names.values()) or (strict and (missing or (unexpected and not traced))):
+        frozen = {own[name] for outline, own in zip(outlines, spelled, strict=True) for name in outline.frozen}
+        if missing and not unexpected and frozen.issuperset(missing) and any(names.values()):
+            raise UnshardError(
+                f"The checkpoint lacks {counted(len(missing), 'tensor')} that the model does not train: "
+                f"{listed(missing)}. If it was saved with trainable_only=True, pass that here too; or strict=False."
+            )
         raise _mismatch(list(missing), unexpected, any(names.values()))
     if missing:
         notice(f"Not in the checkpoint, and left as they were: {listed(missing)}.")

@@ -9,6 +9,7 @@ from torch import nn
 from unshard.errors import UnshardError
 from unshard.live.inventory import Inventory, local_of, unwrap
 from unshard.live.local import as_bytes, on_cpu
+from unshard.notices import notice
 from unshard.wording import listed
 
 # Memory is filled with this before `init` runs, to see what it leaves untouched. As floats it is NaN.
@@ -36,6 +37,10 @@ def materialise(
     waiting = set(unfilled(inventory, loaded))
     everything = {id(tensor): (name, tensor) for name, tensor in _not_loaded(inventory, [()] * len(loaded))}
     on_meta = [(name, tensor) for name, tensor in everything.values() if tensor.is_meta]
+    if device is not None and not on_meta:
+        kind = _usable(device).type
+        if any(tensor.device.type != kind for _, tensor in everything.values() if isinstance(tensor, nn.Parameter)):
+            notice(f"device={device!r} is only for tensors on the meta device. The model stays where it is.")
     if not on_meta and init is None:
         return inventory
     device = _usable(device or inventory.device_type or "cpu")

@@ -12,6 +12,7 @@ from unshard.live import adapters
 from unshard.live.inventory import Inventory, local_of
 from unshard.live.local import Local, torch_dtype
 from unshard.live.restoration import Restoration
+from unshard.wording import counted
 
 # State with one value per parameter, even where the parameter has no dimensions either.
 _SCALARS = ("step", "mu_product", "eta", "mu")
@@ -44,8 +45,8 @@ class LiveOptimizer:
         for group in self.groups:
             if strangers := sum(id(parameter) not in by_owner for parameter in group["params"]):
                 raise UnshardError(
-                    f"The optimizer has {strangers} parameters that the model lacks. Build it after wrapping the "
-                    "model, and pass a model that holds all of them, such as an nn.ModuleDict."
+                    f"The optimizer has {counted(strangers, 'parameter')} that the model lacks. Build it after "
+                    "wrapping the model, and pass a model that holds all of them, such as an nn.ModuleDict."
                 )
             members.append([local for parameter in group["params"] for local in by_owner[id(parameter)]])
         if any(getattr(local.owner, "_is_flat_param", False) for group in members for local in group):

@@ -128,6 +128,7 @@ class _Job:
             raise UnshardError("extra= would keep only rank 0's part of an optimizer. Pass it after the model.")
         if team.rank == 0:
             self.destination.require_free()
+            self.destination.mention_surprises()
 
     def assign(self, catalog: Catalog, model: Any) -> Sequence[Share | None]:
         """On rank 0."""

@@ -52,7 +52,7 @@ def write(
 
     def manifest(receipts: list[Receipt]) -> list[tuple[bytes, set[str]] | None]:
         assert planned is not None
-        names = {MANIFEST, *(name for receipt in receipts for name in receipt.sizes)}
+        names = {MANIFEST, *(file["name"] for receipt in receipts for file in receipt.files)}
         commit = planned.manifest(receipts, time.time()), names
         return [commit if keeper else None for keeper in keepers]
 

@@ -2,7 +2,8 @@
 
 import copy
 import random
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -33,13 +34,43 @@ def checked_entries(argument: str, entries: Any) -> Mapping[Any, Any]:
 def require_same_scheduler(label: str, live: Any, saved: Any) -> None:
     """A scheduler takes any dict into its attributes, and would go on with a mixture of two schedules."""
     if isinstance(live, torch.optim.lr_scheduler.LRScheduler) and isinstance(saved := fully_read(saved), dict):
-        # Private attributes, and this one, come and go with torch's releases.
-        differing = [key for key in live.state_dict().keys() ^ saved.keys() if key != "verbose" and str(key)[:1] != "_"]
+        # Private attributes and `verbose` come and go with torch's releases, and DCP drops an empty dict.
+        own = live.state_dict()
+        optional = {"verbose", *(key for key, value in own.items() if isinstance(value, dict) and not value)}
+        differing = [key for key in (own.keys() ^ saved.keys()) - optional if not str(key).startswith("_")]
         if differing:
             raise UnshardError(
                 f"{label} was saved by another kind of scheduler than this {type(live).__name__}: only one of them has "
                 f"{listed(sorted(map(str, differing)))}. Use the same kind, leave it out, or pass strict=False."
             )
+
+
+def with_keys_of(owner: Any, saved: Any) -> Any:
+    """DCP turns keys into text, and a scheduler with the milestone "30" would never reach it."""
+
+    def has_numerals(tree: Any) -> bool:
+        dicts = (found for _, found in leaves(tree, dict))
+        return any(any(map(_is_numeral, found)) or has_numerals(list(found.values())) for found in dicts)
+
+    def mended(tree: Any, template: Any) -> Any:
+        if type(tree) is list and isinstance(template, list) and len(tree) == len(template):
+            return list(map(mended, tree, template))
+        if not isinstance(tree, dict) or not isinstance(template, dict):
+            return tree
+        spelled: dict[Any, Any] = {str(key): key for key in template}
+        numbered = bool(template) and all(type(key) is int for key in template)
+        result = Counter[Any]() if type(template) is Counter else type(tree)()
+        for key, value in tree.items():
+            own = int(key) if numbered and _is_numeral(key) and "." not in key else key
+            own = spelled.get(own, own) if _is_numeral(own) and own not in template else own
+            result[own] = mended(value, template.get(own))
+        return result
+
+    return mended(saved, owner.state_dict()) if has_numerals(saved) else saved
+
+
+def _is_numeral(key: Any) -> bool:
+    return isinstance(key, str) and re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", key) is not None
 
 
 def described(label: str, tree: Any, describe: Callable[[str, torch.Tensor | Local], Tensor]) -> Any:

@@ -30,7 +30,8 @@ class Storage:
 
     def locate(self, path: str | os.PathLike[str]) -> Location:
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-            raise UnshardError(f"Expected a path or a URL, and got {path!r:.80}.")
+            found = repr(path) if isinstance(path, str | None) else f"an object of type {type(path).__name__}"
+            raise UnshardError(f"Expected a path or a URL, and got {found}. Check the order of the arguments.")
         # A pathlib-like object for a store gives its URL as text.
         text = str(path) if "://" in str(path) else os.fspath(path)
         if "\0" in text:

@@ -70,6 +70,12 @@ def read(folder: Location, request: Request) -> list[Catalog]:
         catalog = from_document(document, tensors, NAME)
         if request.key not in (None, "model"):
             catalog = as_catalog(catalog.extra, catalog.info, request.key)
+        catalog.for_others = {f"the copy {name}": tensors[number] for name, number in document["copies"].items()}
+        for entry, file in zip(document["files"], files, strict=True):
+            catalog.for_others[f"the header of {entry['name']}"] = _header(file, *entry["header"])
+        stored = sum(entry["size"] for entry in document["files"])
+        if max((tensor.nbytes for tensor in (*tensors, *catalog.for_others.values())), default=0) > stored:
+            raise ValueError("a tensor is larger than all of its files")
         return [catalog]
 
 
@@ -99,6 +105,11 @@ def _files(folder: Location, entries: list[dict[str, Any]], request: Request) ->
 class _Absent(File):
     def read_into(self, start: int, buffer: memoryview) -> None:
         raise DamageError(f"{self} is missing. Copy the whole checkpoint, with all of its files.")
+
+
+def _header(file: File, size: Any, digits: str) -> Tensor:
+    shape = checked_shape([size])
+    return Tensor.of(shape, DTYPES["uint8"], Stored(Span(file, 0, size, Checksums(size, (int(digits, 16),))), 0, (1,)))
 
 
 def _tiling(shape: Any, boxes: list[Any]) -> Tiling:

@@ -11,6 +11,7 @@ from typing import Any
 from unshard.catalog import Box, Catalog, OptimizerState, Tensor
 from unshard.catalog.operations import window
 from unshard.catalog.output import WHOLE, OutputFile, Segment
+from unshard.catalog.values import leaves
 from unshard.containers.pickler import Call, New, Pairs, pickled
 from unshard.containers.torch_writer import append_torch_archive
 from unshard.containers.unpickle import Global
@@ -20,6 +21,8 @@ from unshard.formats.document import compact
 from unshard.formats.readers.dcp import DATA_FILE, METADATA
 from unshard.formats.writers.layout import DEFAULT_SHARD_BYTES, Layout
 from unshard.formats.writers.torch_file import beside, loadable
+from unshard.notices import notice
+from unshard.wording import listed
 
 OWN_FILES = re.compile(f"{DATA_FILE.pattern}|{re.escape(METADATA)}")
 _MODULE = "torch.distributed.checkpoint.metadata"
@@ -31,6 +34,8 @@ def layout(catalog: Catalog, part: Part, max_shard_size: int | None) -> Layout:
     if part != "model":
         own = {"model": tree} if tree else {}
         tree = beside(own, catalog, "optimizer", _optimizer_entry)
+        if altered := [path for entries in (catalog.extra, *catalog.per_rank) for path in _altered(entries)]:
+            notice(f"DCP turns keys into text and drops empty dicts, which changes {listed(dict.fromkeys(altered))}.")
     data = _DataFiles(max_shard_size or DEFAULT_SHARD_BYTES)
     paths, entries, places = {}, {}, []
     for path, value in _flattened(loadable(tree), ()):
@@ -56,6 +61,15 @@ def layout(catalog: Catalog, part: Part, max_shard_size: int | None) -> Layout:
         unshard=compact(own_record).decode(),
     )
     return Layout(data.files, (METADATA, lambda _: pickled(metadata)))
+
+
+def _altered(tree: Any, path: str = "") -> Iterator[str]:
+    """The dicts that do not come back from DCP as they are."""
+    for inner, found in leaves(tree, dict, path):
+        if inner and not (found and all(type(key) is str for key in found)):
+            yield inner
+        for key, value in found.items():
+            yield from _altered(value, f"{inner}.{key}".lstrip("."))
 
 
 def _optimizer_entry(optimizer: OptimizerState) -> dict[str, Any]:

@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+from zlib_ng.zlib_ng import crc32
+
 from unshard.catalog import Box, Catalog, Source, Tensor
 from unshard.catalog.dtypes import DTYPES
 from unshard.catalog.output import FileChecksums, OutputFile, segment_size
@@ -28,9 +30,8 @@ OWN_FILES = re.compile(f"{SHARD_FILE.pattern}|{re.escape(MANIFEST)}")
 
 # A tensor's regions, each with the rank that writes it and its content.
 Division = Callable[[Tensor], Iterable[tuple[int, Box, Source | Tensor]]]
-# A tensor's name, whether it is a weight, its dtype and its number in the manifest. A further name of a tied weight
-# has no number: only torch reads that copy. This is a plain tuple, since those pickle several times as fast.
-_Label = tuple[str, bool, str, int | None]
+# A tensor's name, whether it is a weight, its dtype and its number in the manifest. Plain tuples pickle much faster.
+_Label = tuple[str, bool, str, int]
 
 
 class Share(NamedTuple):
@@ -49,7 +50,7 @@ class Share(NamedTuple):
 class Receipt(NamedTuple):
     """Where a rank has put its share."""
 
-    sizes: dict[str, int]  # of its files
+    files: list[dict[str, Any]]  # as the manifest lists them
     places: list[tuple[int, int, str]]  # for each piece: which of those files, the first byte, and the checksums
 
 
@@ -61,10 +62,14 @@ class Plan:
         numbers: dict[Tensor, int] = {}
         self._document = to_document(catalog, lambda tensor: numbers.setdefault(tensor, len(numbers)))
         self._tensors = list(numbers)
+        self._copies: dict[str, int] = {}  # torch's reader knows no ties, so each further name gets a copy
         for index, (name, tensor) in enumerate(catalog.tensors()):
             is_weight = index < len(catalog.model)
-            if is_weight or tensor in numbers:
-                label = (name, is_weight, tensor.dtype.name, numbers.pop(tensor, None))
+            if is_weight and tensor not in numbers:
+                numbers[tensor] = self._copies[name] = len(self._tensors)
+                self._tensors.append(tensor)
+            if tensor in numbers:
+                label = (name, is_weight, tensor.dtype.name, numbers.pop(tensor))
                 for rank, box, content in divide(tensor) if tensor.box.size else _as_one(tensor):
                     self.shares[rank].pieces.append((label, box, content))
 
@@ -74,9 +79,9 @@ class Plan:
         rows: list[list[tuple[Box, int, int, str]]] = [[] for _ in self._tensors]
         for share, receipt in zip(self.shares, receipts, strict=True):
             for ((_, _, _, number), box, _), (file, start, checksums) in zip(share.pieces, receipt.places, strict=True):
-                if number is not None and checksums:
+                if checksums:
                     rows[number].append((box, len(files) + file, start, checksums))
-            files += [{"name": name, "size": size, "rank": share.rank} for name, size in receipt.sizes.items()]
+            files += receipt.files
         tilings: dict[object, int] = {}
         tensors = []
         for tensor, own in zip(self._tensors, rows, strict=True):
@@ -85,7 +90,8 @@ class Plan:
             places = dict(zip(("files", "starts", "checksums"), columns, strict=True))
             tensors.append({"dtype": tensor.dtype.name, "tiling": tiling, **places})
         listing = {"checksum_block": CHECKSUM_BLOCK, "files": files, "tilings": list(tilings), "tensors": tensors}
-        return sealed({"format": "unshard", "committed": committed, **self._document, **listing})
+        head = {"format": "unshard", "committed": committed}
+        return sealed({**head, **self._document, "copies": self._copies, **listing})
 
 
 def _as_one(tensor: Tensor) -> list[tuple[int, Box, Tensor]]:
@@ -105,6 +111,7 @@ class ShardFiles:
 
     def __init__(self, share: Share) -> None:
         shards: dict[bool, list[_Shard]] = {True: [], False: []}
+        self._rank = share.rank
         self._homes: list[tuple[str, str]] = []  # each piece's file, and its name in there
         for (name, is_weight, dtype, _), box, source in share.pieces:
             content = source if isinstance(source, Tensor) else Tensor.of(box.shape, DTYPES[dtype], source)
@@ -119,13 +126,17 @@ class ShardFiles:
         self.files = [file for file, _ in self._laid_out]
 
     def receipt(self, checksums: Mapping[str, FileChecksums]) -> Receipt:
-        places = {}
+        files, places = [], {}
         for number, (file, names) in enumerate(self._laid_out):
+            header = file.segments[0]
+            assert isinstance(header, bytes)
+            seal = [len(header), f"{crc32(header):08x}"]
+            files.append({"name": file.name, "size": file.size, "rank": self._rank, "header": seal})
             starts = accumulate(map(segment_size, file.segments))
             for segment, (name, start) in enumerate(zip(names, starts, strict=False), 1):
                 digits = "".join(f"{crc:08x}" for crc in checksums[file.name].get(segment, ()))
                 places[file.name, name] = (number, start, digits)
-        return Receipt({file.name: file.size for file in self.files}, [places[home] for home in self._homes])
+        return Receipt(files, [places[home] for home in self._homes])
 
 
 def _as_file(shard: _Shard) -> tuple[OutputFile, list[str]]:
