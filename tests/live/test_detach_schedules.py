@@ -14,6 +14,7 @@ import unshard
 from tests.support.compare import assert_same_tensors
 from tests.support.layouts import CPU, new_net, start
 from tests.support.models import batch
+from tests.support.old_torch import trains_by_itself
 from tests.support.ranks import run_ranks
 
 
@@ -136,6 +137,7 @@ def test_on_two_ranks(job):
     run_ranks(2, job)
 
 
+@trains_by_itself
 def test_the_example():
     script = Path(__file__).parents[2] / "examples/evaluate_mid_training.py"
     done = subprocess.run([sys.executable, script], capture_output=True, text=True)

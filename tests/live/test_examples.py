@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.support.old_torch import trains_by_itself
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
@@ -28,6 +30,7 @@ def test_gather_pipeline(tmp_path):
     ]
 
 
+@trains_by_itself
 def test_resume(tmp_path):
     unbroken = torchrun(1, "resume.py", tmp_path / "unbroken", "--layout=ddp")
     losses = torchrun(3, "resume.py", tmp_path / "run", "--layout=fsdp", "--until=4")

@@ -2,11 +2,13 @@
 
 from types import SimpleNamespace
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.pipelining import schedules
 
 IS_OLD = torch.__version__ < "2.8"
+trains_by_itself = pytest.mark.skipif(IS_OLD, reason="torch 2.7 cannot train this example over gloo")
 
 
 def _batch_p2p(operations, desc=None):
