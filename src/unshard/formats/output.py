@@ -19,11 +19,8 @@ from unshard.formats.resume import Logbook, Provenance
 from unshard.formats.writers import dcp, hf, safetensors_file, sharded, torch_file
 from unshard.formats.writers.layout import Layout
 from unshard.notices import notice
-from unshard.storage import Location
+from unshard.storage import Location, Staging
 from unshard.storage.durable import PARTIAL
-from unshard.storage.remote import RemoteLocation
-from unshard.storage.remote_staging import RemoteStaging
-from unshard.storage.staging import Staging
 
 Format = Literal["safetensors", "torch", "hf", "dcp", "sharded"]
 _BY_SUFFIX: dict[str, Format] = {
@@ -129,11 +126,9 @@ class Destination:
 
     # The steps of writing a folder. Any number of processes can fill it.
 
-    def staging(self, layout: Layout) -> Staging | RemoteStaging:
+    def staging(self, layout: Layout) -> Staging:
         folder = self.location.at(self.location.path)
-        if isinstance(folder, RemoteLocation):
-            return RemoteStaging(folder, folder.store, folder.key, layout.names, earlier_output(folder))
-        return Staging(folder.path, sync=self.sync)
+        return folder.stage(layout.names, earlier_output(folder), sync=self.sync)
 
     def fill(
         self,
@@ -147,7 +142,7 @@ class Destination:
             files, lambda name, size: (folder / name).create(size, sync=self.sync), reader, finish, committed
         )
 
-    def commit(self, staging: Staging | RemoteStaging, layout: Layout, checksums: Mapping[str, FileChecksums]) -> None:
+    def commit(self, staging: Staging, layout: Layout, checksums: Mapping[str, FileChecksums]) -> None:
         staging.require_own()
         folder = self.location.at(staging.path)
         for file in layout.files:

@@ -6,7 +6,7 @@ can, a range at a time, so every reader works unchanged and checksums are checke
 
 import socket
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ from unshard.errors import DamageError, UnshardError
 from unshard.formats.readers.manifest import MANIFEST, commit_time
 from unshard.formats.steps import Found
 from unshard.live.team import LostRank, Team
-from unshard.storage import File, Location, Sink, Stat
+from unshard.storage import File, Location, Stat
 from unshard.wording import numbered
 
 _REQUEST_TAG, _REPLY_TAG = 2, 3
@@ -208,9 +208,3 @@ class _PooledLocation(Location):
 
     def identity(self) -> object:
         return self.path
-
-    def create(self, size: int, *, sync: bool) -> Sink:
-        raise UnshardError(f"{self} is being read from several nodes, and cannot be written.")
-
-    def remove(self, names: Iterable[str], *, sync: bool) -> None:
-        raise UnshardError(f"{self} is being read from several nodes, and cannot be changed.")

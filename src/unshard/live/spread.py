@@ -24,9 +24,7 @@ from unshard.formats.output import Destination, format_for
 from unshard.formats.resume import Logbook
 from unshard.live.team import LostRank, Team
 from unshard.notices import give, held_notices
-from unshard.storage import Storage
-from unshard.storage.remote_staging import RemoteStaging
-from unshard.storage.staging import Staging
+from unshard.storage import Staging, Storage
 from unshard.wording import numbered
 
 
@@ -97,7 +95,7 @@ class _Spread:
     def __init__(self, team: Team, job: Job) -> None:
         self._team, self._job = team, job
         self._location = job.destination.location
-        self._staging: Staging | RemoteStaging | None = None  # on rank 0
+        self._staging: Staging | None = None  # on rank 0
         self._logbook: Logbook | None = None
 
     def write(self) -> None:

@@ -1,7 +1,7 @@
 """What the rest of unshard knows about a file system."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
@@ -82,6 +82,25 @@ class Sink(ABC):
         """Leaves no trace. Never raises, and does nothing after a commit."""
 
 
+class Staging(ABC):
+    """A folder being written. Its files go to `path`, and replace the old ones in one step at `commit`."""
+
+    path: str
+    notes: str  # a folder for what writers want to tell a later attempt
+    keep = False  # leave the files to a later attempt, as a killed process would
+
+    def require_own(self) -> None:  # noqa: B027
+        """Comes before the index is written, for stores that have no lock to keep a second writer out."""
+
+    @abstractmethod
+    def commit(self, new: Sequence[str], old: Sequence[str]) -> None:
+        """`new` have been written, and replace `old`. In both, the index comes last."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Removes what was not committed, unless a later attempt needs it."""
+
+
 class Location(ABC):
     """A path or a URL."""
 
@@ -137,13 +156,20 @@ class Location(ABC):
         """Names this very file and changes with its content, on every machine. None where that cannot be told."""
         return None
 
-    @abstractmethod
     def create(self, size: int, *, sync: bool) -> Sink:
         """Starts a file of `size` bytes, which replaces any older one at its commit. Makes the folders above it."""
+        raise self._read_only()
 
-    @abstractmethod
+    def stage(self, names: Sequence[str], old: Sequence[str], *, sync: bool) -> Staging:
+        """Starts writing files called `names` to this folder, which has `old` from an earlier output."""
+        raise self._read_only()
+
     def remove(self, names: Iterable[str], *, sync: bool) -> None:
         """Removes these files from this folder, where they exist, and the subfolders that this leaves empty."""
+        raise self._read_only()
+
+    def _read_only(self) -> UnshardError:
+        return UnshardError(f"{self} is put together from several folders, and is only for reading.")
 
     def remove_if_empty(self) -> None:  # noqa: B027
         """Object stores have no empty folders."""

@@ -2,7 +2,6 @@
 
 import errno
 import fcntl
-import hashlib
 import os
 import sys
 from collections.abc import Iterator
@@ -35,6 +34,8 @@ def partial_path(path: str) -> str:
     """Always the same for one path, so that the next attempt replaces what a killed one left."""
     folder, name = os.path.split(path)
     if len(os.fsencode(name)) > 200:
+        import hashlib  # slow to load, and seldom needed
+
         name = hashlib.sha256(os.fsencode(name)).hexdigest()
     return os.path.join(folder, f".{name}{PARTIAL}")
 

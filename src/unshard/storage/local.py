@@ -4,14 +4,14 @@ import os
 import resource
 import stat as modes
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import PurePosixPath
 
 from unshard.errors import DamageError, UnshardError
-from unshard.storage.base import File, Location, Sink, Stat
+from unshard.storage.base import File, Location, Sink, Staging, Stat
 from unshard.storage.durable import LocalSink, reporting, sync_folder
-from unshard.storage.staging import pending_changes
+from unshard.storage.staging import LocalStaging, pending_changes
 
 
 class _Descriptor:
@@ -143,6 +143,9 @@ class LocalLocation(Location):
 
     def create(self, size: int, *, sync: bool) -> Sink:
         return LocalSink(self.path, size, sync=sync)
+
+    def stage(self, names: Sequence[str], old: Sequence[str], *, sync: bool) -> Staging:
+        return LocalStaging(self.path, sync=sync)
 
     def remove(self, names: Iterable[str], *, sync: bool) -> None:
         names = list(names)

@@ -8,15 +8,15 @@ import posixpath
 import re
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
 from unshard.errors import DamageError, UnshardError
-from unshard.storage.base import File, Location, Sink, Stat
+from unshard.storage.base import File, Location, Sink, Staging, Stat
 from unshard.storage.ranges import Recent, held
-from unshard.storage.remote_staging import unfinished_files
+from unshard.storage.remote_staging import RemoteStaging, unfinished_files
 from unshard.storage.store import Entry, Store
 from unshard.storage.threads import at_once
 
@@ -128,6 +128,9 @@ class RemoteLocation(Location):
     def create(self, size: int, *, sync: bool) -> Sink:
         self._forget()
         return self.store.create(self.key, size)
+
+    def stage(self, names: Sequence[str], old: Sequence[str], *, sync: bool) -> Staging:
+        return RemoteStaging(self, self.store, self.key, names, old)
 
     def remove(self, names: Iterable[str], *, sync: bool) -> None:
         """In no particular order."""

@@ -15,7 +15,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from unshard.errors import UnshardError, parsing
-from unshard.storage.base import Location, stays_inside
+from unshard.storage.base import Location, Staging, stays_inside
 from unshard.storage.durable import PARTIAL
 from unshard.storage.staging import NOTES
 from unshard.storage.store import Entry, Store
@@ -30,11 +30,7 @@ class _Plan(NamedTuple):
     writer: str  # makes it differ from the plan of another process
 
 
-class RemoteStaging:
-    """As `Staging`, for files called `names`. `old` is what `folder` has of earlier output."""
-
-    keep = False
-
+class RemoteStaging(Staging):
     def __init__(self, folder: Location, store: Store, key: str, names: Sequence[str], old: Sequence[str]) -> None:
         self._folder, self._store, self._key = folder, store, key
         self._stage = posixpath.join(key, PARTIAL)
@@ -60,7 +56,7 @@ class RemoteStaging:
         return self._store.entry(f"{self._stage}/{_PLAN}") == self._written
 
     def require_own(self) -> None:
-        """Comes before the index is written. A store has no locks, but a second writer shows in the plan."""
+        """A second writer shows in the plan."""
         if not self._is_own():
             raise UnshardError(f"Another process is writing {self._folder}. Wait for it, or write elsewhere.")
 
@@ -89,7 +85,7 @@ class RemoteStaging:
         place(new[-1])
 
     def close(self) -> None:
-        """Removes what was written and not committed. The plan goes last."""
+        """The plan goes last."""
         if self.keep and not self._done:
             return
         with suppress(UnshardError):

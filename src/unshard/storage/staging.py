@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from unshard.errors import parsing
-from unshard.storage.base import stays_inside
+from unshard.storage.base import Staging, stays_inside
 from unshard.storage.durable import (
     PARTIAL,
     LocalSink,
@@ -26,13 +26,11 @@ from unshard.storage.durable import (
 )
 
 _JOURNAL = ".journal"
-NOTES = ".notes"  # a subfolder for what writers want to tell a later attempt
+NOTES = ".notes"
 
 
-class Staging:
+class LocalStaging(Staging):
     """Holds the staging folder for `folder` until `close`."""
-
-    keep = False  # leave the files to a later attempt, as a killed process would
 
     def __init__(self, folder: str, *, sync: bool) -> None:
         self._folder = folder
@@ -57,11 +55,7 @@ class Staging:
             os.close(self._lock)
             raise
 
-    def require_own(self) -> None:
-        """The lock sees to that."""
-
     def commit(self, new: Sequence[str], old: Sequence[str]) -> None:
-        """`new` are in the staging folder, and replace `old`. In both, the index comes last."""
         with reporting("write", self._folder):
             self._keep_only(new)
             if not self._in_place:
@@ -80,7 +74,6 @@ class Staging:
             self._follow_journal()
 
     def close(self) -> None:
-        """Removes the staging folder, unless a commit still needs it."""
         if not self.keep and not os.path.exists(os.path.join(self.path, _JOURNAL)):
             shutil.rmtree(self.path, ignore_errors=True)
             remove_folders(self._made)

@@ -1,10 +1,10 @@
 """Several folders, read as if their files had been copied into one."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
-from unshard.errors import DamageError, UnshardError
-from unshard.storage.base import File, Location, Sink, Stat
+from unshard.errors import DamageError
+from unshard.storage.base import File, Location, Stat
 from unshard.storage.threads import at_once
 
 
@@ -51,12 +51,6 @@ class Union(Location):
 
     def open(self) -> File:
         raise DamageError(f"{self} is a folder, where a file should be. Copy the whole checkpoint again.")
-
-    def create(self, size: int, *, sync: bool) -> Sink:
-        raise UnshardError(f"{self} is only for reading.")
-
-    def remove(self, names: Iterable[str], *, sync: bool) -> None:
-        raise UnshardError(f"{self} is only for reading.")
 
     def __str__(self) -> str:
         shown = [*map(str, self.folders)]

@@ -6,7 +6,6 @@ from unshard.catalog import Catalog
 from unshard.errors import DamageError, parsing
 from unshard.formats.entries import as_catalog
 from unshard.formats.readers.deepspeed.files import Tag, is_tag_file, load
-from unshard.formats.readers.deepspeed.job import Job
 from unshard.formats.request import Request
 from unshard.notices import notice
 from unshard.storage import Location, Stat
@@ -66,6 +65,8 @@ def _is_alternative(name: str, stat: Stat) -> bool:
 
 
 def _read_tag(folder: Location, request: Request) -> list[Catalog]:
+    from unshard.formats.readers.deepspeed.job import Job  # here, since every command runs `recognises`
+
     with parsing(folder):
         parts = Job(Tag.of(folder), request).catalogs()
         if request.key in (None, "module"):
