@@ -1,6 +1,7 @@
 """Reading any region of any tensor, whatever its pieces are."""
 
 from collections.abc import Callable, Iterable, Sequence
+from math import prod
 from operator import mul
 from typing import NamedTuple, TypeVar
 
@@ -104,7 +105,9 @@ class Reader:
         """How much of this tensor to read at a time."""
         block = self.budget.block
         if tensor.nbytes > block and tensor.pieces and tensor.pieces[0].box.shape[1:] != tensor.shape[1:]:
-            block = min(4 * block, self.budget.large_block)  # each block takes a read from every column shard
+            # Each block takes a read from every column shard, so it grows with their number.
+            across = prod(tensor.shape[1:]) // max(prod(tensor.pieces[0].box.shape[1:]), 1)
+            block = min(min(max(across // 2, 1), 4) * block, self.budget.large_block)
         elif tensor.nbytes > 16 * block:
             source = next(tensor.sources(), None)
             stored = source.locate() if isinstance(source, Deferred) else source
