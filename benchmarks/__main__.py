@@ -56,7 +56,7 @@ for row in arguments.rows or ROWS:
             results[row][str(ranks)] = json.loads(subprocess.check_output(command))
         print(report.growth(results[row]))
     else:
-        found = {row: files.measure_row(folder, row, 1 if row == "20 GB" else arguments.runs, not arguments.quick)}
+        found = {row: files.measure_row(folder, row, arguments.runs, not arguments.quick)}
     measure.remove(scratch)
     for name, contenders in found.items():
         print(

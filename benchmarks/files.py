@@ -82,7 +82,7 @@ ROWS = {
     "1 GB tensors": ("one_huge_tensor", [FAST], False),
     "20 GB": (
         "twenty_gigabytes",
-        [ours(), ours(label="unshard, 2.2 GB", output="2.safetensors", is_model=False, source="rows")],
+        [ours(), COPY, ours(label="unshard, 2.2 GB", output="2.safetensors", is_model=False, source="rows")],
         True,
     ),
     "start-up": (
@@ -109,6 +109,9 @@ def checkpoint(folder, name):
 def measure_row(folder, row, runs, peers=True):
     name, contenders, cold = ROWS[row]
     contenders = [one for one in contenders if peers or one.label.startswith(("unshard", "bare", "cp"))]
+    # 20 GB takes long. The Adam row compares two short times that differ by less than their noise.
+    runs = {"20 GB": 1, "with Adam": 5 * runs}.get(row, runs)
+    compared = any(contender.output and contender.is_model for contender in contenders[1:])
     samples = {contender.label: [] for contender in contenders}
     sources = {checkpoint(folder, contender.source or name) for contender in contenders}
     for other in set(folder.iterdir()) - sources:  # so that there is free memory
@@ -125,7 +128,7 @@ def measure_row(folder, row, runs, peers=True):
                 str(word).replace("{source}", str(source)).replace("{out}", str(out)) for word in contender.command
             ]
             samples[contender.label].append(measure.run(words))
-            if number == 0 and contender is contenders[0]:
+            if compared and number == 0 and contender is contenders[0]:
                 reference = out
                 continue
             if reference and contender.output and contender.is_model:
