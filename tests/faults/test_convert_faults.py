@@ -85,8 +85,6 @@ main()
 def test_a_signal_leaves_no_temporary_files(tmp_path, number, name):
     torch.save({"a.weight": torch.zeros(1).expand(3_000_000)}, tmp_path / "source.pt")
     command = [sys.executable, "-c", SIGNALLED, str(int(number)), "convert", tmp_path / "source.pt", tmp_path / name]
-    done = subprocess.run(
-        command, capture_output=True, text=True, preexec_fn=lambda: signal.signal(number, signal.SIG_DFL)
-    )
+    done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (128 + number, "Interrupted.\n")
     assert os.listdir(tmp_path) == ["source.pt"]
