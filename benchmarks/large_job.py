@@ -20,14 +20,14 @@ from torch.distributed.checkpoint.metadata import MetadataIndex, TensorPropertie
 import unshard
 from unshard.catalog import Box, Catalog, Held, Info, Origin, Piece, Tensor
 from unshard.catalog.catalog import RUNNING_JOB
+from unshard.catalog.collector import collector_paused
 from unshard.catalog.dtypes import DTYPES
-from unshard.collector import collector_paused
 from unshard.edits.options import Edits
 from unshard.engine import Budget, Reader, write_files
-from unshard.formats.writers.sharded import ShardFiles
-from unshard.live import save_sharded
-from unshard.live.census import Merger
-from unshard.live.description import Description
+from unshard.formats.sharded.writer import ShardFiles
+from unshard.live.saving import sharded as save_sharded
+from unshard.live.saving.description import Description
+from unshard.live.saving.job_catalog import Merger
 from unshard.storage import Storage
 
 TENSORS, WIDTH = 1000, 16

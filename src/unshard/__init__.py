@@ -16,13 +16,13 @@ if TYPE_CHECKING:
     from unshard.api.diff import diff
     from unshard.api.inspect import inspect
     from unshard.api.verify import verify
-    from unshard.live.detach import attach, detach, detached, switch
-    from unshard.live.gather import gather, state_dict
     from unshard.live.gradients import gradients, map_gradients
-    from unshard.live.inventory import unwrap
-    from unshard.live.latest import latest
-    from unshard.live.load import load
-    from unshard.live.save import save
+    from unshard.live.loading.latest import latest
+    from unshard.live.loading.load import load
+    from unshard.live.model.inventory import unwrap
+    from unshard.live.pipelines import attach, detach, detached, switch
+    from unshard.live.saving.gather import gather, state_dict
+    from unshard.live.saving.save import save
 
 _MODULES = {
     "convert": "api.convert",
@@ -30,18 +30,18 @@ _MODULES = {
     "inspect": "api.inspect",
     "open": "api.checkpoint",
     "verify": "api.verify",
-    "attach": "live.detach",
-    "detach": "live.detach",
-    "detached": "live.detach",
-    "gather": "live.gather",
+    "attach": "live.pipelines",
+    "detach": "live.pipelines",
+    "detached": "live.pipelines",
+    "gather": "live.saving.gather",
     "gradients": "live.gradients",
-    "latest": "live.latest",
-    "load": "live.load",
+    "latest": "live.loading.latest",
+    "load": "live.loading.load",
     "map_gradients": "live.gradients",
-    "save": "live.save",
-    "state_dict": "live.gather",
-    "switch": "live.detach",
-    "unwrap": "live.inventory",
+    "save": "live.saving.save",
+    "state_dict": "live.saving.gather",
+    "switch": "live.pipelines",
+    "unwrap": "live.model.inventory",
 }
 
 __all__ = [

@@ -4,7 +4,7 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from unshard.wording import in_python, printable
+from unshard.messages import in_python, printable
 
 
 class UnshardError(Exception):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from unshard.wording import in_python, printable
+from unshard.messages import in_python, printable
 
 logger = logging.getLogger("unshard")
 _collected: ContextVar[list[str] | None] = ContextVar("collected", default=None)

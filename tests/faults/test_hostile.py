@@ -14,7 +14,7 @@ import torch
 
 import unshard
 from tests.support.command import command
-from unshard.formats.readers.manifest import sealed
+from unshard.formats.sharded.reader import sealed
 
 
 class Runs:

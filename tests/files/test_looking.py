@@ -20,7 +20,7 @@ from tests.support.command import command
 from tests.support.compare import assert_same_tensors
 from tests.support.models import Net
 from unshard.cli import progress
-from unshard.progress import Meter, watched
+from unshard.engine.progress import Meter, watched
 
 
 def test_inspect_reads_only_metadata():

@@ -6,8 +6,8 @@ from safetensors.torch import load_file
 
 import unshard
 from tests.support.compare import assert_same_tensors
-from unshard.formats.discover import discover
-from unshard.formats.request import Request
+from unshard.discovery.discover import discover
+from unshard.formats.base import Request
 from unshard.storage import Storage
 
 

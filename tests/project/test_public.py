@@ -61,7 +61,7 @@ def test_names():
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_arguments(name):
-    from unshard.live.team import TeamOptions
+    from unshard.live.ranks.team import TeamOptions
 
     function, positional, keywords = inspect.unwrap(getattr(unshard, name)), [], []
     for parameter in inspect.signature(function).parameters.values():

@@ -12,8 +12,8 @@ import unshard
 from tests.data.make import EXTRA, counting, model, step
 from tests.support.compare import assert_same_tensors
 from tests.support.ranks import run_ranks
-from unshard.formats.document import VERSION
-from unshard.formats.readers.manifest import sealed
+from unshard.containers.document import VERSION
+from unshard.formats.sharded.reader import sealed
 
 DATA = Path(__file__).parents[1] / "data"
 

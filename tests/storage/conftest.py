@@ -4,7 +4,7 @@ import torch
 from tests.storage.samples import save_sharded
 from tests.support.ranks import run_ranks
 from tests.support.s3 import Bucket, s3_server
-from unshard.storage import store
+from unshard.storage.remote import store
 
 
 @pytest.fixture(scope="session")

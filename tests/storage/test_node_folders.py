@@ -15,7 +15,7 @@ from unshard.api.source import Source
 from unshard.catalog.operations import window
 from unshard.edits.parts import only
 from unshard.engine import Budget, Reader, write_files
-from unshard.formats.writers.sharded import Plan, ShardFiles
+from unshard.formats.sharded.writer import Plan, ShardFiles
 
 
 @pytest.fixture(scope="module")

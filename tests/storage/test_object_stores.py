@@ -22,8 +22,9 @@ from tests.support.compare import assert_same_tensors
 from tests.support.folders import files_of
 from tests.support.s3 import KEY_ID, SECRET
 from unshard import UnshardError
-from unshard.progress import watched
-from unshard.storage import Storage, upload
+from unshard.engine.progress import watched
+from unshard.storage import Storage
+from unshard.storage.remote import upload
 from unshard.storage.threads import Allowance
 
 LITTLE_MEMORY = "11MB"  # parts of 5 MiB, one at a time

@@ -11,7 +11,7 @@ import torch
 import unshard
 from tests.support.folders import files_of, flip_byte
 from unshard import UnshardError
-from unshard.progress import watched
+from unshard.engine.progress import watched
 
 # The real command, on one thread, which sends itself a signal when it has written so many bytes.
 STOPPED = """

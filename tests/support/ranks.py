@@ -23,10 +23,10 @@ _context.set_forkserver_preload(
         "torch.distributed.optim",
         "torch.distributed.pipelining",
         "torch.distributed.tensor.parallel",
-        "unshard.live.adapters.dtensor",
-        "unshard.live.adapters.fsdp1",
-        "unshard.live.load",
-        "unshard.live.save",
+        "unshard.live.model.adapters.dtensor",
+        "unshard.live.model.adapters.fsdp1",
+        "unshard.live.loading.load",
+        "unshard.live.saving.save",
     ]
 )
 

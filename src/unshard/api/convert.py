@@ -7,15 +7,15 @@ from functools import cached_property
 from typing import Any, Unpack
 
 from unshard.api.source import PathLike, ReadOptions, Source, Sources
-from unshard.collector import collector_paused
+from unshard.catalog.collector import collector_paused
 from unshard.edits.options import parse_size
 from unshard.edits.parts import Part, checked_part, mention_left_out, only
 from unshard.engine import Budget, Reader
 from unshard.errors import UnshardError
-from unshard.formats.output import Destination, Format, format_for
-from unshard.formats.resume import Provenance
-from unshard.formats.writers.layout import Layout
+from unshard.formats.layout import Layout
 from unshard.notices import reported
+from unshard.output.destination import Destination, Format, format_for
+from unshard.output.resume import Provenance
 from unshard.storage import File, Location
 from unshard.storage.union import Union
 

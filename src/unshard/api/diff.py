@@ -9,14 +9,14 @@ import numpy
 from unshard.api.source import ReadOptions, Source, Sources
 from unshard.catalog import Array, Box, Catalog, Tensor
 from unshard.catalog.values import leaves
+from unshard.containers.entries import NoSuchKey
+from unshard.discovery.steps import Found
 from unshard.edits.naming import all_names
 from unshard.edits.options import parse_size
 from unshard.edits.parts import Part, checked_part, only, optimizer_tensors
 from unshard.edits.peft import has_adapters
 from unshard.engine import Budget, Reader, for_each_block
 from unshard.errors import UnshardError
-from unshard.formats.entries import NoSuchKey
-from unshard.formats.steps import Found
 from unshard.notices import reported
 
 

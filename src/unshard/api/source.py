@@ -7,16 +7,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from unshard.catalog import Catalog, Reference
-from unshard.collector import collector_paused
+from unshard.catalog.collector import collector_paused
+from unshard.discovery.discover import discover
+from unshard.discovery.steps import Found
 from unshard.edits import peft
 from unshard.edits.options import EditOptions, Edits, refuse_unknown
-from unshard.edits.pipeline import plain_model
+from unshard.edits.steps import plain_model
 from unshard.errors import UnshardError
-from unshard.formats.discover import discover
-from unshard.formats.readers.single import read_json
-from unshard.formats.request import Request
-from unshard.formats.steps import Found
-from unshard.formats.transformers import with_omitted_head
+from unshard.formats.base import Request
+from unshard.formats.files import read_json
+from unshard.formats.hf.reader import with_omitted_head
 from unshard.notices import held_notices
 from unshard.storage import Location, Storage
 

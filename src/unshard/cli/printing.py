@@ -6,7 +6,7 @@ from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 from unshard.cli.tree import tree_lines
-from unshard.wording import counted, listed, printable, sized
+from unshard.messages import counted, listed, printable, sized
 
 if TYPE_CHECKING:
     from unshard.api.convert import Conversion

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from unshard.progress import watched
+from unshard.engine.progress import watched
 
 _PATIENCE = 0.5  # seconds; shorter work is over before rich would be imported
 

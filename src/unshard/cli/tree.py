@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
-from unshard.wording import printable, sized
+from unshard.messages import printable, sized
 
 Row = tuple[str, str, str, str, str]  # name, dtype, shape, size, sharding
 _MOST_DEPTH = 30

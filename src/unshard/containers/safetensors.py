@@ -12,8 +12,8 @@ from unshard.catalog.dtypes import DTYPES
 from unshard.catalog.output import Segment
 from unshard.catalog.tensor import checked_shape
 from unshard.errors import DamageError, UnshardError, parsing
+from unshard.messages import sized
 from unshard.storage import File
-from unshard.wording import sized
 
 _BY_CODE = {dtype.safetensors: dtype for dtype in DTYPES.values() if dtype.safetensors}
 

@@ -12,8 +12,8 @@ from unshard.containers.torch_objects import Builder, Loaded, Storage, View
 from unshard.containers.unpickle import Incomplete, unpickle
 from unshard.containers.zip_reader import Archive, Record
 from unshard.errors import DamageError, UnshardError, parsing
+from unshard.messages import sized
 from unshard.storage import File
-from unshard.wording import sized
 
 ZIP_MAGIC = b"PK\x03\x04"
 LEGACY_MAGIC = b"\x8a\x0a" + (0x1950A86A20F9469CFC6C).to_bytes(10, "little")

@@ -9,8 +9,8 @@ from unshard.catalog.dtypes import DTYPES
 from unshard.edits.naming import all_names, renamed
 from unshard.edits.renumber import NUMBER, renumbered
 from unshard.errors import UnshardError
+from unshard.messages import listed
 from unshard.notices import notice
-from unshard.wording import listed
 
 _MOST_PREFIX_WORDS = 4
 

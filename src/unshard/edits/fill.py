@@ -8,8 +8,8 @@ from unshard.catalog import Catalog, Reference, Tensor
 from unshard.catalog.operations import window
 from unshard.edits.peft import has_adapters, in_peft_names
 from unshard.errors import UnshardError
+from unshard.messages import counted, listed
 from unshard.notices import notice
-from unshard.wording import counted, listed
 
 _POSITIONS = re.compile(r"pos|wpe")
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from unshard.catalog import Box, Origin, Piece, Shape, Tensor
 from unshard.catalog.names import is_running_statistic, matches
 from unshard.catalog.operations import Replicas, concatenated, window
-from unshard.edits.arithmetic import Mean
+from unshard.catalog.operations.arithmetic import Mean
 from unshard.edits.options import Edits
 from unshard.errors import DamageError, UnshardError
 

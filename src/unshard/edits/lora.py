@@ -4,12 +4,12 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from unshard.catalog import Array, Box, Catalog, Operation, Reads, Tensor
-from unshard.edits.arithmetic import store, values
+from unshard.catalog.operations.arithmetic import store, values
 from unshard.edits.naming import renamed
 from unshard.edits.peft import CONFIG, FACTOR, LoraConfig, plain_name
 from unshard.errors import UnshardError
+from unshard.messages import counted, listed
 from unshard.notices import notice
-from unshard.wording import counted, listed
 
 
 def _wide(reader: Reads, tensor: Tensor, box: Box) -> Array:

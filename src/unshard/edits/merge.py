@@ -10,7 +10,7 @@ from unshard.catalog.values import fully_read, leaves, map_leaves
 from unshard.edits.join import Copy, join
 from unshard.edits.options import Edits
 from unshard.errors import UnshardError
-from unshard.wording import listed
+from unshard.messages import listed
 
 Shapes = Mapping[str, Shape]
 

@@ -9,7 +9,7 @@ from unshard.catalog import Catalog, OptimizerState
 from unshard.catalog.names import matches, without_wrappers
 from unshard.edits.options import Edits
 from unshard.errors import UnshardError
-from unshard.wording import listed
+from unshard.messages import listed
 
 Naming = Callable[[str], str | None]  # None drops the name
 

@@ -8,8 +8,8 @@ from unshard.catalog.dtypes import DTYPES
 from unshard.catalog.operations import Constant
 from unshard.catalog.values import Placeholder, Unreadable, fully_read, leaves, map_leaves
 from unshard.errors import UnshardError
+from unshard.messages import listed
 from unshard.notices import notice
-from unshard.wording import listed
 
 Part = Literal["model", "optimizer", "all"]
 

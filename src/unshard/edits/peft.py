@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from unshard.errors import UnshardError, parsing
-from unshard.wording import listed
+from unshard.messages import listed
 
 CONFIG = "adapter_config.json"
 FACTOR = re.compile(

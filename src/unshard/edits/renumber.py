@@ -5,8 +5,8 @@ from collections.abc import Collection, Sequence
 
 from unshard.catalog import Catalog
 from unshard.edits.naming import all_names, renamed
+from unshard.messages import listed
 from unshard.notices import notice
-from unshard.wording import listed
 
 NUMBER = re.compile(r"(?<![^.])[0-9]{1,9}(?![^.])")  # a whole word of a name
 

@@ -4,7 +4,7 @@ import os
 from typing import NamedTuple
 
 from unshard.errors import UnshardError
-from unshard.wording import sized
+from unshard.messages import sized
 
 _COPIES = 4  # a block, and what an operation or a strided read needs beside it
 _LEAST = 1 << 20

@@ -12,7 +12,7 @@ from unshard.catalog import Box, Deferred, Operation, Stored, Tensor, dense_stri
 from unshard.catalog.box import reach
 from unshard.catalog.operations import Unflattened, Window
 from unshard.errors import DamageError
-from unshard.storage.ranges import Range, holding
+from unshard.storage.remote.ranges import Range, holding
 from unshard.storage.threads import at_once
 
 T = TypeVar("T")

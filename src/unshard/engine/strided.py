@@ -6,7 +6,7 @@ from operator import mul
 
 from unshard.catalog import Array, Box, DType, Shape, Span, Stored
 from unshard.catalog.box import is_dense, reach
-from unshard.engine.ledger import Ledger
+from unshard.engine.checksums import Ledger
 
 _SCRATCH = 2 << 20
 # Reading through a gap of up to this many bytes is cheaper than another read.

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from unshard.catalog import Box, Tensor
-from unshard.engine.reader import Reader
-from unshard.progress import Meter
+from unshard.engine.progress import Meter
+from unshard.engine.read import Reader
 from unshard.storage.threads import run
 
 T = TypeVar("T")

@@ -3,8 +3,12 @@
 from typing import Protocol
 
 from unshard.catalog import Catalog
-from unshard.formats.readers import colossalai, dcp, deepspeed, manifest, megatron, torch_checkpointing, torchsnapshot
-from unshard.formats.request import Request
+from unshard.formats import deepspeed, torch_checkpointing, torchsnapshot
+from unshard.formats.base import Request
+from unshard.formats.colossalai import reader as colossalai
+from unshard.formats.dcp import reader as dcp
+from unshard.formats.megatron import reader as megatron
+from unshard.formats.sharded import reader as manifest
 from unshard.storage import Location, Stat
 
 

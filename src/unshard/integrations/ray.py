@@ -9,10 +9,10 @@ import ray.train
 import torch
 
 from unshard.errors import UnshardError
-from unshard.formats.readers.manifest import MANIFEST
-from unshard.live.load import LoadReport, load
-from unshard.live.save import save
-from unshard.wording import listed
+from unshard.formats.sharded.reader import MANIFEST
+from unshard.live.loading.load import LoadReport, load
+from unshard.live.saving.save import save
+from unshard.messages import listed
 
 __all__ = ["report", "restore"]
 

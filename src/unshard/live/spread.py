@@ -18,14 +18,14 @@ from unshard.api.convert import Conversion, Job, prepare
 from unshard.api.convert import convert as convert_alone
 from unshard.api.source import PathLike, Sources
 from unshard.catalog.output import FileChecksums, OutputFile
-from unshard.engine.reader import Findings
+from unshard.engine.read import Findings
 from unshard.errors import UnshardError
-from unshard.formats.output import Destination, format_for
-from unshard.formats.resume import Logbook
-from unshard.live.team import LostRank, Team
+from unshard.live.ranks.team import LostRank, Team
+from unshard.messages import numbered
 from unshard.notices import give, held_notices
+from unshard.output.destination import Destination, format_for
+from unshard.output.resume import Logbook
 from unshard.storage import Staging, Storage
-from unshard.wording import numbered
 
 
 class _Share(NamedTuple):

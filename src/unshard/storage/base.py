@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from unshard import limits
 from unshard.errors import DamageError, UnshardError
+from unshard.messages import sized
 from unshard.storage.threads import Allowance
-from unshard.wording import sized
 
 
 class Stat(NamedTuple):

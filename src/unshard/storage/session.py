@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from unshard.errors import UnshardError
 from unshard.storage.base import File, Location
-from unshard.storage.local import LocalLocation, OpenFiles
-from unshard.storage.urls import Route, split_url
+from unshard.storage.local.files import LocalLocation, OpenFiles
+from unshard.storage.remote.urls import Route, split_url
 
 if TYPE_CHECKING:
-    from unshard.storage.remote import Connection
+    from unshard.storage.remote.files import Connection
 
 
 class Storage:
@@ -42,8 +42,8 @@ class Storage:
         return LocalLocation(os.path.expanduser(path), self._open_files, self._files)
 
     def _remote(self, route: Route, path: str) -> Location:
-        from unshard.storage.drivers import connect
-        from unshard.storage.remote import Connection, RemoteLocation
+        from unshard.storage.remote.drivers import connect
+        from unshard.storage.remote.files import Connection, RemoteLocation
 
         host = path.partition("/")[0]
         if not host and route.scheme in ("s3", "s3a"):

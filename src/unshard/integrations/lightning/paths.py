@@ -7,10 +7,10 @@ from lightning.fabric.utilities.cloud_io import get_filesystem
 
 from unshard.api.source import PathLike
 from unshard.errors import UnshardError
-from unshard.formats.readers.manifest import MANIFEST
+from unshard.formats.sharded.reader import MANIFEST
 from unshard.integrations.lightning.reading import META
 from unshard.storage import Location, Storage
-from unshard.storage.durable import partial_path, reporting, sync_folder
+from unshard.storage.local.durable import partial_path, reporting, sync_folder
 
 
 def is_real_folder(location: Location) -> bool:

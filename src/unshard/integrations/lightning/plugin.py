@@ -17,7 +17,7 @@ from unshard.catalog.values import leaves
 from unshard.errors import UnshardError
 from unshard.integrations.lightning import paths
 from unshard.integrations.lightning.reading import read_whole
-from unshard.live.team import is_distributed
+from unshard.live.ranks.team import is_distributed
 from unshard.storage import Location, Storage
 
 SAVED_WITH = "saved_with"

@@ -16,12 +16,12 @@ from unshard.containers.torch_file import ZIP_MAGIC
 from unshard.edits.parts import trusted_optimizers
 from unshard.engine import Budget, Reader
 from unshard.errors import DamageError, UnshardError
-from unshard.formats.readers.manifest import MANIFEST
-from unshard.formats.readers.single import read_file
+from unshard.formats.files import read_file
+from unshard.formats.sharded.reader import MANIFEST
 from unshard.integrations.lightning.values import unpacked, unpickling
-from unshard.live import state
-from unshard.live.fill import fill
-from unshard.live.restoration import Restoration
+from unshard.live.loading.fill import fill
+from unshard.live.model import state
+from unshard.live.model.restore_plan import Restoration
 from unshard.notices import reported
 from unshard.storage import Location, Storage
 

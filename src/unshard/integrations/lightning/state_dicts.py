@@ -9,8 +9,8 @@ from torch.distributed.tensor import DTensor
 
 from unshard.catalog.names import without_wrappers
 from unshard.errors import UnshardError
-from unshard.live.inventory import local_of
-from unshard.wording import listed
+from unshard.live.model.inventory import local_of
+from unshard.messages import listed
 
 
 def model_state(model: nn.Module) -> dict[str, Any]:

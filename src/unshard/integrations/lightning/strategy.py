@@ -18,13 +18,13 @@ from unshard.integrations.lightning import paths, state_dicts
 from unshard.integrations.lightning.plugin import SAVED_WITH, UnshardCheckpointIO, topology
 from unshard.integrations.lightning.reading import MODEL, OPTIMIZERS, other_entries, pickled_entries
 from unshard.integrations.lightning.values import packed
-from unshard.live.load import load
-from unshard.live.save import save
-from unshard.live.team import Team
+from unshard.live.loading.load import load
+from unshard.live.ranks.team import Team
+from unshard.live.saving.save import save
+from unshard.messages import listed
 from unshard.notices import notice
 from unshard.storage import Location, Storage
-from unshard.storage.durable import reporting
-from unshard.wording import listed
+from unshard.storage.local.durable import reporting
 
 
 class UnshardStrategy(ModelParallelStrategy):

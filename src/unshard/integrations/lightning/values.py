@@ -15,8 +15,8 @@ import torch
 from lightning.fabric.utilities.data import AttributeDict
 
 from unshard.catalog.values import Placeholder
+from unshard.containers.document import encode
 from unshard.errors import UnshardError
-from unshard.formats.document import encode
 
 _PICKLED, _ATTRIBUTES = "unshard.pickled", "unshard.attribute_dict"
 _LEAVE_OUT = "Save plain values in its place, or leave it out, as with save_hyperparameters(ignore=...)."

@@ -10,10 +10,10 @@ from unshard.catalog.coverage import Prover
 from unshard.catalog.dtypes import DTYPES
 from unshard.edits.options import Edits
 from unshard.errors import UnshardError
-from unshard.live.gradients.names import Parameter
+from unshard.live.gradients.parameters import Parameter
 from unshard.live.gradients.shares import Share, Shares
-from unshard.live.local import as_bytes, plain
-from unshard.wording import listed, numbered
+from unshard.live.model.local import as_bytes, plain
+from unshard.messages import listed, numbered
 
 Copies = list[Share]  # of the same elements
 

@@ -14,11 +14,11 @@ from zlib_ng.zlib_ng import crc32
 from unshard.catalog import Box, Shape
 from unshard.catalog.names import without_wrappers
 from unshard.errors import UnshardError
-from unshard.live import adapters
-from unshard.live.inventory import Inventory, StageContents, unwrap
-from unshard.live.local import Gradient, Local, Regions, as_bytes, gradient_of
-from unshard.live.team import LostRank, Team
-from unshard.wording import numbered
+from unshard.live.model import adapters
+from unshard.live.model.inventory import Inventory, StageContents, unwrap
+from unshard.live.model.local import Gradient, Local, Regions, as_bytes, gradient_of
+from unshard.live.ranks.team import LostRank, Team
+from unshard.messages import numbered
 
 _STOP, _READ, _WRITE = range(3)
 _TAG = 4

@@ -13,14 +13,14 @@ import torch
 from unshard.edits.options import Edits, Globs, refuse_unknown
 from unshard.errors import UnshardError
 from unshard.live.gradients.layers import Layer
-from unshard.live.gradients.names import parameters_of
+from unshard.live.gradients.parameters import parameters_of
 from unshard.live.gradients.shares import Shares, StageEntries
-from unshard.live.inventory import Inventory
-from unshard.live.reference import reference_from
-from unshard.live.team import Team, TeamOptions, team_options
+from unshard.live.model.inventory import Inventory
+from unshard.live.model.reference import reference_from
+from unshard.live.ranks.team import Team, TeamOptions, team_options
+from unshard.messages import listed
 from unshard.notices import notice
 from unshard.storage import Storage
-from unshard.wording import listed
 
 Tied = Literal["equal", "sum"]
 

@@ -1,0 +1,107 @@
+"""Files whose names differ only in their numbers are a family. Which family is the model, and is it complete?"""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from unshard.catalog import Tensor
+from unshard.catalog.values import leaves
+from unshard.containers.entries import model_names
+from unshard.discovery.numbering import MissingPart, Numbering, missing_places, numbering
+from unshard.errors import DamageError, UnshardError
+from unshard.formats.files import Saved
+from unshard.messages import listed, numbered
+from unshard.notices import notice
+from unshard.storage import Location
+
+_MODEL_FILE = re.compile(r"(pytorch_|diffusion_pytorch_|adapter_)?model(_fsdp)?|weights")
+NEWEST = re.compile(r"last|latest|final")
+
+
+class Member(NamedTuple):
+    """A file, an index or a DCP subfolder, with its name in the checkpoint."""
+
+    name: str
+    location: Location
+
+    @property
+    def numbering(self) -> Numbering:
+        return numbering(self.name)
+
+
+class Family(NamedTuple):
+    members: list[Member]
+    files: list[Saved]
+
+    @property
+    def name(self) -> str:
+        return self.members[0].name
+
+    @property
+    def label(self) -> str:
+        return self.members[0].numbering.label
+
+    @property
+    def words(self) -> set[str]:
+        """Of its name, without the extension."""
+        return set(re.findall(r"[a-z]+|[0-9]+", self.name.partition(".")[0].lower()))
+
+    @property
+    def tensor_names(self) -> frozenset[str]:
+        return frozenset().union(*(model_names(saved.tree) for saved in self.files))
+
+
+def is_sharded(tree: object) -> bool:
+    return any(tensor.is_partial for _, tensor in leaves(tree, Tensor))
+
+
+def choose_model(candidates: Sequence[Family], where: object, key: str | None) -> tuple[Family, str | None]:
+    """The family that is the model, and what is left of `key` for inside its files."""
+    if len(candidates) == 1:
+        return candidates[0], key
+    for names in ([family.name for family in candidates], [family.label for family in candidates]):
+        named = [n for n, name in enumerate(names) if key is not None and f"{key}.".startswith(f"{name}.")]
+        if key is not None and len(named) == 1:
+            return candidates[named[0]], key[len(names[named[0]]) + 1 :] or None
+    likely = _likely_models(candidates)
+    if len(likely) != 1:
+        raise UnshardError(
+            f"{where} holds several models: {listed((family.name for family in candidates), 8)}. Give the path of "
+            "one, or choose it with --key. If they are parts of one model, name them all as sources."
+        )
+    others = [family.name for family in candidates if family is not likely[0]]
+    notice(f"The model is taken from {likely[0].name!r}, not from {listed(others)}.")
+    return likely[0], key
+
+
+def _likely_models(candidates: Sequence[Family]) -> list[Family]:
+    # An earlier conversion may have been written beside its source.
+    likely = [family for family in candidates if not all(saved.own for saved in family.files)] or list(candidates)
+    alike = len({family.tensor_names for family in likely}) == 1
+    named = [f for f in likely if _MODEL_FILE.fullmatch(f.label) or (alike and NEWEST.search(f.label))]
+    if {family.label for family in named} == {"model", "pytorch_model"}:  # as from_pretrained does
+        named = [family for family in named if "safetensors" in family.name]
+    # Accelerate calls a second model `model_1`.
+    return [family for family in named if not family.members[0].numbering.others] or named or likely
+
+
+def missing_part(family: Family, where: object) -> DamageError | None:
+    """What the files themselves say is asked first, and then their names."""
+    jobs = [saved.job for saved in family.files]
+    if all(job.rank is not None for job in jobs) and (len(jobs) > 1 or is_sharded(family.files[0].tree)):
+        present = {job.rank for job in jobs}
+        if missing := {rank for job in jobs for rank in job.ranks if rank not in present}:
+            return MissingPart(
+                f"{where} lacks the shards of {numbered('rank', missing)}. Give the folder with the files of all ranks."
+            )
+    names = [member.numbering for member in family.members]
+    if len({name.totals for name in names}) > 1:
+        return DamageError(f"{where} mixes the files of jobs of different sizes. Keep only one job's in the folder.")
+    if len(names) == 1 and not names[0].totals:
+        return None
+    return missing_places(names if names[0].places else _placed_by_what_varies(names), where)
+
+
+def _placed_by_what_varies(names: list[Numbering]) -> list[Numbering]:
+    varying = [axis for axis in range(len(names[0].others)) if len({name.others[axis] for name in names}) > 1]
+    return [name._replace(places=tuple(("part", name.others[axis]) for axis in varying[-1:])) for name in names]

@@ -1,0 +1,72 @@
+"""Folders that the nodes of one job each saved to their own disk, and that only together are a checkpoint."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from unshard.errors import DamageError
+from unshard.formats.dcp.reader import DATA_FILE, METADATA
+from unshard.formats.sharded.reader import MANIFEST
+from unshard.formats.sharded.writer import SHARD_FILE, STATE_FOLDER
+from unshard.messages import numbered
+from unshard.notices import notice
+from unshard.storage import Location
+from unshard.storage.threads import at_once
+from unshard.storage.union import Union
+
+
+class _Node(NamedTuple):
+    folder: Location
+    indexes: list[str]
+    data: set[str]
+
+    @staticmethod
+    def of(folder: Location) -> "_Node":
+        names = [*folder.children()]
+        if STATE_FOLDER in names:
+            names += [f"{STATE_FOLDER}/{name}" for name in (folder / STATE_FOLDER).children()]
+        data = {name for name in names if DATA_FILE.fullmatch(name) or SHARD_FILE.fullmatch(name)}
+        return _Node(folder, [name for name in (MANIFEST, METADATA) if name in names], data)
+
+
+def joined_nodes(folders: Sequence[Location], *, named: bool) -> Union | None:
+    """The folders as one, if no data file is in two of them and all their indexes are the same.
+
+    Where the user has not `named` them, those with no part of a checkpoint are passed over.
+    """
+    nodes: list[_Node] = []
+    data: set[str] = set()
+    for node in at_once(folders, _Node.of):
+        if node.data & data:
+            return None
+        if node.data or node.indexes:
+            nodes.append(node)
+            data |= node.data
+        elif named and node.folder.children():
+            return None
+    indexes = [node.folder / name for node in nodes for name in node.indexes]
+    if len(folders if named else nodes) < 2 or not data or not _are_equal(indexes):
+        return None
+    union = Union([node.folder for node in nodes])
+    is_dcp = {bool(DATA_FILE.fullmatch(name)) for name in data} | {index.name == METADATA for index in indexes}
+    if len(is_dcp) > 1:
+        return None
+    if not indexes:
+        raise _without_index(union, data, METADATA if True in is_dcp else MANIFEST)
+    if True in is_dcp and len(indexes) < len(nodes):
+        notice(f"{union} are read as one checkpoint. Nothing in DCP's files proves that they are of the same step.")
+    return union
+
+
+def _are_equal(files: Sequence[Location]) -> bool:
+    first = files[0].open().read_all() if len(files) > 1 else b""
+    return all(file.open().size == len(first) and file.open().read_all() == first for file in files[1:])
+
+
+def _without_index(union: Union, data: set[str], index: str) -> DamageError:
+    ranks = {int(re.findall("[0-9]+", name)[0]) for name in data}
+    missing = set(range(min(max(ranks), 100_000))) - ranks
+    lacking = f" and the files of {numbered('rank', missing)}" if missing else ""
+    return DamageError(
+        f"{union} lacks {index}{lacking}. Give the folders of all nodes. If none has it, the save did not finish."
+    )

@@ -1,0 +1,1 @@
+"""What ColossalAI's Booster saves."""

@@ -1,0 +1,117 @@
+"""The files of one tag: which there are, whether they are all there, and opening them."""
+
+import re
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from unshard.containers.torch_file import ZIP_MAGIC, read_torch_file
+from unshard.containers.zip_reader import Archive
+from unshard.errors import DamageError, parsing
+from unshard.formats.files import read_file
+from unshard.messages import numbered
+from unshard.storage import Location
+
+T = TypeVar("T")
+Grid = dict[int, dict[int, Location]]
+
+_NUMBER = "[0-9]{1,7}"
+_MP = rf"mp_rank_(?P<mp>{_NUMBER})"
+# Each kind of file: the field of `Tag` that lists it, the two numbers that it is listed by, and its name.
+_KINDS = (
+    ("states", "mp", "rank", re.compile(rf"(zero_pp_rank_(?P<rank>{_NUMBER})_)?{_MP}_model_states\.pt")),
+    ("partitions", "mp", "rank", re.compile(rf"(bf16_)?zero_pp_rank_(?P<rank>{_NUMBER})_{_MP}_?optim_states\.pt")),
+    ("layers", "tp", "layer", re.compile(rf"layer_(?P<layer>{_NUMBER})(-model_(?P<tp>{_NUMBER}))?-model_states\.pt")),
+    (
+        "experts",
+        "layer",
+        "expert",
+        re.compile(rf"(layer_(?P<layer>{_NUMBER})_)?expert_(?P<expert>{_NUMBER})_mp_rank_00_model_states\.pt"),
+    ),
+)
+_OTHER_FILES = re.compile(rf"(expp_rank_{_NUMBER}|layer_{_NUMBER}_expert_{_NUMBER})_{_MP}_(model|optim)_states\.pt")
+
+
+def is_tag_file(name: str) -> bool:
+    return any(pattern.fullmatch(name) for *_, pattern in _KINDS) or bool(_OTHER_FILES.fullmatch(name))
+
+
+@dataclass
+class Tag:
+    """A model-parallel rank (`mp`) is a pipeline stage, a tensor-parallel rank, or a pair of the two."""
+
+    folder: Location
+    subfolders: set[str]
+    states: Grid = field(default_factory=dict)  # by mp, then by data-parallel rank under ZeRO-3
+    partitions: Grid = field(default_factory=dict)  # by mp, then by data-parallel rank
+    layers: Grid = field(default_factory=dict)  # by tensor-parallel rank, then by pipeline layer
+    experts: Grid = field(default_factory=dict)  # by MoE layer, then by expert
+
+    @staticmethod
+    def of(folder: Location) -> "Tag":
+        children = folder.children()
+        tag = Tag(folder, {name for name, stat in children.items() if stat.is_folder})
+        for name in children:
+            for kind, outer, inner, pattern in _KINDS:
+                if match := pattern.fullmatch(name):
+                    row = getattr(tag, kind).setdefault(int(match[outer] or 0), {})
+                    first = row.setdefault(int(match[inner] or 0), folder / name)
+                    if first.name != name:
+                        raise tag.mixed(f"it has both {first.name} and {name}")
+        if not tag.states:
+            raise DamageError(
+                f"{folder} lacks DeepSpeed's model states (mp_rank_00_model_states.pt, or one such file per rank "
+                "under ZeRO-3). Copy the whole folder."
+            )
+        return tag
+
+    @property
+    def is_zero3(self) -> bool:
+        return any(file.name.startswith("zero") for row in self.states.values() for file in row.values())
+
+    def all_of(self, present: Collection[int], count: int, noun: str, files: str) -> range:
+        """The numbers below `count`, once it is clear that exactly those are present."""
+        if missing := set(range(min(count, len(present) + 10_000))) - set(present):
+            raise DamageError(
+                f"{self.folder} lacks {numbered(noun, missing)} of {count:,} among the files {files}. "
+                "Add what is missing; each node may have written to a disk of its own."
+            )
+        if len(present) > count:
+            raise self.mixed(f"there should be {count:,} of the files {files}, and it has {len(present):,}")
+        return range(count)
+
+    def ranks_of(self, grid: Grid, mp: int, count: int, kind: str) -> list[Location]:
+        files = grid.get(mp, {})
+        ranks = self.all_of(files, count, "rank", f"*zero_pp_rank_*_mp_rank_{mp:02}_{kind}_states.pt")
+        return [files[rank] for rank in ranks]
+
+    def mixed(self, evidence: str) -> DamageError:
+        return DamageError(f"{self.folder} mixes the files of different saves: {evidence}. Keep only those of one.")
+
+
+def load(location: Location) -> Any:
+    return read_file(location).tree
+
+
+def load_partitions(location: Location) -> Any:
+    """A file of the ZeRO optimizer, with DeepSpeed's objects as `Instance`s."""
+    return read_torch_file(location.open(), keep_objects=True).value
+
+
+def require_whole(location: Location) -> None:
+    """For a file from which nothing is needed: finds truncation without the cost of its pickle."""
+    file = location.open()
+    if file.read(0, len(ZIP_MAGIC)) != ZIP_MAGIC:
+        load(location)
+        return
+    with parsing(file):
+        Archive(file, 0, file.size)
+
+
+def each(read: Callable[[Location], T], files: Sequence[Location]) -> list[T]:
+    """In order. Remote files are read several at a time, since waiting is most of their cost."""
+    if not any(file.is_remote for file in files):
+        return [read(file) for file in files]
+    with ThreadPoolExecutor(32) as pool:
+        return list(pool.map(read, files))

@@ -1,0 +1,1 @@
+"""The folder that transformers' `save_pretrained` writes."""

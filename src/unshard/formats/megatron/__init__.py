@@ -1,0 +1,1 @@
+"""What Megatron saves."""

@@ -1,0 +1,1 @@
+"""unshard's own folder."""

@@ -1,0 +1,49 @@
+"""PyTorch's sharded safetensors: each file says where its boxes start, and nothing says how large a tensor is."""
+
+import json
+from collections.abc import Sequence
+
+from unshard.catalog import Catalog, Info, Origin, Tensor
+from unshard.catalog.operations import placed
+from unshard.catalog.tensor import checked_box, checked_shape
+from unshard.errors import DamageError, parsing
+from unshard.formats.base import Request
+from unshard.formats.files import OWN_METADATA, SHARDING_METADATA, Saved
+from unshard.notices import notice
+
+
+def recognises(files: Sequence[Saved]) -> bool:
+    return all(SHARDING_METADATA in saved.metadata for saved in files)
+
+
+def read(files: Sequence[Saved], request: Request) -> list[Catalog]:
+    folder = files[0].location.parent
+    if any(OWN_METADATA in saved.metadata for saved in files):
+        raise DamageError(
+            f"{files[0].location} is one shard from unshard.save, and needs the unshard.json of its checkpoint. Give "
+            "the whole folder. If that has no unshard.json, the save did not finish: use an earlier checkpoint."
+        )
+    shapes: dict[str, tuple[int, ...]] = {}
+    boxes = []
+    for saved in files:
+        with parsing(saved.location):
+            offsets = json.loads(saved.metadata[SHARDING_METADATA])
+            boxes.append({name: checked_box(offsets[name]["saved_offsets"], t.shape) for name, t in saved.tree.items()})
+            for name, box in boxes[-1].items():
+                shapes[name] = checked_shape(
+                    [max(pair) for pair in zip(shapes.get(name, box.end), box.end, strict=True)]
+                )
+    ranks = {name.split("-")[1] for saved in files if (name := saved.location.name).startswith("shard-")}
+    if ranks and not request.has_reference:
+        notice(
+            f"The files in {folder} do not say how many ranks saved, so a missing last one would go unnoticed. "
+            "--like checks that."
+        )
+
+    info = Info("sharded safetensors", len(ranks) or None)
+    parts = []
+    for saved, own in zip(files, boxes, strict=True):
+        tensors: dict[str, Tensor] = saved.tree
+        model = {name: placed(shapes[name], t, [(t.box, own[name])]) for name, t in tensors.items()}
+        parts.append(Catalog(info, model, origin=Origin(saved.location.name, stage=0)))
+    return parts

@@ -1,0 +1,192 @@
+"""Meta's `torch-checkpointing` package: a file for each item and rank, and how they are sharded in `metadata.pkl`.
+
+The package writes that file only where an item has a resharder. Without it, the folder is read as loose files,
+unless an item has a name like `step`, which would make its ranks look like the steps of a run.
+"""
+
+import json
+import re
+from functools import reduce
+from operator import getitem
+from typing import Any
+
+from unshard import limits
+from unshard.catalog import Catalog, Info, Origin, Tensor, dense_strides
+from unshard.catalog.operations import placed
+from unshard.catalog.placement import Cut
+from unshard.catalog.tensor import checked_box, checked_shape
+from unshard.catalog.values import Unread, Unreadable
+from unshard.containers.distributed_objects import placed_shard
+from unshard.containers.entries import as_catalog
+from unshard.containers.unpickle import unpickle
+from unshard.discovery.numbering import numbering
+from unshard.errors import DamageError, UnshardError, parsing
+from unshard.formats.base import Request
+from unshard.formats.files import read_file, read_json
+from unshard.messages import listed
+from unshard.notices import notice
+from unshard.storage import Location, Stat
+
+NAME = "torch-checkpointing"
+METADATA = "metadata.pkl"
+_FIRST_RANK = re.compile(r".*(?<![0-9])0+\.(pt|safetensors)")
+_DEFAULT_FILE = re.compile(r"(?P<item>.+)_[0-9]+\.pt")
+
+Item = dict[str, Any]
+_UNLISTED: Item = {"rank_to_layout_info": {}, "nested_path_to_metadata": {}}
+
+
+def recognises(children: dict[str, Stat]) -> bool:
+    if METADATA in children:
+        return any(_FIRST_RANK.fullmatch(name) and not numbering(name).steps for name in children)
+    return "model_0.pt" in children and any(numbering(name).steps for name in children) and bool(_ranks(children))
+
+
+def _ranks(children: dict[str, Stat]) -> int:
+    """How many there are, if the folder has exactly one file for each item and rank. Otherwise 0."""
+    items = _default_items(children)
+    count = len(children) // max(len(items), 1)
+    return count if children.keys() == {f"{item}_{rank}.pt" for item in items for rank in range(count)} else 0
+
+
+def _default_items(children: dict[str, Stat]) -> dict[str, Item]:
+    return {match["item"]: _UNLISTED for match in map(_DEFAULT_FILE.fullmatch, sorted(children)) if match}
+
+
+def read(folder: Location, request: Request) -> list[Catalog] | None:
+    children = folder.children()
+    if METADATA not in children:
+        parts = _read_ranks(folder, {}, _ranks(children), request)
+        if len({frozenset(part.model) for part in parts}) > 1 and not request.has_reference:
+            notice(f"Nothing in the files proves that rank {len(parts) - 1} is the last. --like checks that.")
+        return parts
+    if (document := _document(folder)) is None:
+        return None
+    if (version := document.get("version", "1.0")) != "2.0":
+        raise UnshardError(
+            f"{folder / METADATA} has the version {version!r}, and unshard reads '2.0'. Load the checkpoint with "
+            "torch-checkpointing 0.1.1 and save it again."
+        )
+    with parsing(folder / METADATA):
+        if not 0 < document["world_size"] <= limits.RANKS:
+            raise ValueError("its world size is malformed")
+        return _read_ranks(folder, document["metadata"], document["world_size"], request)
+
+
+def enclosing(source: Location) -> Location | None:
+    folder = source.parent
+    if not numbering(source.name).others or not (folder / METADATA).is_file() or not recognises(folder.children()):
+        return None
+    document = _document(folder)
+    with parsing(folder / METADATA):
+        items = document["metadata"] if document and document["world_size"] > 1 else {}
+        layouts = [layout for item in items.values() for layout in item["rank_to_layout_info"].values() if layout]
+        named = {layout["file_path"] for layout in layouts}
+        return folder if source.name in named or source.name.rpartition("_")[0] in items else None
+
+
+def _document(folder: Location) -> dict[str, Any] | None:
+    """None where the file of that name is the user's own."""
+    with parsing(folder / METADATA):
+        document, _ = unpickle((folder / METADATA).open().read_all())
+    return document if isinstance(document, dict) and {"metadata", "world_size"} <= document.keys() else None
+
+
+def _read_ranks(folder: Location, known: dict[str, Item], world_size: int, request: Request) -> list[Catalog]:
+    unlisted = _default_items(folder.children())
+    layouts = [_layouts(folder, known, unlisted, rank) for rank in range(world_size)]
+    _check_files(folder, layouts, request)
+    info = Info(NAME, world_size)
+    return [_part(folder, unlisted | known, own, rank, info, request) for rank, own in enumerate(layouts)]
+
+
+def _layouts(folder: Location, known: dict[str, Item], unlisted: dict[str, Item], rank: int) -> dict[str, Item]:
+    """The file and serialization of each item that this rank saved."""
+    layouts: dict[str, Item] = {}
+    for key, item in (unlisted | known).items():
+        default = {"file_path": f"{key}_{rank}.pt", "serialization_format": {"type": "TorchSerialization"}}
+        layouts[key] = item["rank_to_layout_info"].get(rank) or default
+        if not _sharding(item, rank) and not (folder / layouts[key]["file_path"]).is_file():
+            del layouts[key]
+    listed_files = {layout["file_path"] for key, layout in layouts.items() if key in known}
+    return {key: layout for key, layout in layouts.items() if key in known or layout["file_path"] not in listed_files}
+
+
+def _sharding(item: Item, rank: int) -> dict[str, Item]:
+    """How each tensor of this rank is sharded, by its path as JSON."""
+    paths = item["nested_path_to_metadata"].items()
+    return {path: group["sharding_metadata"] for path, groups in paths for group in groups if rank in group["ranks"]}
+
+
+def _check_files(folder: Location, layouts: list[dict[str, Item]], request: Request) -> None:
+    names = dict.fromkeys(layout["file_path"] for own in layouts for layout in own.values())
+    if missing := [name for name in names if not (folder / name).is_file()]:
+        request.refuse(DamageError(f"{folder} lacks the files {listed(missing)}. Copy those of all ranks into it."))
+    used = {METADATA, *(name.partition("/")[0] for name in names)}
+    if others := [name for name in folder.children() if name not in used]:
+        notice(f"Not read, since {METADATA} does not say what they hold: {listed(others)}.")
+
+
+def _part(
+    folder: Location, items: dict[str, Item], layouts: dict[str, Item], rank: int, info: Info, request: Request
+) -> Catalog:
+    tree = {
+        key: _read_item(file, layout["serialization_format"]["type"], _sharding(items[key], rank), rank)
+        for key, layout in layouts.items()
+        if (file := folder / layout["file_path"]).is_file()
+    }
+    with parsing(folder):
+        part = as_catalog(tree, info, request.key)
+    part.origin = Origin(f"rank {rank}")
+    part.unsealed = METADATA if any(item is not _UNLISTED for item in items.values()) else None
+    return part
+
+
+def _read_item(file: Location, serialization: str, sharding: dict[str, Item], rank: int) -> Any:
+    if serialization == "JsonSerialization":
+        return read_json(file)
+    if serialization == "RawSerialization":
+        return Unread(lambda: file.open().read_all())
+    paths = {tuple(json.loads(path)): how for path, how in sharding.items()}
+    tree = read_file(file).tree
+    with parsing(file):
+        root = [_nested(tree, list(paths)) if serialization == "SafetensorsSerialization" else tree]
+        whole: dict[tuple[Tensor, str], Tensor | Unreadable] = {}  # so that ties stay
+        for path, how in paths.items():
+            *above, last = (0, *path)
+            holder = reduce(getitem, above, root)
+            local = holder[last]
+            if isinstance(local, Tensor) and (value := _placed(local, how, rank)) is not local:
+                holder[last] = whole.setdefault((local, repr(how)), value)
+    return root[0]
+
+
+def _nested(flat: dict[str, Tensor], paths: list[tuple[Any, ...]]) -> Any:
+    """A safetensors file has the paths joined with dots."""
+    known = {".".join(map(str, path)): path for path in paths}
+    root: dict[Any, Any] = {}
+    for name, tensor in flat.items():
+        *above, last = (0, *known.get(name, (name,)))
+        reduce(lambda holder, word: holder.setdefault(word, {}), above, root)[last] = tensor
+    return root.get(0, {})
+
+
+def _placed(local: Tensor, how: Item, rank: int) -> Tensor | Unreadable:
+    data = how["data"]
+    if how["type"] == "default_tensor_v1":
+        shards = zip(data["local_offsets"], data["global_offsets"], data["local_sizes"], strict=True)
+        places = [(checked_box(here, size), checked_box(there, size)) for here, there, size in shards]
+        return placed(checked_shape(data["global_shape"]), local, [place for place in places if place[0].size])
+    if how["type"] != "DTensorShardingMetadata":
+        return Unreadable(f"sharded by a resharder of the type {how['type']!r}")
+    shape = checked_shape(data["global_shape"])
+    if local.shape == shape:  # a replica, or a pickled DTensor, which knows its place
+        return local
+    mesh = checked_shape(data["mesh_spec"]["mesh_shape"])
+    index = data["mesh_spec"]["mesh_data"].index(rank)
+    cuts = [
+        Cut(placement["dim"], ranks, index // stride % ranks, placement.get("split_factor", 1))
+        for placement, ranks, stride in zip(data["placements"], mesh, dense_strides(mesh), strict=True)
+        if placement["type"] != "Replicate"
+    ]
+    return placed_shard(shape, local, cuts)

@@ -1,1 +1,0 @@
-"""A writer turns a catalog into a `Layout`, which is data. `formats.output` puts that on disk."""

@@ -1,0 +1,1 @@
+"""What this rank has of a running model and its optimizers."""

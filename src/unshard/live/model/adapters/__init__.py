@@ -1,0 +1,28 @@
+"""One small adapter per wrapper. Private names of torch and the frameworks are touched only here."""
+
+import sys
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from unshard.live.model.adapters.base import Adapter
+
+# Each adapter's module, which defines `ADAPTER`, and the module that the user must have imported for it to matter.
+# The first adapter that answers a question wins.
+_ADAPTERS = {
+    "torchrec": "torchrec.distributed",
+    "deepspeed": "deepspeed",
+    "colossalai": "colossalai",
+    "pipelining": "torch.distributed.pipelining",
+    "fsdp1": "torch.distributed.fsdp",
+    "fsdp2": "torch.distributed.fsdp",
+    "dtensor": "torch.distributed.tensor",
+    "sharded_tensor": "torch.distributed._shard.sharded_tensor",
+    "zero_redundancy": "torch.distributed.optim",
+    "shells": "torch",
+}
+
+
+def active() -> "list[Adapter]":
+    names = [name for name, needed in _ADAPTERS.items() if needed in sys.modules]
+    return [import_module(f"{__name__}.{name}").ADAPTER for name in names]

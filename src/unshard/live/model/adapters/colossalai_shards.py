@@ -1,0 +1,86 @@
+"""ColossalAI's parameters look whole. Attributes say that one is a shard, or has a padded vocabulary."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from unshard.catalog import Box, Shape
+from unshard.catalog.placement import Cut, local_places
+from unshard.errors import UnshardError
+from unshard.live.model.local import Local, Regions, plain
+
+_MARKS = ("dist_layout", "shard_fn", "_padding_dim", "ep_group", "dist_spec")
+
+
+class Placement(NamedTuple):
+    shape: Shape  # of the whole, without padding
+    places: list[tuple[Box, Box]]  # each region of the rank's tensor, and its place in the whole
+
+    def placed(self, regions: Regions) -> Regions:
+        """From regions of the rank's tensor to regions of the whole."""
+        return [
+            (shared.within(own).moved(target.offset), view[shared.within(box).slices])
+            for box, view in regions
+            for own, target in self.places
+            if (shared := box.overlap(own))
+        ]
+
+    def local(self, tensor: torch.Tensor) -> Local:
+        own = Box.whole(tuple(tensor.shape))
+
+        def regions_of(other: torch.Tensor) -> Regions | None:
+            return self.placed([(own, plain(other))]) if tuple(other.shape) == own.shape else None
+
+        return Local(self.shape, regions_of(tensor) or [], tensor, regions_of)
+
+
+def is_marked(tensor: torch.Tensor) -> bool:
+    return any(hasattr(tensor, mark) for mark in _MARKS)
+
+
+def placement_of(tensor: Any, module: Any = None) -> Placement:
+    """`module` is the layer that has it."""
+    shape = tuple(tensor.shape)
+    if hasattr(tensor, "ep_group") or hasattr(tensor, "dist_spec"):
+        raise UnshardError("it is an expert or a legacy ColoTensor of ColossalAI; save with booster.save_model instead")
+    if hasattr(tensor, "dist_layout"):
+        placement = _by_layout(tensor.dist_layout, shape)
+    elif hasattr(tensor, "shard_fn"):
+        placement = _by_function(tensor.shard_fn, shape, getattr(module, "split_sizes", None))
+    else:
+        placement = Placement(shape, [(Box.whole(shape), Box.whole(shape))])
+    if not hasattr(tensor, "_padding_dim"):
+        return placement
+    real = Box.whole(placement.shape).along(tensor._padding_dim, 0, tensor._origin_length)
+    kept = [(own, part) for own, target in placement.places if (part := target.overlap(real))]
+    return Placement(real.shape, [(Box(own.offset, part.shape), part) for own, part in kept])
+
+
+def _by_layout(layout: Any, own_shape: Shape) -> Placement:
+    cuts = []
+    for dim, axes in layout.sharding_spec.dim_partition_dict.items():
+        for group in map(layout.device_mesh.get_process_group, axes):
+            cuts.append(Cut(dim, dist.get_world_size(group), dist.get_rank(group)))
+    shape = tuple(layout.global_shape)
+    expected, places = local_places(shape, cuts)
+    if expected != own_shape:
+        raise UnshardError(f"its shard is {list(own_shape)} where its layout gives {list(expected)}")
+    return Placement(shape, places)
+
+
+def _by_function(shard: Any, own_shape: Shape, split_sizes: list[int] | None) -> Placement:
+    """A fused layer has a slice of each of its parts. Sharding the indices of a dimension shows which."""
+    length, own = sum(split_sizes or ()), Box.whole(own_shape)
+    for dim in range(len(own_shape)) if length else ():
+        indices = torch.arange(length, device="cpu").view([-1 if d == dim else 1 for d in range(len(own_shape))])
+        try:
+            kept = shard(indices).flatten().tolist()
+        except RuntimeError:  # it splits another dimension
+            continue
+        if len(kept) == own_shape[dim]:
+            starts = [at for at in range(len(kept)) if at == 0 or kept[at] != kept[at - 1] + 1]
+            runs = [(start, stop - start) for start, stop in zip(starts, [*starts[1:], len(kept)], strict=True)]
+            places = [(own.along(dim, start, size), own.along(dim, kept[start], size)) for start, size in runs]
+            return Placement(own.along(dim, 0, length).shape, places)
+    raise UnshardError("it is sharded by a function of its own; save with booster.save_model instead")

@@ -1,0 +1,141 @@
+"""A DeepSpeed engine, with ZeRO 0 to 3. `deepspeed_masters` says where each of its optimizers keeps what."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from unshard.errors import UnshardError
+from unshard.live.model.adapters.base import UNREDUCED, Adapter
+from unshard.live.model.adapters.deepspeed_masters import masters_of, refresh_partitioned, untrained
+from unshard.live.model.inventory import Inventory
+from unshard.live.model.local import Local
+from unshard.live.model.masters import MasteredOptimizer
+from unshard.live.model.optimizers import LiveOptimizer, live_optimizers
+
+
+def _is_engine(value: Any) -> bool:
+    from deepspeed import DeepSpeedEngine  # not at the top: the package may be only partly imported by then
+
+    return isinstance(value, DeepSpeedEngine)
+
+
+def _engine_around(module: nn.Module) -> Any:
+    """An engine's only trace on its model is the closure of a forward hook."""
+    for hook in module._forward_hooks.values():
+        if getattr(hook, "__qualname__", "").startswith("DeepSpeedEngine."):
+            for cell in hook.__closure__ or ():
+                if _is_engine(engine := cell.cell_contents) and engine.module is module:
+                    return engine
+    return None
+
+
+def _unsupported(engine: Any) -> str | None:
+    offloads = (engine.zero_offload_optimizer(), engine.zero_offload_param())
+    if engine.pipeline_parallelism:
+        return "pipeline parallelism"
+    if engine.mp_world_size > 1 or getattr(engine, "autotp_size", int)() > 1:
+        return "tensor parallelism"
+    if any(vars(module).get("ep_size", 1) > 1 for module in engine.module.modules()):
+        return "expert parallelism"
+    if any(offload is not None and offload.device == "nvme" for offload in offloads):
+        return "NVMe offload"
+    return None
+
+
+def _uses_muon(optimizer: Any) -> bool:
+    """DeepSpeed keeps its momentum in a layout of its own, and puts its updates in place of the gradients."""
+    return any(group.get("use_muon") for group in optimizer.param_groups)
+
+
+def _claim(engine: Any, inventory: Inventory) -> None:
+    if feature := _unsupported(engine):
+        raise UnshardError(
+            f"A running DeepSpeed engine with {feature} is not supported. Call engine.save_checkpoint, and give that "
+            "folder to unshard."
+        )
+    masters = masters_of(engine.optimizer)
+    made = {id(local.owner): local for local in masters.locals()} if masters else {}
+    inventory.claimed[id(engine.module)] = {}
+    for module in engine.module.modules():
+        for name, parameter in module._parameters.items():
+            if parameter is not None:
+                if id(parameter) not in made:
+                    made[id(parameter)] = untrained(name, parameter, inventory)
+                inventory.claimed.setdefault(id(module), {})[name] = made[id(parameter)]
+    if masters:
+        inventory.after_load.append(masters.update_working_copies)
+    if engine.zero_optimization_partition_weights():
+        inventory.after_load.append(lambda: refresh_partitioned(engine))
+
+
+class _Optimizer(MasteredOptimizer):
+    def restored(self) -> None:
+        super().restored()
+        if type(self.optimizer).__module__.startswith("deepspeed."):  # their kernels take the step as an integer
+            for state in self.optimizer.state.values():
+                state.update({"step": int(state["step"])} if "step" in state else {})
+
+
+class _DeepSpeed(Adapter):
+    def inner(self, module: nn.Module) -> nn.Module | None:
+        engine: Any = module
+        return engine.module if _is_engine(engine) else None
+
+    def prepare(self, module: nn.Module, inventory: Inventory) -> None:
+        if _is_engine(module):
+            _claim(module, inventory)
+        engine = None if id(module) in inventory.claimed else _engine_around(module)
+        if engine is not None and (_unsupported(engine) or masters_of(engine.optimizer)):
+            raise UnshardError(
+                "This module has only working copies of what DeepSpeed trains, so pass the DeepSpeed engine. If "
+                "training is over and the module's own values are meant, call engine.destroy() first."
+            )
+
+    def local(self, tensor: torch.Tensor) -> Local | None:
+        """Only the engine leads to the masters, and a load that missed them would be undone by the next step."""
+        if hasattr(tensor, "ds_id"):
+            raise UnshardError("it is a ZeRO-3 placeholder; pass the DeepSpeed engine")
+        if getattr(tensor, "_hp_mapping", None) is not None:
+            raise UnshardError("it is a working copy of a master that ZeRO trains; pass the DeepSpeed engine")
+        return None
+
+    def gradient_ranks(self, module: nn.Module) -> Collection[int]:
+        engine: Any = module
+        return dist.get_process_group_ranks(engine.seq_data_parallel_group) if _is_engine(engine) else ()
+
+    def gradient_problem(self, module: nn.Module) -> str | None:
+        engine: Any = module
+        if not _is_engine(engine) or engine.optimizer is None:
+            return None
+        optimizer = engine.optimizer
+        scaler = getattr(optimizer, "torch_autocast_gradscaler", getattr(engine, "torch_autocast_z0_gradscaler", None))
+        obstacles = {
+            "offload_optimizer, which takes their norm during the backward pass": engine.zero_use_cpu_optimizer(),
+            "Muon under ZeRO": engine.zero_optimization() and masters_of(optimizer) and _uses_muon(optimizer),
+            "torch_autocast in fp16": scaler is not None,
+        }
+        for obstacle, applies in obstacles.items():
+            if applies:
+                return f"DeepSpeed's gradients are out of reach with {obstacle}. Train without it to edit them."
+        return None if engine.is_gradient_accumulation_boundary() else UNREDUCED
+
+    def optimizers(self, optimizer: Any) -> list[LiveOptimizer] | None:
+        if _is_engine(optimizer):
+            if optimizer.basic_optimizer is None:
+                raise UnshardError("This DeepSpeed engine has no optimizer. Pass it only as the model.")
+            return live_optimizers(optimizer.optimizer)
+        if (masters := masters_of(optimizer)) is None:
+            return None
+        devices = getattr(optimizer, "subgroup_to_device", {}).values()
+        if _uses_muon(optimizer) or any(device != "cpu" for device in devices):
+            raise UnshardError(
+                "DeepSpeed's optimizer state is not supported with Muon or a partial offload. Pass only the model, or "
+                "use engine.save_checkpoint."
+            )
+        return [_Optimizer(optimizer.optimizer, masters.working)]
+
+
+ADAPTER = _DeepSpeed()

@@ -1,0 +1,80 @@
+"""Wrappers that hold the model as a child and leave its tensors alone."""
+
+import sys
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
+from torch import nn
+
+from unshard.errors import UnshardError
+from unshard.live.model.adapters.base import Adapter
+
+if TYPE_CHECKING:
+    from unshard.live.model.inventory import Inventory
+    from unshard.live.model.optimizers import LiveOptimizer
+
+# By module and class, so that none of them has to be imported.
+_MODULE_SHELLS = (
+    ("torch.nn", "DataParallel", "module"),
+    ("torch.nn.parallel", "DistributedDataParallel", "module"),
+    ("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
+    ("torch.distributed.algorithms._checkpoint.checkpoint_wrapper", "ActivationWrapper", "_checkpoint_wrapped_module"),
+    ("lightning.fabric.wrappers", "_FabricModule", "_forward_module"),
+    ("lightning_fabric.wrappers", "_FabricModule", "_forward_module"),
+)
+_OPTIMIZER_SHELLS = (
+    ("accelerate.optimizer", "AcceleratedOptimizer", "optimizer"),
+    ("lightning.fabric.wrappers", "_FabricOptimizer", "optimizer"),
+    ("lightning_fabric.wrappers", "_FabricOptimizer", "optimizer"),
+    ("lightning.pytorch.core.optimizer", "LightningOptimizer", "optimizer"),
+    ("pytorch_lightning.core.optimizer", "LightningOptimizer", "optimizer"),
+)
+# DDP's communication hooks that take the optimizer's step themselves.
+_STEPPING_HOOKS = ("hook_then_optimizer_wrapper", "hook_with_zero_fn", "hook_with_zero_interleaved_fn")
+
+
+def _inside(outer: Any, shells: tuple[tuple[str, str, str], ...]) -> Any:
+    for module, name, child in shells:
+        if isinstance(outer, getattr(sys.modules.get(module), name, ())):
+            return getattr(outer, child)
+    return None
+
+
+def _stepped_in_backward(module: nn.Module) -> list[nn.Parameter]:
+    if isinstance(module, nn.parallel.DistributedDataParallel):
+        hooks = {getattr(hook, "__name__", "") for hook, _ in module._comm_hooks}
+        return list(module.parameters()) if hooks.intersection(_STEPPING_HOOKS) else []
+    return [p for p in module._parameters.values() if p is not None and hasattr(p, "_in_backward_optimizers")]
+
+
+class _Shells(Adapter):
+    def inner(self, module: nn.Module) -> nn.Module | None:
+        return _inside(module, _MODULE_SHELLS)
+
+    def gradient_ranks(self, module: nn.Module) -> Collection[int]:
+        is_ddp = isinstance(module, nn.parallel.DistributedDataParallel)
+        return dist.get_process_group_ranks(module.process_group) if is_ddp else ()  # type: ignore[arg-type]
+
+    def prepare(self, module: nn.Module, inventory: "Inventory") -> None:
+        hook = vars(module).get("_hf_hook")
+        if any(getattr(one, "offload", False) for one in getattr(hook, "hooks", [hook])):
+            raise UnshardError(
+                f"Accelerate has offloaded the weights of a {type(module).__name__}, and left placeholders. Call "
+                "accelerate.hooks.remove_hook_from_submodules(model) first, which brings them back."
+            )
+        inventory.fused.update(map(id, _stepped_in_backward(module)))
+        if isinstance(module, nn.parallel.DistributedDataParallel) and module.broadcast_buffers:
+            ignored = module.parameters_to_ignore
+            inventory.broadcast_buffers.update(
+                id(b) for name, b in module.module.named_buffers() if name not in ignored
+            )
+
+    def optimizers(self, optimizer: Any) -> "list[LiveOptimizer] | None":
+        from unshard.live.model.optimizers import live_optimizers
+
+        inner = _inside(optimizer, _OPTIMIZER_SHELLS)
+        return None if inner is None else live_optimizers(inner)
+
+
+ADAPTER = _Shells()

@@ -1,0 +1,87 @@
+"""Parameters that are only working copies: the optimizer steps a master, often in fp32 and a part of a flat buffer.
+
+The master is what has been trained, so it is what is saved and loaded.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from unshard.catalog import Box, Shape
+from unshard.catalog.box import flat_range
+from unshard.errors import UnshardError
+from unshard.live.model.inventory import Inventory
+from unshard.live.model.local import Local, Regions, plain
+from unshard.live.model.optimizers import LiveOptimizer
+from unshard.live.model.restore_plan import Restoration
+from unshard.messages import counted
+
+
+def run_regions(shape: Shape, first: int, run: torch.Tensor) -> Regions:
+    """`run` is a flattened tensor's elements from `first` on. It may end in padding."""
+    boxes = flat_range(shape, first, min(first + run.numel(), Box.whole(shape).size))
+    sizes = [box.size for box in boxes]
+    views = plain(run).view(-1)[: sum(sizes)].split(sizes) if boxes else ()
+    return [(box, view.view(box.shape)) for box, view in zip(boxes, views, strict=True)]
+
+
+class MasteredOptimizer(LiveOptimizer):
+    """`optimizer` has state for the masters, and `working` are each group's parameters as the model has them."""
+
+    def __init__(self, optimizer: Any, working: Sequence[Sequence[torch.Tensor]]) -> None:
+        super().__init__(optimizer)
+        self._working = working
+        self._masters: list[dict[torch.Tensor, None]] = []
+
+    def members(self, inventory: Inventory) -> list[list[Local]]:
+        mastered = {id(local.owner): local for _, local in inventory if local.master is not None}
+        if strangers := sum(id(parameter) not in mastered for group in self._working for parameter in group):
+            raise UnshardError(
+                f"The optimizer has {counted(strangers, 'parameter')} that the model lacks. Pass the engine or "
+                "the boosted model that it trains."
+            )
+        members = [[mastered[id(parameter)] for parameter in group] for group in self._working]
+        self._masters = [dict.fromkeys(_stepped(local).owner for local in group) for group in members]
+        return members
+
+    def state_of(self, parameter: Local) -> dict[str, Any]:
+        state = super().state_of(_stepped(parameter))
+        for kind, value in state.items():
+            if isinstance(value, torch.Tensor) and value.numel() > 1:
+                raise UnshardError(
+                    f"The optimizer's {kind!r} does not have one value per element, so it cannot be told apart by "
+                    "parameter. Save without the optimizer."
+                )
+        return state
+
+    def restore_states(
+        self, number: int, saved: list[tuple[str, Local, dict[str, Any], bool]], into: Restoration
+    ) -> None:
+        stepped = [(name, _stepped(local), values, same_dtype) for name, local, values, same_dtype in saved]
+        firsts: dict[torch.Tensor, tuple[str, set[str]]] = {}
+        for name, local, values, _ in stepped:
+            first, kinds = firsts.setdefault(local.owner, (name, set(values)))
+            if kinds != set(values):
+                raise UnshardError(
+                    f"The optimizer keeps one state for {first!r} and {name!r}, and their saved states are of "
+                    "different kinds, or one is absent. Give them separate parameter groups, or load without it."
+                )
+        super().restore_states(number, stepped, into)
+
+    def restored(self) -> None:
+        """ZeRO-3 lists its masters in the groups only during a step."""
+        listed = [group["params"] for group in self.groups]
+        try:
+            for group, masters in zip(self.groups, self._masters, strict=True):
+                group["params"] = list(masters)
+            super().restored()
+        finally:
+            for group, parameters in zip(self.groups, listed, strict=True):
+                group["params"] = parameters
+
+
+def _stepped(local: Local) -> Local:
+    assert local.master is not None
+    return replace(local, owner=local.master)

@@ -1,0 +1,105 @@
+"""Giving memory to a model that was built on the meta device, without leaving any of it uninitialised."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from unshard.errors import UnshardError
+from unshard.live.model.inventory import Inventory, local_of, unwrap
+from unshard.live.model.local import as_bytes, on_cpu
+from unshard.messages import listed
+from unshard.notices import notice
+
+# Memory is filled with this before `init` runs, to see what it leaves untouched. As floats it is NaN.
+_POISON = 0xFF
+
+
+def unfilled(inventory: Inventory, loaded: Sequence[Collection[str]]) -> list[str]:
+    """The meta tensors that no checkpoint will fill. `loaded` are the names that one will, for each stage."""
+    return [name for name, tensor in _not_loaded(inventory, loaded) if tensor.is_meta]
+
+
+def require_init(inventory: Inventory, loaded: Sequence[Collection[str]], init: Any) -> None:
+    if init is None and (names := unfilled(inventory, loaded)):
+        raise UnshardError(
+            f"{listed(names)} would stay uninitialised: on the meta device, and not in the checkpoint. Build that "
+            "part on a real device, or pass load an init= function that takes the model and fills them."
+        )
+
+
+def materialise(
+    inventory: Inventory, loaded: Sequence[Collection[str]], device: Any, init: Callable[[nn.Module], object] | None
+) -> Inventory:
+    """Parameters stay the same objects, so ties and optimizers stay valid. `init` runs before anything is loaded."""
+    require_init(inventory, loaded, init)
+    waiting = set(unfilled(inventory, loaded))
+    everything = {id(tensor): (name, tensor) for name, tensor in _not_loaded(inventory, [()] * len(loaded))}
+    on_meta = [(name, tensor) for name, tensor in everything.values() if tensor.is_meta]
+    if device is not None and not on_meta:
+        kind = _usable(device).type
+        if any(tensor.device.type != kind for _, tensor in everything.values() if isinstance(tensor, nn.Parameter)):
+            notice(f"device={device!r} is only for tensors on the meta device. The model stays where it is.")
+    if not on_meta and init is None:
+        return inventory
+    device = _usable(device or inventory.device_type or "cpu")
+    stages = [contents.stage.module for contents in inventory.stages]
+    for name, tensor in on_meta:
+        _give_memory(tensor, device)
+        for view in _views(name, tensor) if name in waiting else ():
+            view.copy_(torch.full((view.element_size(),), _POISON, dtype=torch.uint8).view(view.dtype)[0])
+    if init is not None:
+        with torch.no_grad():
+            for module in stages:
+                init(unwrap(module))
+    inventory = Inventory(inventory.model)
+    left = [name for name, tensor in _not_loaded(inventory, loaded) if name in waiting and _is_untouched(name, tensor)]
+    if left:
+        raise UnshardError(f"init= left {listed(left)} uninitialised. Fill them there, and load into a new model.")
+    return inventory
+
+
+def _usable(device: Any) -> torch.device:
+    try:
+        found = torch.empty(0, device=device).device
+    except (AssertionError, ImportError, RuntimeError, TypeError) as error:
+        raise UnshardError(f"device={device!r} cannot be used: {str(error).splitlines()[0][:200]}") from error
+    if found.type == "meta":
+        raise UnshardError("device='meta' has no memory to load into. Give a real device.")
+    return found
+
+
+def _not_loaded(inventory: Inventory, loaded: Sequence[Collection[str]]) -> Iterator[tuple[str, torch.Tensor]]:
+    for contents, names in zip(inventory.stages, loaded, strict=True):
+        filled = {local for name, local in contents.tensors.items() if name in names}
+        yield from ((name, local.owner) for name, local in contents.tensors.items() if local not in filled)
+        yield from contents.transient.items()
+        for path, module in contents.stage.module.named_modules():
+            for name, value in vars(module).items():  # tensors that are neither parameters nor buffers
+                if type(value) is torch.Tensor and not value.requires_grad:
+                    yield f"{path}.{name}".lstrip("."), value
+
+
+def _give_memory(tensor: torch.Tensor, device: Any) -> None:
+    # Zeros, so that a load that fails halfway leaves no stray memory in the model.
+    replacement = torch.zeros_like(tensor.detach(), device=device)
+    if isinstance(tensor, nn.Parameter):
+        replacement = nn.Parameter(replacement, tensor.requires_grad)
+    vars(replacement).update(vars(tensor))
+    torch.utils.swap_tensors(tensor, replacement)
+
+
+def _views(name: str, tensor: torch.Tensor) -> list[torch.Tensor]:
+    return [view for _, view in local_of(name, tensor).regions]
+
+
+def _is_untouched(name: str, tensor: torch.Tensor) -> bool:
+    if tensor.is_meta:
+        return True
+    for view in _views(name, tensor):
+        poisoned = (as_bytes(on_cpu(view)).view(-1, view.element_size()) == _POISON).all(dim=1)
+        # An integer of all ones is -1, which may well be meant, so only a whole tensor of them counts.
+        if poisoned.any() if view.is_floating_point() else poisoned.all():
+            return True
+    return False

@@ -1,0 +1,164 @@
+"""An optimizer's state by parameter name: reading it from a running optimizer, and putting saved state into one."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from unshard.catalog import Tensor
+from unshard.catalog.values import leaves, map_leaves
+from unshard.errors import UnshardError
+from unshard.live.model import adapters
+from unshard.live.model.inventory import Inventory, local_of
+from unshard.live.model.local import Local, torch_dtype
+from unshard.live.model.restore_plan import Restoration
+from unshard.messages import counted
+
+# State with one value per parameter, even where the parameter has no dimensions either.
+_SCALARS = ("step", "mu_product", "eta", "mu")
+# A group's members, and how its step is computed on this hardware, are the running job's choice.
+NOT_RESTORED = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+
+
+class LiveOptimizer:
+    """A stock optimizer. Adapters override what differs for theirs."""
+
+    is_sharded = False  # whether this rank has the state of only some parameters
+
+    def __init__(self, optimizer: Any) -> None:
+        self.optimizer = optimizer
+
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        return self.optimizer.param_groups
+
+    def holds(self, parameter: torch.Tensor) -> bool:
+        """Whether this rank keeps that parameter's state."""
+        return True
+
+    def members(self, inventory: Inventory) -> list[list[Local]]:
+        """Each group's parameters, in the order that an optimizer of the plain model would have them."""
+        by_owner: dict[int, dict[Local, None]] = {}
+        for _, local in inventory:
+            by_owner.setdefault(id(local.owner), {})[local] = None
+        members = []
+        for group in self.groups:
+            if strangers := sum(id(parameter) not in by_owner for parameter in group["params"]):
+                raise UnshardError(
+                    f"The optimizer has {counted(strangers, 'parameter')} that the model lacks. Build it after "
+                    "wrapping the model, and pass a model that holds all of them, such as an nn.ModuleDict."
+                )
+            members.append([local for parameter in group["params"] for local in by_owner[id(parameter)]])
+        if any(getattr(local.owner, "_is_flat_param", False) for group in members for local in group):
+            order = {local: index for index, (_, local) in reversed(list(enumerate(inventory)))}
+            members = [sorted(group, key=order.__getitem__) for group in members]
+        return members
+
+    def settings(self, number: int) -> dict[str, Any]:
+        return {key: value for key, value in self.groups[number].items() if key not in ("params", "param_names")}
+
+    def state_of(self, parameter: Local) -> dict[str, Any]:
+        """Tensors that are laid out like the parameter come as `Local`s."""
+        state = self.optimizer.state.get(parameter.owner, {})
+        return {
+            kind: (isinstance(value, torch.Tensor) and kind not in _SCALARS and parameter.alike(value)) or value
+            for kind, value in state.items()
+        }
+
+    def restore_settings(self, number: int, saved: Mapping[str, Any], into: Restoration) -> None:
+        group = self.groups[number]
+        settings = {key: value for key, value in saved.items() if key not in NOT_RESTORED}
+        settings = map_leaves(settings, lambda v: into.new_tensor("param_groups", v) if isinstance(v, Tensor) else v)
+
+        def commit() -> None:
+            for key, value in settings.items():
+                if isinstance(group.get(key), torch.Tensor):  # a compiled step holds on to it
+                    group[key].copy_(torch.as_tensor(value))
+                else:
+                    group[key] = tuple(value) if type(group.get(key)) is tuple and type(value) is list else value
+
+        into.commits.append(commit)
+
+    def restore_states(
+        self, number: int, saved: list[tuple[str, Local, dict[str, Any], bool]], into: Restoration
+    ) -> None:
+        """For one group: each parameter's name, itself, its saved state, and whether its dtype is as saved."""
+        group = self.groups[number]
+        states: dict[torch.Tensor, dict[str, Any]] = {}
+        for name, parameter, values, same_dtype in saved:
+            # FSDP1 never steps a parameter of which this rank has nothing, so a step count here would fall behind.
+            if not self.holds(parameter.owner) or (not parameter.owner.numel() and 0 not in parameter.shape):
+                continue
+            if parameter.owner in states and states[parameter.owner].keys() != values.keys():
+                raise UnshardError(
+                    f"{name!r} shares an FSDP flat parameter with others whose saved optimizer state is of another "
+                    "kind, or absent. Wrap the model with use_orig_params=True."
+                )
+            state = states.setdefault(parameter.owner, {})
+            device = parameter.owner.device
+            for kind, value in values.items():
+                label = f"{name}.{kind}"
+                if isinstance(value, Tensor) and kind not in _SCALARS and value.shape == parameter.shape:
+                    if kind not in state:
+                        state[kind] = self._elementwise(parameter, kind, value, same_dtype)
+                    target = parameter.alike(state[kind])
+                    assert target is not None
+                    into.fills.append((label, value, target))
+                elif kind not in state:
+                    on_cpu = kind in _SCALARS and not (group.get("fused") or group.get("capturable"))
+                    state[kind] = self._other(label, parameter, kind, value, "cpu" if on_cpu else device, into)
+
+        def commit() -> None:
+            for owner, state in states.items():
+                self.optimizer.state.pop(owner, None)
+                if state:
+                    self.optimizer.state[owner] = state
+
+        into.commits.append(commit)
+
+    def _elementwise(self, parameter: Local, kind: str, saved: Tensor, same_dtype: bool) -> torch.Tensor:
+        """Reuses the memory of the present state. New state follows the parameter where that has changed its dtype."""
+        present = self.optimizer.state.get(parameter.owner, {}).get(kind)
+        if isinstance(present, torch.Tensor) and parameter.alike(present):
+            return present
+        return parameter.zeros(
+            torch_dtype(saved.dtype) if same_dtype or not saved.dtype.is_floating else parameter.torch_dtype
+        )
+
+    def _other(self, label: str, parameter: Local, kind: str, saved: Any, device: Any, into: Restoration) -> Any:
+        present = self.optimizer.state.get(parameter.owner, {}).get(kind)
+        if isinstance(saved, Tensor) and isinstance(present, torch.Tensor) and tuple(present.shape) == saved.shape:
+            into.fills.append((label, saved, local_of(label, present)))
+            return present
+        if type(parameter.owner) is not torch.nn.Parameter or not parameter.is_whole:
+            for _, tensor in leaves(saved, Tensor):
+                if tensor.shape:
+                    raise UnshardError(
+                        f"{label!r} is {tensor} and its parameter is {list(parameter.shape)}, so how to shard it is "
+                        "not known. Take one optimizer step before loading, which makes the state."
+                    )
+        return map_leaves(
+            saved, lambda value: into.new_tensor(label, value, device) if isinstance(value, Tensor) else value
+        )
+
+    def restored(self) -> None:
+        """Lets the optimizer bring older state up to date, as its `load_state_dict` does."""
+        self.optimizer.__setstate__({"state": self.optimizer.state, "param_groups": self.optimizer.param_groups})
+
+
+def live_optimizers(optimizer: Any) -> list[LiveOptimizer]:
+    if optimizer is None:
+        return []
+    if isinstance(optimizer, list | tuple):
+        return [found for item in optimizer for found in live_optimizers(item)]
+    for adapter in adapters.active():
+        if (found := adapter.optimizers(optimizer)) is not None:
+            return found
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise UnshardError(f"Expected an optimizer or a list of them, and got a {type(optimizer).__name__}.")
+    return [LiveOptimizer(optimizer)]
+
+
+def optimizers_of(optimizer: Any, inventory: Inventory) -> list[LiveOptimizer]:
+    """Those that the user passed, and with them those inside the model."""
+    return [] if optimizer is None else live_optimizers(optimizer) + inventory.optimizers

@@ -1,0 +1,1 @@
+"""What detaching and switching need to know of each framework's pipelines, private names included."""

@@ -1,0 +1,65 @@
+"""What the four verbs need from a pipeline. The base class is any model that has none."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import nn
+
+from unshard.errors import UnshardError
+from unshard.live.model.inventory import stages_of
+from unshard.live.pipelines.weights import prepare_copy
+from unshard.live.ranks.team import Team
+
+
+class Pipeline:
+    """Methods that take a team are collective, and refuse on all ranks before they change anything."""
+
+    is_attached = True
+
+    def __init__(self, held: Any) -> None:
+        self.held = held  # what the user passed
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        return [stage.module for stage in stages_of(self.held)]
+
+    def detach(self, team: Team, everywhere: bool, timeout: float) -> nn.Module:
+        return team.step(self.only_module)
+
+    def only_module(self) -> nn.Module:
+        first, *others = self.modules
+        if others:
+            raise UnshardError("A list of modules does not say how to call them. Pass the schedule, or into=.")
+        return first
+
+    def reattach(self) -> None:
+        """Undoes `detach`, on this rank alone."""
+
+    def keep_model(self) -> None:
+        """Makes the present model the one that `attach` goes back to."""
+
+    def is_own(self, model: nn.Module) -> bool:
+        return self.modules == [model]
+
+    def attach(self, team: Team, model: nn.Module | None, optimizer: Any) -> None:
+        team.step(lambda: refuse_optimizer(optimizer))
+        if model is not None:
+            team.step(prepare_copy(team, model, self.held))
+
+    def check_switch(self, new: "Pipeline", batches: Iterable[Any] | None) -> None:
+        def parameters(pipeline: Pipeline) -> set[int]:
+            return {id(parameter) for module in pipeline.modules for parameter in module.parameters()}
+
+        if type(new) is not type(self) or (new.modules != self.modules and parameters(new) != parameters(self)):
+            raise UnshardError(
+                "The new pipeline must be of the same framework and be built on the same modules, or training would go "
+                "on from other weights. To move the weights, use attach(new, detach(old, into=...))."
+            )
+
+    def switch(self, new: Any, batches: Iterable[Any]) -> Iterator[Any]:
+        return iter(batches)
+
+
+def refuse_optimizer(optimizer: Any) -> None:
+    if optimizer is not None:
+        raise UnshardError("optimizer= goes only with another sharded model for a TorchRec pipeline. Leave it out.")

@@ -1,0 +1,1 @@
+"""How the ranks of a job meet, exchange results and reach each other's memory."""

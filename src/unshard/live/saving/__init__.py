@@ -1,0 +1,1 @@
+"""From a running job to files, or to a plain model."""

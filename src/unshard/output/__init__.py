@@ -1,0 +1,1 @@
+"""Putting a catalog at a destination, all of it or nothing."""

@@ -1,0 +1,165 @@
+"""Writing a local file so that a crash leaves the old one or the new one."""
+
+import errno
+import fcntl
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from unshard.errors import UnshardError
+from unshard.messages import sized
+from unshard.storage.base import Sink
+
+PARTIAL = ".unshard-partial"
+_WRITEBACK_BYTES = 8 << 20
+_ADVICE = {
+    errno.ENOSPC: "The disk is full: free some space, or write elsewhere.",
+    errno.EDQUOT: "The disk quota is used up: free some space, or write elsewhere.",
+    errno.EACCES: "Check the permissions.",
+    errno.EROFS: "Write elsewhere.",
+}
+
+
+@contextmanager
+def reporting(verb: str, what: object) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        advice = _ADVICE.get(error.errno or 0, "Check the path and the disk, and try again.")
+        raise UnshardError(f"Cannot {verb} {what}: {error.strerror or error}. {advice}") from error
+
+
+def partial_path(path: str) -> str:
+    """Always the same for one path, so that the next attempt replaces what a killed one left."""
+    folder, name = os.path.split(path)
+    if len(os.fsencode(name)) > 200:
+        import hashlib  # slow to load, and seldom needed
+
+        name = hashlib.sha256(os.fsencode(name)).hexdigest()
+    return os.path.join(folder, f".{name}{PARTIAL}")
+
+
+def sync_folder(path: str) -> None:
+    descriptor = os.open(path or ".", os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network file systems cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def make_folders(path: str, *, sync: bool) -> list[str]:
+    """Returns the folders that it made, innermost first."""
+    if not path or os.path.isdir(path):
+        return []
+    made = make_folders(os.path.dirname(path), sync=sync)
+    try:
+        try:
+            os.mkdir(path)
+            made = [path, *made]
+        except FileExistsError:
+            if not os.path.isdir(path):
+                raise NotADirectoryError(errno.ENOTDIR, f"{path} is not a folder") from None
+        if sync:
+            sync_folder(os.path.dirname(path))
+    except BaseException:
+        remove_folders(made)
+        raise
+    return made
+
+
+def remove_folders(paths: list[str]) -> None:
+    with suppress(OSError):
+        for path in paths:
+            os.rmdir(path)
+
+
+def lock(descriptor: int, path: str) -> None:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise UnshardError(f"Another process is writing {path}. Wait for it, or write elsewhere.") from None
+    except OSError:
+        pass  # this file system has no locks
+
+
+def require_space(folder: str, size: int, path: str) -> None:
+    disk = os.statvfs(folder or ".")
+    free = (disk.f_bavail if os.geteuid() else disk.f_bfree) * disk.f_frsize
+    if disk.f_blocks and free < size:
+        raise UnshardError(
+            f"No space left for {path}: it needs {sized(size)} and the disk has {sized(free)}. "
+            "Free some space, or write elsewhere."
+        )
+
+
+def _reserve(descriptor: int, size: int) -> None:
+    """Spares each write the search for blocks. `os.posix_fallocate` would write zeros where that is not supported."""
+    if sys.platform == "linux" and size >= _WRITEBACK_BYTES:
+        import ctypes
+
+        ctypes.CDLL(None).fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size))  # may well fail
+
+
+class LocalSink(Sink):
+    """Writes beside the path, and renames."""
+
+    def __init__(self, path: str, size: int, *, sync: bool) -> None:
+        self._path = path
+        self._partial = partial_path(self._path)
+        self._sync = sync
+        self._descriptor: int | None = None
+        self._made: list[str] = []
+        self._owned = False
+        try:
+            with reporting("write", path):
+                self._made = make_folders(os.path.dirname(self._path), sync=sync)
+                self._descriptor = os.open(self._partial, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+                lock(self._descriptor, path)
+                self._owned = True
+                if os.fstat(self._descriptor).st_size:
+                    os.ftruncate(self._descriptor, 0)
+                require_space(os.path.dirname(self._path), size, path)
+                _reserve(self._descriptor, size)
+        except BaseException:
+            self.discard()
+            raise
+
+    def write(self, start: int, data: bytes | memoryview) -> None:
+        assert self._descriptor is not None
+        rest, at = memoryview(data), start
+        with reporting("write", self._path):
+            while rest:
+                count = os.pwrite(self._descriptor, rest, at)
+                rest, at = rest[count:], at + count
+            if self._sync and start // _WRITEBACK_BYTES != at // _WRITEBACK_BYTES and hasattr(os, "posix_fadvise"):
+                # Starts the disk on what is written so far, so that the fsync finds little left to do.
+                end = at - at % _WRITEBACK_BYTES
+                first = start - start % _WRITEBACK_BYTES
+                os.posix_fadvise(self._descriptor, first, end - first, os.POSIX_FADV_DONTNEED)
+
+    def commit(self) -> None:
+        assert self._descriptor is not None
+        with reporting("write", self._path):
+            if self._sync:
+                os.fsync(self._descriptor)
+            os.close(os.dup(self._descriptor))  # NFS reports failed writes at a close; the lock outlives this one
+            os.replace(self._partial, self._path)
+            self._owned, self._made = False, []
+            self.discard()
+            if self._sync:
+                sync_folder(os.path.dirname(self._path))
+
+    def discard(self) -> None:
+        if self._owned:
+            self._owned = False
+            with suppress(OSError):
+                os.unlink(self._partial)
+        if self._descriptor is not None:
+            descriptor, self._descriptor = self._descriptor, None
+            with suppress(OSError):
+                os.close(descriptor)
+        remove_folders(self._made)

@@ -1,0 +1,164 @@
+"""Reading local files, any number of them, within the limit on open files."""
+
+import os
+import resource
+import stat as modes
+import threading
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import PurePosixPath
+
+from unshard.errors import DamageError, UnshardError
+from unshard.storage.base import File, Location, Sink, Staging, Stat
+from unshard.storage.local.durable import LocalSink, reporting, sync_folder
+from unshard.storage.local.staging import LocalStaging, pending_changes
+
+
+class _Descriptor:
+    """Closes with its last reference, so dropping one from the cache never disturbs a read in progress."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+    def __del__(self) -> None:
+        os.close(self.number)
+
+
+class OpenFiles:
+    def __init__(self) -> None:
+        self._descriptors: dict[str, _Descriptor] = {}
+        self._versions: dict[str, tuple[int, ...]] = {}
+        self._lock = threading.Lock()
+        allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._most = 4096 if allowed < 0 else min(max(allowed // 8, 4), 4096)  # most are left to the program
+
+    def descriptor(self, path: str) -> _Descriptor:
+        if descriptor := self._descriptors.get(path):
+            return descriptor
+        descriptor = _Descriptor(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+        found = os.fstat(descriptor.number)
+        version = (found.st_size, found.st_ino, found.st_mtime_ns)
+        with self._lock:
+            if self._versions.setdefault(path, version) != version:
+                raise UnshardError(f"{path} changed while it was being read. Wait until it is written, and try again.")
+            self._descriptors[path] = descriptor
+            if len(self._descriptors) > self._most:
+                del self._descriptors[next(iter(self._descriptors))]
+        return descriptor
+
+
+class LocalFile(File):
+    def __init__(self, location: "LocalLocation", size: int, open_files: OpenFiles) -> None:
+        super().__init__(location, size)
+        self._path = location.current_path()
+        self._open_files = open_files
+        self.version = location.version()
+
+    def read_into(self, start: int, buffer: memoryview) -> None:
+        try:
+            descriptor = self._open_files.descriptor(self._path)
+            while count := os.preadv(descriptor.number, (buffer,), start):
+                if count == len(buffer):
+                    return
+                start, buffer = start + count, buffer[count:]
+        except OSError:
+            with reporting("read", self):
+                raise
+        if len(buffer):
+            raise DamageError(f"{self} is truncated: it ends before byte {start + 1:,}. Copy or download it again.")
+
+
+class LocalLocation(Location):
+    def __init__(self, path: str, open_files: OpenFiles, files: dict[str, File]) -> None:
+        super().__init__(path.rstrip("/") or "/")
+        self._open_files = open_files
+        self._files = files
+        self._actual: str | None = self.path  # elsewhere, or nowhere, in a folder whose overwrite was interrupted
+        self._pending: dict[str, str | None] | None = None
+
+    def at(self, path: str) -> "LocalLocation":
+        return LocalLocation(path, self._open_files, self._files)
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(os.path.abspath(self.path))
+
+    @property
+    def parent(self) -> "LocalLocation":
+        plain = os.path.basename(self.path) not in (".", "..")
+        return self.at((os.path.dirname(self.path) or ".") if plain else os.path.join(self.path, ".."))
+
+    def _child(self, relative: str) -> "LocalLocation":
+        child = self.at(os.path.join(self.path, relative))
+        child._actual = self._changes().get(relative, child.path)
+        return child
+
+    def _changes(self) -> dict[str, str | None]:
+        if self._pending is None:
+            self._pending = pending_changes(self.path)
+        return self._pending
+
+    def current_path(self) -> str:
+        return os.path.abspath(self._actual or self.path)
+
+    def stat(self) -> Stat | None:
+        if self._actual is None:
+            return None
+        with reporting("read", self), suppress(FileNotFoundError, NotADirectoryError):
+            found = os.stat(self._actual)
+            return Stat(modes.S_ISDIR(found.st_mode), found.st_size, found.st_mtime)
+        return None
+
+    def children(self) -> dict[str, Stat]:
+        names = {name.partition("/")[0] for name in self._changes()}
+        with reporting("list", self), suppress(FileNotFoundError, NotADirectoryError):
+            names.update(os.listdir(self.path))
+        # A dangling symlink counts as an empty file, so that a checkpoint that needs it is refused.
+        found = {name: self._child(name).stat() for name in sorted(names)}
+        dangling = {name for name in names if not found[name] and os.path.islink(os.path.join(self.path, name))}
+        return {name: stat or Stat(False, 0, 0) for name, stat in found.items() if stat or name in dangling}
+
+    def open(self) -> File:
+        if self.path not in self._files:
+            stat = self.stat()
+            if stat is None or stat.is_folder:
+                raise DamageError(f"{self} is missing. Copy the whole checkpoint, with all of its files.")
+            self._files[self.path] = LocalFile(self, stat.size, self._open_files)
+        return self._files[self.path]
+
+    def identity(self) -> object:
+        try:
+            found = os.stat(self.current_path())
+        except OSError:
+            return os.path.realpath(self.path)
+        return found.st_dev, found.st_ino
+
+    def version(self) -> str | None:
+        try:
+            found = os.stat(path := self.current_path())
+        except OSError:
+            return None
+        # A copy can keep the time of modification, but not that of the last change.
+        return f"{path} {found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
+
+    def create(self, size: int, *, sync: bool) -> Sink:
+        return LocalSink(self.path, size, sync=sync)
+
+    def stage(self, names: Sequence[str], old: Sequence[str], *, sync: bool) -> Staging:
+        return LocalStaging(self.path, sync=sync)
+
+    def remove(self, names: Iterable[str], *, sync: bool) -> None:
+        names = list(names)
+        with reporting("remove files from", self):
+            for name in names:
+                with suppress(FileNotFoundError):
+                    os.unlink((self / name).path)
+            for folder in sorted({up for name in names for up in PurePosixPath(name).parents[:-1]}, reverse=True):
+                self._child(str(folder)).remove_if_empty()
+            if sync and names:
+                with suppress(FileNotFoundError):
+                    sync_folder(self.path)
+
+    def remove_if_empty(self) -> None:
+        with suppress(OSError):
+            os.rmdir(self.path)

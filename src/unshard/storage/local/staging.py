@@ -1,0 +1,134 @@
+"""Putting several local files in place as one step.
+
+The files are written in a staging folder. Where the destination is new, that folder is renamed to it. Otherwise a
+journal is written, which is the commit, and the files are moved over one by one. Should that be interrupted, unshard
+reads the folder as the journal says it will be, and the next write finishes the move. Other readers find no index in
+the meantime, since the old one goes first and the new one comes last.
+"""
+
+import json
+import os
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
+
+from unshard.errors import parsing
+from unshard.storage.base import Staging, stays_inside
+from unshard.storage.local.durable import (
+    PARTIAL,
+    LocalSink,
+    lock,
+    make_folders,
+    partial_path,
+    remove_folders,
+    reporting,
+    sync_folder,
+)
+
+_JOURNAL = ".journal"
+NOTES = ".notes"
+
+
+class LocalStaging(Staging):
+    """Holds the staging folder for `folder` until `close`."""
+
+    def __init__(self, folder: str, *, sync: bool) -> None:
+        self._folder = folder
+        self._sync = sync
+        with reporting("write", folder):
+            self._in_place = os.path.isdir(folder)
+            self.path = os.path.join(folder, PARTIAL) if self._in_place else partial_path(folder)
+            self.notes = os.path.join(self.path, NOTES)
+            made = make_folders(self.path, sync=sync)
+            self._made = made[1:]
+            try:
+                self._lock = os.open(self.path, os.O_RDONLY)
+            except OSError:
+                remove_folders(made)
+                raise
+        try:
+            lock(self._lock, folder)
+            with reporting("write", folder):
+                if self._in_place:
+                    self._follow_journal()
+        except BaseException:
+            os.close(self._lock)
+            raise
+
+    def commit(self, new: Sequence[str], old: Sequence[str]) -> None:
+        with reporting("write", self._folder):
+            self._keep_only(new)
+            if not self._in_place:
+                os.rename(self.path, self._folder)
+                self._made = []
+                if self._sync:
+                    sync_folder(os.path.dirname(self._folder))
+                return
+            journal = json.dumps({"new": new, "old": old}).encode()
+            sink = LocalSink(os.path.join(self.path, _JOURNAL), len(journal), sync=self._sync)
+            try:
+                sink.write(0, journal)
+                sink.commit()
+            finally:
+                sink.discard()
+            self._follow_journal()
+
+    def close(self) -> None:
+        if not self.keep and not os.path.exists(os.path.join(self.path, _JOURNAL)):
+            shutil.rmtree(self.path, ignore_errors=True)
+            remove_folders(self._made)
+        with suppress(OSError):
+            os.close(self._lock)
+
+    def _keep_only(self, names: Sequence[str]) -> None:
+        """A killed attempt may have left other files here."""
+        wanted = {os.path.join(self.path, name) for name in names}
+        for folder, _, files in os.walk(self.path, topdown=False):
+            for path in {os.path.join(folder, name) for name in files} - wanted:
+                os.unlink(path)
+            if folder != self.path and not os.listdir(folder):
+                os.rmdir(folder)
+
+    def _follow_journal(self) -> None:
+        """Can be repeated from any point."""
+        new, old = _read_journal(self._folder)
+        if not new:
+            return
+        waiting = [name for name in new if os.path.exists(os.path.join(self.path, name))]
+        for name in reversed(old):
+            # A single file, with no index, is replaced in one step.
+            if name not in new or (name == new[-1] and len(waiting) > 1):
+                with suppress(FileNotFoundError):
+                    os.unlink(os.path.join(self._folder, name))
+        for name in waiting:
+            target = os.path.join(self._folder, name)
+            make_folders(os.path.dirname(target), sync=self._sync)
+            os.replace(os.path.join(self.path, name), target)
+        for subfolder in sorted({os.path.dirname(name) for name in (*new, *old)}, reverse=True):
+            path = os.path.join(self._folder, subfolder)
+            if subfolder and os.path.isdir(path) and not os.listdir(path):
+                os.rmdir(path)
+            elif self._sync and os.path.isdir(path):
+                sync_folder(path)
+        os.unlink(os.path.join(self.path, _JOURNAL))
+        if self._sync:
+            sync_folder(self.path)
+
+
+def pending_changes(folder: str) -> dict[str, str | None]:
+    """For a folder whose commit was interrupted: where each new file still is, and None for each outdated one."""
+    new, old = _read_journal(folder)
+    changes: dict[str, str | None] = dict.fromkeys(set(old) - set(new))
+    staged = {name: os.path.join(folder, PARTIAL, name) for name in new}
+    return changes | {name: path for name, path in staged.items() if os.path.exists(path)}
+
+
+def _read_journal(folder: str) -> tuple[list[str], list[str]]:
+    path = os.path.join(folder, PARTIAL, _JOURNAL)
+    if not os.path.exists(path):
+        return [], []
+    with reporting("read", path), parsing(path), open(path, "rb") as file:
+        journal = json.load(file)
+        if not all(map(stays_inside, journal["new"] + journal["old"])):
+            raise ValueError("it names a file outside the folder")
+        return journal["new"], journal["old"]

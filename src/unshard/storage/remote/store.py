@@ -1,0 +1,100 @@
+"""What unshard asks of a remote file system, and how it bears with one that fails now and then."""
+
+import posixpath
+import random
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from unshard.errors import UnshardError
+from unshard.storage.base import Sink, Stat
+from unshard.storage.remote.urls import Route, without_secrets
+
+T = TypeVar("T")
+PAUSES = (0.1, 0.2, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0)  # seconds before each further attempt, at most
+DENIED = "Check the credentials, and that they may read, list and write there."
+
+
+class Entry(NamedTuple):
+    stat: Stat
+    tag: str | None = None  # changes with a file's content
+
+
+FOLDER = Entry(Stat(True, 0, 0))
+
+
+class Trouble(NamedTuple):
+    """Why a request failed."""
+
+    reason: str
+    advice: str | None = None  # None where another attempt may succeed
+
+
+class Store(ABC):
+    """Paths are as a URL has them after its scheme, without credentials. Every failure is an `UnshardError`."""
+
+    def __init__(self, route: Route, options: Mapping[str, Any]) -> None:
+        self.route, self._options = route, options
+
+    @abstractmethod
+    def entry(self, path: str) -> Entry | None: ...
+
+    @abstractmethod
+    def entries(self, folder: str) -> dict[str, Entry]: ...
+
+    @abstractmethod
+    def read_into(self, path: str, entry: Entry, start: int, buffer: memoryview) -> None:
+        """Fails unless the file is still the one that `entry` describes."""
+
+    @abstractmethod
+    def create(self, path: str, size: int) -> Sink: ...
+
+    @abstractmethod
+    def copy(self, source: str, target: str, size: int) -> None:
+        """Within the store. The target appears whole."""
+
+    @abstractmethod
+    def delete(self, path: str) -> None:
+        """Does nothing where there is no file."""
+
+    def delete_folder(self, path: str) -> None:  # noqa: B027
+        """Only if it is empty. Never raises."""
+
+    def abort_uploads(self, folder: str, names: Sequence[str]) -> None:  # noqa: B027
+        """Those that a killed process began. Never raises."""
+
+    @abstractmethod
+    def _diagnose(self, error: Exception) -> Trouble: ...
+
+    def parent(self, path: str) -> str:
+        return posixpath.dirname(path)
+
+    def url(self, path: str) -> str:
+        return f"{self.route.scheme}://{path}"
+
+    def attempt(self, verb: str, path: str, request: Callable[[], T], attempts: int | None = None) -> T:
+        """Repeats `request` while its failure may pass."""
+        pauses = list(PAUSES[: None if attempts is None else attempts - 1])
+        advice = f"That was attempt {len(pauses) + 1}. Check the endpoint and the network, and try again."
+        while True:
+            try:
+                return request()
+            except (UnshardError, MemoryError):
+                raise
+            except Exception as error:
+                trouble = self._diagnose(error)
+            # Outside the handler, so that no traceback shows the driver's own words, which may hold credentials.
+            if trouble.advice or not pauses:
+                reason = without_secrets(trouble.reason, self.route, self._options)[:300].rstrip(". ")
+                raise UnshardError(f"Cannot {verb} {self.url(path)}: {reason}. {trouble.advice or advice}")
+            time.sleep(pauses.pop(0) * random.SystemRandom().uniform(0.5, 1))  # leaves a job's own generator alone
+
+    def changed(self, path: str) -> UnshardError:
+        return UnshardError(
+            f"{self.url(path)} changed while it was being read. Wait until it is written, and try again."
+        )
+
+
+def described(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".removesuffix(": ")
