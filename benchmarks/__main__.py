@@ -1,4 +1,4 @@
-"""Measures unshard, its peers and the machine's floor, and rewrites the docs' figures. Needs Linux and 65 GB."""
+"""Measures unshard, its peers and the machine's floor, and rewrites the docs' figures. Needs Linux and 55 GB."""
 
 import argparse
 import compileall
@@ -8,17 +8,20 @@ import platform
 import re
 import subprocess
 import sys
+import time
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
-from benchmarks import RESULTS, files, measure, report
+from benchmarks import RESULTS, files, measure, object_store, report
 
-ROWS = [*files.ROWS, "live", "large job"]
+ROWS = [*files.ROWS, "live", "large save", "S3"]
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("rows", nargs="*", metavar="ROW", help=f"by default all: {', '.join(ROWS)}")
-parser.add_argument("--runs", type=int, default=5)
-parser.add_argument("--folder", type=Path, default=Path(".bench"), help="for the checkpoints, which are kept")
+parser.add_argument("--runs", type=int, default=3)
+parser.add_argument(
+    "--folder", type=Path, default=Path(".bench"), help="for the checkpoints, of which the smaller are kept"
+)
 parser.add_argument("--quick", action="store_true", help="no peers, and nothing is recorded")
 arguments = parser.parse_args()
 if unknown := set(arguments.rows) - set(ROWS):
@@ -37,33 +40,38 @@ def machine():
     )
 
 
+def printed_by(module, *words):
+    return json.loads(subprocess.check_output([sys.executable, "-m", f"benchmarks.{module}", *map(str, words)]))
+
+
+def measured(row, scratch):
+    """Returns the table's rows, of which some programs give several."""
+    if row in files.ROWS:
+        return {row: files.measure_row(folder, row, arguments.runs, not arguments.quick)}
+    measure.evict(folder)
+    if row == "live":
+        measure.run([sys.executable, "-m", "benchmarks.live", scratch, arguments.runs])
+        return json.loads((scratch / "live.json").read_text())
+    if row == "large save":
+        simulated = printed_by("large_save", scratch / "model") | printed_by("large_save", scratch / "all", "--adam")
+        return simulated | printed_by("large_job", scratch)
+    if not object_store.is_available():
+        print("S3 is not measured: it needs s3fs, and SeaweedFS's `weed` on PATH.")
+        return {}
+    return printed_by("object_store", files.checkpoint(folder, "rows"))
+
+
 folder = arguments.folder.resolve()
 folder.mkdir(exist_ok=True)
 os.environ["DS_ACCELERATOR"] = "cpu"
 compileall.compile_dir(Path(find_spec("unshard").origin).parent, quiet=1)  # as an installation does
-results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {"rows": {}, "large job": {}}
+results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {"rows": {}}
 for row in arguments.rows or ROWS:
-    scratch, found = folder / "scratch", {}
-    if row == "live":
-        measure.evict(folder)
-        scratch.mkdir(exist_ok=True)
-        measure.run([sys.executable, "-m", "benchmarks.live", scratch, arguments.runs])
-        found = json.loads((scratch / "live.json").read_text())
-    elif row == "large job":
-        for ranks in (64, 256, 1024):
-            command = [sys.executable, "-m", "benchmarks.large_job", scratch / str(ranks), str(ranks)]
-            measure.back_free_memory()
-            results[row][str(ranks)] = json.loads(subprocess.check_output(command))
-        print(report.growth(results[row]))
-    else:
-        found = {row: files.measure_row(folder, row, arguments.runs, not arguments.quick)}
+    started, scratch = time.monotonic(), folder / "scratch"
     measure.remove(scratch)
-    for name, contenders in found.items():
-        print(
-            f"{name}: "
-            + "; ".join(f"{k} {v['seconds']:.2f} s, {v['bytes'] / 1e6:.0f} MB" for k, v in contenders.items()),
-            flush=True,
-        )
+    found = measured(row, scratch)
+    measure.remove(scratch)
+    print(*report.table(found).splitlines()[2:], f"{row} took {time.monotonic() - started:.0f} s", sep="\n", flush=True)
     results["rows"] |= found
     if not arguments.quick:
         RESULTS.write_text(json.dumps(results | {"machine": machine()}, indent=1) + "\n")

@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, empty
 
 from benchmarks.jobs import llama, on_ranks, randomised
+from benchmarks.torchtitan import model_and_adapter, write_config
 
 
 def _sharded(shapes, dim=0, share=False):
@@ -30,6 +31,11 @@ def _shapes(**sizes):
 
 def rows(folder):
     dcp.save(_sharded(_shapes()), checkpoint_id=folder)
+
+
+def five_steps(folder):
+    for step in range(5):
+        rows(f"{folder}/step-{step}")
 
 
 def columns(folder):
@@ -61,6 +67,12 @@ def tiny(folder):
 
 def sharded_safetensors(folder):
     dcp.save(_sharded(_shapes()), storage_writer=dcp.HuggingFaceStorageWriter(folder, save_distributed=True))
+
+
+def torchtitan(folder):
+    state = model_and_adapter()[0].state_dict()
+    dcp.save(_sharded({name: tuple(tensor.shape) for name, tensor in state.items()}), checkpoint_id=folder)
+    write_config(folder)
 
 
 def zero3(folder):

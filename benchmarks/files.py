@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks import measure
+from benchmarks import FLOORS, MODEL_BYTES, PEER_RUNS, measure
 
 BIN = Path(sys.executable).parent
 CONSOLIDATE = """
@@ -18,22 +18,37 @@ os.mkdir(dest)
 consolidate_safetensors_files(source, dest, names, num_threads=2)
 """
 BARE_COPY = """
-import os, sys, glob, threading
+import os, sys, glob, mmap, threading
 from zlib_ng.zlib_ng import crc32
 out, blocks, at = os.open(sys.argv[2], os.O_WRONLY | os.O_CREAT), [], 0
-for name in sorted(glob.glob(sys.argv[1] + "/*.distcp")):
-    file, size = os.open(name, os.O_RDONLY), os.path.getsize(name)
-    blocks += [(file, start, at + start) for start in range(0, size, 2 << 20)]
+steps = sorted(glob.glob(sys.argv[1] + "/step-*")) or [sys.argv[1]]  # all are read, and one is written
+for name in sorted(glob.glob("**/*.*", root_dir=steps[0], recursive=True)):
+    files, size = [os.open(f"{step}/{name}", os.O_RDONLY) for step in steps], os.path.getsize(f"{steps[0]}/{name}")
+    blocks += [(files, start, at + start) for start in range(0, size, 2 << 20)]
     at += size
 os.posix_fallocate(out, 0, at)
 def copy(queue=iter(blocks)):
-    buffer = memoryview(bytearray(2 << 20))
-    for file, start, to in queue:
-        data = buffer[: os.preadv(file, [buffer], start)]
-        crc32(data), os.pwrite(out, data, to)
+    buffer = memoryview(mmap.mmap(-1, 2 << 20, mmap.MAP_PRIVATE))  # some processors copy slowly to an unaligned one
+    for files, start, to in queue:
+        for file in files:
+            crc32(data := buffer[: os.preadv(file, [buffer], start)])
+        os.pwrite(out, data, to)
 helper = threading.Thread(target=copy)
 helper.start(), copy(), helper.join()
 """
+BARE_CHUNKS = """
+import os, sys, glob
+from zlib_ng.zlib_ng import crc32
+with open(sys.argv[1] + "/.metadata", "rb") as metadata:
+    while metadata.read(1 << 20):
+        pass
+for name in glob.glob(sys.argv[1] + "/*.distcp"):
+    file, size = os.open(name, os.O_RDONLY), os.path.getsize(name) // 3300  # a third of the chunks are the model's
+    for number in range(1100):
+        crc32(os.pread(file, size, number * size))
+    os.close(file)
+"""
+READ_METADATA = "import sys, torch.distributed.checkpoint as dcp; dcp.FileSystemReader(sys.argv[1]).read_metadata()"
 
 
 class Contender(NamedTuple):
@@ -42,6 +57,10 @@ class Contender(NamedTuple):
     output: str | None = None  # what it writes
     is_model: bool = True  # whether that is compared with ours
     source: str | None = None  # another checkpoint than the row's
+
+    @property
+    def is_peer(self):
+        return not self.label.startswith(("unshard", *FLOORS))
 
 
 def ours(*options, label="unshard", output="ours.safetensors", **more):
@@ -62,38 +81,58 @@ ZERO_TO_FP32 = Contender(
 CONSOLIDATOR = Contender(
     "consolidate_safetensors_files", [sys.executable, "-c", CONSOLIDATE, "{source}", "{out}"], "one"
 )
+INSPECT = Contender("unshard inspect", [BIN / "unshard", "inspect", "{source}"])
+CHUNK_FLOOR = Contender("bare read and CRC of each chunk", [sys.executable, "-c", BARE_CHUNKS, "{source}"])
+TORCH_METADATA = Contender("torch's read_metadata alone", [sys.executable, "-c", READ_METADATA, "{source}"])
+ONE_RANKS_LOAD = Contender(
+    "unshard load, one rank with torch", [sys.executable, "-m", "benchmarks.large_load", "{source}", "1024"]
+)
 FAST = ours("--no-sync")
+AVERAGE = Contender(
+    "unshard",
+    [BIN / "unshard", "average", "{source}", "--last", "5", "-o", "{out}", "--no-sync"],
+    "mean.safetensors",
+)
 MODEL_ALONE = ours(
     "--no-sync", label="unshard, 2.2 GB model alone", output="alone.safetensors", is_model=False, source="rows"
 )
 
 # Each row's checkpoint, its contenders with ours first, and whether the cache is cold.
 ROWS = {
-    "rows": ("rows", [FAST, DCP_TO_TORCH, ACCELERATE, FLOOR], False),
+    "cold durable": ("rows", [ours(), COPY, DCP_TO_TORCH, ACCELERATE], True),
     "durable": ("rows", [ours(), COPY], False),
-    "bf16": ("rows", [ours("--no-sync", "--dtype", "bfloat16"), DCP_TO_TORCH], False),
-    "cold": ("rows", [FAST, DCP_TO_TORCH, FLOOR], True),
-    "cold durable": ("rows", [ours(), COPY], True),
-    "columns": ("columns", [FAST, DCP_TO_TORCH], False),
+    "rows": ("rows", [FAST, DCP_TO_TORCH, FLOOR], False),
+    "bf16": ("rows", [ours("--no-sync", "--dtype", "bfloat16"), FLOOR], False),
+    "columns": ("columns", [FAST, DCP_TO_TORCH, FLOOR], False),
     "with Adam": ("with_adam", [FAST, MODEL_ALONE], False),
-    "small tensors": ("small_tensors", [FAST, DCP_TO_TORCH], False),
-    "ZeRO-3": ("zero3", [FAST, ZERO_TO_FP32], False),
-    "sharded safetensors": ("sharded_safetensors", [FAST, CONSOLIDATOR], False),
-    "1 GB tensors": ("one_huge_tensor", [FAST], False),
-    "20 GB": (
-        "twenty_gigabytes",
-        [ours(), COPY, ours(label="unshard, 2.2 GB", output="2.safetensors", is_model=False, source="rows")],
-        True,
-    ),
-    "start-up": (
-        "tiny",
+    "small tensors": ("small_tensors", [FAST, DCP_TO_TORCH, FLOOR], False),
+    "ZeRO-3": ("zero3", [FAST, ZERO_TO_FP32, FLOOR], False),
+    "sharded safetensors": ("sharded_safetensors", [FAST, CONSOLIDATOR, FLOOR], False),
+    "average": ("five_steps", [AVERAGE, FLOOR._replace(label="bare read and CRC of five, write of one")], False),
+    "torchtitan": (
+        "torchtitan",
         [
-            Contender("unshard inspect", [BIN / "unshard", "inspect", "{source}"]),
-            Contender("unshard --help", [BIN / "unshard", "--help"]),
+            ours("--no-sync", output="exported"),
+            ours("--no-sync", label="unshard, its own layout", is_model=False),
+            Contender("its adapter", [sys.executable, "-m", "benchmarks.torchtitan", "{source}", "{out}"], "adapted"),
         ],
         False,
     ),
+    "1 GB tensors": ("one_huge_tensor", [FAST, FLOOR], False),
+    "20 GB": ("twenty_gigabytes", [ours(), COPY], True),
+    "start-up": (
+        "tiny",
+        [
+            INSPECT,
+            Contender("unshard --help", [BIN / "unshard", "--help"]),
+            Contender("bare Python", [sys.executable, "-c", ""]),
+        ],
+        False,
+    ),
+    "128 ranks": ("ranks_128", [FAST, TORCH_METADATA, CHUNK_FLOOR], False),
+    "1,024 ranks": ("ranks_1024", [FAST, INSPECT, ONE_RANKS_LOAD, CHUNK_FLOOR], False),
 }
+NOT_KEPT = ("with_adam", "five_steps", "twenty_gigabytes")  # together they would take 37 GB more
 
 
 def checkpoint(folder, name):
@@ -101,16 +140,18 @@ def checkpoint(folder, name):
     path = folder / name
     if not path.exists():
         measure.remove(partial := folder / "partial")
-        measure.run([sys.executable, "-m", "benchmarks.checkpoints", name, partial])
+        ranks = name.removeprefix("ranks_")
+        maker = ["benchmarks.large_checkpoint", ranks] if ranks.isdigit() else ["benchmarks.checkpoints", name]
+        measure.run([sys.executable, "-m", *maker, partial])
         partial.rename(path)
     return path
 
 
 def measure_row(folder, row, runs, peers=True):
     name, contenders, cold = ROWS[row]
-    contenders = [one for one in contenders if peers or one.label.startswith(("unshard", "bare", "cp"))]
-    # 20 GB takes long. The Adam row compares two short times that differ by less than their noise.
-    runs = {"20 GB": 1, "with Adam": 5 * runs}.get(row, runs)
+    contenders = [one for one in contenders if peers or not one.is_peer]
+    # Two rows take long. The Adam row compares two short times that differ by less than their noise.
+    runs = {"20 GB": 1, "1,024 ranks": 1, "with Adam": 3 * runs}.get(row, runs)
     compared = any(contender.output and contender.is_model for contender in contenders[1:])
     samples = {contender.label: [] for contender in contenders}
     sources = {checkpoint(folder, contender.source or name) for contender in contenders}
@@ -119,11 +160,14 @@ def measure_row(folder, row, runs, peers=True):
     for number in range(runs):
         reference = None
         for contender in contenders:
+            if contender.is_peer and number >= PEER_RUNS:
+                continue
             source, out = checkpoint(folder, contender.source or name), folder / (contender.output or "nothing")
             measure.remove(out)
             os.sync()  # so that no contender pays for another's writes
             (measure.evict if cold else measure.warm)(source)
-            measure.back_free_memory()
+            # The output, the source where it is cold, and a peer's own copy.
+            measure.back_free_memory(min(measure.size(source), MODEL_BYTES) * (1 + cold + contender.is_peer))
             words = [
                 str(word).replace("{source}", str(source)).replace("{out}", str(out)) for word in contender.command
             ]
@@ -136,4 +180,6 @@ def measure_row(folder, row, runs, peers=True):
             measure.remove(out)
         if reference:
             measure.remove(reference)
+    if name in NOT_KEPT:
+        measure.remove(folder / name)
     return {label: measure.summary(found) for label, found in samples.items()}

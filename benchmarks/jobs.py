@@ -1,12 +1,15 @@
 """The model, and starting ranks on loopback."""
 
 import os
+import socket
 import warnings
 
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 from torch import nn
+
+from tests.support.device import take_device
 
 WIDTH, HIDDEN, VOCABULARY = 2048, 5632, 32000
 
@@ -35,24 +38,38 @@ def llama(layers=8, vocabulary=VOCABULARY):
 
 def randomised(tensor):
     """Repeats one run of random numbers, which is much faster than drawing them all."""
-    flat, run = tensor.detach().view(-1), torch.randn(min(tensor.numel(), 1_000_003))
+    flat, run = tensor.detach().view(-1), torch.randn(min(tensor.numel(), 1_000_003)).to(tensor.device)
     for part in flat.split(max(len(run), 1)):
         part.copy_(run[: len(part)])
     return tensor
 
 
-def on_ranks(world_size, function, *args):
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    mp.start_processes(_rank, (world_size, store.port, function, args), world_size, start_method="fork")
+def fork_ranks(world_size, main, *args):
+    """Calls `main` with a rank, the world size, a store's port and `args`, in a process for each rank."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    ranks = mp.start_processes(main, (world_size, port, *args), world_size, join=False, start_method="fork")
+    # Only now, or a rank could be forked while the store's thread holds the resolver's lock.
+    _store = dist.TCPStore(
+        "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+    while not ranks.join():
+        pass
 
 
-def _rank(rank, world_size, port, function, args):
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+def on_ranks(world_size, function, *args, device="cpu"):
+    fork_ranks(world_size, _rank, device, function, args)
+
+
+def _rank(rank, world_size, port, device, function, args):
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)  # as torchrun does
     torch.manual_seed(rank)
-    dist.init_process_group("gloo", store=dist.TCPStore("127.0.0.1", port), rank=rank, world_size=world_size)
+    backend = take_device(device, rank, world_size)
+    dist.init_process_group(backend, store=dist.TCPStore("127.0.0.1", port), rank=rank, world_size=world_size)
     function(*args)
     dist.barrier()
     dist.destroy_process_group()

@@ -34,6 +34,10 @@ def _files(path):
     return [path] if path.is_file() else [file for file in path.rglob("*") if file.is_file()]
 
 
+def size(path):
+    return sum(file.stat().st_size for file in _files(path))
+
+
 def warm(path):
     buffer = bytearray(1 << 20)
     for name in _files(path):
@@ -49,13 +53,13 @@ def evict(path):
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def back_free_memory():
+def back_free_memory(needed):
     """A virtual machine may hand free memory back to its host, and the next program to touch it pays for that.
 
-    Touching more than any contender needs, just before it runs, gives them all the same start.
+    Touching more than a contender needs, just before it runs, gives them all the same start.
     """
     free = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_AVPHYS_PAGES")
-    subprocess.run([sys.executable, "-c", _TOUCH, str(min(free * 3 // 4, 7 << 30))], check=True)
+    subprocess.run([sys.executable, "-c", _TOUCH, str(min(free * 3 // 4, needed + (256 << 20)))], check=True)
 
 
 def remove(path):
@@ -63,5 +67,7 @@ def remove(path):
 
 
 def summary(samples):
+    """Each sample is seconds and bytes. The bytes may be None, where they are not measured."""
     seconds, peaks = zip(*samples, strict=True)
-    return {"seconds": statistics.median(seconds), "least": min(seconds), "most": max(seconds), "bytes": max(peaks)}
+    peak = None if None in peaks else max(peaks)
+    return {"seconds": statistics.median(seconds), "least": min(seconds), "most": max(seconds), "bytes": peak}

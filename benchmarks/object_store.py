@@ -1,4 +1,4 @@
-"""Converts a DCP checkpoint from S3 to S3, beside downloading the same bytes and DCP's own fsspec reader.
+"""Reads a DCP checkpoint from S3, beside downloading the same bytes and DCP's own fsspec reader. It prints JSON.
 
     python -m benchmarks.object_store CHECKPOINT
 
@@ -12,16 +12,18 @@ import json
 import os
 import re
 import secrets
-import shutil
 import socket
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
 from pathlib import Path
+from shutil import which
+
+from benchmarks import measure
 
 SOURCE, DEST = "s3://bench/source", "s3://bench/result.safetensors"
 BLOCK = 8 << 20
@@ -35,7 +37,7 @@ def convert(source=SOURCE, dest=DEST):
 
 
 def verify():
-    """unshard verify, which only reads"""
+    """unshard verify"""
     import unshard
 
     if not unshard.verify(SOURCE):
@@ -43,7 +45,7 @@ def verify():
 
 
 def download():
-    """download and discard, 8 ranges at a time"""
+    """bare download, 8 ranges at a time"""
     import s3fs
 
     fs = s3fs.S3FileSystem()
@@ -55,7 +57,7 @@ def download():
 
 
 def load_with_dcp():
-    """DCP's fsspec reader, which only reads"""
+    """DCP's fsspec reader"""
     import torch
     import torch.distributed.checkpoint as dcp
     from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader
@@ -66,13 +68,18 @@ def load_with_dcp():
     dcp.load(state, storage_reader=FsspecReader(SOURCE), no_dist=True)
 
 
-CONTENDERS = {contender.__name__: contender for contender in (convert, verify, download, load_with_dcp)}
+CONTENDERS = {contender.__name__: contender for contender in (verify, download, load_with_dcp, convert)}
+REPEATED = ("verify", "download")  # the others take long
 
 
-def measure(name):
+def is_available():
+    return bool(which("weed") and find_spec("s3fs"))
+
+
+def run(name):
     """Seconds, and the peak of resident memory in bytes."""
     started = time.perf_counter()
-    ended = subprocess.run([sys.executable, __file__, "--run", name], capture_output=True, text=True)
+    ended = subprocess.run([sys.executable, "-m", __spec__.name, "--run", name], capture_output=True, text=True)
     if ended.returncode:
         sys.exit(f"{name} failed:\n{ended.stderr}")
     return time.perf_counter() - started, int(ended.stdout.split()[-1])
@@ -129,7 +136,7 @@ def digest(file):
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def compare(checkpoint, repeat):
+def compare(checkpoint, runs):
     import s3fs
 
     files = [path for path in checkpoint.iterdir() if path.is_file()]
@@ -138,16 +145,14 @@ def compare(checkpoint, repeat):
         fs.mkdir("bench")
         for path in files:
             fs.put_file(str(path), f"{SOURCE}/{path.name}")
-        size = sum(path.stat().st_size for path in files)
-        print(f"{size / 1e6:,.0f} MB in {len(files)} files; median time and highest peak of {repeat} runs\n")
-        print("| | seconds | MB/s | peak RSS, MB |\n|---|--:|--:|--:|")
-        for name, contender in CONTENDERS.items():
-            times, peaks = zip(*(measure(name) for _ in range(repeat)), strict=True)
-            seconds = statistics.median(times)
-            print(f"| {contender.__doc__} | {seconds:.1f} | {size / seconds / 1e6:.0f} | {max(peaks) / 1e6:.0f} |")
+        samples = {name: [] for name in CONTENDERS}
+        for number in range(runs):
+            for name in CONTENDERS if number == 0 else REPEATED:
+                samples[name].append(run(name))
         convert(checkpoint, local := Path(scratch) / "local.safetensors")
         if digest(fs.open(DEST)) != digest(local.open("rb")):
             sys.exit("The result in the store differs from a local conversion.")
+    return {CONTENDERS[name].__doc__: measure.summary(found) for name, found in samples.items()}
 
 
 def main():
@@ -161,10 +166,10 @@ def main():
         print(peak_memory())
     elif not arguments.checkpoint or not (arguments.checkpoint / ".metadata").is_file():
         parser.error("give a DCP folder")
-    elif not shutil.which("weed"):
-        parser.error("SeaweedFS's `weed` is not on PATH")
+    elif not is_available():
+        parser.error("it needs s3fs, and SeaweedFS's `weed` on PATH")
     else:
-        compare(arguments.checkpoint, arguments.repeat)
+        print(json.dumps({"S3": compare(arguments.checkpoint, arguments.repeat)}))
 
 
 if __name__ == "__main__":

@@ -1,76 +1,105 @@
-"""Turns results.json into the tables of docs/performance.md and the README's chart."""
+"""Turns results.json into the tables of docs/performance.md, and the README's chart and figures."""
 
 import json
 import re
+import textwrap
 from pathlib import Path
 
-from benchmarks import RESULTS
+from benchmarks import FLOORS, RESULTS
 
 DOCS = Path(__file__).parents[1] / "docs"
-# For each row: what it is, and its target as (contender, ratio). A ratio below 1 is how much slower we may be.
+# For each row: what it is, and the contender that it is compared with beside its floors.
 ROWS = {
-    "rows": ("DCP, 4 ranks, row shards, to safetensors, `--no-sync`", ("fastest peer", 12)),
-    "durable": ("the same, durable (the default)", ("cp -r and sync", 1 / 1.15)),
-    "columns": ("column shards, `--no-sync`", ("dcp_to_torch", 8)),
-    "bf16": ("row shards, cast to bf16 (the peer does not cast), `--no-sync`", ("dcp_to_torch", 6)),
-    "with Adam": ("only the model, out of 6.5 GB with Adam state", ("unshard, 2.2 GB model alone", 1 / 1.15)),
-    "small tensors": ("10,000 small tensors, 4 ranks, `--no-sync`", ("dcp_to_torch", 6)),
-    "ZeRO-3": ("ZeRO-3, 1.3 GB of weights, `--no-sync`", ("zero_to_fp32.py", 8)),
-    "sharded safetensors": ("PyTorch's sharded safetensors, `--no-sync`", ("consolidate_safetensors_files", 1)),
-    "cold": ("row shards, cold cache, `--no-sync`", None),
-    "cold durable": ("the same, durable", None),
+    "cold durable": ("**the default command**: DCP, 4 ranks, row shards, to safetensors; cold cache", "dcp_to_torch"),
+    "durable": ("the same, warm cache", None),
+    "rows": ("the same, `--no-sync`", "dcp_to_torch"),
+    "bf16": ("the same, cast to bf16", None),
+    "columns": ("column shards, `--no-sync`", "dcp_to_torch"),
+    "with Adam": ("only the model, out of 6.5 GB with Adam state", "unshard, 2.2 GB model alone"),
+    "small tensors": ("10,000 small tensors, 4 ranks, `--no-sync`", "dcp_to_torch"),
+    "ZeRO-3": ("ZeRO-3, 1.3 GB of weights, `--no-sync`", "zero_to_fp32.py"),
+    "sharded safetensors": ("PyTorch's sharded safetensors, `--no-sync`", "consolidate_safetensors_files"),
+    "average": ("`average` of five such DCP checkpoints, `--no-sync`", None),
+    "torchtitan": ("torchtitan's Llama to an `hf` folder, `--no-sync`", "unshard, its own layout"),
     "1 GB tensors": ("2.3 GB with two tensors of 1 GB, `--no-sync`", None),
     "20 GB": ("20 GB, cold cache, durable", None),
     "start-up": ("start-up", None),
-    "save": ("`save`, FSDP2, 2 ranks", ("raw write and fsync", 1 / 1.15)),
-    "load on 2 ranks": ("`load` of that on 2 ranks", ("dcp.load", 2.5)),
-    "load on 3 ranks": ("on 3 ranks", ("dcp.load", 2.5)),
+    "S3": ("row shards in S3, on loopback", "DCP's fsspec reader"),
+    "save": ("`save`, FSDP2, 2 ranks", "dcp.save"),
+    "load on 2 ranks": ("`load` of that on 2 ranks", "dcp.load"),
+    "load on 3 ranks": ("on 3 ranks", "dcp.load"),
     "load on 2 ranks, cold": ("on 2 ranks, cold cache", None),
-    "background pause": ("pause for a repeated background `save`", ("memcpy", 1 / 1.5)),
-    "save to one file": ("`save` to one safetensors file, 2 ranks", ("gather and save_file", 2.5)),
+    "load experts": ("`load` of a 1.7 GB Qwen3-MoE folder, FSDP2, 2 ranks", None),
+    "background pause": ("pause for a repeated background `save`", "dcp.async_save"),
+    "background pause, DDP": ("the same under DDP, 1.6 GB with Adam state", None),
+    "save to one file": ("`save` to one safetensors file, 2 ranks", "gather and save_file"),
+    "stream": ("`stream` to every rank, FSDP2, 2 ranks", "loop of full_tensor()"),
 }
 
 
-def _verdict(found, target):
-    if target is None:
-        return ""
-    (_, ours), *others = found.items()
-    peer, wanted = target
-    theirs = found[peer]["seconds"] if peer in found else min(o["seconds"] for n, o in others if "bare" not in n)
-    ratio = theirs / ours["seconds"]
-    if wanted >= 1:
-        words = f"{ratio:.1f}x as fast; target {wanted:g}x"
-    else:
-        words = f"{1 / ratio:.2f}x the time; target {1 / wanted:g}x"
-    return words if ratio >= wanted else f"**missed**: {words}"
+LARGE_ROWS = {
+    "128 ranks": ("the model out of DCP, 128 ranks, with Adam", "torch's read_metadata alone"),
+    "1,024 ranks": ("the same, 1,024 ranks", None),
+    "save at 1,024 ranks": ("`save`, rank 0's work at 1,024 ranks", None),
+    "save at 1,024 ranks, Adam": ("the same, with Adam", None),
+    "save on 16 ranks": ("`save`, a real job of 16 ranks", "dcp.save"),
+}
+CHUNKS_PER_RANK = 3300
 
 
-def table(rows):
-    lines = ["| work | contender | seconds (range) | memory | against the target |", "|---|---|---|---|---|"]
-    for row, (title, target) in ROWS.items():
+def _ratio(ours, other):
+    ratio = other["seconds"] / ours["seconds"]
+    if ratio >= 1:
+        return f"{ratio:.1f}x as fast"
+    return f"{1 / ratio:.{2 if ratio > 0.1 else 0}f}x the time"
+
+
+def _megabytes(one):
+    return "" if one["bytes"] is None else f"{one['bytes'] / 1e6:,.0f} MB"
+
+
+def table(rows, titles=ROWS | LARGE_ROWS):
+    lines = ["| work | contender | seconds (range) | memory | the first, against this |", "|---|---|---|---|---|"]
+    for row, (title, peer) in titles.items():
         for number, (label, one) in enumerate(rows.get(row, {}).items()):
-            seconds = f"{one['seconds']:.2f} ({one['least']:.2f}-{one['most']:.2f})"
-            first = (title, _verdict(rows[row], target)) if number == 0 else ("", "")
-            lines.append(f"| {first[0]} | {label} | {seconds} | {one['bytes'] / 1e6:,.0f} MB | {first[1]} |")
+            spread = f" ({one['least']:.2f}-{one['most']:.2f})" if one["least"] < one["most"] else ""
+            ours = next(iter(rows[row].values()))
+            ratio = _ratio(ours, one) if label == peer or label.startswith(FLOORS) else ""
+            cells = ("" if number else title, label, f"{one['seconds']:.2f}{spread}", _megabytes(one), ratio)
+            lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
 
 
-def growth(jobs):
-    lines = [
-        "| seconds | " + " | ".join(f"{int(ranks):,} ranks" for ranks in jobs) + " |",
-        "|---" * (len(jobs) + 1) + "|",
-    ]
-    for label in next(iter(jobs.values()), ()):
-        lines.append(f"| {label} | " + " | ".join(f"{job[label]:.2f}" for job in jobs.values()) + " |")
-    return "\n".join(lines)
+def memory_bound(rows):
+    few, many = (rows[row]["unshard"]["bytes"] for row in ("128 ranks", "1,024 ranks"))
+    per_chunk = (many - few) / (CHUNKS_PER_RANK * (1024 - 128))
+    constant = few - per_chunk * CHUNKS_PER_RANK * 128
+    return f"about {round(constant / 1e7) * 10} MB, plus {per_chunk:.0f} bytes for each chunk"
+
+
+def headline(rows):
+    ours, copy, peer = (rows["cold durable"][label] for label in ("unshard", "cp -r and sync", "dcp_to_torch"))
+    warm = rows["rows"]["dcp_to_torch"]["seconds"] / rows["rows"]["unshard"]["seconds"]
+    small, large = rows["20 GB"]["unshard"], rows["1,024 ranks"]["unshard"]
+    return _filled(
+        "By default a conversion checks the checksums and syncs its result to the disk. On two cores and from a cold "
+        f"cache, 2.2 GB from four ranks takes {ours['seconds']:.1f} s and {_megabytes(ours)}. `cp -r` and `sync` take "
+        f"{copy['seconds']:.1f} s; PyTorch's own converter takes {peer['seconds']:.1f} s and {_megabytes(peer)}, and "
+        f"does not sync. From a warm cache and with `--no-sync`, unshard is {warm:.0f} times as fast as that. A "
+        f"checkpoint of 20 GB needs {_megabytes(small)}, and one of 1,024 ranks and 3.4 million chunks "
+        f"{_megabytes(large)}."
+    )
+
+
+def _filled(text):
+    return textwrap.fill(text, 120, break_on_hyphens=False)
 
 
 def chart(found):
     import matplotlib.pyplot as plt
 
-    found = {label: one for label, one in found.items() if "bare" not in label}
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "unshard", "font.size": 11})
-    figure, axes = plt.subplots(1, 2, figsize=(9, 2.1), sharey=True, layout="constrained")
+    figure, axes = plt.subplots(1, 2, figsize=(9, 2.4), sharey=True, layout="constrained")
     colours = ["#1f6feb", *["#9aa4af"] * (len(found) - 1)]
     panels = (("time", "seconds", 1, "{:.1f} s"), ("peak memory", "bytes", 1e6, "{:,.0f} MB"))
     for axis, (title, key, unit, form) in zip(axes, panels, strict=True):
@@ -80,20 +109,30 @@ def chart(found):
         axis.margins(x=0.25)
         axis.spines[["top", "right", "bottom"]].set_visible(False)
     axes[0].invert_yaxis()
-    figure.suptitle("A 2.2 GB checkpoint from 4 ranks, to one file")
+    figure.suptitle("A 2.2 GB checkpoint from 4 ranks, to one file, from a cold cache")
     figure.savefig(DOCS / "performance.svg", metadata={"Date": None, "Creator": None})
+
+
+def _rewrite(path, **blocks):
+    page = path.read_text()
+    for name, text in blocks.items():
+        block = rf"(<!-- {name} -->\n).*?(<!-- end -->)"
+        page = re.sub(block, lambda match, text=text: f"{match[1]}{text}\n{match[2]}", page, flags=re.S)
+    path.write_text(page)
 
 
 def main():
     results = json.loads(RESULTS.read_text())
-    page = (DOCS / "performance.md").read_text()
-    blocks = {"machine": results["machine"], "table": table(results["rows"]), "growth": growth(results["large job"])}
-    for name, text in blocks.items():
-        page = re.sub(
-            rf"(<!-- {name} -->\n).*?(<!-- end -->)", lambda m, t=text: f"{m[1]}{t}\n{m[2]}", page, flags=re.S
-        )
-    (DOCS / "performance.md").write_text(page)
-    chart(results["rows"]["rows"])
+    rows = results["rows"]
+    _rewrite(
+        DOCS / "performance.md",
+        machine=results["machine"],
+        table=table(rows, ROWS),
+        large=table(rows, LARGE_ROWS),
+        memory=f"Converting a DCP checkpoint on a disk takes **{memory_bound(rows)}**.",
+    )
+    _rewrite(DOCS.parent / "README.md", speed=headline(rows))
+    chart(rows["cold durable"])
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ pytest.register_assert_rewrite("tests.support")
 # Everything stays on loopback.
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
+    GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",  # gcsfs reads this at import, and would ask Google for a bucket's kind
     GLOO_SOCKET_IFNAME="lo",
     OMP_NUM_THREADS="1",
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",

@@ -5,16 +5,27 @@ torch.
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from unshard.errors import UnshardError
+from unshard.errors import (
+    AmbiguityError,
+    DamageError,
+    MismatchError,
+    RankError,
+    StorageError,
+    UnshardError,
+    UnsupportedError,
+    UsageError,
+)
 from unshard.version import __version__
 
 if TYPE_CHECKING:
-    from unshard.api.checkpoint import open
+    from unshard.api.average import average
+    from unshard.api.checkpoint import Checkpoint, LazyTensor, open
     from unshard.api.convert import convert
     from unshard.api.diff import diff
     from unshard.api.inspect import inspect
+    from unshard.api.listing import checkpoints
     from unshard.api.verify import verify
     from unshard.live.gradients import gradients, map_gradients
     from unshard.live.loading.latest import latest
@@ -23,31 +34,50 @@ if TYPE_CHECKING:
     from unshard.live.pipelines import attach, detach, detached, switch
     from unshard.live.saving.gather import gather, state_dict
     from unshard.live.saving.save import save
+    from unshard.live.streaming.stream import stream
+    from unshard.results import Comparison, Conversion, Difference, Info, LoadReport, RunCheckpoint, Verification
 
 _MODULES = {
-    "convert": "api.convert",
-    "diff": "api.diff",
-    "inspect": "api.inspect",
-    "open": "api.checkpoint",
-    "verify": "api.verify",
-    "attach": "live.pipelines",
-    "detach": "live.pipelines",
-    "detached": "live.pipelines",
-    "gather": "live.saving.gather",
-    "gradients": "live.gradients",
-    "latest": "live.loading.latest",
-    "load": "live.loading.load",
-    "map_gradients": "live.gradients",
-    "save": "live.saving.save",
-    "state_dict": "live.saving.gather",
-    "switch": "live.pipelines",
-    "unwrap": "live.model.inventory",
+    "api.average": ["average"],
+    "api.checkpoint": ["Checkpoint", "LazyTensor", "open"],
+    "api.listing": ["checkpoints"],
+    "api.convert": ["convert"],
+    "api.diff": ["diff"],
+    "api.inspect": ["inspect"],
+    "api.verify": ["verify"],
+    "live.gradients": ["gradients", "map_gradients"],
+    "live.loading.latest": ["latest"],
+    "live.loading.load": ["load"],
+    "live.model.inventory": ["unwrap"],
+    "live.pipelines": ["attach", "detach", "detached", "switch"],
+    "live.saving.gather": ["gather", "state_dict"],
+    "live.saving.save": ["save"],
+    "live.streaming.stream": ["stream"],
+    "results": ["Comparison", "Conversion", "Difference", "Info", "LoadReport", "RunCheckpoint", "Verification"],
 }
 
 __all__ = [
+    "AmbiguityError",
+    "Checkpoint",
+    "Comparison",
+    "Conversion",
+    "DamageError",
+    "Difference",
+    "Info",
+    "LazyTensor",
+    "LoadReport",
+    "MismatchError",
+    "RankError",
+    "RunCheckpoint",
+    "StorageError",
     "UnshardError",
+    "UnsupportedError",
+    "UsageError",
+    "Verification",
     "__version__",
     "attach",
+    "average",
+    "checkpoints",
     "convert",
     "detach",
     "detached",
@@ -61,21 +91,24 @@ __all__ = [
     "open",
     "save",
     "state_dict",
+    "stream",
     "switch",
     "unwrap",
     "verify",
 ]
 
+if not TYPE_CHECKING:  # a type checker would take any name for one that this gives
 
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module 'unshard' has no attribute {name!r}")
-    try:
-        return getattr(import_module(f"unshard.{_MODULES[name]}"), name)
-    except ModuleNotFoundError as error:
-        if error.name != "torch":
-            raise
-        raise UnshardError(f"unshard.{name} works on running models, and needs torch. Install it.") from None
+    def __getattr__(name: str) -> object:
+        module = next((module for module, names in _MODULES.items() if name in names), None)
+        if module is None:
+            raise AttributeError(f"module 'unshard' has no attribute {name!r}")
+        try:
+            return getattr(import_module(f"unshard.{module}"), name)
+        except ModuleNotFoundError as error:
+            if error.name != "torch":
+                raise
+            raise UsageError(f"unshard.{name} works on running models, and needs torch. Install it.") from None
 
 
 def __dir__() -> list[str]:

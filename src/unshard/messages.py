@@ -1,20 +1,13 @@
-"""Small helpers that make messages read well."""
+"""Helpers that make messages read well, and notices: the warnings of the `unshard` logger.
 
-import re
-from collections.abc import Iterable
+A notice tells the user what was left out, chosen or not proven.
+"""
+
+import logging
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import groupby
-
-_SWITCH = re.compile(r"(?<![\w-])--(overwrite|keep-names|merge-lora|trim-padding)\b")
-_OPTION = re.compile(
-    r"(?<![\w-])--(to|part|key|like|fused|replicas|dtype|keep-dtype|include|exclude|rename|max-shard-size|memory"
-    r"|fill-from)\b(?: (?=['A-Z]))?"
-)
-
-
-def in_python(message: str) -> str:
-    """Messages name options as the command line does. This spells them as keyword arguments."""
-    message = _SWITCH.sub(lambda match: match[1].replace("-", "_") + "=True", message)
-    return _OPTION.sub(lambda match: match[1].replace("-", "_") + "=", message)
 
 
 def printable(text: str) -> str:
@@ -27,18 +20,18 @@ def counted(number: int, noun: str) -> str:
 
 
 def listed(names: Iterable[object], most: int = 5) -> str:
-    """`'a', 'b' and 3 more`"""
+    """Lists names as in `'a', 'b' and 3 more`."""
     names = list(names)
     shown = ", ".join(map(repr, names[:most]))
     return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
 
 
 def numbered(noun: str, numbers: Iterable[int]) -> str:
-    """`rank 3`, or `ranks 0, 4-7`"""
+    """Lists numbers as in `rank 3` or `ranks 0, 4-7`."""
     ordered = sorted(set(numbers))
     runs = [[number for _, number in run] for _, run in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])]
     words = [", ".join(map(str, run)) if len(run) < 4 else f"{run[0]}-{run[-1]}" for run in runs]
-    return f"{noun}{'s' * (len(ordered) > 1)} {', '.join(words[:20])}{', ...' * (len(words) > 20)}"
+    return f"{noun}{'s' if len(ordered) > 1 else ''} {', '.join(words[:20])}{', ...' if len(words) > 20 else ''}"
 
 
 def sized(nbytes: float) -> str:
@@ -47,3 +40,42 @@ def sized(nbytes: float) -> str:
             return f"{nbytes:.0f} B" if unit == "B" else f"{nbytes:.1f} {unit}"
         nbytes /= 1000
     return f"{nbytes:.1f} TB"
+
+
+logger = logging.getLogger("unshard")
+_collected: ContextVar[list[str] | None] = ContextVar("collected", default=None)
+
+
+def notice(message: str) -> None:
+    collected = _collected.get()
+    if collected is None:
+        logger.warning("%s", printable(message))
+    elif message not in collected:
+        collected.append(message)
+
+
+@contextmanager
+def held_notices() -> Iterator[list[str]]:
+    """Collects notices instead of giving them."""
+    collected: list[str] = []
+    token = _collected.set(collected)
+    try:
+        yield collected
+    finally:
+        _collected.reset(token)
+
+
+def emit_notices(messages: list[str]) -> list[str]:
+    """Gives notices that were held, and returns them as a report shows them."""
+    for message in messages:
+        notice(message)
+    return [printable(message) for message in messages]
+
+
+@contextmanager
+def notices_on_success() -> Iterator[list[str]]:
+    """Gives notices when the work has succeeded, so that a failure is one message. The list is filled then."""
+    given: list[str] = []
+    with held_notices() as held:
+        yield given
+    given += emit_notices(held)

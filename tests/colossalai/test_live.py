@@ -112,6 +112,7 @@ def run_bare_tensors():
     model.embed.weight = api.sharded_tensor_to_param(api.shard_colwise(model.embed.weight.detach(), pair))
     state = unshard.state_dict(model, everywhere=True)
     assert_same_tensors(state, plain.state_dict())
+    assert_same_tensors(dict(unshard.stream(model, everywhere=True)), state)
     custom = api.distribute_tensor_with_customization(torch.ones(4), lambda t: t.chunk(4)[dist.get_rank()], print)
     model.norm.bias = api.customized_distributed_tensor_to_param(custom)
     with refused("'norm.bias' cannot be used: it is sharded by a function of its own"):

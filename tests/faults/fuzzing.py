@@ -1,4 +1,4 @@
-"""Feeds any bytes to one of the parsers, inside an otherwise sound checkpoint. Only `UnshardError` may come out.
+"""Feeds any bytes to one of the parsers, inside an otherwise sound checkpoint. Only a check may refuse them.
 
 test_fuzz.py drives this with hypothesis. For a longer, coverage-guided run, install atheris and give a folder made by
 the `samples` fixture:
@@ -58,9 +58,10 @@ class Target:
 
     def __call__(self, data):
         import unshard
+        from tests.support.damage import only_deliberate_errors
 
         self._file.write_bytes(self._file_with(data))
-        with suppress(unshard.UnshardError):
+        with only_deliberate_errors(), suppress(unshard.UnshardError):
             unshard.inspect(self._source)
             # A mutated stride can describe gigabytes, so only what is small is written.
             if unshard.convert(self._source, self._out, part="all", overwrite=True, dry_run=True).nbytes < 1e6:

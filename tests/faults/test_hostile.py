@@ -11,6 +11,9 @@ import zipfile
 
 import pytest
 import torch
+from torch.distributed.checkpoint import ChunkStorageMetadata, Metadata, TensorStorageMetadata
+from torch.distributed.checkpoint.filesystem import _StorageInfo
+from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
 
 import unshard
 from tests.support.command import command
@@ -98,6 +101,17 @@ def sparse_metadata(path):
         file.truncate(5 << 30)
 
 
+def repeated_chunks(path):
+    """Two hundred million chunks in a few megabytes: every entry refers to one list, which is read in bulk."""
+    chunks = [ChunkStorageMetadata(torch.Size([0]), torch.Size([1])) for _ in range(10_000)]
+    entry = TensorStorageMetadata(TensorProperties(torch.float32), torch.Size([1]), chunks)
+    entries = {f"w{number}": entry for number in range(20_000)}
+    places = {MetadataIndex(key, [0]): _StorageInfo("__0_0.distcp", start, 1) for start, key in enumerate(entries)}
+    path.mkdir()
+    (path / ".metadata").write_bytes(pickle.dumps(Metadata(entries, None, places)))
+    (path / "__0_0.distcp").write_bytes(bytes(len(entries)))
+
+
 def doubling(times):
     """A tuple that holds the one before it twice, and so on."""
     return b"K\x01" + b"q\x00h\x00\x86" * times
@@ -113,6 +127,7 @@ BOMBS = {
     "doubling key": zipped(b"}" + doubling(60) + b"Ns"),
     "bytearray of a size": zipped(b"cbuiltins\nbytearray\n\x8a\x06\x00\x00\x00\x00\x00\x01\x85R"),
     "metadata size": sparse_metadata,
+    "repeated chunks": repeated_chunks,
     "header size": safetensors(b"{" + b" " * 64, 1 << 39),
     "header nesting": safetensors(b'{"a":' + b"[" * 200_000),
     "shape": safetensors(json.dumps({"a": {"dtype": "U8", "shape": [1 << 40] * 8, "data_offsets": [0, 0]}}).encode()),

@@ -1,6 +1,8 @@
 """A kill or an error at every file operation of `save`, on each rank, also when it overwrites and prunes."""
 
+import os
 import shutil
+import signal
 from itertools import count
 
 import pytest
@@ -11,6 +13,7 @@ from torch import nn
 import unshard
 from tests.faults.interception import KILLED, contents, fault_at
 from tests.support.ranks import Died, run_ranks
+from unshard.formats.sharded.writer import Plan
 
 # What is there before, what is saved, and which versions of the model `latest` may find afterwards.
 SCENARIOS = {
@@ -88,6 +91,7 @@ def test_an_error_at_every_operation(tmp_path, scenario, victim, fault, record_p
     record_property("faults", number)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("scenario", "victim"), CASES)
 def test_a_kill_at_every_operation(tmp_path, scenario, victim, record_property):
     for number in count():
@@ -100,3 +104,27 @@ def test_a_kill_at_every_operation(tmp_path, scenario, victim, record_property):
             break
     assert number > 5
     record_property("faults", number)
+
+
+def interrupt_rank_1_before_the_commit(folder):
+    def manifest(*arguments, manifest=Plan.manifest):
+        os.kill(processes[1], signal.SIGINT)  # it has reported its files, and is waiting for the answer
+        return manifest(*arguments)
+
+    processes = [None, None]
+    dist.all_gather_object(processes, os.getpid())
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    Plan.manifest = manifest
+    try:
+        unshard.save(folder / "step-3", model(NEW), overwrite=True)
+    except KeyboardInterrupt:
+        os._exit(KILLED)
+    except unshard.RankError as error:
+        return error.ranks
+
+
+def test_a_rank_that_is_interrupted_after_its_report_leaves_its_files_to_the_commit(tmp_path):
+    set_up(tmp_path / "run", "overwriting")
+    results = run_ranks(2, interrupt_rank_1_before_the_commit, tmp_path / "run", may_die=True, timeout=60)
+    assert list(results[0]) == [1] and results[1] == Died(KILLED)
+    assert version_at(tmp_path / "run/step-3") in (OLD, NEW)

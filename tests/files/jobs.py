@@ -63,6 +63,7 @@ def write_checkpoints(folder):
         weights, moments = get_state_dict(model, optimizer)
         tree = {"app": {"model": weights, "optim": moments}, "step": 7}
         dcp.save(tree, checkpoint_id=folder / f"{layout}-dcp")
+        dcp.save(tree, checkpoint_id=folder / f"{layout}-alone", use_collectives=False)
     _write_sharded_safetensors(folder)
     _write_fsdp1(folder, rank)
     _write_for_one_group(folder)
@@ -83,6 +84,9 @@ def _write_fsdp1(folder, rank):
     for name, kind in (("fsdp1", StateDictType.SHARDED_STATE_DICT), ("flat", StateDictType.LOCAL_STATE_DICT)):
         with FSDP.state_dict_type(model, kind):
             saved(folder / f"{name}-ranks/rank{rank}.pt", model.state_dict())
+    # What verl saves: the sharded weights, and the optimizer's own state dict.
+    optimizer = step(model, torch.optim.Adam(model.parameters(), lr=0))[1]
+    saved(folder / f"fsdp1-ranks/optim_rank{rank}.pt", optimizer.state_dict())
 
 
 def _write_for_one_group(folder):
@@ -114,5 +118,6 @@ def _write_pipeline(folder, rank):
     stage = fully_shard(stepped(Net(tied=False))[0].as_stage(rank // 2, 2), mesh=mesh["dp"])
     saved(folder / f"pipeline-ranks/rank{rank}.pt", stage.state_dict())
     dcp.save(stage.state_dict(), checkpoint_id=folder / "pipeline-dcp")
+    dcp.save(stage.state_dict(), checkpoint_id=folder / "pipeline-alone", use_collectives=False)
     restarted = {name.replace("s.2.", "s.0.").replace("s.3.", "s.1."): t for name, t in stage.state_dict().items()}
     saved(folder / f"renumbered-ranks/rank{rank}.pt", restarted)

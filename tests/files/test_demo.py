@@ -3,7 +3,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 
+
+@pytest.mark.slow
 def test_the_demo_trains_and_gets_its_model_back():
     demo = Path(__file__).parents[2] / "examples/demo.py"
     done = subprocess.run([sys.executable, demo], capture_output=True, text=True)

@@ -16,7 +16,7 @@ from tests.support.command import command
 from tests.support.compare import assert_same_tensors
 from tests.support.models import Net
 
-EVERY_SHARDED = [f"{layout}-{form}" for layout in SHARDED for form in ("ranks", "dcp")]
+EVERY_SHARDED = [f"{layout}-{form}" for layout in SHARDED for form in ("ranks", "dcp", "alone")]  # without collectives
 
 
 def expected(**options):
@@ -32,7 +32,7 @@ def test_the_plain_model_comes_back(job, name):
     assert_same_tensors(converted(job / name), expected())
 
 
-@pytest.mark.parametrize("name", ["pipeline-ranks", "pipeline-dcp"])
+@pytest.mark.parametrize("name", ["pipeline-ranks", "pipeline-dcp", "pipeline-alone"])
 def test_sharded_stages(job, name):
     assert_same_tensors(converted(job / name), expected(tied=False))
 
@@ -47,6 +47,16 @@ def test_fsdp1(job):
     wanted = {name: tensor for name, tensor in expected().items() if name not in ("scale", "nothing")}
     assert_same_tensors(converted(job / "fsdp1-ranks"), wanted)
     not_converted("flat", job / "flat-ranks")
+    not_converted("slices of FSDP's flat parameters", job / "fsdp1-ranks", "--part", "optimizer")
+
+
+@pytest.mark.parametrize(
+    ("lost", "message"), [("__1.metadata", "rank 1"), ("__3[._]*", "gap|lacks"), ("__2_*", "rank 2")]
+)
+def test_a_missing_rank_of_dcp_without_collectives(job, lost, message):
+    for file in copy_of(job, "fsdp2-alone").glob(lost):
+        file.unlink()
+    not_converted(message, "checkpoint")
 
 
 def test_sharded_safetensors(job):

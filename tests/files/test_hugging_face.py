@@ -16,9 +16,10 @@ from torch.distributed.fsdp import fully_shard
 import unshard
 from tests.files.helpers import converted, not_converted, prefixed, saved, saved_dcp, succeeds
 from tests.support.compare import assert_same_tensors
+from tests.support.pretrained import TOKENS, config_of, served
 from tests.support.ranks import run_ranks
+from tests.support.tiny import adapted
 
-TOKENS = torch.tensor([[3, 1, 4, 1, 5, 9, 2, 6]])
 SIZES = {"vocab_size": 23, "hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
 
 
@@ -31,16 +32,6 @@ def llama(tied=True):
 def gpt2():
     torch.manual_seed(0)
     return transformers.GPT2LMHeadModel(transformers.GPT2Config(**SIZES, bos_token_id=0, eos_token_id=0)).eval()
-
-
-def served(folder):
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
-    assert not any(report.values()), report
-    return model
-
-
-def config_of(folder):
-    return json.loads(Path(folder, "config.json").read_text())
 
 
 def edit_json(path, **changes):
@@ -93,20 +84,10 @@ def test_a_padded_vocabulary():
     model.save_pretrained("base")
     model.resize_token_embeddings(32, mean_resizing=False)
     shutil.copy("base/config.json", saved_dcp("run", model.state_dict()))
-    assert "--trim-padding" in succeeds("convert", "run", "padded").err
+    assert "32 rows, so config.json now has that vocab_size" in succeeds("convert", "run", "padded").err
+    assert torch.equal(served("padded")(TOKENS).logits, model(TOKENS).logits)
     succeeds("convert", "run", "out", "--like", "base", "--trim-padding")
     assert torch.equal(served("out")(TOKENS).logits, llama()(TOKENS).logits)
-
-
-def adapted(base, config=peft.LoraConfig, **settings):
-    """With every trainable weight moved, so that a merge that does nothing shows."""
-    model = peft.get_peft_model(
-        base, config(**({"r": 3, "lora_alpha": 5} if config is peft.LoraConfig else {}) | settings)
-    )
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            parameter.data += 0.1 * torch.randn_like(parameter)
-    return model.eval()
 
 
 def saved_whole(model, prefix="module."):
@@ -129,6 +110,13 @@ ADAPTERS = {
     "embedding": (lambda: llama(tied=False), {"target_modules": ["embed_tokens", "lm_head"]}),
     "modules_to_save": (llama, {"target_modules": ["q_proj"], "modules_to_save": ["lm_head", "norm"]}),
     "fan_in_fan_out": (gpt2, {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True}),
+    "dora": (lambda: llama(tied=False), {"target_modules": ["q_proj", "up_proj", "embed_tokens"], "use_dora": True}),
+    "dora on Conv1D": (gpt2, {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True, "use_dora": True}),
+    "tokens": (llama, {"target_modules": ["q_proj"], "trainable_token_indices": [9, 1, 22, 2]}),
+    "tokens by module": (
+        lambda: llama(tied=False),
+        {"target_modules": ["q_proj"], "trainable_token_indices": {"embed_tokens": [1], "lm_head": [0, 5]}},
+    ),
     # PEFT's own merge is wrong for these, since it adds to the one tensor behind both names.
     "tied embedding": (llama, {"target_modules": ["embed_tokens"]}),
     "tied embedding saved": (llama, {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens"]}),
@@ -178,8 +166,7 @@ def test_lora_under_a_trainers_prefix_and_in_every_verb():
 @pytest.mark.parametrize(
     "settings, message",
     [
-        ({"use_dora": True}, "use_dora"),
-        ({"trainable_token_indices": [1]}, "trainable_token_indices"),
+        ({"alora_invocation_tokens": [1]}, "alora_invocation_tokens"),
         ({"init_lora_weights": "pissa"}, "changed the base"),
         ({"config": peft.LoHaConfig}, "LOHA"),
     ],
@@ -212,6 +199,7 @@ def shard_and_save(original, folder):
     dcp.save({"model": model.state_dict()}, checkpoint_id=folder)
 
 
+@pytest.mark.slow
 def test_distilgpt2_from_three_ranks(tmp_path):
     name = "distilbert/distilgpt2"
     original = transformers.AutoModelForCausalLM.from_pretrained(name)

@@ -139,7 +139,7 @@ def test_fused_tensors():
 @pytest.mark.parametrize("choice, value", [("first", 1.0), ("last", 6.0), ("mean", 3.0)])
 def test_replicas_that_differ(choice, value):
     save_ranks({"a.weight": torch.ones(2), "b.weight": torch.full([2], own)} for own in (1.0, 2.0, 6.0))
-    not_converted("'b.weight' in rank0.pt and rank1.pt differ.*--like.*--replicas", "run")
+    not_converted("'b.weight' in rank0.pt and rank1.pt differ by 50% of their size and up to 1. Pass --like", "run")
     not_converted("'b.weight'.*differ", "run", "--replicas", f"a.*={choice}")
     assert converted("run", "--replicas", f"b.*={choice}")["b.weight"].tolist() == [value, value]
 

@@ -141,7 +141,7 @@ def dense_jobs(root, cases=DENSE):
         if stage == 0:
             state = engine.basic_optimizer.state_dict()["state"]
             truths[case].moments = {f"{key}.{kind}": state[key][kind] for key in state for kind in MOMENTS}
-        if case in ("zero2-bf16", "zero3"):
+        if case in ("zero1", "zero2-bf16", "zero3"):
             engine.save_checkpoint(root / f"{case}-without-frozen", exclude_frozen_parameters=True)
         if case in ("zero2-bf16", "zero3", "zero2-round-robin"):
             make_universal(root / case, root / f"{case}-universal")
@@ -342,6 +342,23 @@ def tensor_parallel_job(root, case, stage):
     return {case: Truth(joined(*(half.model for half in halves)), joined(*(half.moments for half in halves)))}
 
 
+def sequence_parallel_jobs(root):
+    """Two Ulysses ranks by two data-parallel ones, which name their files as releases before 0.19.9 did."""
+    from deepspeed.runtime.sequence_parallel import parallel_state_sp as mpu
+
+    forget_groups()
+    mpu.initialize_sequence_parallel(2)
+    truths = {}
+    for stage in (2, 3):
+        model, config = Net(), config_of(stage)
+        engine = import_deepspeed().initialize(model=model, optimizer=adam(grouped(model)), config=config, mpu=mpu)[0]
+        engine.checkpoint_mp_rank = mpu.get_model_parallel_rank()
+        train_engine(engine, range(STEPS))
+        engine.save_checkpoint(root / f"ulysses-zero{stage}")
+        truths[f"ulysses-zero{stage}"] = truth_of(engine)
+    return truths
+
+
 def four_rank_jobs(root):
     import_deepspeed()
     hierarchical = {"zero3-hpz": (3, {"zero_hpz_partition_size": 2}, {})}
@@ -355,4 +372,5 @@ def four_rank_jobs(root):
         **pipeline_job(root, "pipeline-zero1", 1, **BF16),
         **pipeline_job(root, "pipeline-forward-fn", 1, forward_fn=lambda table, x: table(x)),
         **tensor_parallel_job(root, "tp-zero1", 1),
+        **sequence_parallel_jobs(root),
     }

@@ -80,7 +80,8 @@ def save(state, folder):
 def restored(model, folder):
     from megatron.core import dist_checkpointing
 
-    model.load_state_dict(dist_checkpointing.load(model.sharded_state_dict(), str(folder)))
+    state = dist_checkpointing.load(model.sharded_state_dict(), str(folder))
+    model.load_state_dict({name: value for name, value in state.items() if name != "args"})
     return model
 
 

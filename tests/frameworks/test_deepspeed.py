@@ -21,6 +21,7 @@ WITH_NAMED_STATE = [
     *(case for case, (stage, _, _) in jobs.DENSE.items() if stage and case != "zero2-round-robin"),
     *("zero3-hpz", "zero2-shared-module", "zero2-bf16-universal", "zero3-universal", "last.ckpt", "trainer"),
     *("moe-zero2", "moe-zero1-adjacent", "pipeline-bf16", "pipeline-zero1", "pipeline-forward-fn"),
+    *("ulysses-zero2", "ulysses-zero3"),
 ]
 
 
@@ -190,6 +191,8 @@ def test_trainer_folder_whose_tag_was_deleted(copy, convert):
         ("zero3", "zero_pp_rank_2_mp_rank_00_optim_states.pt", "rank 2 of 3"),
         ("zero3", "zero_pp_rank_0_mp_rank_00_model_states.pt", "rank 0 of 3"),
         ("zero3", "zero_pp_rank_1_mp_rank_00_model_states.pt", "rank 1 of 3"),
+        ("ulysses-zero2", "zero_pp_rank_3_mp_rank_01_optim_states.pt", "rank 3 of 4"),
+        ("ulysses-zero3", "zero_pp_rank_1_mp_rank_01_optim_states.pt", "rank 1 of 4"),
         ("moe", "layer_1_expert_3_mp_rank_00_model_states.pt", "expert 3 of 4"),
         ("pipeline", "mp_rank_01_model_states.pt", "model-parallel rank 1 of 2"),
         ("pipeline", "layer_04-model_states.pt", "layer 4"),
@@ -229,7 +232,7 @@ def test_without_optimizer_files_only_a_whole_module_is_read(copy, truths, conve
     assert "ranks 0, 1, 2" in refusal(partitioned)
 
 
-@pytest.mark.parametrize("case", ["zero2-bf16", "zero3"])
+@pytest.mark.parametrize("case", ["zero1", "zero2-bf16", "zero3"])
 def test_excluded_frozen_parameters_are_mentioned(case, root, truths, convert):
     weights = convert(root / f"{case}-without-frozen", mentions="exclude_frozen_parameters")
     assert_same_tensors(weights, without(truths[case].model, FROZEN))

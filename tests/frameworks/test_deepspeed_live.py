@@ -79,7 +79,8 @@ def save_and_resume(case, root):
     engine = started(case)
     train_engine(engine, range(2))
     unshard.save(root / case, engine, engine.optimizer, sync=False)
-    result = {"truth": truth(engine), "state": unshard.state_dict(engine), "unbroken": losses(engine, range(2, 5))}
+    result = {"truth": truth(engine), "state": unshard.state_dict(engine), "stream": dict(unshard.stream(engine))}
+    result["unbroken"] = losses(engine, range(2, 5))
     unshard.load(root / case, engine, engine.optimizer)
     result["rewound"] = losses(engine, range(2, 5))
     fresh = started(case, seed=1)
@@ -126,6 +127,7 @@ def test_the_masters_and_their_moments_are_saved(job, case):
     root, results = job
     want = results[case]["truth"]
     assert_same_tensors(results[case]["state"], want.model)
+    assert_same_tensors(results[case]["stream"], want.model)
     saved = {name: tensor for name, tensor in read(root / case).items() if not name.endswith(".step")}
     assert_same_tensors(saved, want.model | want.moments)
     assert saved["embed.weight"].dtype == torch.float32

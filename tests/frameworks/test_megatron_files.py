@@ -90,6 +90,62 @@ def test_mamba_parts_are_joined_and_a_module_called_layers_stays(tmp_path):
     assert_same_tensors(converted(tmp_path), want | other)
 
 
+@pytest.mark.parametrize(
+    ("whole", "order"),
+    [
+        ("mixer.conv1d_weight", "x B C"),
+        ("self_attention.in_proj.weight", "query key value z f b w"),
+        ("self_attention.in_proj.weight", "query key value g gate"),
+        ("mixer.in_proj.weight", "z V0 V1 K0 K1 Q b0 b1 a"),
+    ],
+)
+def test_the_parts_of_newer_releases_are_joined(tmp_path, whole, order):
+    parts = {f"decoder.layers.0.{whole}.{part}": torch.randn(2, 3) for part in order.split()}
+    save_flat(dict(sorted(parts.items())), tmp_path)
+    assert_same_tensors(converted(tmp_path), {f"decoder.layers.0.{whole}": torch.cat(list(parts.values()))})
+
+
+def test_parts_in_an_unknown_order_get_a_notice(tmp_path):
+    save_flat({f"mixer.in_proj.weight.{part}": torch.ones(2, 3) for part in ("left", "right")}, tmp_path / "saved")
+    [notice] = unshard.convert(tmp_path / "saved", tmp_path / "out.pt").notices
+    assert "'mixer.in_proj.weight.left'" in notice and "stay in parts" in notice
+
+
+def test_fsdp_dtensor(tmp_path):
+    gate, up, name = torch.randn(2, 3), torch.randn(2, 3), "decoder.layers.0.mlp.linear_fc1.weight"
+    model = {f"module.{name}_w": gate, f"module.{name}_v": up}
+    optimizer = {"state": {key: {"exp_avg": value} for key, value in model.items()}}
+    optimizer["param_to_group_meta"] = {key: {"lr": 0.1} for key in model}
+    dcp.save({"model": model, "optimizer": optimizer, "checkpoint_version": 3.0}, checkpoint_id=tmp_path, no_dist=True)
+    assert_same_tensors(converted(tmp_path), {name: torch.cat([gate, up])})
+    assert "fsdp_dtensor" in refusal(tmp_path, "--part", "optimizer")
+
+
+@pytest.mark.parametrize("stored_as", [torch.float32, torch.int16, None], ids=["float32", "int16", "whole"])
+def test_masters_that_are_stored_as_remainders(tmp_path, stored_as):
+    """Transformer Engine cuts a master into its two halves, and rounds the upper one up where the lower is negative."""
+    master = torch.randn(40, 30)
+    low, high = master.view(torch.int16).view(40, 30, 2).unbind(-1)
+    weight = (high + (low < 0)).view(torch.bfloat16)
+    stored = master if stored_as is None else low.to(stored_as).contiguous()
+    save_flat({"fc.weight": weight, "optimizer.state.param.fc.weight": stored}, tmp_path)
+    assert_same_tensors(converted(tmp_path, "--part", "optimizer"), {"fc.weight.fp32_param": master})
+
+
+@pytest.mark.parametrize("evidence", ["args", "values", None])
+def test_interleaved_state_is_refused_and_the_model_is_not(tmp_path, evidence):
+    name, weight = "mlp.experts.local_experts.0.linear_fc1.weight", torch.randn(8, 3)
+    master = weight.view(2, 2, 2, 3).transpose(0, 1).reshape(8, 3) if evidence == "values" else weight.clone()
+    save_flat({name: weight, f"optimizer.state.param.{name}": master}, tmp_path)
+    if evidence == "args":
+        torch.save({"args": Namespace(moe_mlp_glu_interleave_size=2)}, tmp_path / "common.pt")
+    assert_same_tensors(converted(tmp_path), {name: weight})
+    if evidence:
+        assert "moe_mlp_glu_interleave_size" in refusal(tmp_path, "--part", "optimizer")
+    else:
+        assert_same_tensors(converted(tmp_path, "--part", "optimizer"), {f"{name}.fp32_param": weight})
+
+
 def test_the_tracker_chooses_the_iteration(job, tmp_path):
     root, truth = job
     shutil.copytree(root / "dense-stacked", tmp_path / "iter_0000007")

@@ -38,6 +38,7 @@ def saving(root):
         train(model, optimizer, range(2))
         before = weights_of(model)
         assert_same_tensors(unshard.state_dict(model, everywhere=True), before)
+        assert_same_tensors(dict(unshard.stream(model, everywhere=True)), before)
         assert_same_tensors(unshard.gather(model, into=Model, everywhere=True).state_dict(), before)
         unshard.save(root / f"{name}-ours", model, optimizer)
         state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}

@@ -58,6 +58,8 @@ def evaluating(root):
         if kind is not TrainPipelineBase:
             with refused("attached to a train pipeline"):
                 unshard.detach(run.model)
+        with unshard.detached(run.pipeline), refused("would use up the training batches"):
+            run.pipeline.progress(iter([batch(50)]))
         assert unshard.detach(run.pipeline) is unshard.detach(run.pipeline) is run.model
         unshard.attach(run.pipeline)
         unshard.attach(run.pipeline)

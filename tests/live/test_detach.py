@@ -13,7 +13,8 @@ from torch.distributed import pipelining
 
 import unshard
 from tests.support.compare import assert_same_tensors
-from tests.support.layouts import CPU, LAYOUTS, adam, new_net, pipeline, scheduled
+from tests.support.device import device
+from tests.support.layouts import LAYOUTS, adam, new_net, pipeline, scheduled
 from tests.support.models import Block, Net, batch, loss_of, train
 from tests.support.old_torch import IS_OLD
 from tests.support.ranks import run_ranks
@@ -21,7 +22,7 @@ from tests.support.ranks import run_ranks
 
 def v_shaped(build):
     indices = (dist.get_rank(), 3 - dist.get_rank())
-    stages = [pipelining.PipelineStage(build().as_stage(index, 4), index, 4, CPU) for index in indices]
+    stages = [pipelining.PipelineStage(build().as_stage(index, 4), index, 4, device()) for index in indices]
     optimizers = [adam(stage.submod.parameters()) for stage in stages]
     return scheduled(pipelining.ScheduleZBVZeroBubble(stages, 2, loss_fn=loss_of), stages, optimizers)
 
@@ -84,7 +85,8 @@ def interrupted(layout):
     weights = unshard.state_dict(job.model, everywhere=True)
     assert_same_tensors(weights, {name: other.state_dict()[name] for name in weights})
     job.train([4])
-    assert not torch.equal(unshard.state_dict(job.model, everywhere=True)["head.weight"], other.head.weight), layout
+    trained = unshard.state_dict(job.model, everywhere=True)["head.weight"]
+    assert not torch.equal(trained, other.head.weight.cpu()), layout
 
 
 def each_interrupted(layouts):
@@ -96,6 +98,7 @@ def each_interrupted(layouts):
             raise
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "layouts"), [(2, ON_TWO), (4, ON_FOUR)])
 def test_training_is_not_disturbed(ranks, layouts):
     run_ranks(ranks, each_interrupted, layouts)

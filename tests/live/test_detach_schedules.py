@@ -137,6 +137,7 @@ def test_on_two_ranks(job):
     run_ranks(2, job)
 
 
+@pytest.mark.slow
 @trains_by_itself
 def test_the_example():
     script = Path(__file__).parents[2] / "examples/evaluate_mid_training.py"

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 import unshard
 from tests.support.compare import assert_same_tensors
 from tests.support.layouts import CPU, new_net, shard, single_process, start, traced
-from tests.support.models import Block, Net, batch
+from tests.support.models import Block, Net, batch, train
 from tests.support.ranks import run_ranks
 
 
@@ -70,7 +70,10 @@ def renumbered_stages(folder):
         return pipelining.PipelineStage(nn.Sequential(*list(stack(seed))[2 * rank : 2 * rank + 2]), rank, 2, CPU)
 
     with pytest.raises(unshard.UnshardError, match=r"'0\.fc\.weight'.*like="):
-        unshard.gather(own(0), into=stack)
+        unshard.state_dict(own(0))
+    assert_same_tensors(
+        unshard.gather(own(0), into=partial(stack, 2), everywhere=True).state_dict(), stack().state_dict()
+    )
     unshard.save(folder, own(0), like=stack)
     stage = own(1)
     unshard.load(folder, stage)
@@ -93,14 +96,14 @@ def drifted_tie():
         new_net(tied=True).state_dict(),
     )
     job.train(range(1))
-    with pytest.raises(unshard.UnshardError, match=r"drifted apart.*replicas='head\.weight=first'"):
+    with pytest.raises(unshard.UnshardError, match=r"differ by .*drifted apart.*untied"):
         unshard.gather(job.model, into=partial(new_net, tied=True))
     plain = unshard.gather(job.model, into=partial(new_net, tied=True), replicas={"head.weight": "mean"})
     own = job.modules[0].head if dist.get_rank() else job.modules[0].embed
     return plain, own.weight.detach()
 
 
-def test_tied_copies_that_drifted_need_replicas():
+def test_tied_copies_that_drifted_are_refused_unless_replicas_chooses():
     (plain, embed), (_, head) = run_ranks(2, drifted_tie)
     assert plain.head.weight is plain.embed.weight
     assert torch.equal(plain.head.weight, ((embed.double() + head.double()) / 2).float())
@@ -122,6 +125,31 @@ def replicas_that_differ(folder):
         unshard.state_dict(model, replicas="gate.*=last", everywhere=True)["gate.weight"], Net().gate.weight + 1
     )
     unshard.save(folder, model, replicas="gate.*=mean", dtype=torch.float64)
+
+
+def ddp_out_of_step(folder):
+    rank, model = dist.get_rank(), DistributedDataParallel(Net())
+    optimizer = torch.optim.Adam(model.parameters())
+    train(model, optimizer, range(1))
+    moment = optimizer.state[model.module.gate.weight]["exp_avg"]
+    first = moment.clone()
+    moment += rank
+    for like in ({}, {"like": Net}):
+        with pytest.raises(unshard.DamageError, match=r"'gate\.weight\.exp_avg'.*DDP should.*replicas='\*=first'"):
+            unshard.save(folder / "refused", model, optimizer, **like)
+    for number, glob in enumerate(("*", "gate.weight", "gate.weight.exp_avg")):
+        unshard.save(folder / str(number), model, optimizer, replicas=f"{glob}=first", sync=False)
+        assert torch.equal(unshard.open(folder / str(number)).optimizer["gate.weight.exp_avg"].torch(), first)
+
+    # Without DDP across all ranks they may be slices, of which a choice would drop all but one.
+    own = [dist.new_group([one]) for one in range(2)][rank]
+    for sliced in (Net(rank), DistributedDataParallel(Net(rank), process_group=own)):
+        with pytest.raises(unshard.DamageError, match="Pass like="):
+            unshard.state_dict(sliced, include="gate.*")
+
+
+def test_advice_for_ddp_replicas_that_drifted_leads_to_a_checkpoint(tmp_path):
+    run_ranks(2, ddp_out_of_step, tmp_path)
 
 
 def test_replicas_are_compared(tmp_path):

@@ -114,6 +114,7 @@ def test_without_a_process_group():
     assert_same_tensors(job.model.state_dict(), plain.model.state_dict())
 
 
+@pytest.mark.slow
 def test_the_example():
     script = Path(__file__).parents[2] / "examples" / "edit_gradients.py"
     result = subprocess.run([sys.executable, script], capture_output=True, text=True, check=False)

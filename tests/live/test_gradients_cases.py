@@ -129,7 +129,7 @@ def replicas_that_differ():
         job = start("ddp")
         with job.model.no_sync():
             job.backward(dist.get_rank())
-        with refused("differs between rank 0 and rank 1. Under no_sync"):
+        with refused(r"differs between rank 0 and rank 1, by [\d.]+% .*\. Under no_sync"):
             read(job.model)
         expect(read(job.model, replicas=f"*={choice}"), want)
         assert_close(plain_gradients(job.model.module), want)

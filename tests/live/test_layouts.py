@@ -95,6 +95,7 @@ def sources_for(layout, size):
     return [("fsdp1_flat", 3)] if layout == "fsdp1_flat" else list(sources.items())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 2, 3, 4])
 def test_every_layout_loads_every_other_bit_for_bit(saved, tmp_path, size):
     folder = saved[0]

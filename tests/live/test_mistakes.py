@@ -131,6 +131,18 @@ def test_keep_leaves_other_runs(tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["epoch1-step10", "lr0.1-5", "lr0.3-6", "seed1-step1", "seed2-step2"]
 
 
+@pytest.mark.parametrize("kinds", [("exp_avg", "exp_avg_sq"), ("momentum_buffer",)])
+@pytest.mark.parametrize("optimizer", [torch.optim.AdamW, torch.optim.RMSprop])
+def test_state_without_a_count_of_steps_is_refused_before_anything_changes(tmp_path, kinds, optimizer):
+    state = {"weight": {kind: torch.ones(2, 2) for kind in kinds}}
+    dcp.save({"model": {"weight": torch.ones(2, 2)}, "optimizer": {"state": state}}, checkpoint_id=tmp_path)
+    net = nn.Linear(2, 2, bias=False)
+    before, fresh = net.weight.clone(), optimizer(net.parameters())
+    with pytest.raises(unshard.MismatchError, match=f"needs a count of steps.*'weight' has only '{kinds[0]}'"):
+        unshard.load(tmp_path, net, fresh)
+    assert torch.equal(net.weight, before) and not fresh.state
+
+
 def test_another_optimizer_or_order_of_groups_does_not_pass_silently(tmp_path):
     def groups(net):
         return [{"params": list(net.layers.parameters())}, {"params": list(net.norm.parameters()), "lr": 0.5}]
@@ -240,7 +252,7 @@ def test_what_would_pass_unnoticed_is_said(tmp_path, caplog):
     with pytest.raises(unshard.UnshardError, match=r"Use \.equal"):
         bool(unshard.diff(tmp_path / "model.pth.tar", tmp_path / "model.pth.tar"))
     unshard.save(tmp_path / "trained", Net(), trainable_only=True)
-    with pytest.raises(unshard.UnshardError, match="trainable_only=True, pass that"):
+    with pytest.raises(unshard.UnshardError, match="started from, and then this one with trainable_only=True"):
         unshard.load(tmp_path / "trained", Net())
     with pytest.raises(unshard.UnshardError, match="order of the arguments"):
         unshard.save(Net(), tmp_path / "swapped")

@@ -64,7 +64,7 @@ def one_dies(folder, victim, verb):
     if dist.get_rank() == victim:
         os.pwrite = os.preadv = lambda *_: os._exit(9)
         if verb == "state_dict":
-            unshard.live.ranks.memory.on_cpu = unshard.live.ranks.memory.copy_out = lambda *_: os._exit(9)
+            unshard.live.model.device.to_host = unshard.live.model.device.to_host_array = lambda *_: os._exit(9)
     calls = {
         "save": lambda: unshard.save(folder / "second", model),
         "background": lambda: unshard.save(folder / "second", model, background=True).result(),

@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -25,15 +26,18 @@ PAGES = {path.name: path.read_text() for path in (ROOT / "README.md", *sorted((R
 # The layout that a page's blocks run in; None for one process without a group.
 LAYOUTS = {
     "README.md": "fsdp2",
+    "average-and-compare.md": None,
     "evaluate.md": "gpipe",
     "from-dcp.md": "fsdp2",
     "get-model-back.md": None,
     "gradients.md": "fsdp2",
     "resume.md": "fsdp2",
     "scale.md": None,
+    "stores.md": None,
+    "stream.md": "fsdp2",
 }
 # Their commands need a framework's checkpoint, so only their options are checked.
-FRAMEWORK_PAGES = ("deepspeed.md", "frameworks.md")
+FRAMEWORK_PAGES = ("deepspeed.md", "recipes.md")
 
 
 def python_blocks(page):
@@ -42,16 +46,21 @@ def python_blocks(page):
 
 def command_lines(page):
     lines = re.findall(
-        r"(?m)^(?:    |\$ )?unshard ((?:convert|inspect|verify|diff) .*)", PAGES[page].replace("\\\n", "")
+        r"(?m)^(?:    |\$ )?unshard ((?:convert|average|inspect|verify|diff) .*)", PAGES[page].replace("\\\n", "")
     )
     return [shlex.split(line, comments=True) for line in lines if "SOURCE" not in line]
+
+
+def new_scheduler():
+    return torch.optim.lr_scheduler.StepLR(adam(new_net().parameters()), 1)
 
 
 def save_with_dcp(folder):
     job = start("fsdp2")
     job.train(range(1))
     model, optimizer = get_state_dict(job.model, job.optimizer)
-    dcp.save({"model": model, "optimizer": optimizer, "step": 1000}, checkpoint_id=folder)
+    scheduler = new_scheduler().state_dict()
+    dcp.save({"model": model, "optimizer": optimizer, "scheduler": scheduler, "step": 1000}, checkpoint_id=folder)
 
 
 @pytest.fixture(scope="module")
@@ -61,6 +70,8 @@ def prepared(tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("docs")
     run_ranks(2, save_with_dcp, folder / "run/step-1000")
+    for step in (800, 900):
+        unshard.save(folder / f"run/step-{step}", new_net(step))
     unshard.save(folder / "base-model", new_net(), to="hf")
     (folder / "base-model/config.json").write_text(json.dumps({"model_type": "net"}))
     adapted = get_peft_model(new_net(), LoraConfig(r=2, target_modules=["fc"]))
@@ -86,7 +97,7 @@ def run_blocks(page):
     job = start(LAYOUTS[page] or "plain", seed=1)
     names = {"unshard": unshard, "torch": torch, "Net": new_net, "tokens": batch(0)[0]}
     names |= {"model": job.model, "schedule": job.model, "optimizer": job.optimizer}
-    names["scheduler"] = torch.optim.lr_scheduler.StepLR(adam(new_net().parameters()), 1)
+    names["scheduler"], names["engine"] = new_scheduler(), SimpleNamespace(load_weights=dict)
     for block in python_blocks(page):
         if "loss.backward()" in block:
             names["loss"] = loss_of(job.model(batch(0)[0]), batch(0)[1])
@@ -102,11 +113,11 @@ def run_blocks_in(folder, page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if page in LAYOUTS or python_blocks(page)])
 def test_page(prepared, tmp_path, monkeypatch, page):
-    assert python_blocks(page)
+    assert python_blocks(page) or command_lines(page)
     monkeypatch.chdir(shutil.copytree(prepared, tmp_path / "work"))
     for words in command_lines(page):
         outcome = command(*words, *["--overwrite"] * (words[0] == "convert"))
-        assert outcome.code == 0, (words, outcome.err)
+        assert outcome.code == (words[0] == "diff" and "run/step-900" in words), (words, outcome.err)
     if LAYOUTS[page]:
         Path("model.safetensors").unlink(missing_ok=True)
         run_ranks(2, run_blocks_in, Path.cwd(), page)

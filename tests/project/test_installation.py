@@ -1,5 +1,7 @@
 """The main job runs from a wheel and from a git URL, in a new environment outside the checkout."""
 
+import json
+import os
 import shutil
 import subprocess
 import sys
@@ -7,7 +9,7 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from tests.data.make import counting
 
@@ -22,10 +24,13 @@ assert unshard.diff("again", "model.safetensors").equal and "environment" in uns
 
 
 def run(*command, cwd):
-    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    outside = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    done = subprocess.run(command, cwd=cwd, env=outside, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-2000:]
+    return done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_install(tmp_path, source):
     if source == "wheel":
@@ -43,6 +48,16 @@ def test_install(tmp_path, source):
     run(python, "-c", "import importlib.util; assert not importlib.util.find_spec('torch')", cwd=tmp_path)
     run(python.with_name("unshard"), "convert", "dcp", "model.safetensors", cwd=tmp_path)
     assert load_file(tmp_path / "model.safetensors")["grid.weight"].equal(counting(5, 3))
+
+    (tmp_path / "run").mkdir()
+    shutil.copytree(tmp_path / "dcp", tmp_path / "run/step-1")
+    tripled = {name: 3 * tensor for name, tensor in load_file(tmp_path / "model.safetensors").items()}
+    (tmp_path / "run/step-2").mkdir()
+    save_file(tripled, tmp_path / "run/step-2/model.safetensors")
+    listing = json.loads(run(python.with_name("unshard"), "list", "run", "--json", cwd=tmp_path))
+    assert [(one["step"], one["complete"]) for one in listing] == [(1, True), (2, True)]
+    run(python.with_name("unshard"), "average", "run", "--last", "2", "-o", "mean.safetensors", cwd=tmp_path)
+    assert load_file(tmp_path / "mean.safetensors")["grid.weight"].equal(2 * counting(5, 3))
 
     # Lends it the torch of this environment, after its own packages.
     (packages,) = tmp_path.glob("environment/lib/python*/site-packages")

@@ -13,11 +13,14 @@ from tests.support.command import command
 from tests.support.models import Net
 
 EDITS = "dtype exclude fused include keep_dtype keep_names like merge_lora rename replicas trim_padding"
+EDITS += " config recipe"
 READING = f"{EDITS} fill_from key storage_options"
 TEAM = "alone group timeout"
 # Positional arguments in their order, then keyword arguments.
 FUNCTIONS = {
     "attach": ("pipeline model", f"optimizer {TEAM}"),
+    "average": ("sources dest", f"dry_run last max_shard_size memory overwrite sync to weights {READING}"),
+    "checkpoints": ("folder", "storage_options"),
     "convert": ("source dest", f"dry_run max_shard_size memory overwrite part sync to {READING}"),
     "detach": ("pipeline", f"everywhere into {EDITS} {TEAM}"),
     "detached": ("pipeline", f"everywhere into {EDITS} {TEAM}"),
@@ -38,35 +41,58 @@ FUNCTIONS = {
         f"{EDITS} {TEAM}",
     ),
     "state_dict": ("model", f"everywhere {EDITS} {TEAM}"),
+    "stream": ("model", f"device everywhere to {READING} {TEAM}"),
     "switch": ("old new batches", TEAM),
     "unwrap": ("model", ""),
     "verify": ("source", f"memory {READING}"),
 }
+ERRORS = [
+    "AmbiguityError",
+    "DamageError",
+    "MismatchError",
+    "RankError",
+    "StorageError",
+    "UnsupportedError",
+    "UsageError",
+]
+RESULTS = [
+    "Checkpoint",
+    "Comparison",
+    "Conversion",
+    "Difference",
+    "Info",
+    "LazyTensor",
+    "LoadReport",
+    "RunCheckpoint",
+    "Verification",
+]
 READING_FLAGS = (
     "dtype exclude fill-from fused include keep-dtype keep-names key like merge-lora rename replicas trim-padding"
 )
+READING_FLAGS += " config recipe"
 FLAGS = {
+    "average": f"dry-run last max-shard-size memory no-sync output overwrite to weights {READING_FLAGS}",
     "convert": f"dry-run max-shard-size memory no-sync output overwrite part to {READING_FLAGS}",
     "diff": f"atol json memory part rtol {READING_FLAGS}",
     "inspect": f"json {READING_FLAGS}",
+    "list": "json",
     "verify": f"memory {READING_FLAGS}",
 }
 
 
 def test_names():
-    assert sorted(unshard.__all__) == sorted(["UnshardError", "__version__", *FUNCTIONS])
+    assert sorted(unshard.__all__) == sorted(["UnshardError", "__version__", *FUNCTIONS, *ERRORS, *RESULTS])
     reference = (Path(__file__).parents[2] / "docs/python.md").read_text()
     assert not [name for name in FUNCTIONS if f"`{name}(" not in reference]
+    assert not [name for name in (*ERRORS, *RESULTS) if f"`{name}`" not in reference]
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_arguments(name):
-    from unshard.live.ranks.team import TeamOptions
-
     function, positional, keywords = inspect.unwrap(getattr(unshard, name)), [], []
     for parameter in inspect.signature(function).parameters.values():
         if parameter.kind is parameter.VAR_KEYWORD:
-            hint = typing.get_type_hints(function, localns={"TeamOptions": TeamOptions})[parameter.name]
+            hint = typing.get_type_hints(function)[parameter.name]
             keywords += typing.get_args(hint)[0].__annotations__
         else:
             (keywords if parameter.kind is parameter.KEYWORD_ONLY else positional).append(parameter.name)
@@ -93,13 +119,17 @@ def test_results(tmp_path):
     assert attributes(report) == "all_ranks extra inexact missing notices per_rank saved_with unexpected"
     assert attributes(unshard.convert(path, tmp_path / "a.pt")) == "dest files format nbytes notices tensors"
     assert attributes(unshard.verify(path)) == "nbytes notices ok problems tensors unchecked"
-    assert attributes(unshard.diff(path, path)) == "compared different equal only_in_a only_in_b"
+    compared = "compared different differs_only_in equal in_both only_in_a only_in_b renamed"
+    assert attributes(unshard.diff(path, path)) == compared
     keys = f"{attributes(checkpoint.info)} extra model notices optimizer parts problems source"
     assert sorted(unshard.inspect(path)) == sorted(keys.split())
     described = unshard.inspect(path)["model"]["scale"]
     assert " ".join(sorted(described)) == "dtype nbytes pieces replicas shape split_dims tied_to"
+    assert attributes(unshard.checkpoints(tmp_path)[0]) == "complete format path size step world_size"
     unshard.save(tmp_path / "other", Net(seed=1))
-    assert attributes(unshard.diff(path, tmp_path / "other").different["scale"]) == "a b elements largest"
+    assert (
+        attributes(unshard.diff(path, tmp_path / "other").different["scale"]) == "a b elements is_cast largest relative"
+    )
 
 
 def test_the_integrations():

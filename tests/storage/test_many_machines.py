@@ -8,6 +8,7 @@ import sys
 import tempfile
 from contextlib import ExitStack, chdir
 
+import pytest
 import torch.distributed as dist
 
 import unshard
@@ -15,7 +16,8 @@ from tests.support.folders import files_of, flip_byte
 from tests.support.ranks import Died, run_ranks
 from unshard import UnshardError
 from unshard.catalog.output import OutputFile
-from unshard.live import spread
+from unshard.live.convert import convert as convert_together
+from unshard.output import spread
 
 
 def two_nodes(*arguments):
@@ -34,6 +36,7 @@ def two_nodes(*arguments):
     return printed
 
 
+@pytest.mark.slow
 def test_two_nodes_write_what_one_process_does(bucket, dcp_folder, tmp_path):
     flags = ["--to", "sharded", "--part", "all", "--max-shard-size", "2MB"]
     printed = two_nodes("convert", dcp_folder, f"{bucket.url}/out", *flags)
@@ -63,7 +66,7 @@ def test_files_are_dealt_by_bytes():
 
 def attempt(source, dest, **options):
     try:
-        result = spread.convert(source, dest, **{"max_shard_size": "200kB"} | options)
+        result = convert_together(source, dest, **{"max_shard_size": "200kB"} | options)
     except UnshardError as error:
         return str(error)
     return result and result.notices
@@ -103,7 +106,7 @@ def test_three_ranks(flat_file, tmp_path):
 def stopped(source, dest, number):
     """Rank 1 gets a signal in its third file."""
     if dist.get_rank() == 1:
-        from unshard.engine.workers import Meter
+        from unshard.engine.progress import Meter
 
         calls = iter(range(100))
         Meter.advance = lambda *_: next(calls) == 2 and os.kill(os.getpid(), number)

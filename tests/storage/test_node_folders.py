@@ -12,10 +12,11 @@ from tests.support.command import command
 from tests.support.compare import assert_same_tensors
 from tests.support.folders import files_of
 from unshard.api.source import Source
-from unshard.catalog.operations import window
-from unshard.edits.parts import only
+from unshard.catalog.operations.moves import window
+from unshard.edits.parts import take_part
 from unshard.engine import Budget, Reader, write_files
-from unshard.formats.sharded.writer import Plan, ShardFiles
+from unshard.formats.sharded.writer import Division, Plan, ShardFiles
+from unshard.options import Options
 
 
 @pytest.fixture(scope="module")
@@ -29,14 +30,14 @@ def own_folder(dcp_folder, tmp_path_factory):
             if rows
             else [tensor.box]
         )
-        return [(rank, box, window(tensor, box)) for rank, box in enumerate(boxes) if box.size]
+        return Division.of((rank, box, window(tensor, box)) for rank, box in enumerate(boxes) if box.size)
 
-    path, source = tmp_path_factory.mktemp("own"), Source.of(dcp_folder, {})
-    folder, plan = source.storage.locate(path), Plan(only(source.plain(source.find()), "all"), divide, 4, 1, None)
+    path, source = tmp_path_factory.mktemp("own"), Source.of(dcp_folder, Options())
+    folder, plan = source.storage.locate(path), Plan(take_part(source.plain(source.find()), "all"), divide, 4, 1, None)
     ranks = list(map(ShardFiles, plan.shares))
     files = [file for own in ranks for file in own.files]
     checksums = write_files(files, lambda name, size: (folder / name).create(size, sync=False), Reader(Budget.of()))
-    (folder / "unshard.json").write(plan.manifest([own.receipt(checksums) for own in ranks]), sync=False)
+    (folder / "unshard.json").write(plan.manifest([own.written(checksums) for own in ranks]), sync=False)
     return path
 
 

@@ -25,7 +25,7 @@ from unshard import UnshardError
 from unshard.engine.progress import watched
 from unshard.storage import Storage
 from unshard.storage.remote import upload
-from unshard.storage.threads import Allowance
+from unshard.storage.threads import UploadMemory
 
 LITTLE_MEMORY = "11MB"  # parts of 5 MiB, one at a time
 
@@ -178,13 +178,13 @@ def test_parts_travel_side_by_side(bucket, large_file):
 
 @pytest.mark.parametrize("shard", ["1MB", "7MB", "1GB"])
 def test_memory_bounds_uploads(bucket, large_file, tmp_path, monkeypatch, shard):
-    held, take = [], Allowance.take
+    held, take = [], UploadMemory.take
 
     def recording(allowance, size):
         take(allowance, size)
         held.append(allowance.total - allowance._free if size > 10_000 else 0)
 
-    monkeypatch.setattr(Allowance, "take", recording)
+    monkeypatch.setattr(UploadMemory, "take", recording)
     unshard.convert(large_file, f"{bucket.url}/out", to="dcp", memory="17MB", max_shard_size=shard)
     assert 3_000_000 < max(held) <= 8_500_000
     unshard.convert(large_file, tmp_path / "out", to="dcp", max_shard_size=shard)

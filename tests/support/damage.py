@@ -1,10 +1,30 @@
-"""Flips a bit in, cuts short and removes each file of a checkpoint. The result must be exact or refused."""
+"""Flips a bit in, cuts short and removes each file of a checkpoint. The result must be exact, or refused by a check."""
 
 import random
 import shutil
 from collections import Counter
+from contextlib import contextmanager
+from unittest import mock
 
 import unshard
+from unshard.errors import Unexpected
+
+
+@contextmanager
+def only_deliberate_errors():
+    """Fails if a parser trips over its input instead of checking it, even where the error is put aside for later."""
+    made = []
+
+    def note(error, *args, **fields):
+        unshard.UnshardError.__init__(error, *args, **fields)
+        made.append(error)
+
+    try:
+        with mock.patch.object(Unexpected, "__init__", note):
+            yield
+    finally:
+        if made:
+            raise AssertionError(f"No check caught this: {made[0]}") from made[0]
 
 
 def _result(source, scratch, part, options):
@@ -39,7 +59,8 @@ def sweep(source, scratch, *, flips=25, part="model", **options):
         for damage, data in _damaged(original, generator, flips):
             path.unlink() if data is None else path.write_bytes(data)
             try:
-                outcome = "exact" if _result(copy, out, part, options) == want else "wrong"
+                with only_deliberate_errors():
+                    outcome = "exact" if _result(copy, out, part, options) == want else "wrong"
             except unshard.UnshardError:
                 outcome = "refused"
             counts[path.name, damage, outcome] += 1

@@ -18,6 +18,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
+from tests.support.device import KIND, device
 from tests.support.models import WIDTH, Block, Net, batch, loss_of, train
 from tests.support.old_torch import IS_OLD
 
@@ -64,6 +65,7 @@ def _job(model, optimizer=None):
 
 
 def shard(net, mesh=None):
+    mesh = _world() if mesh is None else mesh  # by default it would be on a GPU wherever there is one
     for layer in net.layers.values():
         fully_shard(layer, mesh=mesh)
     return fully_shard(net, mesh=mesh)
@@ -78,11 +80,11 @@ def split_blocks(net, mesh):
 
 
 def _mesh(*names):
-    return init_device_mesh("cpu", (dist.get_world_size() // 2, 2), mesh_dim_names=names)
+    return init_device_mesh(device().type, (dist.get_world_size() // 2, 2), mesh_dim_names=names)
 
 
 def _world():
-    return init_device_mesh("cpu", (dist.get_world_size(),))
+    return init_device_mesh(device().type, (dist.get_world_size(),))
 
 
 def _compiled(net):
@@ -99,7 +101,7 @@ def _fsdp1(net, **options):
     if not options.get("use_orig_params"):  # a flat parameter is frozen as a whole or not at all
         net.requires_grad_(True)
     policy = ModuleWrapPolicy({Block})
-    return _job(FullyShardedDataParallel(net, device_id=CPU, auto_wrap_policy=policy, **options))
+    return _job(FullyShardedDataParallel(net, device_id=device(), auto_wrap_policy=policy, **options))
 
 
 def _fsdp2_tp(net):
@@ -131,17 +133,18 @@ def scheduled(schedule, stages, optimizer):
 
 def pipeline(build, schedule=pipelining.ScheduleGPipe, per_rank=1, wrap=None):
     """Manual stages. With `wrap`, the world is two stages, each data-parallel."""
-    mesh = init_device_mesh("cpu", (2, dist.get_world_size() // 2), mesh_dim_names=("pp", "dp")) if wrap else None
+    shape = (2, dist.get_world_size() // 2)
+    mesh = init_device_mesh(device().type, shape, mesh_dim_names=("pp", "dp")) if wrap else None
     group = mesh["pp"].get_group() if wrap else None
     rank, size = dist.get_rank(group), dist.get_world_size(group)
     stages = []
     for index in range(rank, size * per_rank, size):
         module = build().as_stage(index, size * per_rank)
         # A stage that infers its shapes runs a pass of its own, which DDP does not survive.
-        example = batch(0)[0][:4] if index == 0 else torch.zeros(4, WIDTH, requires_grad=True)
+        example = batch(0)[0][:4] if index == 0 else torch.zeros(4, WIDTH, device=device(), requires_grad=True)
         shapes = {"input_args": example, "output_args": copy.deepcopy(module)(example)} if wrap is _ddp else {}
         module = wrap(module, mesh["dp"]) if wrap else module
-        stages.append(pipelining.PipelineStage(module, index, size * per_rank, CPU, group=group, **shapes))
+        stages.append(pipelining.PipelineStage(module, index, size * per_rank, device(), group=group, **shapes))
     optimizers = [adam(stage.submod.parameters()) for stage in stages]
     several, microbatches = per_rank > 1, size if IS_OLD else 2  # torch 2.7 wants one for each rank
     return scheduled(
@@ -153,7 +156,7 @@ def pipeline(build, schedule=pipelining.ScheduleGPipe, per_rank=1, wrap=None):
 
 def traced(net):
     split = {"layers.2": pipelining.SplitPoint.BEGINNING}
-    stage = pipelining.pipeline(net, (batch(0)[0][:4],), split_spec=split).build_stage(dist.get_rank(), CPU)
+    stage = pipelining.pipeline(net, (batch(0)[0][:4],), split_spec=split).build_stage(dist.get_rank(), device())
     return scheduled(pipelining.ScheduleGPipe(stage, 2, loss_fn=loss_of), [stage], adam(stage.submod.parameters()))
 
 
@@ -164,7 +167,7 @@ def _ddp(module, mesh):
 # For each layout: the world sizes that it runs on, and how to make it from a function that builds the plain model.
 LAYOUTS = {
     "plain": ((1, 2), lambda build: _job(build())),
-    "data_parallel": ((1,), lambda build: _job(nn.DataParallel(build()))),
+    "data_parallel": ((1,), lambda build: _job(nn.DataParallel(build(), device_ids=[device().index]))),
     "ddp": ((2, 3), lambda build: _job(DistributedDataParallel(build()))),
     "compiled": ((2,), lambda build: _compiled(build())),
     "zero": ((2, 3), lambda build: _zero(build())),
@@ -187,6 +190,8 @@ LAYOUTS = {
 }
 if IS_OLD:
     del LAYOUTS["hsdp"]  # its backward pass needs a GPU
+if KIND == "sim":
+    del LAYOUTS["data_parallel"]  # it is written for CUDA
 
 
 def layouts_for(world_size):

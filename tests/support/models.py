@@ -3,6 +3,8 @@
 import torch
 from torch import nn
 
+from tests.support.device import device
+
 VOCABULARY, WIDTH, HIDDEN = 23, 10, 13
 
 
@@ -21,8 +23,8 @@ class Net(nn.Module):
 
     def __init__(self, seed=0, layers=4, tied=True, hidden=HIDDEN, batch_norm=True):
         super().__init__()
-        with torch.random.fork_rng():
-            torch.manual_seed(seed)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
             self.embed = nn.Embedding(VOCABULARY, WIDTH)
             self.layers = nn.ModuleDict({str(index): Block(hidden) for index in range(layers)})
             self.norm = nn.BatchNorm1d(WIDTH) if batch_norm else nn.LayerNorm(WIDTH)
@@ -33,6 +35,8 @@ class Net(nn.Module):
         self.layers["0"].fc.bias.requires_grad_(False)
         if tied:
             self.head.weight = self.embed.weight
+        if self.scale.is_cpu:
+            self.to(device())
 
     def forward(self, x):
         if self.embed is not None:
@@ -58,7 +62,7 @@ class Net(nn.Module):
 
 def batch(step, size=8):
     generator = torch.Generator().manual_seed(1000 + step)
-    return torch.randint(VOCABULARY, (2, size), generator=generator).unbind()
+    return torch.randint(VOCABULARY, (2, size), generator=generator).to(device()).unbind()
 
 
 def loss_of(logits, targets):

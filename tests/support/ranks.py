@@ -1,5 +1,6 @@
-"""Runs a function on the ranks of a real gloo process group, on loopback."""
+"""Runs a function on the ranks of a real process group, on loopback."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -11,6 +12,9 @@ from multiprocessing.connection import wait
 
 import torch
 import torch.distributed as dist
+
+from tests.support import accelerator
+from tests.support.device import KIND, take_device
 
 # Ranks are forked from one server that has imported these, so a job starts in a fraction of a second.
 _context = multiprocessing.get_context("forkserver")
@@ -40,6 +44,8 @@ class Died:
 
 def run_ranks(world_size, function, *args, may_die=False, timeout=240, **kwargs):
     """Returns each rank's result. `function` is at the top level of a module; an exception in it fails the test."""
+    if KIND == "sim":
+        accelerator.build()
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     pipes = [_context.Pipe(duplex=False) for _ in range(world_size)]
     job = pickle.dumps((function, args, kwargs))
@@ -75,21 +81,29 @@ def run_ranks(world_size, function, *args, may_die=False, timeout=240, **kwargs)
 
 
 def _rank_main(rank, world_size, port, environment, job, sender):
+    gc.freeze()  # a collection would walk all that the server imported, and copy its pages
     os.environ.clear()
-    os.environ.update(environment, GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    os.environ.update(environment, GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
     os.environ.update(LOCAL_WORLD_SIZE=str(world_size))
     torch.set_num_threads(1)
     if hasattr(os, "SCHED_BATCH"):
         # With more ranks than cores, gloo's threads otherwise preempt the holder of a lock and then spin on it.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    if KIND == "cuda":  # a resumed run must repeat the unbroken one bit for bit
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+        torch.use_deterministic_algorithms(True, warn_only=True)
     try:
         store = dist.TCPStore("127.0.0.1", port, is_master=False)
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size, timeout=timedelta(seconds=200))
+        backend = take_device(KIND, rank, world_size)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timedelta(seconds=200))
         function, args, kwargs = pickle.loads(job)
         outcome = pickle.dumps((None, function(*args, **kwargs)))
     except BaseException:
         outcome = pickle.dumps((traceback.format_exc(), None))
+    for child in multiprocessing.active_children():  # such as Megatron's manager, which would outlive a killed rank
+        child.kill()
     sender.send_bytes(outcome)
     # Leaving now would close connections that slower ranks still read from.
     multiprocessing.parent_process().join()

@@ -5,13 +5,15 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Unpack
 
-from unshard.api.source import ReadOptions, Source, Sources
-from unshard.catalog import Array, Box, Catalog, Info, Tensor
+from unshard.api.source import Source
+from unshard.catalog import Array, Box, Catalog, Tensor
 from unshard.catalog.values import fully_read, leaves, map_leaves
 from unshard.edits.parts import trusted_optimizers
-from unshard.engine import Budget, Reader, for_each_block
-from unshard.errors import UnshardError
-from unshard.notices import reported
+from unshard.engine import Budget, Reader, read_array
+from unshard.errors import UsageError
+from unshard.messages import notices_on_success
+from unshard.options import Options, ReadOptions, Sources
+from unshard.results import Info
 
 if TYPE_CHECKING:
     import torch
@@ -53,13 +55,15 @@ class LazyTensor:
         return LazyTensor(self._name, self._tensor, axes)
 
     def numpy(self) -> Array:
+        """Reads the values. bfloat16 and float8 come in the types of ml_dtypes."""
         return self._read().view(self._tensor.dtype.numpy)
 
     def torch(self) -> "torch.Tensor":
+        """Reads the values into a tensor on the CPU."""
         try:
             import torch
         except ImportError:
-            raise UnshardError("torch is not installed. Install it, or use .numpy().") from None
+            raise UsageError("torch is not installed. Install it, or use .numpy().") from None
         dtype = getattr(torch, self.dtype)
         if 0 in self.shape:
             return torch.empty(self.shape, dtype=dtype)
@@ -75,11 +79,7 @@ class LazyTensor:
         reader = Reader(Budget.of(remote=self._tensor.is_remote))
         reader.prove([(self._name, self._tensor)])
         out = numpy.empty(region.shape, self._tensor.dtype.raw)
-
-        def read(_: None, tensor: Tensor, box: Box) -> None:
-            reader.read(tensor, box, out[box.within(region).slices])
-
-        for_each_block(reader, [(None, self._tensor, region)], read)
+        read_array(reader, self._tensor, region, out)
         reader.finish(_MOST_FOR_CHECKSUM)
         steps: tuple[Any, ...] = (*(slice(None, None, axis.step) for axis in axes), ...)
         return numpy.asarray(out[steps], order="C").reshape(self.shape)
@@ -133,9 +133,19 @@ def _lazy(tree: Any) -> Any:
 
 
 def open(source: Sources, **options: Unpack[ReadOptions]) -> Checkpoint:
-    """Opens any checkpoint as the plain model. Only metadata is read."""
-    with reported():
-        origin = Source.of(source, options)
+    """Opens any checkpoint as the plain model. Only metadata is read until a tensor is asked for.
+
+        rows = unshard.open("run/step-1000").model["lm_head.weight"][:8].numpy()
+
+    Args:
+        source: A source, as `convert` takes it.
+        **options: The options of reading, as in `convert`.
+
+    Returns:
+        The checkpoint's `model`, `optimizer`, `param_groups`, `extra` and `info`, with lazy tensors.
+    """
+    with notices_on_success():
+        origin = Source.of(source, Options(ReadOptions, options))
         catalog = origin.plain(origin.find())
         Reader(Budget.of()).prove(catalog.model.items())
         return Checkpoint(catalog)

@@ -1,64 +1,52 @@
 """`convert`"""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Unpack
+from typing import Unpack
 
-from unshard.api.source import PathLike, ReadOptions, Source, Sources
+from unshard.api.source import Source
+from unshard.catalog import Catalog
 from unshard.catalog.collector import collector_paused
-from unshard.edits.options import parse_size
-from unshard.edits.parts import Part, checked_part, mention_left_out, only
+from unshard.discovery.found import Found
+from unshard.edits.parts import mention_left_out, take_part
 from unshard.engine import Budget, Reader
-from unshard.errors import UnshardError
-from unshard.formats.layout import Layout
-from unshard.notices import reported
-from unshard.output.destination import Destination, Format, format_for
+from unshard.errors import UsageError
+from unshard.formats.base import Layout
+from unshard.messages import notices_on_success
+from unshard.options import ConvertOptions, Options, PathLike, ReadOptions, Sources, declared
+from unshard.output.destination import Destination
 from unshard.output.resume import Provenance
+from unshard.results import Conversion
 from unshard.storage import File, Location
 from unshard.storage.union import Union
 
 
-@dataclass(frozen=True)
-class Conversion:
-    """What was written, or would be in a dry run."""
+def convert(source: Sources, dest: PathLike, **options: Unpack[ConvertOptions]) -> Conversion:
+    """Writes the plain model in any checkpoint to a file or a folder: all of it, or nothing. It needs no torch.
 
-    dest: str
-    format: str
-    tensors: int
-    nbytes: int
-    files: list[str]
-    notices: list[str]
+        unshard.convert("run/step-1000", "model.safetensors", dtype="bfloat16")
 
+    Args:
+        source: A file, a folder or a URL; a run's folder, for its highest step; or a list of a checkpoint's parts.
+        dest: A path or a URL. Its ending chooses the format, unless `to` does. Without one it is a Hugging Face folder.
+        **options: Those of `unshard convert --help`, such as `part`, `overwrite`, `like` and `dtype`. A repeated
+            option is a list, and a rule may be a mapping. `storage_options` goes to the driver of a URL.
 
-def convert(
-    source: Sources,
-    dest: PathLike,
-    *,
-    to: Format | None = None,
-    part: Part = "model",
-    max_shard_size: int | str | None = None,
-    memory: int | str | None = None,
-    overwrite: bool = False,
-    dry_run: bool = False,
-    sync: bool = True,
-    **options: Unpack[ReadOptions],
-) -> Conversion:
-    """Writes the plain model in `source` to `dest`: all of it or nothing, in memory that does not grow with it.
-
-    The options are those of `unshard convert`.
+    Returns:
+        What was written, and the notices that were given.
     """
-    with reported() as notices:
-        job = prepare(source, dest, to, part, max_shard_size, memory, overwrite, sync, **options)
-        if not dry_run:
-            job.destination.write(job.layout, job.reader, provenance=lambda: job.provenance)
-    return job.result(notices)
+    checked = Options(ConvertOptions, options).check()
+    with notices_on_success() as notices:
+        plan = plan_conversion(source, dest, checked)
+        plan.write()
+    return plan.result(notices)
 
 
 @dataclass(frozen=True)
-class Job:
-    """A conversion that is checked and planned."""
+class ConversionPlan:
+    """A conversion that has been checked, and of which nothing is written yet."""
 
     destination: Destination
     layout: Layout
@@ -66,59 +54,66 @@ class Job:
     tensors: int
     opened: list[File]  # those whose metadata was read
     choices: object
+    dry_run: bool
 
     @cached_property
     def provenance(self) -> Provenance:
         return Provenance.of(self.layout.files, self.opened, self.choices)
 
+    def write(self) -> None:
+        if not self.dry_run:
+            self.destination.write(self.layout, self.reader, provenance=lambda: self.provenance)
+
     def result(self, notices: list[str]) -> Conversion:
         dest, nbytes = self.destination, sum(file.size for file in self.layout.files)
-        return Conversion(str(dest.location), dest.format, self.tensors, nbytes, self.layout.names, notices)
+        return Conversion(str(dest.location), dest.format.name, self.tensors, nbytes, self.layout.names, notices)
 
 
 @collector_paused()
-def prepare(
-    source: Sources,
-    dest: PathLike,
-    to: Format | None = None,
-    part: Part = "model",
-    max_shard_size: int | str | None = None,
-    memory: int | str | None = None,
-    overwrite: bool = False,
-    sync: bool = True,
-    **options: Unpack[ReadOptions],
-) -> Job:
-    """Reads only metadata, and writes nothing."""
-    checked_part(part)
-    origin = Source.of(source, options)
-    location = origin.storage.locate(dest)
-    shard_size = parse_size("--max-shard-size", max_shard_size)
-    destination = Destination(location, format_for(location, to, "hf"), overwrite, sync, shard_size)
+def plan_conversion(source: Sources, dest: PathLike, options: Options) -> ConversionPlan:
+    """Reads only metadata."""
+
+    def read(origin: Source) -> tuple[Catalog, list[Found]]:
+        return origin.plain(found := origin.find()), [found]
+
+    return plan_output(Source.of(source, options), dest, read)
+
+
+@collector_paused()
+def plan_output(
+    origin: Source, dest: PathLike, read: Callable[[Source], tuple[Catalog, list[Found]]], settings: object = None
+) -> ConversionPlan:
+    """`read` returns a catalog and its checkpoints, the first of which has the tokenizer. `settings` are its own."""
+    options, location = origin.edits.options, origin.storage.locate(dest)
+    destination = Destination.of(location, options, "hf")
     _protect(origin.locations, [location])
     destination.require_free()
     destination.mention_surprises()
-    budget = parse_size("--memory", memory)
-    reader = Reader(Budget.of(budget, remote=origin.is_remote or location.is_remote))
+    reader = Reader(Budget.of(options.memory, remote=origin.is_remote or location.is_remote))
 
-    found = origin.find()
-    everything = origin.plain(found)
-    catalog = only(everything, part)
-    mention_left_out(everything, part)
+    if destination.format.takes_config:  # which can say that the head is not tied
+        origin = origin.with_edits(broken_ties="mention", for_hf=True)
+    everything, found = read(origin)
+    catalog = take_part(everything, options.part)
+    mention_left_out(everything, options.part)
     reader.prove(catalog.tensors())
-    beside = origin.beside(found) if destination.format == "hf" else []
-    layout = destination.layout(catalog, part, beside)
-    choices = (destination.format, part, _choices(origin, options))
-    job = Job(destination, layout, reader, len(dict(catalog.tensors())), origin.storage.files(), choices)
+    beside = origin.beside(found[0]) if destination.format.takes_config else []
+    layout = destination.lay_out(catalog, options.part, beside)
+    choices = (destination.format.name, options.part, _reading_choices(origin), settings)
+    count = len(dict(catalog.tensors()))
+    plan = ConversionPlan(destination, layout, reader, count, origin.storage.files(), choices, options.dry_run)
     if location.stat():
-        folders = found.folder.folders if isinstance(found.folder, Union) else [found.folder]
-        sources = [*folders] * origin.locations[0].is_folder() + [file.location for file in job.provenance.files]
+        sources = [file.location for file in plan.provenance.files]
+        for folder in (one.folder for one in found) if any(map(Location.is_folder, origin.locations)) else ():
+            sources += folder.folders if isinstance(folder, Union) else [folder]
         _protect(sources, destination.replaced(layout))
-    return job
+    return plan
 
 
-def _choices(origin: Source, options: Mapping[str, Any]) -> object:
-    """All that the user said about what to read. The order of the sources matters too."""
-    given = {name: value for name, value in options.items() if value and name != "storage_options"}
+def _reading_choices(origin: Source) -> object:
+    """Returns all that the user said about what to read. The order of the sources matters too."""
+    reading = declared(ReadOptions).keys() - {"storage_options"}
+    given = {name: value for name, value in origin.edits.options.given.items() if value and name in reading}
     for name, value in given.items():
         if isinstance(value, os.PathLike) or (isinstance(value, str) and "://" in value):
             given[name] = str(origin.storage.locate(value))  # without credentials
@@ -129,4 +124,6 @@ def _protect(sources: list[Location], replaced: list[Location]) -> None:
     identities = {source.identity() for source in sources}
     for location in replaced:
         if location.identity() in identities:
-            raise UnshardError(f"{location} is a source, and is never replaced. Choose another destination.")
+            raise UsageError(
+                f"{location} is a source, and is never replaced. Choose another destination.", path=location
+            )

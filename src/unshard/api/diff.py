@@ -1,147 +1,93 @@
 """`diff`: compares two checkpoints by their plain names, whatever their formats and world sizes."""
 
-import threading
-from dataclasses import dataclass, field, replace
-from typing import NoReturn, Unpack
+from typing import Unpack
 
-import numpy
-
-from unshard.api.source import ReadOptions, Source, Sources
-from unshard.catalog import Array, Box, Catalog, Tensor
+from unshard.api.differences import Tolerance, differences, pair_by_values
+from unshard.api.source import Source, documents_of
+from unshard.catalog import Catalog, Tensor
 from unshard.catalog.values import leaves
 from unshard.containers.entries import NoSuchKey
-from unshard.discovery.steps import Found
+from unshard.discovery.found import Found
+from unshard.edits.layouts import in_one_layout
 from unshard.edits.naming import all_names
-from unshard.edits.options import parse_size
-from unshard.edits.parts import Part, checked_part, only, optimizer_tensors
+from unshard.edits.parts import optimizer_tensors, take_part
 from unshard.edits.peft import has_adapters
-from unshard.engine import Budget, Reader, for_each_block
-from unshard.errors import UnshardError
-from unshard.notices import reported
+from unshard.engine import Budget, Reader
+from unshard.messages import notices_on_success
+from unshard.options import DiffOptions, Options, Part, Sources
+from unshard.results import Comparison
 
 
-@dataclass
-class Difference:
-    """How one tensor differs."""
+def diff(a: Sources, b: Sources, **options: Unpack[DiffOptions]) -> Comparison:
+    """Compares two checkpoints by their plain names, whatever their formats and world sizes. It needs no torch.
 
-    a: str  # dtype and shape
-    b: str
-    elements: int | None = None  # None where the shapes or dtypes already differ
-    largest: float | None = None  # absolute
+        assert unshard.diff("run/step-1000", "model.safetensors").equal
 
+    Args:
+        a: A source, as `convert` takes it.
+        b: The other source.
+        **options: With `atol` or `rtol`, values of any dtypes are equal where `|a - b| <= atol + rtol * |b|`; without,
+            their bits must be. `part`, `memory` and the options of reading are `convert`'s, and apply to both sides.
+            `key` and `merge_lora` apply to each side that has such an entry or adapters.
 
-@dataclass
-class Comparison:
-    compared: int = 0
-    only_in_a: list[str] = field(default_factory=list)
-    only_in_b: list[str] = field(default_factory=list)
-    different: dict[str, Difference] = field(default_factory=dict)
-
-    @property
-    def equal(self) -> bool:
-        return not (self.only_in_a or self.only_in_b or self.different)
-
-    def __bool__(self) -> NoReturn:
-        raise UnshardError("The result of diff is neither true nor false, since both readings are natural. Use .equal.")
-
-
-def diff(
-    a: Sources,
-    b: Sources,
-    *,
-    atol: float | None = None,
-    rtol: float | None = None,
-    part: Part = "model",
-    memory: int | str | None = None,
-    **options: Unpack[ReadOptions],
-) -> Comparison:
-    """Bit for bit; or, given a tolerance, by `|a - b| <= atol + rtol * |b|`, whatever the dtypes.
-
-    The options apply to both sides. `key` and `merge_lora` apply to each side that has such an entry or adapters.
+    Returns:
+        The names that only one side has, how each tensor that differs does, and whether only names or dtypes do.
     """
-    checked_part(part)
-    if not ((atol or 0) >= 0 and (rtol or 0) >= 0):
-        raise UnshardError("A tolerance cannot be negative.")
-    tolerance = None if atol is None and rtol is None else (atol or 0.0, rtol or 0.0)
-    with reported():
-        sources = [Source.of(side, options) for side in (a, b)]
-        left, right = (_tensors(catalog, part) for catalog in _catalogs(sources))
-        budget = parse_size("--memory", memory)
-        reader = Reader(Budget.of(budget, remote=any(source.is_remote for source in sources)))
+    checked = Options(DiffOptions, options).check()
+    tolerance = None if checked.atol is None and checked.rtol is None else (checked.atol or 0.0, checked.rtol or 0.0)
+    with notices_on_success():
+        sources = [Source.of(side, checked) for side in (a, b)]
+        left, right = (_tensors(catalog, checked.part) for catalog in _catalogs(sources))
+        reader = Reader(Budget.of(checked.memory, remote=any(source.is_remote for source in sources)))
         reader.prove([*left.items(), *right.items()])
-        result = Comparison(len(left.keys() & right.keys()))
-        result.only_in_a = [name for name in left if name not in right]
-        result.only_in_b = [name for name in right if name not in left]
-        result.different = _differences(left, right, tolerance, reader)
+        result = _compare(left, right, tolerance, reader)
         reader.finish()
     return result
 
 
 def _catalogs(sources: list[Source]) -> list[Catalog]:
     """One side is often the other's export, which has neither its several entries nor its adapters."""
-    found = _found(sources)
+    found = _find_both(sources)
     adapted = [has_adapters(all_names(one.parts)) for one in found]
-    for source, is_adapted in zip(sources, adapted, strict=True):
-        if any(adapted) and not is_adapted:
-            source.edits = replace(source.edits, merge_lora=False, base=None)
-    return [source.plain(one) for source, one in zip(sources, found, strict=True)]
+    for side, source in enumerate(sources):
+        if any(adapted) and not adapted[side]:
+            sources[side] = source.with_edits(options=source.edits.options.but(merge_lora=False), base=None)
+    catalogs = [source.plain(one) for source, one in zip(sources, found, strict=True)]
+    if catalogs[0].model.keys() == catalogs[1].model.keys():
+        return catalogs
+    return in_one_layout(catalogs, list(map(documents_of, found)), sources[0].edits)
 
 
-def _found(sources: list[Source]) -> list[Found]:
-    found = []
+def _find_both(sources: list[Source]) -> list[Found]:
+    found, lacking = [], 0
     for source in sources:
         try:
             found.append(source.find())
         except NoSuchKey:
-            source.key = None
-            if not any(other.key for other in sources):
+            if (lacking := lacking + 1) == len(sources):
                 raise
-            found.append(source.find())
+            found.append(source.with_edits(options=source.edits.options.but(key=None)).find())
     return found
 
 
 def _tensors(catalog: Catalog, part: Part) -> dict[str, Tensor]:
-    catalog = only(catalog, part)
+    catalog = take_part(catalog, part)
     return catalog.model | optimizer_tensors(catalog) | dict(leaves(catalog.extra, Tensor, "extra"))
 
 
-def _differences(
-    left: dict[str, Tensor],
-    right: dict[str, Tensor],
-    tolerance: tuple[float, float] | None,
-    reader: Reader,
-) -> dict[str, Difference]:
-    found: dict[str, Difference] = {}
-    comparable = []
-    for name in (name for name in left if name in right):
-        if left[name].shape == right[name].shape and (tolerance or left[name].dtype == right[name].dtype):
-            comparable.append((name, left[name], left[name].box))
-        else:
-            found[name] = Difference(str(left[name]), str(right[name]))
-    lock = threading.Lock()
-
-    def compare(name: str, tensor: Tensor, box: Box) -> None:
-        other = right[name]
-        raw = reader.read(tensor, box).reshape(-1), reader.read(other, box).reshape(-1)
-        unequal = raw[0] != raw[1] if tensor.dtype == other.dtype else numpy.ones(box.size, bool)
-        if not unequal.any():
-            return
-        x, y = _numbers(raw[0][unequal], tensor), _numbers(raw[1][unequal], other)
-        with numpy.errstate(all="ignore"):
-            far = ~numpy.isclose(x, y, tolerance[1], tolerance[0], equal_nan=True) if tolerance else slice(None)
-            gaps = abs(x[far] - y[far])
-        if gaps.size:
-            with lock:
-                difference = found.setdefault(name, Difference(str(tensor), str(other), 0, 0.0))
-                difference.elements = (difference.elements or 0) + gaps.size
-                difference.largest = float(numpy.maximum(difference.largest or 0, gaps.max()))
-
-    for_each_block(reader, comparable, compare)
-    return {name: found[name] for name in left if name in found}
-
-
-def _numbers(raw: Array, tensor: Tensor) -> Array:
-    values = raw if tensor.dtype.is_packed else raw.view(tensor.dtype.numpy)
-    wide = {"c": "complex128", "i": "longdouble", "u": "longdouble"}.get(values.dtype.kind, "float64")
-    with numpy.errstate(invalid="ignore"):
-        return values.astype(wide)
+def _compare(left: dict[str, Tensor], right: dict[str, Tensor], tolerance: Tolerance, reader: Reader) -> Comparison:
+    both = [name for name in left if name in right]
+    result = Comparison(
+        len(both), [n for n in left if n not in right], [n for n in right if n not in left], in_both=both
+    )
+    result.different = differences({name: (left[name], right[name]) for name in both}, tolerance, reader)
+    if result.equal or not all(difference.is_cast for difference in result.different.values()):
+        return result
+    pairs = pair_by_values({n: left[n] for n in result.only_in_a}, {n: right[n] for n in result.only_in_b}, reader)
+    if pairs is None:
+        return result
+    among_renamed = differences({name: (left[name], right[other]) for name, other in pairs.items()}, tolerance, reader)
+    if all(difference.is_cast for difference in among_renamed.values()):
+        kinds = {"names": pairs, "dtypes": result.different or among_renamed}
+        result.renamed, result.differs_only_in = pairs, [kind for kind, differs in kinds.items() if differs]
+    return result

@@ -4,36 +4,52 @@ from collections.abc import Iterable
 from dataclasses import asdict, replace
 from typing import Any, Unpack
 
-from unshard.api.source import ReadOptions, Source, Sources
+from unshard.api.source import Source
 from unshard.catalog import Catalog, Tensor
 from unshard.catalog.coverage import Prover
-from unshard.catalog.operations import Replicas
+from unshard.catalog.operations.replicas import Replicas, copies_differ
 from unshard.catalog.values import leaves
 from unshard.errors import UnshardError
-from unshard.notices import reported
+from unshard.messages import notices_on_success
+from unshard.options import Options, ReadOptions, Sources
 
 
 def inspect(source: Sources, **options: Unpack[ReadOptions]) -> dict[str, Any]:
-    """A description that `json.dumps` accepts. What would make `convert` refuse is under `"problems"`."""
+    """Describes a checkpoint from its metadata alone.
+
+        unshard.inspect("run/step-1000")["model"]["lm_head.weight"]["shape"]
+
+    Args:
+        source: A source, as `convert` takes it.
+        **options: The options of reading, as in `convert`.
+
+    Returns:
+        What `unshard inspect --json` prints. All that would make `convert` refuse is under `"problems"`.
+    """
     problems: list[str] = []
-    with reported() as notices:
-        origin = Source.of(source, options)
+    with notices_on_success() as notices:
+        origin = Source.of(source, Options(ReadOptions, options))
         found = origin.find(problems)
         try:
             catalog = origin.plain(found)
         except UnshardError as error:
-            problems.append(error.args[0])
+            problems.append(error.message)
             catalog = _side_by_side(found.parts)
         problems += _first_gap(catalog.model.items()) if not problems else []
         if catalog.optimizer_problem:
-            problems.append(f"Optimizer state: {catalog.optimizer_problem.args[0]}")
+            problems.append(f"Optimizer state: {catalog.optimizer_problem.message}")
     state = dict(leaves(catalog.optimizer_entries(), Tensor))
     ties = catalog.ties
-    parts = {"model": catalog.model, "optimizer": catalog.optimizers, "extra": catalog.extra}
+    parts = {
+        "model": catalog.model,
+        "optimizer": catalog.optimizers,
+        "extra": catalog.extra,
+        "per_rank": any(catalog.per_rank),
+    }
     return {
         "source": [str(location) for location in origin.locations],
         **asdict(catalog.info),
-        "parts": [name for name, content in parts.items() if content] + ["per_rank"] * any(catalog.per_rank),
+        "parts": [name for name, content in parts.items() if content],
         "model": {name: _describe(tensor) | {"tied_to": ties.get(name)} for name, tensor in catalog.model.items()},
         "optimizer": {name: _describe(tensor) for name, tensor in state.items()},
         "extra": [str(key) for key in catalog.extra],
@@ -43,7 +59,7 @@ def inspect(source: Sources, **options: Unpack[ReadOptions]) -> dict[str, Any]:
 
 
 def _side_by_side(parts: list[Catalog]) -> Catalog:
-    """For parts that cannot be joined."""
+    """Lists parts that cannot be joined under their labels."""
     if len(parts) == 1:
         return parts[0]
     model = {f"{part.origin.label}:.{name}": tensor for part in parts for name, tensor in part.model.items()}
@@ -56,7 +72,7 @@ def _first_gap(tensors: Iterable[tuple[str, Tensor]]) -> list[str]:
         for name, tensor in tensors:
             prover.prove(name, tensor)
     except UnshardError as error:
-        return [error.args[0]]
+        return [error.message]
     return []
 
 
@@ -68,5 +84,5 @@ def _describe(tensor: Tensor) -> dict[str, Any]:
         "nbytes": tensor.nbytes,
         "pieces": len(tensor.pieces),
         "split_dims": tensor.tiling.split_dims,
-        "replicas": len(source.inputs) if type(source) is Replicas else 1,
+        "replicas": len(source.inputs) if isinstance(source, Replicas) and source.complaint is copies_differ else 1,
     }

@@ -1,103 +1,172 @@
 """From the user's sources and options to a catalog of the plain model."""
 
+import json
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from unshard.catalog import Catalog, Reference
+from unshard.catalog import Catalog, Skeleton, Tensor
 from unshard.catalog.collector import collector_paused
 from unshard.discovery.discover import discover
-from unshard.discovery.steps import Found
-from unshard.edits import peft
-from unshard.edits.options import EditOptions, Edits, refuse_unknown
-from unshard.edits.steps import plain_model
-from unshard.errors import UnshardError
+from unshard.discovery.found import Found
+from unshard.edits.configs import ADAPTER, CONFIG, Configs, Documents, Running, model_config
+from unshard.edits.hf.tied_head import PRETRAINED_FORMATS, with_omitted_head
+from unshard.edits.settings import Edits
+from unshard.edits.steps import apply_edits
+from unshard.errors import UnshardError, UsageError, reworded, tolerating_errors
 from unshard.formats.base import Request
 from unshard.formats.files import read_json
-from unshard.formats.hf.reader import with_omitted_head
-from unshard.notices import held_notices
+from unshard.formats.hf.documents import FolderDocuments
+from unshard.formats.hf.tokenizer import count_tokens
+from unshard.messages import held_notices
+from unshard.options import Options, Sources, flag
 from unshard.storage import Location, Storage
-
-PathLike = str | os.PathLike[str]
-Sources = PathLike | Sequence[PathLike]
+from unshard.storage.base import absent
 
 
-class ReadOptions(EditOptions, total=False):
-    """How to read a source. Each is the command's option of the same name; docs/commands.md describes them."""
+@dataclass(frozen=True)
+class Reference:
+    """What an option such as `like` says about a model, apart from its weights."""
 
-    key: str | None
-    like: Any  # a checkpoint; for the live verbs also a module, or a function that builds one
-    fill_from: PathLike | None
-    storage_options: Mapping[str, Any] | None
+    skeleton: Skeleton | None = None
+    documents: Documents = field(default_factory=dict)
+    folders: Sequence[Location] = ()  # where its tokenizer may be
+    running: Running | None = None
 
 
-@dataclass
+@dataclass(frozen=True)
 class Source:
-    """The source is not read before `find`, which also completes `edits` from the files beside it."""
+    """Making one reads the metadata of `like` and `fill_from`. The source itself is not read before `find`."""
 
     storage: Storage
     locations: list[Location]
     edits: Edits
-    key: str | None = None
-    reference: Reference | None = None
-    reference_folder: Location | None = None
-    base_folder: Location | None = None
+    given: Reference = field(default_factory=Reference)  # by `config`
+    reference: Reference = field(default_factory=Reference)
+    base_folders: Sequence[Location] = ()
 
     @staticmethod
-    def of(sources: Sources, options: Mapping[str, Any]) -> "Source":
-        refuse_unknown(options, ReadOptions.__annotations__)
-        storage = Storage(options.get("storage_options"))
+    def of(
+        sources: Sources, options: Options, read_like: Callable[[Any, Storage], Reference] | None = None
+    ) -> "Source":
+        """`read_like` is for a caller whose `like` need not be a checkpoint."""
+        storage = Storage(options.check().storage_options)
         paths: Sequence[Any] = sources if isinstance(sources, list | tuple) else [sources]
         if not paths:
-            raise UnshardError("No source is given.")
-        source = Source(storage, [storage.locate(path) for path in paths], Edits.parse(options), options.get("key"))
-        if options.get("like") is not None:
-            source.reference, source.reference_folder = read_reference(storage.locate(options["like"]))
-        if options.get("fill_from") is not None:
-            base, source.base_folder = _read_model(storage.locate(options["fill_from"]), "--fill-from", Request())
-            source.edits = replace(source.edits, base=base)
-        return source
+            raise UsageError("No source is given.")
+        locations, given = [storage.locate(path) for path in paths], read_config(options.config, storage)
+        reference = Reference() if options.like is None else (read_like or read_reference)(options.like, storage)
+        base, about_base = None, Reference()
+        if options.fill_from is not None:
+            base, about_base = _read_model(storage.locate(options.fill_from), "fill_from", Request())
+        configs = Configs(given.documents, {}, reference.documents, about_base.documents, reference.running)
+        edits = Edits(options, reference.skeleton, base, configs, _are_equal)
+        return Source(storage, locations, edits, given, reference, about_base.folders)
+
+    def with_edits(self, **changes: Any) -> "Source":
+        return replace(self, edits=replace(self.edits, **changes))
+
+    def with_configs(self, **changes: Any) -> "Source":
+        return self.with_edits(configs=replace(self.edits.configs, **changes))
 
     @collector_paused()
     def find(self, problems: list[str] | None = None) -> Found:
         # A reference proves that no part is missing, unless a base would fill the gap.
-        has_proof = self.reference is not None and self.edits.base is None
-        found = discover(self.locations, Request(self.key, has_proof, problems))
-        if self.edits.merge_lora and (config := found.folder / peft.CONFIG).is_file():
-            self.edits = replace(self.edits, lora=peft.LoraConfig.parse(read_json(config), config))
-        return found
-
-    def beside(self, found: Found) -> list[Location]:
-        """Where a config and a tokenizer may be, the first that has one winning."""
-        own = [found.folder, found.folder / "model", found.folder / "modeling"]  # ColossalAI has a subfolder
-        with suppress(UnshardError):  # credentials may cover only the checkpoint
-            if (found.folder.parent / "latest").is_file():  # a DeepSpeed tag, inside a Trainer's checkpoint
-                own.append(found.folder.parent)
-        return [folder for folder in (self.reference_folder, *own, self.base_folder) if folder]
+        has_proof = self.edits.reference is not None and self.edits.base is None
+        options = self.edits.options
+        passed = frozenset(name for name, value in options.given.items() if value)
+        return discover(self.locations, Request(options.key, has_proof, problems, passed, options.part != "optimizer"))
 
     @collector_paused()
     def plain(self, found: Found) -> Catalog:
-        return plain_model(found.parts, self.edits, self.reference)
+        return apply_edits(found.parts, self.edits_for(found))
+
+    def edits_for(self, found: Found) -> Edits:
+        """Adds what the checkpoint's own documents say."""
+        edits = self.with_configs(own=documents_of(found)).edits
+        if edits.for_hf and is_saved_pretrained(found):
+            edits = replace(edits, is_saved_pretrained=True)
+        if edits.options.trim_padding and self.reference.folders and (tokens := count_tokens(found.folder)):
+            folder = self.reference.folders[0]
+            is_known = str(folder) != str(found.folder) and tokens <= count_tokens(folder)
+            edits = edits if is_known else replace(edits, added_tokens=tokens)
+        return edits
+
+    def beside(self, found: Found) -> list[Location]:
+        """Returns the folders where a tokenizer may be. The first that has one wins."""
+        return [*self.given.folders, *_own_folders(found), *self.reference.folders, *self.base_folders]
 
     @property
     def is_remote(self) -> bool:
         return any(location.is_remote for location in self.locations)
 
 
-def read_reference(location: Location) -> tuple[Reference, Location]:
-    """The names, shapes and ties of a checkpoint, and its folder."""
-    return _read_model(location, "--like", Request(has_reference=True))
+def _are_equal(name: str, first: Tensor, second: Tensor) -> bool:
+    from unshard.engine.compare import are_equal  # `inspect` otherwise needs nothing of the engine
+
+    return are_equal(name, first, second)
 
 
-def _read_model(location: Location, option: str, request: Request) -> tuple[Reference, Location]:
+def _own_folders(found: Found) -> Iterator[Location]:
+    yield from (found.folder, found.folder / "model", found.folder / "modeling")  # ColossalAI has a subfolder
+    with tolerating_errors():  # credentials may cover only the checkpoint
+        above = found.folder.parent
+        if (above / "latest").is_file() or (above / "trainer_state.json").is_file():  # inside a Trainer's checkpoint
+            yield above
+
+
+def documents_of(found: Found) -> Documents:
+    """What a checkpoint has recorded counts for more than the files that lie beside it."""
+    beside: Any = FolderDocuments(_own_folders(found))
+    return ChainMap(dict(found.parts[0].configs), beside)
+
+
+def is_saved_pretrained(found: Found) -> bool:
+    """Says whether it is a folder that transformers wrote. An `hf` folder of unshard's may be in another layout."""
+    first = found.parts[0]
+    return first.info.format in PRETRAINED_FORMATS and not first.plain and bool(model_config(documents_of(found)))
+
+
+def read_config(config: Any, storage: Storage) -> Reference:
+    """`config` is the folder of a model, an adapter or a tokenizer, the config in it, a config object or a dict."""
+    if config is None:
+        return Reference()
+    if hasattr(config, "to_json_string"):
+        return Reference(documents={CONFIG: json.loads(config.to_json_string())})
+    if isinstance(config, Mapping):
+        return Reference(documents={CONFIG: dict(config)})
+    if not isinstance(config, str | os.PathLike):
+        raise UsageError(f"{flag('config')} takes a folder, a {CONFIG} or a config object, and got {config!r:.60}.")
+    location = storage.locate(config)
+    if location.stat() is None:
+        raise absent(location, flag("config"))
+    if location.is_file() and location.name not in (CONFIG, ADAPTER):
+        return Reference(documents={CONFIG: read_json(location, {"model_type": str})})
+    folder = location.parent if location.is_file() else location
+    documents = FolderDocuments([folder])
+    if {CONFIG, ADAPTER}.isdisjoint(documents) and not (folder / "tokenizer_config.json").is_file():
+        raise UsageError(f"{folder} has no {CONFIG}. Give {flag('config')} a Hugging Face model's folder.", path=folder)
+    return Reference(None, documents, [folder])
+
+
+def read_reference(like: Any, storage: Storage) -> Reference:
+    return _read_model(storage.locate(like), "like", Request(has_reference=True))[1]
+
+
+def _read_model(location: Location, option: str, request: Request) -> tuple[Mapping[str, Tensor], Reference]:
     with held_notices():
         try:
             found = discover([location], request)
-            model = with_omitted_head(plain_model(found.parts, Edits()).model, found.folder)
+            documents = documents_of(found)
+            model = with_omitted_head(apply_edits(found.parts, Edits()).model, documents.get(CONFIG))
         except UnshardError as error:
-            raise UnshardError(f"The checkpoint in {option} cannot be read. {error.args[0]}") from error
+            raise reworded(error, f"The checkpoint in {flag(option)} cannot be read. {error.message}") from error
     if not model:
-        raise UnshardError(f"{location} holds no model. Give {option} a checkpoint of the plain model.")
-    return model, found.folder
+        raise UsageError(
+            f"{location} holds no model. Give {flag(option)} a checkpoint of the plain model.", path=location
+        )
+    # Only one torch file keeps a module's order, and not if it was made from a format that sorts its names.
+    ordered = [part.info.format for part in found.parts] == ["torch.save"] and list(model) != sorted(model)
+    return model, Reference(Skeleton.of(model, ordered=ordered), documents, [found.folder])

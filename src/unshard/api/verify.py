@@ -1,58 +1,49 @@
 """`verify`: reads everything, and says what is wrong and what could not be checked."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Unpack
 
 import numpy
 
-from unshard.api.source import ReadOptions, Source, Sources
+from unshard.api.source import Source
 from unshard.catalog import Box, Catalog, Tensor
 from unshard.catalog.values import fully_read
-from unshard.edits.options import parse_size
 from unshard.engine import Budget, Reader, for_each_block
-from unshard.errors import DamageError
-from unshard.notices import notice, reported
+from unshard.errors import DamageError, Unexpected
+from unshard.messages import notice, notices_on_success
+from unshard.options import Options, Sources, VerifyOptions
+from unshard.results import Verification
 
 
-@dataclass
-class Verification:
-    """True when no damage was found."""
+def verify(source: Sources, **options: Unpack[VerifyOptions]) -> Verification:
+    """Reads a whole checkpoint, checks its coverage, checksums and replicas, and looks for NaN and Inf.
 
-    problems: list[str] = field(default_factory=list)
-    tensors: int = 0
-    nbytes: int = 0
-    unchecked: list[str] = field(default_factory=list)  # files whose tensors carry no checksum
-    notices: list[str] = field(default_factory=list)
+        assert unshard.verify("run/step-1000").ok
 
-    @property
-    def ok(self) -> bool:
-        return not self.problems
+    Args:
+        source: A source, as `convert` takes it.
+        **options: `memory` and the options of reading, as in `convert`.
 
-    def __bool__(self) -> bool:
-        return self.ok
-
-
-def verify(
-    source: Sources,
-    *,
-    memory: int | str | None = None,
-    **options: Unpack[ReadOptions],
-) -> Verification:
-    """Checks coverage, checksums and replicas, and looks for NaN and Inf in the model and the optimizer state."""
+    Returns:
+        The damage that was found, which is not raised, and the files that have no checksums to check.
+    """
+    checked = Options(VerifyOptions, options)
     result = Verification()
-    with reported() as result.notices:
-        origin = Source.of(source, options)
-        budget = Budget.of(parse_size("--memory", memory), remote=origin.is_remote)
+    with notices_on_success() as result.notices:
+        origin = Source.of(source, checked)
+        budget = Budget.of(checked.memory, remote=origin.is_remote)
         try:
             catalog = origin.plain(origin.find()).map_trees(fully_read)
+            if isinstance(catalog.optimizer_problem, Unexpected):
+                raise catalog.optimizer_problem
             if catalog.optimizer_problem:
                 damaged = isinstance(catalog.optimizer_problem, DamageError)
-                (result.problems.append if damaged else notice)(f"Optimizer state: {catalog.optimizer_problem.args[0]}")
+                (result.problems.append if damaged else notice)(f"Optimizer state: {catalog.optimizer_problem.message}")
             if catalog.unsealed:
                 notice(f"{catalog.unsealed} has no checksum of its own, so a changed name in it may go unnoticed.")
             _read_everything(catalog, Reader(budget), result)
         except DamageError as error:
-            result.problems.append(error.args[0])
+            result.problems.append(error.message)
     return result
 
 
@@ -68,7 +59,7 @@ def _read_everything(catalog: Catalog, reader: Reader, result: Verification) -> 
         try:
             reader.prove([(name, tensor)])
         except DamageError as error:
-            damage[name] = error.args[0]
+            damage[name] = error.message
 
     def check(name: str, tensor: Tensor, box: Box) -> None:
         if name in damage:
@@ -76,7 +67,7 @@ def _read_everything(catalog: Catalog, reader: Reader, result: Verification) -> 
         try:
             block = reader.read(tensor, box)
         except DamageError as error:
-            damage[name] = error.args[0] if repr(name) in error.args[0] else f"{name!r}: {error.args[0]}"
+            damage[name] = error.message if repr(name) in error.message else f"{name!r}: {error.message}"
             return
         if tensor in must_be_finite and (tensor.dtype.is_floating or tensor.dtype.name in ("complex64", "complex128")):
             values = block.view(tensor.dtype.numpy)
@@ -85,7 +76,7 @@ def _read_everything(catalog: Catalog, reader: Reader, result: Verification) -> 
                     counts.append((name, int(numpy.isnan(values).sum()), int(numpy.isinf(values).sum())))
 
     for_each_block(reader, [(name, tensor, tensor.box) for tensor, name in reversed(names.items())], check)
-    result.unchecked = sorted(map(str, reader.ledger.unchecked))
+    result.unchecked = sorted(map(str, reader.verifier.unchecked))
     result.problems += [damage[name] for name in sorted(damage)]
     totals: dict[str, list[int]] = {}
     for name, nans, infinities in counts:

@@ -1,18 +1,20 @@
 """What a checkpoint holds and where its bytes are: pure data, no I/O."""
 
 from unshard.catalog.box import Box, Shape, dense_strides
-from unshard.catalog.catalog import Catalog, Info, OptimizerState, Origin, Reference
+from unshard.catalog.catalog import Catalog, OptimizerState, Origin
 from unshard.catalog.dtypes import DType
+from unshard.catalog.skeleton import Skeleton
 from unshard.catalog.tensor import (
     Array,
     Checksums,
     Deferred,
     Held,
+    Inputs,
     LazyPieces,
     Operation,
     Piece,
-    Reads,
-    Source,
+    PieceSource,
+    Region,
     Span,
     Stored,
     Tensor,
@@ -26,16 +28,16 @@ __all__ = [
     "DType",
     "Deferred",
     "Held",
-    "Info",
+    "Inputs",
     "LazyPieces",
     "Operation",
     "OptimizerState",
     "Origin",
     "Piece",
-    "Reads",
-    "Reference",
+    "PieceSource",
+    "Region",
     "Shape",
-    "Source",
+    "Skeleton",
     "Span",
     "Stored",
     "Tensor",

@@ -42,8 +42,18 @@ class Box(NamedTuple):
     def moved(self, by: Shape) -> "Box":
         return Box(tuple(map(add, self.offset, by)), self.shape)
 
+    def from_corner(self, corner: Shape) -> "Box":
+        """Returns this region as it lies in a larger tensor, where it is counted from `corner`.
+
+        A longer corner also fixes leading dimensions, as an index does. An empty one changes nothing.
+        """
+        if not corner:
+            return self
+        fixed = len(corner) - len(self.shape)
+        return Box((0,) * fixed + self.offset, (1,) * fixed + self.shape).moved(corner)
+
     def along(self, dim: int, start: int, length: int) -> "Box":
-        """The same region, with another extent in one dimension."""
+        """Returns the same region, with another extent in one dimension."""
         return Box(
             (*self.offset[:dim], start, *self.offset[dim + 1 :]), (*self.shape[:dim], length, *self.shape[dim + 1 :])
         )
@@ -74,7 +84,7 @@ def dense_strides(shape: Shape) -> Shape:
 
 
 def is_dense(shape: Shape, strides: Shape) -> bool:
-    """Whether the elements lie in row-major order without gaps."""
+    """Says whether the elements lie in row-major order without gaps."""
     expected = 1
     for length, stride in zip(reversed(shape), reversed(strides), strict=True):
         if length != 1 and stride != expected:
@@ -84,12 +94,12 @@ def is_dense(shape: Shape, strides: Shape) -> bool:
 
 
 def reach(shape: Shape, strides: Shape) -> int:
-    """How many elements lie from the first of a strided view to its last."""
+    """Returns how many elements lie from the first of a strided view to its last."""
     return 0 if 0 in shape else 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
 
 
 def flat_range(shape: Shape, start: int, stop: int) -> list[Box]:
-    """The few boxes, in order, that make up the elements `start:stop` of a flattened tensor."""
+    """Returns the few boxes, in order, that make up the elements `start:stop` of a flattened tensor."""
     if start >= stop:
         return []
     if not shape:

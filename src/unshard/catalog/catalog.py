@@ -1,28 +1,16 @@
 """The description of a checkpoint, or of one rank's part of it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from unshard.catalog.skeleton import ties_among
 from unshard.catalog.tensor import Tensor
 from unshard.catalog.values import leaves, map_tensors
 from unshard.errors import UnshardError
+from unshard.results import Info
 
 Parameter = str | int  # a name, or a position where the files hold no names
-Reference = dict[str, Tensor]  # a model of which only names, shapes and ties count
-
-
-@dataclass(frozen=True)
-class Info:
-    """How a checkpoint was saved. What its files do not say is None or empty."""
-
-    format: str
-    world_size: int | None = None
-    step: int | None = None
-    nodes: int | None = None
-    mesh: Mapping[str, int] = field(default_factory=dict)
-    versions: Mapping[str, str] = field(default_factory=dict)
-    batches_in_flight: int = 0  # drawn from the loader by a prefetching pipeline, and not yet trained on
 
 
 RUNNING_JOB = "running job"  # as a format
@@ -35,6 +23,7 @@ class OptimizerState:
     groups: list[dict[str, Any]] = field(default_factory=list)
     # Whether `groups` lists all parameters in the order of the plain model's optimizer.
     ordered: bool = False
+    shuffled: bool = False  # known not to be in that order, since the tracer lists parameters as they are used
 
     @property
     def parameters(self) -> list[Parameter]:
@@ -64,18 +53,21 @@ class Catalog:
     extra: dict[Any, Any] = field(default_factory=dict)
     per_rank: list[dict[str, Any]] = field(default_factory=list)
     rng: list[dict[str, Any]] = field(default_factory=list)  # each rank's random generators
+    # The kind of accelerator that state was on, by `extra.PATH`, `per_rank.PATH`, `model.PATH` or `optimizer.KIND`.
+    devices: dict[str, str] = field(default_factory=dict)
+    configs: dict[str, Any] = field(default_factory=dict)  # what says how the model computes, as in `edits.configs`
+    omitted: dict[str, str] = field(default_factory=dict)  # tied names that an `hf` folder lacks, with the one it has
     plain: bool = False  # the names are known to be free of wrappers
     # Where classes are known: the path of each child `module` that a wrapper added, such as `encoder.module`.
     wrappers: frozenset[str] | None = None
     for_others: dict[str, Tensor] = field(default_factory=dict)  # bytes that only other readers use, to be verified
+    passed_over: dict[str, frozenset[str]] = field(default_factory=dict)  # files beside the model's, with their names
     unsealed: str | None = None  # the file that says where the bytes are, if that has no checksum
     origin: Origin = field(default_factory=Origin)
 
     @property
     def ties(self) -> dict[str, str]:
-        """For each further name of a tensor, its first name."""
-        first: dict[Tensor, str] = {}
-        return {name: kept for name, t in self.model.items() if (kept := first.setdefault(t, name)) != name}
+        return ties_among(self.model)
 
     def optimizer_entries(self) -> dict[str, Any]:
         """State as `<parameter>.<state>`. Where several optimizers have the same keys, their number goes in front."""
@@ -102,7 +94,7 @@ class Catalog:
         names = ("model", "model_values", "extra", "per_rank", "rng")
         states, trees = change([states, {name: getattr(self, name) for name in names}])
         optimizers = [
-            OptimizerState(state, groups, old.ordered)
+            replace(old, state=state, groups=groups)
             for (state, groups), old in zip(states, self.optimizers, strict=True)
         ]
         return replace(self, optimizers=optimizers, **trees)

@@ -6,10 +6,10 @@ but one, at the origin, and the first mark that does not cancel is the first gap
 """
 
 from collections import Counter
-from operator import gt
 
+from unshard.catalog.held import HeldCopies
 from unshard.catalog.tensor import LazyPieces, Operation, Tensor
-from unshard.errors import DamageError, UnshardError
+from unshard.errors import DamageError, UnsupportedError
 
 _MOST_SPLIT_DIMS = 8  # a piece has up to 2**n corners
 
@@ -34,7 +34,7 @@ class Prover:
             _prove_tiling(name, tensor)
             self._layouts.add(layout)
         for _, source in tensor.pieces:
-            if isinstance(source, Operation):
+            if isinstance(source, Operation) and not isinstance(source.inputs, HeldCopies):
                 for operand in source.inputs:
                     self.prove(name, operand)
         self._tensors.add(tensor)
@@ -42,21 +42,20 @@ class Prover:
 
 def _prove_tiling(name: str, tensor: Tensor) -> None:
     shape, boxes = tensor.shape, tensor.tiling.boxes
-    for box in boxes:
-        if len(box.shape) != len(shape) or min(box.offset, default=0) < 0 or any(map(gt, box.end, shape)):
-            raise DamageError(f"{name!r} is {tensor}, but has a piece at {box}. Its files do not belong together.")
+    if stray := tensor.tiling.stray_box:
+        raise DamageError(f"{name!r} is {tensor}, but has a piece at {stray}. Its files do not belong together.")
     if 0 in shape:
         return
     dims = tensor.tiling.split_dims
     if len(dims) > _MOST_SPLIT_DIMS:
-        raise UnshardError(f"{name!r} is split along {len(dims)} dimensions; the limit is {_MOST_SPLIT_DIMS}.")
+        raise UnsupportedError(f"{name!r} is split along {len(dims)} dimensions; the limit is {_MOST_SPLIT_DIMS}.")
 
     marks = Counter({(0,) * len(dims): -1})
     for box in boxes:
         corners: list[tuple[tuple[int, ...], int]] = [((), 1)]
         for dim in dims:
             start, end = box.offset[dim], box.offset[dim] + box.shape[dim]
-            sides = ((start, 1), (end, -1)) if end < shape[dim] else ((start, 1),) * (start < end)
+            sides = [(start, 1), (end, -1)] if end < shape[dim] else [(start, 1)] if start < end else []
             corners = [((*corner, side), sign * flip) for corner, sign in corners for side, flip in sides]
         for corner, sign in corners:
             marks[corner] += sign

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from unshard.errors import UnshardError
+from unshard.errors import UnsupportedError, UsageError
 
 
 class DType(NamedTuple):
@@ -28,7 +28,7 @@ class DType(NamedTuple):
     @property
     def numpy(self) -> Any:
         if self.is_packed:
-            raise UnshardError(f"numpy has no type for {self.name}. Use torch for this tensor.")
+            raise UsageError(f"numpy has no type for {self.name}. Use torch for this tensor.")
         if self.name.startswith(("bfloat", "float8")):
             import ml_dtypes
 
@@ -75,8 +75,8 @@ _SHORT_NAMES = {
 
 
 def dtype_named(name: object) -> DType:
-    """From `"bfloat16"`, `"bf16"` or `torch.bfloat16`."""
+    """Takes `"bfloat16"`, `"bf16"` or `torch.bfloat16`."""
     text = str(name).lower().removeprefix("torch.")
     if dtype := DTYPES.get(_SHORT_NAMES.get(text, text)):
         return dtype
-    raise UnshardError(f"The dtype {str(name)!r} is not supported. These are: {', '.join(DTYPES)}.")
+    raise UnsupportedError(f"The dtype {str(name)!r} is not supported. These are: {', '.join(DTYPES)}.")

@@ -12,7 +12,9 @@ _RUNNING_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 def without_wrappers(name: str) -> str:
-    return ".".join(word for word in name.split(".") if word not in WRAPPER_CHILDREN)
+    if WRAPPER_CHILDREN.isdisjoint(words := name.split(".")):
+        return name
+    return ".".join(word for word in words if word not in WRAPPER_CHILDREN)
 
 
 def is_running_statistic(name: str) -> bool:

@@ -18,7 +18,7 @@ class Cut(NamedTuple):
 
 
 def local_places(shape: Shape, cuts: Sequence[Cut]) -> tuple[Shape, list[tuple[Box, Box]]]:
-    """The local tensor's shape, and each of its regions with the place that it has in the whole."""
+    """Returns the local tensor's shape, and each of its regions with the place that it has in the whole."""
     per_dim = []
     for dim, length in enumerate(shape):
         runs = [range(length)]
@@ -50,7 +50,7 @@ def _in_cutting_order(cuts: list[Cut]) -> list[Cut]:
 
 
 def _chunk(runs: list[range], count: int, index: int) -> list[range]:
-    """`torch.chunk` over the indices in `runs`, with empty chunks at the end where it would return too few."""
+    """Returns `torch.chunk` over the indices in `runs`, with empty chunks at the end where it would return too few."""
     size = -(-sum(map(len, runs)) // count)
     start, chunk = index * size, []
     for run in runs:

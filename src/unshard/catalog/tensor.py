@@ -1,8 +1,8 @@
 """A tensor is a shape, a dtype and pieces. A piece is a region and the source of its elements."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
@@ -11,7 +11,7 @@ from unshard import limits
 from unshard.catalog.box import Box, Shape
 from unshard.catalog.dtypes import DType
 from unshard.catalog.tiling import Tiling
-from unshard.errors import DamageError
+from unshard.errors import DamageError, Malformed
 
 if TYPE_CHECKING:
     import numpy
@@ -53,7 +53,8 @@ class Stored(NamedTuple):
     negate: bool = False
 
 
-class Deferred(ABC):
+# This and `Operation` are no ABCs, whose `isinstance` is slow, and is asked of every piece.
+class Deferred:
     """Bytes in a file whose exact place costs a read to find, so it is found only when they are wanted."""
 
     __slots__ = ()
@@ -72,49 +73,94 @@ class Held(NamedTuple):
 
     rank: int
     key: int
+    corner: Shape = ()  # where the piece starts in that tensor, as `Box.from_corner` takes it
 
 
-class Reads(Protocol):
-    """What the engine lends to an operation."""
+class Region(NamedTuple):
+    tensor: "Tensor"
+    box: Box
 
-    def read(self, tensor: "Tensor", box: Box, out: "Array | None" = None) -> Array: ...
+
+class Inputs(Protocol):
+    """The regions that an operation said it needs, by their place in that list. Each is read when it is asked for."""
+
+    def read(self, index: int, out: "Array | None" = None) -> Array:
+        """Returns the elements in the raw dtype."""
+
+    def numbers(self, index: int) -> Array:
+        """Returns the elements in their own dtype."""
+
     def mention(self, message: str, name: str) -> None:
         """Gives one notice per message at the end, with the names it was mentioned for in place of `{}`."""
 
 
-class Operation(ABC):
-    """Elements that are computed from other tensors, block by block."""
+@dataclass(eq=False)
+class Operation:
+    """Elements that are computed from other tensors, block by block.
 
-    inputs: "tuple[Tensor, ...]"
+    An operation declares what it needs, and can read nothing else. So the engine knows beforehand which bytes to fetch,
+    which rank has them, and how large a block the budget allows.
+    """
+
+    inputs: "Sequence[Tensor]"
+    corner: Shape = field(default=(), kw_only=True)  # as in `Held`; the engine has applied it to the boxes below
+
+    def needs(self, box: Box) -> list[Region]:
+        """Returns the regions that `box` is computed from. By default those are the same elements of each input."""
+        return [Region(tensor, box) for tensor in self.inputs]
+
+    def only_joins(self, box: Box) -> bool:
+        """Says whether `box` is just the regions that it needs, end to end. The engine then copies their bytes."""
+        return False
 
     @abstractmethod
-    def evaluate(self, box: Box, out: Array, reader: Reads) -> None:
-        """Fills `out`, of the raw dtype, with `box` of the piece. Holds little more than a few such blocks."""
+    def scratch(self, box: Box) -> int:
+        """Returns the most bytes that `evaluate` holds at a time beside `out`."""
+
+    @abstractmethod
+    def evaluate(self, box: Box, out: Array, inputs: Inputs) -> None:
+        """Fills `out`, which has the raw dtype and may be strided."""
 
 
-Source: TypeAlias = Stored | Deferred | Held | Operation
+PieceSource: TypeAlias = Stored | Deferred | Held | Operation
 
 
 class Piece(NamedTuple):
     box: Box
-    source: Source
+    source: PieceSource
+
+
+Fetched: TypeAlias = tuple[memoryview, int]  # elements in row-major order, and the CRC32 that they should have
 
 
 @dataclass(eq=False, slots=True)
 class LazyPieces:
-    """Pieces in files, each made when it is wanted: a rank of a large job needs a thousand of a million."""
+    """Pieces that are kept as columns, and each made when it is wanted: a large job has millions."""
 
     tiling: Tiling
-    stored: Callable[[int], Stored]
+
+    @abstractmethod
+    def source(self, number: int) -> Stored | Deferred | Held: ...
 
     def __len__(self) -> int:
         return len(self.tiling.boxes)
 
     def __getitem__(self, number: int) -> Piece:
-        return Piece(self.tiling.boxes[number], self.stored(number))
+        return Piece(self.tiling.boxes[number], self.source(number))
 
     def __iter__(self) -> Iterator[Piece]:
         return map(self.__getitem__, range(len(self)))
+
+
+class FilePieces(LazyPieces):
+    __slots__ = ()
+
+    @abstractmethod
+    def files(self) -> Iterable[Readable]: ...
+
+    @abstractmethod
+    def fetch(self, number: int) -> Fetched | None:
+        """Reads a whole piece without making it, which for a small one costs more than the read. It may decline."""
 
 
 @dataclass(eq=False)
@@ -126,7 +172,7 @@ class Tensor:
     pieces: Sequence[Piece] | LazyPieces
 
     @staticmethod
-    def of(shape: Shape, dtype: DType, source: Source) -> "Tensor":
+    def of(shape: Shape, dtype: DType, source: PieceSource) -> "Tensor":
         return Tensor(shape, dtype, [Piece(Box.whole(shape), source)] if prod(shape) else [])
 
     @property
@@ -145,21 +191,38 @@ class Tensor:
 
     @property
     def is_partial(self) -> bool:
-        boxes = self.pieces.tiling.boxes if isinstance(self.pieces, LazyPieces) else (box for box, _ in self.pieces)
-        return sum(prod(box.shape) for box in boxes) < prod(self.shape)
+        if isinstance(self.pieces, LazyPieces):
+            return self.tiling.size < prod(self.shape)
+        return sum(prod(box.shape) for box, _ in self.pieces) < prod(self.shape)
+
+    @cached_property
+    def is_computed(self) -> bool:
+        return not isinstance(self.pieces, LazyPieces) and any(isinstance(s, Operation) for _, s in self.pieces)
 
     def alone(self, piece: Piece) -> "Tensor":
-        """One piece as a tensor of its own."""
+        """Returns one piece as a tensor of its own."""
         return Tensor.of(piece.box.shape, self.dtype, piece.source)
 
     def sources(self) -> Iterator[Stored | Deferred | Held]:
-        """Where the elements come from in the end, through all operations."""
+        """Returns where the elements come from in the end, through all operations."""
         for _, source in self.pieces:
             if isinstance(source, Operation):
                 for tensor in source.inputs:
                     yield from tensor.sources()
             else:
                 yield source
+
+    def files(self) -> set[Readable]:
+        """Returns the files among those sources."""
+        if isinstance(self.pieces, FilePieces):
+            return set(self.pieces.files())
+        files: set[Readable] = set()
+        for _, source in self.pieces:
+            if isinstance(source, Operation):
+                files.update(*map(Tensor.files, source.inputs))
+            elif not isinstance(source, Held):
+                files.add((source.span if isinstance(source, Stored) else source.around).file)
+        return files
 
     @property
     def is_remote(self) -> bool:
@@ -169,7 +232,7 @@ class Tensor:
         return isinstance(source, Stored) and source.span.file.is_remote
 
     def overlapping(self, box: Box) -> Iterator[tuple[Piece, Box]]:
-        """The pieces that have elements in `box`, each with the region that it shares with it."""
+        """Returns the pieces that have elements in `box`, each with the region that it shares with it."""
         if box.shape == self.shape:
             return ((piece, piece.box) for piece in self.pieces if 0 not in piece.box.shape)
         return ((self.pieces[number], overlap) for number, overlap in self.tiling.overlapping(box))
@@ -179,7 +242,7 @@ class Tensor:
 
 
 def checked_shape(values: Any) -> Shape:
-    """A shape from a file."""
+    """Checks a shape that a file declares."""
     if isinstance(values, list | tuple) and len(values) <= limits.DIMENSIONS:
         size = 1
         for value in values:
@@ -196,8 +259,10 @@ def checked_shape(values: Any) -> Shape:
 
 
 def checked_box(offset: Any, shape: Any) -> Box:
-    """A region from a file. Whether it lies inside its tensor is for the proof of coverage to say."""
+    """Checks a region that a file declares. Whether it lies inside its tensor is for the proof of coverage to say."""
+    if type(offset) not in (tuple, list):
+        raise Malformed("an offset is not a list")
     box = Box(tuple(offset), checked_shape(shape))
     if len(box.offset) != len(box.shape) or any(type(start) is not int for start in box.offset):
-        raise ValueError("an offset does not fit its shape")
+        raise Malformed("an offset does not fit its shape")
     return box

@@ -4,10 +4,20 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import accumulate
+from operator import gt, mul
+from typing import NamedTuple
 
-from unshard.catalog.box import Box, Shape
+from unshard.catalog.box import Box, Shape, dense_strides, is_dense
 
 _FEW = 4  # boxes that are faster tried than looked up
+
+
+class Runs(NamedTuple):
+    """The boxes that have elements in a region."""
+
+    # Those that lie wholly in it, as one run of its elements in row-major order: each one's number, start and end.
+    whole: list[tuple[int, int, int]]
+    others: list[int]
 
 
 class Tiling:
@@ -16,18 +26,56 @@ class Tiling:
         self.is_proven = False  # to cover its shape exactly
 
     @cached_property
+    def sizes(self) -> list[int]:
+        return [box.size for box in self.boxes]
+
+    @cached_property
+    def size(self) -> int:
+        return sum(self.sizes)
+
+    @cached_property
     def split_dims(self) -> list[int]:
-        return [dim for dim, length in enumerate(self.shape) if any(box.shape[dim] != length for box in self.boxes)]
+        shapes = {box.shape for box in self.boxes if len(box.shape) == len(self.shape)}  # others are damage
+        return [dim for dim, length in enumerate(self.shape) if any(shape[dim] != length for shape in shapes)]
+
+    @cached_property
+    def stray_box(self) -> Box | None:
+        """A box that does not lie inside the shape, if there is one."""
+        shape = self.shape
+        for box in self.boxes:
+            if len(box.shape) != len(shape) or min(box.offset, default=0) < 0 or any(map(gt, box.end, shape)):
+                return box
+        return None
 
     def overlapping(self, box: Box) -> Iterator[tuple[int, Box]]:
-        """The numbers of the boxes that have elements in `box`, each with the region that it shares with it."""
-        numbers: Iterable[int] = range(len(self.boxes))
-        if len(self.boxes) > _FEW and self.shape:
-            dim, order, starts, ends = self._index
-            numbers = order[bisect_right(ends, box.offset[dim]) : bisect_left(starts, box.offset[dim] + box.shape[dim])]
-        for number in numbers:
+        """Returns the numbers of the boxes that have elements in `box`, each with the region that it shares with it."""
+        for number in self._candidates(box):
             if overlap := self.boxes[number].overlap(box):
                 yield number, overlap
+
+    def runs(self, box: Box) -> Runs:
+        return self._own_runs if box.shape == self.shape else self._runs(box)
+
+    @cached_property
+    def _own_runs(self) -> Runs:
+        return self._runs(Box.whole(self.shape))
+
+    def _runs(self, box: Box) -> Runs:
+        runs, strides = Runs([], []), dense_strides(box.shape)
+        origin = sum(map(mul, box.offset, strides))
+        for number, overlap in self.overlapping(box):
+            if overlap == self.boxes[number] and is_dense(overlap.shape, strides):
+                start = sum(map(mul, overlap.offset, strides)) - origin
+                runs.whole.append((number, start, start + overlap.size))
+            else:
+                runs.others.append(number)
+        return runs
+
+    def _candidates(self, box: Box) -> Iterable[int]:
+        if len(self.boxes) <= _FEW or not self.shape:
+            return range(len(self.boxes))
+        dim, order, starts, ends = self._index
+        return order[bisect_right(ends, box.offset[dim]) : bisect_left(starts, box.offset[dim] + box.shape[dim])]
 
     @cached_property
     def _index(self) -> tuple[int, list[int], list[int], list[int]]:

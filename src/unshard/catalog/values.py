@@ -41,7 +41,7 @@ class TorchDevice:
 
 
 def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
-    """A copy of `tree` with the same container types. Keys and the members of sets stay as they are."""
+    """Returns a copy of `tree` with the same container types. Keys and the members of sets stay as they are."""
     if isinstance(tree, dict):
         copy = tree.copy()
         for key, value in tree.items():
@@ -55,7 +55,7 @@ def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def leaves(tree: Any, kind: type[T], path: str = "") -> Iterator[tuple[str, T]]:
-    """The values of one kind, with their dotted paths."""
+    """Returns the values of one kind, with their dotted paths."""
     if isinstance(tree, kind):
         yield path, tree
     elif isinstance(tree, dict | list | tuple | Namespace):

@@ -1,34 +1,87 @@
-"""The commands' options and help. They use argparse, since a richer parser would double the start-up time."""
+"""The commands and their help. They use argparse, since a richer parser would double the start-up time."""
 
 import argparse
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
-from unshard.errors import UnshardError
+from unshard.errors import UsageError
+from unshard.options import (
+    AverageOptions,
+    ConvertOptions,
+    DiffOptions,
+    Option,
+    ReadOptions,
+    StorageOptions,
+    VerifyOptions,
+    command_flag,
+    declared,
+)
 from unshard.version import __version__
 
-_PARTS = ("model", "optimizer", "all")
-# Those that work in every command: each one's metavar, or None for a switch; whether it repeats; and its help.
-_READING = {
-    "key": ("PATH", False, "which entry is the model, where there are several: ema, app.model"),
-    "like": ("REFERENCE", False, "the plain model; settles prefixes, renumbered stages and hand-split tensors"),
-    "fused": ("GLOB=SIZES", True, "the parts of a fused tensor: '*.qkv.*=4096,1024,1024'"),
-    "replicas": ("GLOB=CHOICE", True, "where copies of a tensor differ, take the first, last or mean"),
-    "dtype": ("TYPE", False, "cast floating-point weights, as to bfloat16"),
-    "keep_dtype": ("GLOB", True, "weights that are not cast"),
-    "include": ("GLOB", True, "keep only these names"),
-    "exclude": ("GLOB", True, "leave these names out"),
-    "rename": ("REGEX=TO", True, r"change names: '^model\.='"),
-    "keep_names": (None, False, "strip no wrapper names"),
-    "merge_lora": (None, False, "fold in PEFT's LoRA adapters, by the adapter_config.json beside the source"),
-    "fill_from": ("BASE", False, "a checkpoint that supplies the weights that the source left out"),
-    "trim_padding": (None, False, "cut padded vocabulary rows to the reference's shapes"),
+
+class _Command(NamedTuple):
+    usages: list[str]
+    description: str
+    examples: list[str]
+    options: type
+    prints_json: bool = False
+
+
+_COMMANDS = {
+    "convert": _Command(
+        ["convert SOURCE DEST [OPTIONS]", "convert SOURCE... -o DEST [OPTIONS]"],
+        "Write the plain model, from a file, a folder or a URL.",
+        [
+            "convert run/step-1000 model.safetensors",
+            "convert stage_*.pt -o model.pt --like initial.safetensors",
+            "convert run/ served/ --like base-model/ --dtype bfloat16",
+            "convert adapter/ merged/ --merge-lora --fill-from base-model/",
+            "convert run/step-1000 resume.pt --part all",
+        ],
+        ConvertOptions,
+    ),
+    "average": _Command(
+        ["average SOURCE... -o DEST [OPTIONS]", "average RUN --last K -o DEST [OPTIONS]"],
+        "Write the mean of several checkpoints of one model.",
+        [
+            "average run/step-800 run/step-900 -o mean.safetensors --weights 1,2",
+            "average run/ --last 5 -o served/ --config base-model/ --dtype bfloat16",
+        ],
+        AverageOptions,
+    ),
+    "inspect": _Command(
+        ["inspect SOURCE... [OPTIONS]"],
+        "Show what a checkpoint holds, from its metadata alone.",
+        ["inspect run/step-1000", "inspect last.ckpt --json"],
+        ReadOptions,
+        prints_json=True,
+    ),
+    "list": _Command(
+        ["list RUN [--json]"],
+        "Show the checkpoints in any tool's run folder, oldest first.",
+        ["list run/", "list s3://runs/llama --json"],
+        StorageOptions,
+        prints_json=True,
+    ),
+    "verify": _Command(
+        ["verify SOURCE... [OPTIONS]"],
+        "Check coverage, checksums, replicas, NaN and Inf. Exit 1 on damage.",
+        ["verify run/step-1000"],
+        VerifyOptions,
+    ),
+    "diff": _Command(
+        ["diff A B [OPTIONS]"],
+        "Compare checkpoints of any formats and world sizes. Exit 1 if they differ.",
+        ["diff run/step-1000 model.safetensors", "diff model.pt model-bf16.safetensors --rtol 0.01"],
+        DiffOptions,
+        prints_json=True,
+    ),
 }
 
 
 class _Parser(argparse.ArgumentParser):
-    def __init__(self, usage: str, description: str, *examples: str) -> None:
+    def __init__(self, usages: list[str], description: str, examples: list[str]) -> None:
         super().__init__(
-            usage=usage,
+            usage="\n       ".join(f"unshard {usage}" for usage in usages),
             description=description,
             epilog="\n  unshard ".join(("For example:", *examples)),
             formatter_class=lambda prog: argparse.RawDescriptionHelpFormatter(prog, max_help_position=28),
@@ -36,99 +89,46 @@ class _Parser(argparse.ArgumentParser):
         )
 
     def error(self, message: str) -> NoReturn:
-        raise UnshardError(f"{message[0].upper()}{message[1:]}. See `unshard --help`.")
-
-    def switch(self, flag: str, help: str) -> None:
-        self.add_argument(flag, action="store_true", help=help)
-
-    def takes_memory(self) -> None:
-        self.add_argument("--memory", metavar="SIZE", help="memory for buffers, such as 256MB")
-
-
-def _convert() -> _Parser:
-    parser = _Parser(
-        "unshard convert SOURCE DEST [OPTIONS]\n       unshard convert SOURCE... -o DEST [OPTIONS]",
-        "Write the plain model, from a file, a folder or a URL.",
-        "convert run/step-1000 model.safetensors",
-        "convert stage_*.pt -o model.pt --like initial.safetensors",
-        "convert run/ served/ --like base-model/ --dtype bfloat16",
-        "convert adapter/ merged/ --merge-lora --fill-from base-model/",
-        "convert run/step-1000 resume.pt --part all",
-    )
-    parser.add_argument("-o", "--output", metavar="DEST", help="the destination, where there are several sources")
-    parser.add_argument(
-        "--to",
-        metavar="FORMAT",
-        help="safetensors, torch, hf, dcp or sharded; by default from DEST's ending, and otherwise an hf folder",
-    )
-    parser.add_argument("--part", choices=_PARTS, default="model", help="what to write; by default the model")
-    parser.add_argument("--max-shard-size", metavar="SIZE", help="the largest file in a folder, such as 5GB")
-    parser.takes_memory()
-    parser.switch("--overwrite", "replace an earlier output")
-    parser.switch("--dry-run", "check and plan, but write nothing")
-    parser.switch("--no-sync", "do not wait for the disk")
-    return parser
-
-
-def _inspect() -> _Parser:
-    parser = _Parser(
-        "unshard inspect SOURCE... [OPTIONS]",
-        "Show what a checkpoint holds, from its metadata alone.",
-        "inspect run/step-1000",
-        "inspect last.ckpt --json",
-    )
-    parser.switch("--json", "print JSON")
-    return parser
-
-
-def _verify() -> _Parser:
-    parser = _Parser(
-        "unshard verify SOURCE... [OPTIONS]",
-        "Check coverage, checksums, replicas, NaN and Inf. Exit 1 on damage.",
-        "verify run/step-1000",
-    )
-    parser.takes_memory()
-    return parser
-
-
-def _diff() -> _Parser:
-    parser = _Parser(
-        "unshard diff A B [OPTIONS]",
-        "Compare checkpoints of any formats and world sizes. Exit 1 if they differ.",
-        "diff run/step-1000 model.safetensors",
-        "diff model.pt model-bf16.safetensors --rtol 0.01",
-    )
-    parser.add_argument("--atol", type=float, metavar="X", help="absolute tolerance; without any, bits must be equal")
-    parser.add_argument("--rtol", type=float, metavar="X", help="tolerance relative to B")
-    parser.add_argument("--part", choices=_PARTS, default="model", help="what to compare; by default the model")
-    parser.takes_memory()
-    parser.switch("--json", "print JSON")
-    return parser
-
-
-_COMMANDS = {"convert": _convert, "inspect": _inspect, "verify": _verify, "diff": _diff}
+        raise UsageError(f"{message[0].upper()}{message[1:]}. See `unshard --help`.")
 
 
 def parse(words: list[str]) -> tuple[str, dict[str, Any]]:
-    """The command and its options. After printing help or the version, this raises `SystemExit`."""
+    """Returns the command and the options that were given. After the help or the version, it raises `SystemExit`."""
     if not words or words[0] not in _COMMANDS:
-        summaries = "".join(f"\n  {name:<9}{make().description}" for name, make in _COMMANDS.items())
-        top = _Parser(
-            "unshard COMMAND ...",
-            f"Get the plain PyTorch model back from any checkpoint.\n\ncommands:{summaries}",
-            "inspect run/step-1000",
-            "convert run/step-1000 model.safetensors",
-            "convert --help",
-        )
-        top.add_argument("--version", action="version", version=__version__)
-        top.parse_known_args(words[:1] or ["--help"])
-        top.error(f"{words[0]!r} is not a command; those are {', '.join(_COMMANDS)}")
-    parser = _COMMANDS[words[0]]()
+        _parse_without_command(words)
+    command = _COMMANDS[words[0]]
+    parser = _Parser(command.usages, command.description, command.examples)
     parser.add_argument("paths", nargs="+", metavar="SOURCE", help=argparse.SUPPRESS)
-    group = parser.add_argument_group("how to read a source")
-    for name, (metavar, repeats, help) in _READING.items():
-        kind: Any = (
-            {"action": "append" if repeats else "store", "metavar": metavar} if metavar else {"action": "store_true"}
-        )
-        group.add_argument(f"--{name.replace('_', '-')}", help=help, **kind)
+    if any("-o DEST" in usage for usage in command.usages):
+        parser.add_argument("-o", "--output", metavar="DEST", help="the destination, where there are several sources")
+    if command.prints_json:
+        parser.add_argument("--json", action="store_true", help="print JSON")
+    reading = parser.add_argument_group("how to read a source")
+    for name, option in declared(command.options).items():
+        if option.metavar or option.is_switch:
+            group = reading if name in ReadOptions.__annotations__ else parser
+            group.add_argument(command_flag(name), dest=name, default=argparse.SUPPRESS, **_as_argument(option))
     return words[0], vars(parser.parse_intermixed_args(words[1:]))
+
+
+def _parse_without_command(words: list[str]) -> NoReturn:
+    summaries = "".join(f"\n  {name:<9}{command.description}" for name, command in _COMMANDS.items())
+    parser = _Parser(
+        ["COMMAND ..."],
+        f"Get the plain PyTorch model back from any checkpoint.\n\ncommands:{summaries}",
+        ["inspect run/step-1000", "convert run/step-1000 model.safetensors", "convert --help"],
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    parser.parse_known_args(words[:1] or ["--help"])
+    parser.error(f"{words[0]!r} is not a command; those are {', '.join(_COMMANDS)}")
+
+
+def _as_argument(option: Option) -> dict[str, Any]:
+    if option.is_switch:
+        return {"action": "store_false" if option.default else "store_true", "help": option.help}
+    help = option.help
+    if "{formats}" in help:
+        from unshard.formats.registry import writable_formats  # not for `unshard --help`, which is to be quick
+
+        help = help.format(formats=", ".join(writable_formats()))
+    return {"action": "append" if option.default == () else "store", "metavar": option.metavar, "help": help}

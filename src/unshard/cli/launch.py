@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Any
 import unshard
 
 if TYPE_CHECKING:
-    from unshard.api.convert import Conversion
+    from unshard.results import Conversion
 
 
 def convert(*arguments: Any, **options: Any) -> "Conversion":
     """Ranks other than 0 have nothing to print, and exit here."""
     if not _is_rank():
         return unshard.convert(*arguments, **options)
-    from unshard.live import spread
+    from unshard.live.convert import convert as convert_together
 
-    return spread.convert(*arguments, **options) or sys.exit(0)
+    return convert_together(*arguments, **options) or sys.exit(0)
 
 
 def is_leader() -> bool:

@@ -6,10 +6,12 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NoReturn
 
 from unshard.cli.arguments import parse
 from unshard.errors import UnshardError
+from unshard.options import spelled_as_flags
 
 
 class _Terminated(BaseException):
@@ -18,7 +20,7 @@ class _Terminated(BaseException):
 
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        print(f"notice: {getattr(record, 'for_command_line', record.getMessage())}", file=sys.stderr)
+        print(f"notice: {record.getMessage()}", file=sys.stderr)
 
 
 def _terminate(number: int, _: object) -> NoReturn:
@@ -36,14 +38,21 @@ def run(arguments: Sequence[str]) -> int:
             return 0
         from unshard.cli import commands
 
-        return int(getattr(commands, name)(**options))
+        with spelled_as_flags():
+            return int(getattr(commands, "list_run" if name == "list" else name)(**options))
     except UnshardError as error:
-        print(f"error: {error._for_command_line()}", file=sys.stderr)
+        print(f"error: {error}", file=sys.stderr)
     except MemoryError:
         print("error: Out of memory. Pass a smaller --memory, or use a larger machine.", file=sys.stderr)
     finally:
         logger.removeHandler(handler)
     return 2
+
+
+def _silence_output() -> None:
+    """Python flushes both streams at its exit, and would fail again."""
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def main() -> NoReturn:
@@ -53,8 +62,10 @@ def main() -> NoReturn:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
             signal.signal(number, _terminate)
-    for stream in (sys.stdout, sys.stderr):
-        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # it was closed, and the next file to be opened would get its number
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
+        getattr(sys, name).reconfigure(errors="backslashreplace")
     try:
         code = run(sys.argv[1:])
         sys.stdout.flush()
@@ -62,7 +73,12 @@ def main() -> NoReturn:
         print("Interrupted.", file=sys.stderr)
         code = 128 + stop.args[0]
     except BrokenPipeError:  # as in `unshard inspect ... | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _silence_output()
         code = 128 + signal.SIGPIPE
+    except OSError as error:  # a full disk behind stdout or stderr. Python's own exit code, 1, would mean damage.
+        with suppress(OSError):
+            print(f"error: The output cannot be written: {error}.", file=sys.stderr, flush=True)
+        _silence_output()
+        code = 2
     gc.freeze()  # spares the exit a walk over the whole catalog
     sys.exit(code)

@@ -2,16 +2,16 @@
 
 import json
 import math
+import sys
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
+from unshard.cli.bars import bar_lines
 from unshard.cli.tree import tree_lines
 from unshard.messages import counted, listed, printable, sized
 
 if TYPE_CHECKING:
-    from unshard.api.convert import Conversion
-    from unshard.api.diff import Comparison
-    from unshard.api.verify import Verification
+    from unshard.results import Comparison, Conversion, Difference, RunCheckpoint, Verification
 
 _MOST_LINES = 40
 
@@ -53,13 +53,13 @@ def description(found: dict[str, Any]) -> None:
     states = Counter(name.rpartition(".")[2] for name in found["optimizer"])
     facts = {
         "format": found["format"],
-        "world size": found["world_size"] and f"{found['world_size']}{f' ({mesh})' * bool(mesh)}",
+        "world size": found["world_size"] and f"{found['world_size']}{f' ({mesh})' if mesh else ''}",
         "nodes": found["nodes"],
         "step": found["step"],
         "saved with": ", ".join(f"{name} {version}" for name, version in found["versions"].items()),
         "model": weights and f"{_total(weights, len(found['model']))}, {counted(elements, 'element')}",
         "optimizer": states and f"{_total(list(found['optimizer'].values()), states.total())}: {_some(list(states))}",
-        "extra": _some(found["extra"] + ["per-rank state"] * ("per_rank" in found["parts"])),
+        "extra": _some(found["extra"] + (["per-rank state"] if "per_rank" in found["parts"] else [])),
     }
     _say(*(f"{label:<11} {value}" for label, value in facts.items() if value or value == 0))
     if found["model"]:
@@ -73,7 +73,19 @@ def _total(tensors: list[dict[str, Any]], names: int) -> str:
 
 
 def _some(names: list[str]) -> str:
-    return ", ".join(names[:10]) + ", ..." * (len(names) > 10)
+    return ", ".join(names[:10]) + (", ..." if len(names) > 10 else "")
+
+
+def run(checkpoints: list["RunCheckpoint"], folder: str) -> None:
+    if not checkpoints:
+        _say(f"{folder} holds no checkpoint.")
+        return
+    rows = [["path", "step", "format", "world size", "size", ""]]
+    for one in checkpoints:
+        facts = (one.path, one.step, one.format, one.world_size, sized(one.size), "" if one.complete else "incomplete")
+        rows.append(["-" if fact is None else printable(str(fact)) for fact in facts])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    _say(*("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
 
 
 def verification(result: "Verification") -> None:
@@ -90,12 +102,48 @@ def verification(result: "Verification") -> None:
 
 
 def comparison(result: "Comparison", a: str, b: str) -> None:
-    lines = [f"only in {a}: {name}" for name in result.only_in_a] + [f"only in {b}: {n}" for n in result.only_in_b]
-    for name, difference in result.different.items():
-        if difference.elements is None:
-            lines.append(f"{name}: {difference.a} against {difference.b}")
-        else:
-            lines.append(f"{name}: {counted(difference.elements, 'element')} off, by up to {difference.largest:.3g}")
-    _say_some(lines)
     same = result.compared - len(result.different)
-    _say(f"Equal: {counted(same, 'tensor')}." if result.equal else f"Different: {len(lines):,}. Equal: {same:,}.")
+    if result.equal:
+        _say(f"Equal: {counted(same, 'tensor')}.")
+        return
+    lines = [f"{name} is {other} in {b}" for name, other in result.renamed.items()]
+    if not result.renamed:
+        lines = [f"only in {a}: {n}" for n in result.only_in_a] + [f"only in {b}: {n}" for n in result.only_in_b]
+    total = f"Different: {len(lines) + len(result.different):,}. Equal: {same:,}."
+    moved = {name: one.relative for name, one in result.different.items() if one.relative is not None}
+    if moved and sys.stdout.isatty() and not result.differs_only_in:
+        _say(
+            *bar_lines(
+                {name: moved.get(name) for name in result.in_both if name in moved or name not in result.different}
+            ),
+            "",
+        )
+        _say_some(lines + _unlike(result.different))
+    else:
+        most_first = sorted(result.different.items(), key=lambda item: _severity(item[1]), reverse=True)
+        _say_some(lines + [f"{name}: {_described(one)}" for name, one in most_first])
+    if result.differs_only_in:
+        rounding = ", but for the rounding of a cast" if "dtypes" in result.differs_only_in else ""
+        _say(f"Only the {' and '.join(result.differs_only_in)} differ. The values are the same{rounding}.")
+    _say(total)
+
+
+def _unlike(different: dict[str, "Difference"]) -> list[str]:
+    """Casts are counted. A line for each would push the bars off the screen."""
+    unlike = {name: one for name, one in different.items() if one.a != one.b}
+    casts = Counter((one.a.split()[0], one.b.split()[0]) for one in unlike.values() if one.relative is not None)
+    lines = [f"{counted(count, 'tensor')}: {a} against {b}" for (a, b), count in casts.items()]
+    return lines + [f"{name}: {one.a} against {one.b}" for name, one in unlike.items() if one.relative is None]
+
+
+def _severity(difference: "Difference") -> float:
+    return math.inf if difference.relative is None or math.isnan(difference.relative) else difference.relative
+
+
+def _described(difference: "Difference") -> str:
+    words = [f"{difference.a} against {difference.b}"] if difference.a != difference.b else []
+    if difference.relative is not None:
+        words.append(f"relative change {difference.relative:.3g}")
+    if difference.elements is not None:
+        words.append(f"{counted(difference.elements, 'element')} off, by up to {difference.largest:.3g}")
+    return "; ".join(words)

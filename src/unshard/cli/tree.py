@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import groupby
-from typing import Any
+from itertools import groupby, product
+from math import prod
+from typing import Any, NamedTuple
 
-from unshard.messages import printable, sized
+from unshard.messages import counted, printable, sized
 
 Row = tuple[str, str, str, str, str]  # name, dtype, shape, size, sharding
 _MOST_DEPTH = 30
@@ -22,14 +23,33 @@ class _Node:
         return own + sum(child.nbytes for child in self.children.values())
 
 
-def tree_lines(tensors: dict[str, dict[str, Any]]) -> list[str]:
+class Branch(NamedTuple):
+    """One line of the tree."""
+
+    label: str  # with the lines that lead to it
+    node: _Node
+    path: list[list[str]]  # at each depth, the words that it stands for
+    folds: int  # how many nodes, within its parent
+
+    @property
+    def names(self) -> list[str]:
+        """The printable names of the tensors that it stands for."""
+        return [".".join(words) for words in product(*self.path)] if self.node.tensor is not None else []
+
+
+def branches(tensors: dict[str, dict[str, Any]]) -> Iterator[Branch]:
+    """Layers look alike if their tensors have equal descriptions."""
     root = _Node()
     for name, tensor in tensors.items():
         node = root
         for word in printable(name).split(".", _MOST_DEPTH):
             node = node.children.setdefault(word, _Node())
         node.tensor = tensor
-    rows = list(_rows(root, None))
+    return _branches(root, [], None)
+
+
+def tree_lines(tensors: dict[str, dict[str, Any]]) -> list[str]:
+    rows = list(map(_row, branches(tensors)))
     widths = [min(max(len(row[column]) for row in rows), 70) for column in range(4)]
     return [
         f"{name:<{widths[0]}}  {dtype:<{widths[1]}}  {shape:<{widths[2]}}  {size:>{widths[3]}}  {sharding}".rstrip()
@@ -37,31 +57,34 @@ def tree_lines(tensors: dict[str, dict[str, Any]]) -> list[str]:
     ]
 
 
-def _folded(node: _Node) -> Iterator[tuple[str, _Node, int]]:
-    """Each run of numbered children that look alike, as a label, the first of them and their count."""
+def _folded(node: _Node) -> list[tuple[list[str], _Node]]:
+    """Returns each run of numbered children that look alike, as their words and the first of them."""
     children = list(node.children.items())
-    if all(word.isdecimal() and len(word) < 10 for word, _ in children):
-        children.sort(key=lambda child: int(child[0]))
-        for _, group in groupby(enumerate(children), lambda item: (int(item[1][0]) - item[0], item[1][1])):
-            run = [child for _, child in group]
-            yield run[0][0] if len(run) == 1 else f"{{{run[0][0]}..{run[-1][0]}}}", run[0][1], len(run)
-    else:
-        yield from ((word, child, 1) for word, child in children)
+    if not all(word.isdecimal() and len(word) < 10 for word, _ in children):
+        return [([word], child) for word, child in children]
+    children.sort(key=lambda child: int(child[0]))
+    runs = groupby(enumerate(children), lambda item: (int(item[1][0]) - item[0], item[1][1]))
+    return [([word for _, (word, _) in run], child) for (_, child), run in runs]
 
 
-def _rows(node: _Node, indent: str | None) -> Iterator[Row]:
-    children = list(_folded(node))
-    for index, (label, child, count) in enumerate(children):
-        while not child.tensor and len(inner := list(_folded(child))) == 1:
-            label, child, count = f"{label}.{inner[0][0]}", inner[0][1], count * inner[0][2]
+def _branches(node: _Node, above: list[list[str]], indent: str | None) -> Iterator[Branch]:
+    children = _folded(node)
+    for index, (words, child) in enumerate(children):
+        own = [words]
+        while child.tensor is None and len(inner := _folded(child)) == 1:
+            own, child = [*own, inner[0][0]], inner[0][1]
+        label = ".".join(run[0] if len(run) == 1 else f"{{{run[0]}..{run[-1]}}}" for run in own)
         last = index == len(children) - 1
-        name = label if indent is None else f"{indent}{'└─' if last else '├─'} {label}"
-        size = sized(child.nbytes) if count == 1 else f"{count} x {sized(child.nbytes)}"
-        if tensor := child.tensor:
-            yield name, tensor["dtype"], str(tensor["shape"]), "" if tensor["tied_to"] else size, _sharding(tensor)
-        else:
-            yield name, "", "", size, ""
-        yield from _rows(child, "" if indent is None else indent + ("   " if last else "│  "))
+        label = label if indent is None else f"{indent}{'└─' if last else '├─'} {label}"
+        yield Branch(label, child, above + own, prod(map(len, own)))
+        yield from _branches(child, above + own, "" if indent is None else indent + ("   " if last else "│  "))
+
+
+def _row(branch: Branch) -> Row:
+    size = sized(branch.node.nbytes) if branch.folds == 1 else f"{branch.folds} x {sized(branch.node.nbytes)}"
+    if tensor := branch.node.tensor:
+        return branch.label, tensor["dtype"], str(tensor["shape"]), "" if tensor["tied_to"] else size, _sharding(tensor)
+    return branch.label, "", "", size, ""
 
 
 def _sharding(tensor: dict[str, Any]) -> str:
@@ -69,7 +92,7 @@ def _sharding(tensor: dict[str, Any]) -> str:
         return f"tied to {tensor['tied_to']}"
     words = []
     if dims := tensor["split_dims"]:
-        words.append(f"{tensor['pieces']} shard{'s' * (tensor['pieces'] != 1)} on dim {', '.join(map(str, dims))}")
+        words.append(f"{counted(tensor['pieces'], 'shard')} on dim {', '.join(map(str, dims))}")
     if tensor["replicas"] > 1:
         words.append(f"{tensor['replicas']} replicas")
     return ", ".join(words)

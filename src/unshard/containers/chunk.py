@@ -1,65 +1,67 @@
-"""A tensor that was saved by itself with `torch.save`, somewhere in a larger file, as each of DCP's chunks is."""
+"""Tensors that were each saved by themselves with `torch.save`, somewhere in a larger file, as DCP's chunks are."""
 
 import struct
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
+from math import prod
 from typing import NamedTuple
 
 from unshard.catalog import Checksums, Deferred, DType, Shape, Span, Stored, Tensor
-from unshard.containers.torch_file import check_fits, open_archive, stored_view
-from unshard.containers.torch_objects import Builder, Storage, View
+from unshard.catalog.box import is_dense
+from unshard.catalog.tensor import Fetched
+from unshard.containers.torch_file import check_fits, open_archive, record_of, stored_view
+from unshard.containers.torch_objects import Builder, TorchStorage, View
 from unshard.containers.unpickle import unpickle
-from unshard.errors import DamageError, UnshardError, parsing
+from unshard.errors import DamageError, UnsupportedError, parsing
 from unshard.storage import File
 
 _DESCRIPTOR = struct.Struct("<4s3I")  # follows a record: its CRC32, and its size twice
+_DESCRIPTOR_MAGIC = b"PK\x07\x08"
 _SMALL = 32 << 10  # up to here, one read of everything is cheaper than two of the ends
+_MOST_LOCATED = 1 << 14  # more than all threads work on at a time
+_LOCKS = 251  # enough that different chunks seldom share one
 
 
 class _Pattern(NamedTuple):
     head: bytes  # all that comes before the tensor's bytes
     view: View
     size: int
+    is_plain: bool  # those bytes are the elements in row-major order, and no more
 
 
-class ChunkKind(NamedTuple):
-    dtype: DType
-    # Chunks of one shape differ only in their data and its checksum, so only the first needs to be parsed.
-    patterns: dict[tuple[int, Shape, DType], _Pattern]
+class ChunkReader:
+    """Chunks of one shape differ only in their data and its checksum, so only the first needs to be parsed."""
 
+    def __init__(self) -> None:
+        self._patterns: dict[tuple[int, Shape, str], _Pattern] = {}
+        self._located = lru_cache(_MOST_LOCATED)(self._locate)
+        self._locks = [threading.Lock() for _ in range(_LOCKS)]
 
-@dataclass(slots=True, eq=False)
-class Chunk(Deferred):
-    open_file: Callable[[], File]
-    start: int
-    size: int
-    shape: Shape
-    kind: ChunkKind
-    found: Stored | None = None
+    def locate(self, file: File, start: int, size: int, shape: Shape, dtype: DType) -> Stored:
+        with self._locks[hash((file, start)) % _LOCKS]:  # or each thread with a block of it would ask a store
+            return self._located(file, start, size, shape, dtype)
 
-    @property
-    def around(self) -> Span:
-        return Span(self.open_file(), self.start, self.size)
-
-    def locate(self) -> Stored:
-        if self.found is None:
-            file, pattern = self.open_file(), self.kind.patterns.get((self.size, self.shape, self.kind.dtype))
-            self.found = (pattern and self._like(pattern, file)) or self._parse(file)
-        return self.found
-
-    def _like(self, pattern: _Pattern, file: File) -> Stored | None:
-        first, end = len(pattern.head), len(pattern.head) + pattern.size
-        if end <= _SMALL:
-            head = file.read(self.start, end + _DESCRIPTOR.size)
-            descriptor = head[end:]
-        else:
-            head, descriptor = file.read(self.start, first), file.read(self.start + end, _DESCRIPTOR.size)
-        magic, crc, _, size = _DESCRIPTOR.unpack(descriptor)
-        if not (head.startswith(pattern.head) and magic == b"PK\x07\x08" and size == pattern.size and crc):
+    def fetch(self, file: File, start: int, size: int, shape: Shape, dtype: DType) -> Fetched | None:
+        """Reads a chunk in one go, if it is like an earlier one."""
+        pattern = self._patterns.get((size, shape, dtype.name))
+        if pattern is None or not pattern.is_plain or not 0 <= start <= file.size - size:
             return None
-        return stored_view(pattern.view, Span(file, self.start + first, size, Checksums(size, (crc,))))
+        head, _, expected, _ = pattern
+        end = len(head) + expected
+        data = bytearray(end + _DESCRIPTOR.size)
+        file.read_into(start, view := memoryview(data))
+        magic, crc, _, stated = _DESCRIPTOR.unpack_from(data, end)
+        if data.startswith(head) and magic == _DESCRIPTOR_MAGIC and stated == expected and crc:
+            return view[len(head) : end], crc
+        return None
 
-    def _parse(self, file: File) -> Stored:
+    def _locate(self, file: File, start: int, size: int, shape: Shape, dtype: DType) -> Stored:
+        pattern = self._patterns.get((size, shape, dtype.name))
+        return (pattern and _like(pattern, file, start)) or self._parse(file, start, size, shape, dtype)
+
+    def _parse(self, file: File, start: int, size: int, shape: Shape, dtype: DType) -> Stored:
         views: list[View] = []
 
         def keep(view: View) -> Tensor:
@@ -67,21 +69,56 @@ class Chunk(Deferred):
             return Tensor(view.shape, view.dtype, [])
 
         with parsing(file):
-            archive = open_archive(file, self.start, self.size)
+            archive = open_archive(file, start, size)
             pickle = archive.read(b"data.pkl")
-            Builder(keep, len(pickle), keep_objects=False).load(unpickle(pickle, Storage.from_key)[0])
+            Builder(keep, len(pickle), keep_objects=False).load(unpickle(pickle, TorchStorage.from_key)[0])
             if len(views) != 1:
-                raise UnshardError(f"{file} holds a tensor subclass, such as a quantized one. Save plain tensors.")
-            (view,) = views
-            if (view.shape, view.dtype) != (self.shape, self.kind.dtype):
-                raise DamageError(
-                    f"{file} holds {view.dtype} {list(view.shape)} where the metadata says {self.kind.dtype} "
-                    f"{list(self.shape)}. The files are damaged, or come from different checkpoints."
+                raise UnsupportedError(
+                    f"{file} holds a tensor subclass, such as a quantized one. Save plain tensors.", path=file
                 )
-            record = archive.records[b"data/" + view.storage.key.encode()]
+            (view,) = views
+            if (view.shape, view.dtype) != (shape, dtype):
+                raise DamageError(
+                    f"{file} holds {view.dtype} {list(view.shape)} where the metadata says {dtype} "
+                    f"{list(shape)}. The files are damaged, or come from different checkpoints.",
+                    path=file,
+                )
+            record = record_of(archive, view)
             check_fits(view, record.size)
             span = archive.span(record)
             if archive.records[b"data.pkl"].header < record.header < _SMALL:
-                head = archive.bytes_at(0, span.start - self.start)
-                self.kind.patterns[self.size, self.shape, self.kind.dtype] = _Pattern(head, view, record.size)
+                is_plain = is_dense(shape, view.strides) and not (view.offset or view.conjugate or view.negate)
+                is_plain = is_plain and record.size == prod(shape) * dtype.itemsize
+                head = archive.bytes_at(0, span.start - start)
+                self._patterns[size, shape, dtype.name] = _Pattern(head, view, record.size, is_plain)
             return stored_view(view, span)
+
+
+def _like(pattern: _Pattern, file: File, start: int) -> Stored | None:
+    first, end = len(pattern.head), len(pattern.head) + pattern.size
+    if end <= _SMALL:
+        head = file.read(start, end + _DESCRIPTOR.size)
+        descriptor = head[end:]
+    else:
+        head, descriptor = file.read(start, first), file.read(start + end, _DESCRIPTOR.size)
+    magic, crc, _, size = _DESCRIPTOR.unpack(descriptor)
+    if not (head.startswith(pattern.head) and magic == _DESCRIPTOR_MAGIC and size == pattern.size and crc):
+        return None
+    return stored_view(pattern.view, Span(file, start + first, size, Checksums(size, (crc,))))
+
+
+@dataclass(slots=True, eq=False)
+class Chunk(Deferred):
+    reader: ChunkReader
+    open_file: Callable[[], File]
+    start: int
+    size: int
+    shape: Shape
+    dtype: DType
+
+    @property
+    def around(self) -> Span:
+        return Span(self.open_file(), self.start, self.size)
+
+    def locate(self) -> Stored:
+        return self.reader.locate(self.open_file(), self.start, self.size, self.shape, self.dtype)

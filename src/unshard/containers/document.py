@@ -3,24 +3,38 @@
 import base64
 import json
 import math
+import re
 import sys
 from argparse import Namespace
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import PosixPath, PurePosixPath
 from typing import Any
 
 from unshard import limits
-from unshard.catalog import Catalog, DType, Info, OptimizerState, Tensor
+from unshard.catalog import Catalog, DType, OptimizerState, Tensor
 from unshard.catalog.dtypes import DTYPES
 from unshard.catalog.values import TorchDevice
-from unshard.errors import UnshardError
+from unshard.errors import Malformed, UnsupportedError
+from unshard.forms import decode_json, decode_with, expect, hashable
+from unshard.results import Info
 
 VERSION = 1
 _MAPPINGS: dict[type, str] = {dict: "dict", OrderedDict: "ordered_dict", Counter: "counter"}
 _COLLECTIONS: dict[type, str] = {tuple: "tuple", set: "set", frozenset: "frozenset"}
 _TREES = ("model_values", "extra", "per_rank", "rng")
+_SAVED_WITH = {
+    **dict.fromkeys(("world_size", "step", "nodes"), int | None),
+    "mesh": {str: int},
+    "versions": dict,
+    "batches_in_flight": int,
+}
+_DOCUMENT = {
+    "saved_with": _SAVED_WITH,
+    "optimizers": [{"state": object, "groups": object, "ordered": object}],
+    **dict.fromkeys(("plain", "model", *_TREES), object),
+}
 
 
 def compact(document: Any) -> bytes:
@@ -36,33 +50,51 @@ def to_document(catalog: Catalog, number_of: Callable[[Tensor], int]) -> dict[st
         "model": {name: number_of(tensor) for name, tensor in catalog.model.items()},
         "optimizers": [
             {"state": encode(o.state, number_of), "groups": encode(o.groups, number_of), "ordered": o.ordered}
+            | ({"shuffled": True} if o.shuffled else {})
             for o in catalog.optimizers
         ],
         **{tree: encode(getattr(catalog, tree), number_of) for tree in _TREES},
+        **({"devices": catalog.devices} if catalog.devices else {}),
+        **({"configs": encode_configs(catalog.configs)} if catalog.configs else {}),
     }
 
 
+def encode_configs(configs: dict[str, Any]) -> dict[str, str]:
+    """Each is kept as text, since a config may hold an infinity."""
+    return {name: json.dumps(config) for name, config in configs.items()}
+
+
+def decode_configs(texts: Any) -> dict[str, Any]:
+    return {name: decode_json(text, dict) for name, text in expect(texts or {}, {str: str}).items()}
+
+
 def require_known_version(document: dict[str, Any], where: object) -> None:
-    if document["version"] != VERSION:
-        raise UnshardError(
+    if expect(document, {"version": object})["version"] != VERSION:
+        raise UnsupportedError(
             f"{where} has format version {document['version']!r:.20}, and this release of unshard reads version "
-            f"{VERSION}. Upgrade unshard."
+            f"{VERSION}. Upgrade unshard.",
+            path=where,
         )
 
 
 def from_document(document: dict[str, Any], tensors: list[Tensor], format_name: str) -> Catalog:
-    saved = document["saved_with"]
+    saved = expect(document, _DOCUMENT)["saved_with"]
+    expect(document["model"], {str: range(len(tensors))})
     numbers = {key: None if saved[key] is None else int(saved[key]) for key in ("world_size", "step", "nodes")}
-    mesh = {name: int(size) for name, size in saved["mesh"].items()}
+    mesh = saved["mesh"]
     versions = {name: str(version) for name, version in saved["versions"].items()}
     catalog = Catalog(
-        Info(format_name, **numbers, mesh=mesh, versions=versions, batches_in_flight=int(saved["batches_in_flight"])),
+        Info(format_name, **numbers, mesh=mesh, versions=versions, batches_in_flight=saved["batches_in_flight"]),
         model={name: tensors[number] for name, number in document["model"].items()},
         optimizers=[
-            OptimizerState(decode(o["state"], tensors), decode(o["groups"], tensors), bool(o["ordered"]))
+            OptimizerState(
+                decode(o["state"], tensors), decode(o["groups"], tensors), bool(o["ordered"]), "shuffled" in o
+            )
             for o in document["optimizers"]
         ],
         plain=bool(document["plain"]),
+        devices=expect(document.get("devices", {}), {str: str}),
+        configs=decode_configs(document.get("configs")),
         **{tree: decode(document[tree], tensors) for tree in _TREES},
     )
     _check_types(catalog)
@@ -70,19 +102,13 @@ def from_document(document: dict[str, Any], tensors: list[Tensor], format_name: 
 
 
 def _check_types(catalog: Catalog) -> None:
-    def all_are(values: Iterable[Any], kind: Any) -> bool:
-        return all(isinstance(value, kind) for value in values)
-
-    optimizers = catalog.optimizers
-    groups = [group for optimizer in optimizers for group in optimizer.groups]
-    if not (
-        all_are([catalog.per_rank, catalog.rng, *(o.groups for o in optimizers), *(g["params"] for g in groups)], list)
-        and all_are([catalog.model_values, catalog.extra, *catalog.per_rank, *catalog.rng, *groups], dict)
-        and all_are([state for optimizer in optimizers for state in (optimizer.state, *optimizer.state.values())], dict)
-        and all_are([key for optimizer in optimizers for key in optimizer.parameters], str | int)
-        and all_are(catalog.model_values, str)
-    ):
-        raise ValueError("a part of it has the wrong type")
+    expect([catalog.model_values, catalog.extra], ({str: object}, dict))
+    for dicts in (catalog.per_rank, catalog.rng, *(optimizer.groups for optimizer in catalog.optimizers)):
+        expect(expect(dicts, list), [dict])
+    for optimizer in catalog.optimizers:
+        expect(optimizer.state, {str | int: dict})
+        for group in optimizer.groups:
+            expect(expect(group.get("params"), list), [str | int])
 
 
 def encode(value: Any, number_of: Callable[[Tensor], int], path: str = "") -> Any:
@@ -91,7 +117,7 @@ def encode(value: Any, number_of: Callable[[Tensor], int], path: str = "") -> An
     if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
         return value
     if path.count("[") > limits.NESTING:
-        raise UnshardError(f"{path[:60]}... is nested more than {limits.NESTING} deep, or contains itself.")
+        raise UnsupportedError(f"{path[:60]}... is nested more than {limits.NESTING} deep, or contains itself.")
 
     def inner(item: Any, key: object = "") -> Any:
         return encode(item, number_of, f"{path}[{key!r}]")
@@ -112,7 +138,7 @@ def encode(value: Any, number_of: Callable[[Tensor], int], path: str = "") -> An
         return {"complex": [inner(value.real), inner(value.imag)]}
     if tagged := _encode_leaf(value):
         return tagged
-    raise UnshardError(
+    raise UnsupportedError(
         f"{path or 'The value'} is a {kind.__module__}.{kind.__qualname__}, which cannot be saved without pickle. "
         "Turn it into plain values, or give it state_dict() and load_state_dict()."
     )
@@ -139,7 +165,7 @@ def _encode_leaf(value: Any) -> dict[str, Any] | None:
 
 def decode(value: Any, tensors: list[Tensor], depth: int = 0) -> Any:
     if depth > limits.NESTING + 5:
-        raise ValueError(f"it is nested more than {limits.NESTING} deep")
+        raise Malformed(f"it is nested more than {limits.NESTING} deep")
 
     def inner(item: Any) -> Any:
         return decode(item, tensors, depth + 1)
@@ -148,41 +174,51 @@ def decode(value: Any, tensors: list[Tensor], depth: int = 0) -> Any:
         return list(map(inner, value))
     if type(value) is not dict:
         return value
+    if len(value) != 1:
+        raise Malformed("a value does not have one tag")
     ((tag, content),) = value.items()
     for kind, name in _MAPPINGS.items():
         if tag == name:
-            pairs = content.items() if type(content) is dict else content
-            return kind({inner(key): inner(item) for key, item in pairs})
+            pairs = content.items() if type(content) is dict else expect(content, [(object, object)])
+            return kind({key if type(key) is str else hashable(inner(key)): inner(item) for key, item in pairs})
     for kind, name in _COLLECTIONS.items():
         if tag == name:
-            return kind(map(inner, content))
+            items = map(inner, expect(content, list))
+            return kind(items if kind is tuple else map(hashable, items))
     if tag == "tensor":
-        return tensors[content]
+        return tensors[expect(content, range(len(tensors)))]
     if tag == "namespace":
-        return Namespace(**{key: inner(item) for key, item in content.items()})
+        return Namespace(**{key: inner(item) for key, item in expect(content, dict).items()})
     if tag == "complex":
-        return complex(*map(inner, content))
-    return _DECODERS[tag](content)
+        return complex(*expect(inner(content), (float, float)))
+    form, make = _DECODERS[expect(tag, _DECODERS.keys())]
+    return make(expect(content, form))
 
 
 def _array(content: list[Any]) -> Any:
     import numpy
 
     code, shape, data = content
-    if code[1] not in "biufcSU" or not code[2:].isdecimal():
-        raise ValueError("an array is not of numbers or text")
+    if not re.fullmatch(r"[<>|=][biufcSU][0-9]+", code):
+        raise Malformed("an array is not of numbers or text")
     if code[2:] == "0":
-        return numpy.zeros((), code)  # an empty string
-    return numpy.frombuffer(base64.b64decode(data), code).reshape(shape).copy()
+        return decode_with(numpy.zeros, (), code)  # an empty string
+    flat = decode_with(numpy.frombuffer, _bytes(data), code)
+    return decode_with(flat.reshape, shape).copy()
 
 
-_DECODERS: dict[str, Callable[[Any], Any]] = {
-    "float": float,
-    "bytes": base64.b64decode,
-    "bytearray": lambda text: bytearray(base64.b64decode(text)),
-    "dtype": DTYPES.__getitem__,
-    "device": lambda content: TorchDevice(str(content[0]), None if content[1] is None else int(content[1])),
-    "path": PosixPath,
-    "ndarray": _array,
-    "numpy_scalar": lambda content: _array(content)[()],
+def _bytes(text: str) -> bytes:
+    return decode_with(base64.b64decode, text)
+
+
+# For each tag, the form of its content and what makes the value from that.
+_DECODERS: dict[str, tuple[Any, Callable[[Any], Any]]] = {
+    "float": (str, lambda text: decode_with(float, text)),
+    "bytes": (str, _bytes),
+    "bytearray": (str, lambda text: bytearray(_bytes(text))),
+    "dtype": (DTYPES.keys(), DTYPES.__getitem__),
+    "device": ((str, int | None), lambda content: TorchDevice(*content)),
+    "path": (str, PosixPath),
+    "ndarray": ((str, [int], str), _array),
+    "numpy_scalar": ((str, [int], str), lambda content: _array(content)[()]),
 }

@@ -1,27 +1,33 @@
 """Which entry of a saved tree is the model, which are optimizers, and what is left."""
 
 import re
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import chain, takewhile
 from typing import Any
 
 from unshard import limits
-from unshard.catalog import Catalog, Info, OptimizerState, Tensor
+from unshard.catalog import Catalog, OptimizerState, Tensor
 from unshard.catalog.values import Unread, Unreadable, fully_read, leaves
+from unshard.containers.flat_parameters import refuse_flat_parameters
 from unshard.containers.torch_objects import ModuleState
-from unshard.errors import DamageError, UnshardError
-from unshard.messages import listed
-from unshard.notices import notice
+from unshard.errors import AmbiguityError, UnshardError, UnsupportedError, UsageError
+from unshard.forms import expect
+from unshard.messages import listed, notice
+from unshard.options import flag
+from unshard.results import Info
 
 Path = tuple[Any, ...]
 _MODEL_WORD = re.compile(r"(app|state|module|net|network|weights|(model_?)?(state(_?dict)?|weights)?)", re.IGNORECASE)
-_NOT_A_MODEL = re.compile(r"rng|random_state|schedul|scaler|callbacks|loops|hyper_param|loader|sampler", re.IGNORECASE)
-_STEP_KEYS = ("global_step", "global_steps", "step", "steps", "iteration", "iter_num")
+_TRAINING_STATE = re.compile(
+    r"rng|random_state|schedul|(?<!up)scaler|loader|(?<!re)(?<!up)(?<!down)sampler", re.IGNORECASE
+)
+_LIGHTNING_RECORDS = re.compile(r"callbacks|loops|.*hyper_param.*")  # may hold copies of the model, which `key` reaches
+_GENERATOR_BYTES = 5056  # of torch's random generator on the CPU
 _TAKEN = object()
 
 
-class NoSuchKey(UnshardError):
+class NoSuchKey(UsageError):
     """`key` names no entry."""
 
 
@@ -34,36 +40,30 @@ def as_catalog(tree: Any, info: Info, key: str | None = None, *, with_model: boo
         tree = {"tensor" if isinstance(tree, Tensor) else "value": tree}
     catalog = Catalog(info)
     taken: list[Path] = []
+    inside: dict[str, Any] = {}  # what a wrapper keeps in its optimizer's state dict, such as averaged weights
     for path, entry in _optimizers(tree, ()):
         taken.append(path)
+        for word in entry.keys() - {"state", "param_groups"} if "param_groups" in entry else ():
+            if any(leaves(entry[word], Tensor)) and (name := dotted((*path, word))) != key:
+                inside[name] = entry[word]
         try:
             catalog.optimizers.append(optimizer_state(entry))
         except UnshardError as error:
             catalog.optimizer_problem = error
     if with_model and (chosen := _model_path(tree, key)) is not None:
         taken += _take_model(catalog, tree, chosen, taken, whole=key is not None)
+        refuse_flat_parameters(catalog, tree.get("shard_metadata") if isinstance(tree, dict) else None)
     rest = _without(tree, set(taken), {path[:n] for path in taken for n in range(len(path))}, ())
     catalog.extra = {} if rest is _TAKEN else dict(rest) if isinstance(rest, dict) else {"value": rest}
-    if info.step is None and (step := find_step(catalog.extra)) is not None:
-        catalog.info = replace(info, step=step)
+    catalog.extra |= sorted(inside.items())
     if info.world_size is None and isinstance(saved := catalog.extra.get("saved_with"), dict):  # the Lightning plugin's
         counts: dict[str, Any] = {key: saved[key] for key in ("world_size", "nodes") if type(saved.get(key)) is int}
         catalog.info = replace(catalog.info, **counts)
     return catalog
 
 
-def find_step(extra: dict[Any, Any]) -> int | None:
-    for holder in (extra, *(value for value in extra.values() if isinstance(value, dict))):
-        for key in _STEP_KEYS:
-            value = holder.get(key)
-            with suppress(DamageError):  # which is reported where the value itself is wanted
-                if type(value := value.read() if isinstance(value, Unread) else value) is int:
-                    return value
-    return None
-
-
 def model_names(tree: Any) -> frozenset[str]:
-    """The names of all that looks like a model's parameters. Empty for a tree that holds none."""
+    """Returns the names of all that looks like a model's parameters. Empty for a tree that holds none."""
     return frozenset(name for _, entry in _state_dicts(tree, ()) if has_parameters(entry) for name in entry)
 
 
@@ -83,6 +83,8 @@ def _is_extra_state(key: Any) -> bool:
 def _is_optimizer(tree: Any, path: Path) -> bool:
     if not isinstance(tree, dict) or not tree:
         return False
+    if tree.keys() == {"state", "param_to_group_meta"}:
+        return True
     if "param_groups" in tree:
         return isinstance(tree.get("state", {}), dict) and isinstance(tree["param_groups"], list | tuple | Unread)
     if list(tree) == ["state"]:  # no groups were saved
@@ -100,48 +102,79 @@ def _optimizers(tree: Any, path: Path) -> Iterator[tuple[Path, dict[Any, Any]]]:
 
 
 def optimizer_state(entry: dict[Any, Any]) -> OptimizerState:
-    """From an optimizer's state dict: stock, keyed by name, or flattened."""
+    """Reads an optimizer's state dict: stock, keyed by name, or flattened."""
+    if "param_to_group_meta" in entry:
+        raise UnsupportedError(
+            "It is in Megatron's format fsdp_dtensor, of which unshard reads only the model. Resume in Megatron, and "
+            "save with `--ckpt-format torch_dist --dist-ckpt-optim-fully-reshardable`."
+        )
     if "param_groups" not in entry and "state" not in entry:
         nested: dict[str, dict[Any, dict[str, Any]]] = {"state": {}, "param_groups": {}}
-        for key, value in entry.items():
+        for key, value in expect(entry, {str: object}).items():
             section, _, rest = key.partition(".")
             name, _, kind = rest.rpartition(".")
-            nested[section].setdefault(name, {})[kind] = value
+            nested[expect(section, nested.keys())].setdefault(name, {})[kind] = value
         return OptimizerState(nested["state"], [{**g, "params": [name]} for name, g in nested["param_groups"].items()])
 
     names: dict[Any, Any] = {}
     groups = []
     saved = entry.get("param_groups", [])
-    for group in saved.read() if isinstance(saved, Unread) else saved:
-        keys = list(fully_read(group["params"]))
-        named = list(fully_read(group.get("param_names")) or keys)
+    for group in expect(saved.read() if isinstance(saved, Unread) else saved, [{"params": object}]):
+        keys = list(expect(fully_read(group["params"]), Iterable))
+        named = list(expect(fully_read(group.get("param_names")) or keys, Iterable))
         if len(named) != len(keys) or not all(type(key) in (int, str) for key in (*keys, *named)):
-            raise UnshardError("Its parameter groups do not list their parameters by name or position.")
+            raise UnsupportedError("Its parameter groups do not list their parameters by name or position.")
         # DCP turns positions into text. Where it has replaced them by names, `param_names` still has wrappers.
         names |= {str(key): key if isinstance(key, str) else name for key, name in zip(keys, named, strict=True)}
         settings = {key: value for key, value in group.items() if key != "param_names"}
         groups.append({**settings, "params": [names[str(key)] for key in keys]})
     if len(set(names.values())) < len(names):
-        raise UnshardError("Two of its parameters have the same name. Build the optimizer from one named_parameters().")
-    state = entry.get("state", {})
+        raise UnsupportedError(
+            "Two of its parameters have the same name. Build the optimizer from one named_parameters()."
+        )
+    state = expect(entry.get("state", {}), dict)
     for key, values in state.items():
         if type(key) not in (int, str) or not isinstance(values, dict):
-            raise UnshardError(f"Its entry {key!r:.60} does not belong to a parameter.")
+            raise UnsupportedError(f"Its entry {key!r:.60} does not belong to a parameter.")
     ordered = bool(groups) and all(str(key) in names for key in state)
     return OptimizerState({names.get(str(key), key): dict(values) for key, values in state.items()}, groups, ordered)
 
 
 def _state_dicts(tree: Any, path: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
-    """Each dict that holds tensors, with those tensors."""
-    if _is_optimizer(tree, path) or (path and _NOT_A_MODEL.search(str(path[-1]))):
+    """Returns each dict whose tensors may be a model's, with those tensors.
+
+    A name such as `sampler` rules an entry out only if its tensors do not look like trained weights either.
+    """
+    if _is_optimizer(tree, path) or (path and _LIGHTNING_RECORDS.fullmatch(str(path[-1]))):
         return
     if isinstance(tree, dict):
         own = {key: value for key, value in tree.items() if isinstance(value, Tensor | Unreadable)}
         own = {key: value for key, value in own.items() if isinstance(key, str)}
-        if own and (has_parameters(own) or not all(map(_NOT_A_MODEL.search, own))):
+        if own and _may_be_model(own, path):
             yield path, own
     for key, child in _children(tree):
         yield from _state_dicts(child, (*path, key))
+
+
+def _may_be_model(entry: dict[str, Any], path: Path) -> bool:
+    if any(_TRAINING_STATE.search(str(word)) for word in path):
+        return has_parameters({n: t for n, t in entry.items() if isinstance(t, Tensor) and t.dtype.is_floating})
+    return has_parameters(entry) or not all(_is_training_state(*item) for item in entry.items())
+
+
+def _is_training_state(name: str, value: Any) -> bool:
+    is_bytes = isinstance(value, Tensor) and value.dtype.name == "uint8" and len(value.shape) == 1
+    return bool(_TRAINING_STATE.search(name)) or (is_bytes and (value.shape == (_GENERATOR_BYTES,) or "seed" in name))
+
+
+def _find_entry(tree: Any, key: str, path: Path = ()) -> Path | None:
+    """Returns the path of the entry that `key` names, if that is a tensor or holds one."""
+    if dotted(path) == key:
+        return path if any(chain(leaves(tree, Tensor), leaves(tree, Unreadable))) else None
+    if path and not key.startswith(f"{dotted(path)}."):
+        return None
+    items = tree.items() if isinstance(tree, dict) else enumerate(tree) if isinstance(tree, list | tuple) else ()
+    return next(filter(None, (_find_entry(child, key, (*path, word)) for word, child in items)), None)
 
 
 def has_parameters(entry: dict[str, Any]) -> bool:
@@ -150,26 +183,43 @@ def has_parameters(entry: dict[str, Any]) -> bool:
     return any("." in name or name in ("weight", "bias") or name.startswith("weight_") for name in names)
 
 
+def has_weights(tree: Any) -> bool:
+    """Says whether it holds a matrix of floats, or a tensor that is called a weight or a bias."""
+    return any(
+        name.endswith(("weight", "bias")) or (tensor.dtype.is_floating and len(tensor.shape) > 1)
+        for name, tensor in leaves(tree, Tensor)
+    )
+
+
 def _model_path(tree: Any, key: str | None) -> Path | None:
     found = dict(_state_dicts(tree, ()))
     if key is not None:
-        paths = dict.fromkeys(path[:n] for path in found for n in range(len(path) + 1))
-        matching = [path for path in paths if dotted(path) == key]
-        if not matching:
-            raise NoSuchKey(f"--key {key!r} names no entry with tensors. These have: {listed(map(dotted, found), 8)}.")
-        return matching[0]
+        if (chosen := _find_entry(tree, key)) is None:
+            raise NoSuchKey(
+                f"{flag('key', key)} names no entry with tensors. These have: {listed(map(dotted, found), 8)}."
+            )
+        return chosen
     named = [path for path in found if path and all(_MODEL_WORD.fullmatch(str(word)) for word in path)]
     likely = [path for path, entry in found.items() if has_parameters(entry) or path in named] or list(found)
+    if not named and not any(has_weights(found[path]) for path in likely):  # a curve, `train.loss`, has a dot too
+        likely = [path for path, entry in found.items() if path in likely or has_weights(entry)]
     if len(likely) <= 1:
         return likely[0] if likely else None
     if len(named) != 1 or () in likely:
-        raise UnshardError(
+        raise AmbiguityError(
             f"The checkpoint has several entries that could be the model: {listed(map(dotted, likely), 8)}. "
-            f"Choose one, as in --key {dotted(likely[0])!r}. An entry above several of them takes them all."
+            f"If one is all of it, choose that with {flag('key')}. If they are its parts, "
+            f"{flag('key', dotted(_above(likely)))} takes them all."
         )
-    others = listed(dotted(path) for path in likely if path not in named)
-    notice(f"The entry {dotted(named[0])!r} is taken as the model. --key chooses another: {others}.")
+    if others := listed(dotted(path) for path in likely if path[: len(named[0])] != named[0]):
+        notice(f"The entry {dotted(named[0])!r} is taken as the model. {flag('key')} chooses another: {others}.")
+    else:
+        notice(f"The entry {dotted(named[0])!r} is taken as the model, with the entries inside it.")
     return named[0]
+
+
+def _above(paths: list[Path]) -> Path:
+    return tuple(words[0] for words in takewhile(lambda words: len(set(words)) == 1, zip(*paths, strict=False)))
 
 
 def _take_model(catalog: Catalog, tree: Any, path: Path, optimizers: list[Path], *, whole: bool) -> list[Path]:
@@ -177,6 +227,9 @@ def _take_model(catalog: Catalog, tree: Any, path: Path, optimizers: list[Path],
     entry = tree
     for word in path:
         entry = entry[word]
+    if isinstance(entry, Tensor | Unreadable):
+        (catalog.model if isinstance(entry, Tensor) else catalog.model_values)[str(path[-1])] = entry  # type: ignore[assignment]
+        return [path]
     if isinstance(entry, ModuleState):
         catalog.wrappers = entry.wrappers
     used = []
@@ -188,22 +241,13 @@ def _take_model(catalog: Catalog, tree: Any, path: Path, optimizers: list[Path],
             found = dict(leaves(value, Tensor, str(key))) | dict(leaves(value, Unreadable, str(key)))
         for name, item in found.items():
             if name in catalog.model:
-                raise UnshardError(f"Two entries collide under the name {name!r}. Choose one with --key.")
+                raise AmbiguityError(f"Two entries collide under the name {name!r}. Save one under another name.")
             (catalog.model if isinstance(item, Tensor) else catalog.model_values)[name] = item
-        used += [(*path, key)] * bool(found)
-    _refuse_unusable(catalog)
-    return used
-
-
-def _refuse_unusable(catalog: Catalog) -> None:
+        if found:
+            used.append((*path, key))
     if len(catalog.model) > limits.TENSORS:
-        raise UnshardError(f"The model has {len(catalog.model):,} tensors; the limit is {limits.TENSORS:,}.")
-    for name in (*catalog.model, *catalog.model_values):
-        if name.endswith(("_flat_param", ".flat_param")) or name == "flat_param":
-            raise UnshardError(
-                f"{name!r} is one of FSDP's flat parameters (LOCAL_STATE_DICT), and the files do not say which "
-                "weights it holds. Load them in a job like the one that wrote them, and save with unshard.save."
-            )
+        raise UnsupportedError(f"The model has {len(catalog.model):,} tensors; the limit is {limits.TENSORS:,}.")
+    return used
 
 
 def _without(tree: Any, taken: set[Path], above: set[Path], path: Path) -> Any:

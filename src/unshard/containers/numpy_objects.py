@@ -2,9 +2,13 @@
 
 import re
 from collections.abc import Callable
+from math import prod
 from typing import Any
 
+from unshard.catalog.tensor import checked_shape
 from unshard.containers.unpickle import Instance
+from unshard.errors import Malformed
+from unshard.forms import decode_with, expect
 
 
 def numpy_value(raw: Instance, build: Callable[[Any], Any]) -> Any:
@@ -23,5 +27,8 @@ def numpy_value(raw: Instance, build: Callable[[Any], Any]) -> Any:
         return NotImplemented
     import numpy
 
-    array = numpy.frombuffer(build(data), (">" if kind.state[1] == ">" else "<") + code)
+    _, order = expect(expect(kind.state, tuple)[:2], (int, str))
+    array = decode_with(numpy.frombuffer, build(data), (">" if order == ">" else "<") + code)
+    if array.size != (1 if shape is None else prod(checked_shape(shape))):
+        raise Malformed("an array's bytes do not fit its shape")
     return array[0] if shape is None else array.reshape(shape, order="F" if fortran else "C").copy()

@@ -8,20 +8,23 @@ from typing import Any
 from unshard import limits
 from unshard.catalog import Deferred, Span, Stored, Tensor
 from unshard.catalog.box import reach
-from unshard.containers.torch_objects import Builder, Loaded, Storage, View
+from unshard.containers.torch_objects import Builder, Loaded, TorchStorage, View
 from unshard.containers.unpickle import Incomplete, unpickle
 from unshard.containers.zip_reader import Archive, Record
-from unshard.errors import DamageError, UnshardError, parsing
+from unshard.errors import DamageError, Foreign, Malformed, UnshardError, UnsupportedError, parsing
+from unshard.forms import expect
 from unshard.messages import sized
 from unshard.storage import File
 
 ZIP_MAGIC = b"PK\x03\x04"
-LEGACY_MAGIC = b"\x8a\x0a" + (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_LEGACY_NUMBER = 0x1950A86A20F9469CFC6C
+LEGACY_MAGIC = b"\x8a\x0a" + _LEGACY_NUMBER.to_bytes(10, "little")
 OWN_RECORD = "unshard.json"
 
 
 def is_legacy(head: bytes) -> bool:
-    return head.startswith(b"\x80") and LEGACY_MAGIC in head[:32]
+    in_protocol_1 = head.startswith(b"L%d" % _LEGACY_NUMBER)
+    return in_protocol_1 or (head.startswith(b"\x80") and LEGACY_MAGIC in head[:32])
 
 
 def read_torch_file(file: File, start: int = 0, size: int | None = None, *, keep_objects: bool = False) -> Loaded:
@@ -34,7 +37,13 @@ def read_torch_file(file: File, start: int = 0, size: int | None = None, *, keep
         if is_legacy(file.read(start, min(size, 32))):
             return _read_legacy(file, start, size, keep_objects)
         archive = open_archive(file, start, size)
-        raw, _ = unpickle(pickle := archive.read(b"data.pkl"), Storage.from_key)
+        if (pickle := archive.read(b"data.pkl")).startswith((b"(d", b"(l", b"ccollections\nOrderedDict\np")):
+            raise UnsupportedError(
+                f"{file} was saved with pickle_protocol=0, in which torch cannot load tensors either. Save it again "
+                "with the default.",
+                path=file,
+            )
+        raw, _ = unpickle(pickle, TorchStorage.from_key)
         loaded = Builder(lambda view: _in_archive(archive, view), len(pickle), keep_objects).load(raw)
         if OWN_RECORD.encode() in archive.records:
             loaded.own_record = archive.read(OWN_RECORD.encode())
@@ -45,9 +54,13 @@ def read_torch_file(file: File, start: int = 0, size: int | None = None, *, keep
 def open_archive(file: File, start: int, size: int) -> Archive:
     archive = Archive(file, start, size)
     if b"data.pkl" not in archive.records:
-        raise DamageError(f"{file} is a zip archive, but not one from torch.save. If it holds a checkpoint, unpack it.")
+        raise Foreign(
+            f"{file} is a zip archive, but not one from torch.save. If it holds a checkpoint, unpack it.", path=file
+        )
     if b"constants.pkl" in archive.records:
-        raise UnshardError(f"{file} is a TorchScript program. Save torch.jit.load(...).state_dict(), and use that.")
+        raise UnsupportedError(
+            f"{file} is a TorchScript program. Save torch.jit.load(...).state_dict(), and use that.", path=file
+        )
     order = archive.records.get(b"byteorder")
     if order and order.size != len(b"little"):
         raise _big_endian(file)
@@ -55,7 +68,7 @@ def open_archive(file: File, start: int, size: int) -> Archive:
 
 
 def _big_endian(file: File) -> UnshardError:
-    return UnshardError(f"{file} is big-endian. Load it with torch and save it again on this machine.")
+    return UnsupportedError(f"{file} is big-endian. Load it with torch and save it again on this machine.", path=file)
 
 
 def stored_view(view: View, span: Span) -> Stored:
@@ -65,9 +78,9 @@ def stored_view(view: View, span: Span) -> Stored:
 def check_fits(view: View, available: int) -> None:
     nbytes = prod(view.shape) * view.dtype.itemsize
     if nbytes and (view.offset + reach(view.shape, view.strides)) * view.dtype.itemsize > available:
-        raise ValueError("a tensor reaches past its storage")
+        raise Malformed("a tensor reaches past its storage")
     if nbytes > max(available, limits.REPEATED_BYTES):
-        raise ValueError(f"a tensor repeats its storage to more than {sized(limits.REPEATED_BYTES)}")
+        raise Malformed(f"a tensor repeats its storage to more than {sized(limits.REPEATED_BYTES)}")
 
 
 @dataclass(slots=True, eq=False)
@@ -88,19 +101,26 @@ class _InRecord(Deferred):
         return self.found
 
 
+def record_of(archive: Archive, view: View) -> Record:
+    record = archive.records.get(f"data/{view.storage.key}".encode(errors="surrogatepass"))
+    if record is None:
+        raise Malformed(f"it lacks the storage {view.storage.key!r}")
+    return record
+
+
 def _in_archive(archive: Archive, view: View) -> Tensor:
-    record = archive.records[f"data/{view.storage.key}".encode()]
+    record = record_of(archive, view)
     check_fits(view, record.size)
     return Tensor.of(view.shape, view.dtype, _InRecord(archive, record, view))
 
 
 def _read_legacy(file: File, start: int, size: int, keep_objects: bool) -> Loaded:
     """Five pickles, the fourth the value and the fifth the storages' keys; then each storage after its length."""
-    storages: dict[str, Storage] = {}
+    storages: dict[str, TorchStorage] = {}
 
     def remember(key: Any) -> Any:
-        storage = Storage.from_key(key)
-        if isinstance(storage, Storage):
+        storage = TorchStorage.from_key(key)
+        if isinstance(storage, TorchStorage):
             storages[storage.key] = storage
         return storage
 
@@ -114,22 +134,23 @@ def _read_legacy(file: File, start: int, size: int, keep_objects: bool) -> Loade
             break
         except Incomplete:
             if length >= size:
-                raise DamageError(f"{file} is truncated. Copy or download it again.") from None
+                raise DamageError(f"{file} is truncated. Copy or download it again.", path=file) from None
             length *= 4
     *_, system, raw, keys = values
-    if not system["little_endian"]:
+    if not expect(system, {"little_endian": object})["little_endian"]:
         raise _big_endian(file)
     spans, position = {}, start + at
-    for key in keys:
+    for key in expect(keys, [storages.keys()]):
         storage = storages[key]
         spans[key] = Span(file, position + 8, storage.length * storage.dtype.itemsize)
         file.require(position, 8 + spans[key].size)
         if not file.is_remote and struct.unpack("<q", file.read(position, 8))[0] != storage.length:
-            raise ValueError("a storage has the wrong length")
+            raise Malformed("a storage has the wrong length")
         position += 8 + spans[key].size
 
     def tensor(view: View) -> Tensor:
-        check_fits(view, spans[view.storage.key].size)
-        return Tensor.of(view.shape, view.dtype, stored_view(view, spans[view.storage.key]))
+        span = spans[expect(view.storage.key, spans.keys())]
+        check_fits(view, span.size)
+        return Tensor.of(view.shape, view.dtype, stored_view(view, span))
 
     return Builder(tensor, at, keep_objects).load(raw)

@@ -12,9 +12,11 @@ from unshard.catalog import DType, Shape, Tensor
 from unshard.catalog.dtypes import DTYPES
 from unshard.catalog.tensor import checked_shape
 from unshard.catalog.values import Placeholder, TorchDevice, Unreadable
-from unshard.containers.distributed_objects import Job, dtensor, sharded_tensor
+from unshard.containers.distributed_objects import SavingJob, dtensor, sharded_tensor
 from unshard.containers.numpy_objects import numpy_value
-from unshard.containers.unpickle import Global, Instance
+from unshard.containers.unpickle import Global, Instance, fields_of
+from unshard.errors import Malformed
+from unshard.forms import decode_with, expect, hashable
 
 _STORAGE_DTYPES = {dtype.storage: dtype for dtype in DTYPES.values() if dtype.storage}
 _ATOMS = frozenset((str, int, float, bool, type(None), bytes, bytearray))
@@ -22,24 +24,26 @@ _ATOMS = frozenset((str, int, float, bool, type(None), bytes, bytearray))
 _WRAPPERS = ("DistributedDataParallel", "DataParallel", "DeepSpeedEngine")
 
 
-class Storage(NamedTuple):
+class TorchStorage(NamedTuple):
     key: str
     dtype: DType
     length: int
 
     @staticmethod
     def from_key(key: Any) -> Any:
-        """From a persistent id. Legacy files also use those to attach a module class's source."""
+        """Makes one from a persistent id. Legacy files also use those to attach a module class's source."""
+        if type(key) is not tuple or len(key) < 2:
+            raise Malformed("a storage is malformed")
         if key[0] == "module":
             return key[1]
-        _, kind, name, _, length, *view = key
-        if type(name) is not str or type(length) is not int or any(view):
-            raise ValueError("a storage is malformed")
-        return Storage(name, _STORAGE_DTYPES.get(kind.name, DTYPES["uint8"]), length)
+        _, kind, name, _, length = expect(key[:5], (object, Global, str, object, int))
+        if length < 0 or any(key[5:]):
+            raise Malformed("a storage is malformed")
+        return TorchStorage(name, _STORAGE_DTYPES.get(kind.name, DTYPES["uint8"]), length)
 
 
 class View(NamedTuple):
-    storage: Storage
+    storage: TorchStorage
     dtype: DType
     offset: int
     shape: Shape
@@ -57,7 +61,7 @@ class ModuleState(OrderedDict[str, Any]):
 @dataclass
 class Loaded:
     value: Any
-    job: Job = field(default_factory=Job)
+    job: SavingJob = field(default_factory=SavingJob)
     # Only in files that unshard wrote:
     own_record: bytes | None = None
     stored: Callable[[View], Tensor] | None = None
@@ -74,7 +78,7 @@ class Builder:
         self._views: dict[View, Tensor] = {}
         self._shared: dict[int, Any] = {}
         self._open: set[int] = set()
-        self._job = Job()
+        self._job = SavingJob()
 
     def load(self, raw: Any) -> Loaded:
         value = self.build(raw)
@@ -85,7 +89,7 @@ class Builder:
     def build(self, raw: Any) -> Any:
         self._budget -= 1
         if self._budget < 0:
-            raise ValueError("it holds too many values for its size")
+            raise Malformed("it holds too many values for its size")
         if type(raw) in _ATOMS:
             return raw
         if id(raw) in self._shared:
@@ -93,7 +97,7 @@ class Builder:
         if id(raw) in self._open:
             return Placeholder("circular reference")
         if len(self._open) > limits.NESTING:
-            raise ValueError(f"it is nested more than {limits.NESTING} deep")
+            raise Malformed(f"it is nested more than {limits.NESTING} deep")
         self._open.add(id(raw))
         value = self._build(raw)
         self._open.discard(id(raw))
@@ -105,10 +109,12 @@ class Builder:
         if isinstance(raw, dict):
             built = type(raw)()
             for key, value in raw.items():
-                built[self.build(key)] = self.build(value)
+                built[key if type(key) is str else hashable(self.build(key))] = self.build(value)
             return built
-        if type(raw) in (list, tuple, set, frozenset):
+        if type(raw) in (list, tuple):
             return type(raw)(map(self.build, raw))
+        if type(raw) in (set, frozenset):
+            return type(raw)(map(hashable, map(self.build, raw)))
         if type(raw) is Instance:
             return self._instance(raw)
         if type(raw) is Global:
@@ -135,22 +141,22 @@ class Builder:
         match raw.maker, raw.args:
             case ("_codecs", "encode"), (str(text), "latin1"):
                 self._budget -= len(text) // 8
-                return text.encode("latin-1")
+                return decode_with(text.encode, "latin-1")
             case ("builtins", "bytes" | "bytearray" as kind), (() | (_,)):
-                data = self.build(raw.args[0]) if raw.args else b""
-                return data if kind == "bytes" else bytearray(memoryview(data))
+                data = expect(self.build(raw.args[0]), bytes | bytearray) if raw.args else b""
+                return data if kind == "bytes" else bytearray(data)
             case ("builtins", "set" | "frozenset" as kind), (list(members),):
-                return (set if kind == "set" else frozenset)(map(self.build, members))
+                return (set if kind == "set" else frozenset)(map(hashable, map(self.build, members)))
             case ("builtins", "complex"), (float(real), float(imaginary)):
                 return complex(real, imaginary)
             case ("argparse", "Namespace"), _:
-                return Namespace(**self.build(raw.fields))
+                return Namespace(**expect(self.build(raw.fields), {str: object}))
             case ("torch", "device"), (str(kind), *index):
                 return TorchDevice(kind, self.build(index[0]) if index else None)
             case ("torch.torch_version", "TorchVersion"), (str(version),):
                 return version
             case ("pathlib" | "pathlib._local", "PosixPath" | "PurePosixPath"), parts:
-                return PurePosixPath(*parts)
+                return PurePosixPath(*expect(parts, [str]))
             case (module, _), _ if module.partition(".")[0] == "numpy":
                 return numpy_value(raw, self.build)
         return NotImplemented
@@ -160,9 +166,9 @@ class Builder:
         if name in ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3"):
             return self._view(name, args)
         if name in ("_rebuild_parameter", "_rebuild_parameter_with_state"):
-            return self.build(args[0])
+            return self.build(*expect(args[:1], (object,)))
         if name in ("_rebuild_from_type", "_rebuild_from_type_v2"):
-            maker, kind, inner, state = args
+            maker, kind, inner, state = expect(args, (Global, Global, tuple, object))
             if kind.name == "DTensor":
                 return dtensor(Instance(kind, inner, state), self.build, self._job)
             if kind.name == "ShardedTensor":
@@ -180,20 +186,22 @@ class Builder:
         return Unreadable(next((what for word, what in kinds.items() if word in name), f"made by {raw.maker}"))
 
     def _view(self, name: str, args: tuple[Any, ...]) -> Any:
+        if len(args) < (7 if name.endswith("v3") else 4):
+            raise Malformed("a tensor lacks some of its arguments")
         storage, offset, shape, strides, *rest = args
-        if type(storage) is not Storage:
+        if type(storage) is not TorchStorage:
             return Unreadable("a tensor that was pickled without torch.save")
         dtype = storage.dtype
         if name.endswith("v3"):
-            if (known := DTYPES.get(rest[2].name)) is None:
+            if (known := DTYPES.get(expect(rest[2], Global).name)) is None:
                 return Unreadable(f"of the dtype {rest[2]}")
             dtype = known
-        flags = rest[-1] if len(rest) == 3 + name.endswith("v3") and rest[-1] else {}
-        numbers = (offset, *strides)
+        flags = expect(rest[-1], dict) if len(rest) == 3 + name.endswith("v3") and rest[-1] else {}
+        shape, numbers = checked_shape(shape), (offset, *expect(strides, tuple | list))
         if len(strides) != len(shape) or any(type(number) is not int or not 0 <= number < 2**63 for number in numbers):
-            raise ValueError("a tensor's strides are malformed")
+            raise Malformed("a tensor's strides are malformed")
         conjugate, negate = bool(flags.get("conj")), bool(flags.get("neg"))
-        view = View(storage, dtype, offset, checked_shape(shape), tuple(strides), conjugate, negate)
+        view = View(storage, dtype, offset, shape, tuple(strides), conjugate, negate)
         if 0 in view.shape:  # empty tensors look alike without being tied
             return Tensor(view.shape, dtype, [])
         if view not in self._views:
@@ -202,9 +210,9 @@ class Builder:
 
     def _module(self, raw: Instance) -> ModuleState:
         state = ModuleState()
-        fields = raw.fields
-        skipped = self.build(fields.get("_non_persistent_buffers_set")) or ()
-        for name, value in (*fields["_parameters"].items(), *fields.get("_buffers", {}).items()):
+        fields = fields_of(raw, {"_parameters": dict, "_buffers?": dict})
+        skipped = expect(self.build(fields.get("_non_persistent_buffers_set")) or (), set | frozenset | list | tuple)
+        for name, value in (*fields["_parameters"].items(), *(fields.get("_buffers") or {}).items()):
             if value is not None and name not in skipped:
                 state[name] = self.build(value)
         for name, child in fields["_modules"].items():

@@ -8,9 +8,12 @@ few bytes can make it allocate gigabytes or overflow the C stack.
 import struct
 from collections import Counter, OrderedDict
 from collections.abc import Callable
+from traceback import walk_tb
 from typing import Any, NamedTuple
 
 from unshard import limits
+from unshard.errors import Malformed
+from unshard.forms import decode_text, decode_with, expect, hashable
 
 
 class Global(NamedTuple):
@@ -35,11 +38,17 @@ class Instance:
         """The attributes, whether they were in `__dict__` or in slots."""
         state = self.state
         if type(state) is tuple and len(state) == 2 and isinstance(state[1], dict):
-            return {**(state[0] or {}), **state[1]}
+            return {**expect(state[0] or {}, dict), **state[1]}
         return state if isinstance(state, dict) else {}
 
 
-class Incomplete(ValueError):
+def fields_of(value: Any, form: dict[str, Any]) -> dict[str, Any]:
+    """Returns the attributes of what must be an `Instance`, once they are known to have the form."""
+    fields: dict[str, Any] = expect(expect(value, Instance).fields, form)
+    return fields
+
+
+class Incomplete(Malformed):
     """The data ends before the pickle does."""
 
 
@@ -51,21 +60,17 @@ _NUMBERS = {ord("M"): _u16, ord("J"): _i32, ord("G"): _f64}
 _CONSTANTS = {ord("N"): None, 0x88: True, 0x89: False}
 
 
-def _text(data: bytes) -> str:
-    return data.decode("utf-8", "surrogatepass")
-
-
 def _integer(data: bytes) -> int:
     if len(data) > 1024:
-        raise ValueError("an integer is too long")
+        raise Malformed("an integer is too long")
     return int.from_bytes(data, "little", signed=True)
 
 
 # Values that are a length and then that many bytes.
 _SIZED: dict[int, tuple[struct.Struct, Callable[[bytes], Any]]] = {
-    0x8C: (_u8, _text),
-    ord("X"): (_u32, _text),
-    0x8D: (_u64, _text),
+    0x8C: (_u8, decode_text),
+    ord("X"): (_u32, decode_text),
+    0x8D: (_u64, decode_text),
     ord("U"): (_u8, lambda data: data.decode("latin-1")),
     ord("T"): (_u32, lambda data: data.decode("latin-1")),
     ord("C"): (_u8, bytes),
@@ -77,14 +82,26 @@ _SIZED: dict[int, tuple[struct.Struct, Callable[[bytes], Any]]] = {
 }
 
 
-def unpickle(data: bytes, persistent: Callable[[Any], Any] | None = None, start: int = 0) -> tuple[Any, int]:
-    """The value, and the position after it. Malformed data raises what `errors.parsing` reports."""
+# Is offered each place where an object may start. It may put on the stack what the next opcodes would have, and returns
+# the data and the position to go on with.
+Shortcut = Callable[[bytes, int, list[Any]], tuple[bytes, int]]
+
+
+def unpickle(
+    data: bytes,
+    persistent: Callable[[Any], Any] | None = None,
+    start: int = 0,
+    *,
+    memo: Any = None,
+    shortcut: Shortcut | None = None,
+) -> tuple[Any, int]:
+    """Returns the value, and the position after it. Malformed data raises what `errors.parsing` reports."""
     stack: list[Any] = []
     marks: list[list[Any]] = []
-    memo: list[Any] = []
+    memo = [] if memo is None else memo
     at = start
     try:
-        # The branches are in order of frequency: the metadata of a large job has a hundred million opcodes.
+        # The branches are in order of frequency.
         while True:
             code = data[at]
             at += 1
@@ -106,7 +123,9 @@ def unpickle(data: bytes, persistent: Callable[[Any], Any] | None = None, start:
                 marks.append(stack)
                 stack = []
                 if len(marks) > 10 * limits.NESTING:
-                    raise ValueError("it is nested too deeply")
+                    raise Malformed("it is nested too deeply")
+                if shortcut:
+                    data, at = shortcut(data, at, stack)
             elif code == _EMPTY_TUPLE:
                 stack.append(())
             elif code == _TUPLE1:
@@ -123,6 +142,8 @@ def unpickle(data: bytes, persistent: Callable[[Any], Any] | None = None, start:
                 state = stack.pop()
                 if type(stack[-1]) is Instance:  # otherwise attributes of a dict, such as a state dict's `_metadata`
                     stack[-1].state = state
+                if shortcut:
+                    data, at = shortcut(data, at, stack)
             elif code == _SETITEMS:
                 pairs, stack = stack, marks.pop()
                 _set_items(stack[-1], pairs)
@@ -148,16 +169,20 @@ def unpickle(data: bytes, persistent: Callable[[Any], Any] | None = None, start:
                 return stack.pop(), at
             else:
                 stack, at = _rare(code, data, at, stack, marks, persistent)
-    except (IndexError, struct.error):
+    except (IndexError, struct.error) as error:
+        # These two index nothing but the data, the stack and the memo. In any other function it is a bug.
+        *_, (frame, _) = walk_tb(error.__traceback__)
+        if frame.f_code not in (unpickle.__code__, _rare.__code__):
+            raise
         if at + 8 >= len(data):
             raise Incomplete("the pickle ends early") from None
-        raise
+        raise Malformed("the pickle refers to a value that it has not made") from None
 
 
 def _remember(memo: list[Any], index: int, value: Any) -> None:
     """Picklers count up, from 0 or from 1, so a list serves, in a tenth of a dict's memory."""
     if index > len(memo) + 1:
-        raise ValueError("it skips places in its memo")
+        raise Malformed("it skips places in its memo")
     memo.extend([None] * (index + 1 - len(memo)))
     memo[index] = value
 
@@ -186,7 +211,7 @@ def _rare(
             end = data.find(b"\n", middle + 1)
             if middle < 0 or end < 0:
                 raise Incomplete("the pickle ends early")
-            stack.append(_global(_text(data[at:middle]), _text(data[middle + 1 : end])))
+            stack.append(_global(decode_text(data[at:middle]), decode_text(data[middle + 1 : end])))
             at = end + 1
         case b"\x93":  # STACK_GLOBAL
             stack[-2:] = [_global(stack[-2], stack[-1])]
@@ -196,7 +221,7 @@ def _rare(
             stack.append(set())
         case b"\x90":  # ADDITEMS
             items, stack = stack, marks.pop()
-            set.update(stack[-1], map(_key, items))
+            expect(stack[-1], set).update(map(_key, items))
         case b"\x91":  # FROZENSET
             items, stack = stack, marks.pop()
             stack.append(frozenset(map(_key, items)))
@@ -207,18 +232,24 @@ def _rare(
                 stack = marks.pop()
         case b"1":  # POP_MARK
             stack = marks.pop()
+        case b"I" | b"L":  # INT and LONG, which protocol 1 uses for booleans and large numbers
+            end = data.find(b"\n", at)
+            if end < 0:
+                raise Incomplete("the pickle ends early")
+            text, at = data[at:end].removesuffix(b"L"), end + 1
+            stack.append(text == b"01" if text in (b"00", b"01") else decode_with(int, text))
         case b"\x80":  # PROTO
             at += 1
         case b"\x95":  # FRAME
             at += 8
         case _:
-            raise ValueError(f"opcode {code:#x} is not part of a pickle of protocol 2 to 5")
+            raise Malformed(f"opcode {code:#x} is not part of a pickle of protocol 1 to 5")
     return stack, at
 
 
 def _global(module: Any, name: Any) -> Global:
     if type(module) is not str or type(name) is not str or len(module) + len(name) > 1000:
-        raise ValueError("a global's name is malformed")
+        raise Malformed("a global's name is malformed")
     return Global("builtins" if module == "__builtin__" else module, name)
 
 
@@ -230,16 +261,16 @@ def _key(value: Any) -> Any:
             members = waiting.pop()
             budget -= len(members) + 1
             if budget < 0:
-                raise ValueError("a key is too large")
+                raise Malformed("a key is too large")
             waiting += [member for member in members if type(member) is tuple]
-    return value
+    return value if type(value) is Instance else hashable(value)
 
 
 def _set_items(target: Any, pairs: list[Any]) -> None:
     if type(target) is Instance:
         target.items = target = {} if target.items is None else target.items
-    if not isinstance(target, dict):
-        raise ValueError("items are set on something that is not a dict")
+    if not isinstance(target, dict) or len(pairs) % 2:
+        raise Malformed("items are set on something that is not a dict, or are not pairs")
     for n in range(0, len(pairs), 2):
         key = pairs[n]
         target[key if type(key) is str else _key(key)] = pairs[n + 1]
@@ -248,40 +279,54 @@ def _set_items(target: Any, pairs: list[Any]) -> None:
 def _extend(target: Any, items: list[Any]) -> None:
     if type(target) is Instance:
         target.items = target = [] if target.items is None else target.items
-    list.extend(target, items)
+    expect(target, list).extend(items)
 
 
-def _ordered_dict(pairs: Any = ()) -> OrderedDict[Any, Any]:
-    return OrderedDict((_key(key), value) for key, value in pairs)
+def _ordered_dict(pairs: Any = (), *_: Any) -> OrderedDict[Any, Any]:
+    if not pairs:  # as in every tensor, for its hooks
+        return OrderedDict()
+    return OrderedDict((_key(key), value) for key, value in expect(pairs, [(object, object)]))
 
 
-def _sequence(items: Any = ()) -> tuple[Any, ...]:
-    if type(items) not in (tuple, list) or len(items) > 1000:
-        raise ValueError("a shape is malformed")
+def _sequence(items: Any = (), *others: Any) -> tuple[Any, ...]:
+    if others or type(items) not in (tuple, list) or len(items) > 1000:
+        raise Malformed("a shape is malformed")
     return tuple(items)
 
 
-def _attribute(owner: Any, name: Any) -> Any:
+def _attribute(*args: Any) -> Any:
     """Protocol 2 spells a nested class as `getattr(outer, name)`."""
+    owner, name = expect(args, (object, object))
     if type(owner) is Global and type(name) is str:
         return _global(owner.module, f"{owner.name}.{name}")
     return Instance(Global("builtins", "getattr"), (owner, name))
+
+
+def _reconstructed(*args: Any) -> Instance:
+    """Protocol 1 makes every object through this function, with the contents of its built-in base class."""
+    maker, _, contents = expect(args, (Global, object, object))
+    if isinstance(contents, dict | list):
+        instance = Instance(maker)
+        instance.items = contents
+        return instance
+    return Instance(maker, () if contents is None else (contents,))
 
 
 # Makers of values that the pickle goes on to fill or to use as keys, so they cannot wait until it has been read.
 _AT_ONCE: dict[tuple[str, str], Callable[..., Any]] = {
     ("collections", "OrderedDict"): _ordered_dict,
     ("collections", "defaultdict"): lambda *_: {},
-    ("collections", "Counter"): lambda counts=None: Counter(dict.copy(counts or {})),
+    ("collections", "Counter"): lambda counts=None, *_: Counter(expect(counts or {}, dict)),
     ("builtins", "getattr"): _attribute,
     ("torch", "Size"): _sequence,
+    **{(module, "_reconstructor"): _reconstructed for module in ("copy_reg", "copyreg")},
 }
 
 
 def _call(maker: Any, args: Any) -> Any:
     if type(args) is not tuple:
-        raise ValueError("a call has no arguments")
+        raise Malformed("a call has no arguments")
     if type(maker) is not Global:
-        return Instance(maker.maker, args)
+        return Instance(expect(maker, Instance).maker, args)
     make = _AT_ONCE.get(maker)
     return make(*args) if make else Instance(maker, args)

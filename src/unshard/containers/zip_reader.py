@@ -9,7 +9,8 @@ from typing import NamedTuple
 from zlib_ng.zlib_ng import crc32
 
 from unshard.catalog import Checksums, Span
-from unshard.errors import DamageError, UnshardError
+from unshard.errors import DamageError, Malformed, UnsupportedError
+from unshard.forms import decode_with
 from unshard.storage import File
 
 LOCAL = struct.Struct("<4s5H3I2H")
@@ -45,7 +46,7 @@ class Archive:
         if first >= 0 and first + size <= len(cached):
             return cached[first : first + size]
         if at < 0 or at + size > self._size:
-            raise ValueError("a record lies outside the archive")
+            raise Malformed("a record lies outside the archive")
         data = self.file.read(self._start + at, min(size + ahead, self._size - at))
         if ahead:
             self._cached, self._cached_at = data, at
@@ -54,23 +55,28 @@ class Archive:
     def _read_directory(self) -> dict[bytes, Record]:
         at = self._cached.rfind(b"PK\x05\x06", 0, len(self._cached) - END.size + 4)
         if at < 0:
-            raise DamageError(f"{self.file} is truncated: its zip directory is missing. Copy or download it again.")
-        *_, count, size, start, _ = END.unpack_from(self._cached, at)
+            raise DamageError(
+                f"{self.file} is truncated: its zip directory is missing. Copy or download it again.", path=self.file
+            )
+        *_, count, size, start, _ = decode_with(END.unpack_from, self._cached, at)
         if at >= LOCATOR64.size and self._cached.startswith(b"PK\x06\x07", at - LOCATOR64.size):
             where = LOCATOR64.unpack_from(self._cached, at - LOCATOR64.size)[2]
             *_, count, size, start = END64.unpack(self.bytes_at(where, END64.size))
         directory, at, records = self.bytes_at(start, size), 0, {}
         for _ in range(count):
+            if at + CENTRAL.size > len(directory):
+                raise Malformed("the zip directory ends early")
             magic, method, crc, _, size, name_size, extra_size, comment_size, header = _CENTRAL_FIELDS.unpack_from(
                 directory, at
             )
             if magic != b"PK\x01\x02":
-                raise ValueError("the zip directory is malformed")
+                raise Malformed("the zip directory is malformed")
             at += CENTRAL.size + name_size
             name = directory[at - name_size : at]
             if method and b"/constants.pkl" not in directory:  # TorchScript, which the caller refuses by name
-                raise UnshardError(
-                    f"{self.file} is a compressed zip archive, which torch.save never writes. Unpack it first."
+                raise UnsupportedError(
+                    f"{self.file} is a compressed zip archive, which torch.save never writes. Unpack it first.",
+                    path=self.file,
                 )
             if OVERFLOW in (size, header):
                 size, header = _large_numbers(directory[at : at + extra_size], size, header)
@@ -88,26 +94,30 @@ class Archive:
         *_, name_size, extra_size = LOCAL.unpack_from(header)
         start = record.header + len(header) + extra_size
         if not header.startswith(b"PK\x03\x04") or name_size != len(record.name) or not header.endswith(record.name):
-            raise ValueError("a record is not where the zip directory says")
+            raise Malformed("a record is not where the zip directory says")
         if start + record.size > self._size:
-            raise ValueError("a record lies outside the archive")
+            raise Malformed("a record lies outside the archive")
         # torch writes 0 where it was told not to compute checksums.
         checksums = Checksums(record.size, (record.crc,)) if record.crc and record.size else None
         return Span(self.file, self._start + start, record.size, checksums)
 
     def read(self, name: bytes) -> bytes:
-        """A small record, checked."""
+        """Reads a small record, and checks it."""
         record = self.records[name]
         data = self.bytes_at(self.span(record, _NEARBY).start - self._start, record.size)
         if record.crc and crc32(data) != record.crc:
-            raise DamageError(f"{self.file} is damaged: CRC mismatch in its {name.decode()}. Try another copy of it.")
+            raise DamageError(
+                f"{self.file} is damaged: CRC mismatch in its {name.decode()}. Try another copy of it.", path=self.file
+            )
         return data
 
 
 def _large_numbers(extra: bytes, size: int, header: int) -> tuple[int, int]:
     """The zip64 field holds only the numbers that overflowed: both sizes, then the offset."""
     at = 0
-    while (field := struct.unpack_from("<2H", extra, at))[0] != 1:
+    while (field := decode_with(struct.unpack_from, "<2H", extra, at))[0] != 1:
         at += 4 + field[1]
-    numbers = struct.unpack_from(f"<{field[1] // 8}Q", extra, at + 4)
+    numbers = decode_with(struct.unpack_from, f"<{field[1] // 8}Q", extra, at + 4)
+    if not numbers:
+        raise Malformed("a zip64 field is empty")
     return numbers[0] if size == OVERFLOW else size, numbers[-1] if header == OVERFLOW else header

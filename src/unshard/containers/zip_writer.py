@@ -16,7 +16,7 @@ _FLAGS = 0x0808  # UTF-8 names, and sizes after the data
 _VERSION, _DATE = 45, 0x21  # zip64; 1980-01-01, so that equal input gives equal bytes
 
 
-class _Entry(NamedTuple):
+class _Member(NamedTuple):
     name: bytes
     header: int
     size: int
@@ -35,7 +35,7 @@ def append_archive(segments: list[Segment], records: Mapping[str, bytes | Tensor
     for name, content in records.items():
         size = segment_size(content)
         known_crc = crc32(content) if isinstance(content, bytes) else None if size else 0
-        entry = _Entry(name.encode(), at, size, known_crc, len(segments) + 1)
+        entry = _Member(name.encode(), at, size, known_crc, len(segments) + 1)
         header, descriptor = _local_header(entry), _descriptor(entry, None)
         trailer = Trailer(len(descriptor), partial(_descriptor, entry)) if known_crc is None else descriptor
         segments += [header, content, trailer]
@@ -46,22 +46,22 @@ def append_archive(segments: list[Segment], records: Mapping[str, bytes | Tensor
     return at + size
 
 
-def _local_header(entry: _Entry) -> bytes:
+def _local_header(entry: _Member) -> bytes:
     large = entry.size >= OVERFLOW
     extra = struct.pack("<2H2Q", 1, 16, 0, 0) if large else b""
     padding = -(entry.header + LOCAL.size + len(entry.name) + len(extra) + 4) % _ALIGNMENT
     extra += b"FB" + struct.pack("<H", padding) + bytes(padding)
-    size = OVERFLOW * large
+    size = OVERFLOW if large else 0
     fields = (_VERSION, _FLAGS, 0, 0, _DATE, 0, size, size, len(entry.name), len(extra))
     return LOCAL.pack(b"PK\x03\x04", *fields) + entry.name + extra
 
 
-def _descriptor(entry: _Entry, checksums: FileChecksums | None) -> bytes:
+def _descriptor(entry: _Member, checksums: FileChecksums | None) -> bytes:
     layout = "<4sI2Q" if entry.size >= OVERFLOW else "<4s3I"
     return struct.pack(layout, b"PK\x07\x08", entry.crc(checksums), entry.size, entry.size)
 
 
-def _directory(entries: list[_Entry], start: int, checksums: FileChecksums | None) -> bytes:
+def _directory(entries: list[_Member], start: int, checksums: FileChecksums | None) -> bytes:
     out = bytearray()
     for entry in entries:
         large = [number for number in (entry.size, entry.size, entry.header) if number >= OVERFLOW]

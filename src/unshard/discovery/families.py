@@ -8,14 +8,15 @@ from unshard.catalog import Tensor
 from unshard.catalog.values import leaves
 from unshard.containers.entries import model_names
 from unshard.discovery.numbering import MissingPart, Numbering, missing_places, numbering
-from unshard.errors import DamageError, UnshardError
-from unshard.formats.files import Saved
-from unshard.messages import listed, numbered
-from unshard.notices import notice
+from unshard.discovery.words import Meaning, any_of
+from unshard.errors import AmbiguityError, DamageError
+from unshard.formats.base import Request, Saved
+from unshard.formats.hf.reader import INDEX_SUFFIX
+from unshard.messages import listed, notice, numbered
+from unshard.options import flag
 from unshard.storage import Location
 
 _MODEL_FILE = re.compile(r"(pytorch_|diffusion_pytorch_|adapter_)?model(_fsdp)?|weights")
-NEWEST = re.compile(r"last|latest|final")
 
 
 class Member(NamedTuple):
@@ -56,7 +57,7 @@ def is_sharded(tree: object) -> bool:
 
 
 def choose_model(candidates: Sequence[Family], where: object, key: str | None) -> tuple[Family, str | None]:
-    """The family that is the model, and what is left of `key` for inside its files."""
+    """Returns the family that is the model, and what is left of `key` for inside its files."""
     if len(candidates) == 1:
         return candidates[0], key
     for names in ([family.name for family in candidates], [family.label for family in candidates]):
@@ -65,12 +66,20 @@ def choose_model(candidates: Sequence[Family], where: object, key: str | None) -
             return candidates[named[0]], key[len(names[named[0]]) + 1 :] or None
     likely = _likely_models(candidates)
     if len(likely) != 1:
-        raise UnshardError(
-            f"{where} holds several models: {listed((family.name for family in candidates), 8)}. Give the path of "
-            "one, or choose it with --key. If they are parts of one model, name them all as sources."
+        choice = f", or choose it with {flag('key')}" if key is None else ""
+        raise AmbiguityError(
+            f"{where} holds several models: {listed((family.name for family in candidates), 8)}. If they are parts of "
+            f"one, name them all as sources. Otherwise give the path of one{choice}.",
+            path=where,
         )
-    others = [family.name for family in candidates if family is not likely[0]]
-    notice(f"The model is taken from {likely[0].name!r}, not from {listed(others)}.")
+    others, names_taken = [family for family in candidates if family is not likely[0]], likely[0].tensor_names
+    notice(f"The model is taken from {likely[0].name!r}, not from {listed((family.name for family in others), 20)}.")
+    for family in others:
+        if (own := family.tensor_names) and not own & names_taken and not all(saved.own for saved in family.files):
+            notice(
+                f"{family.name!r} has other tensors, such as {min(own)!r}. If they belong to the model, name all "
+                "files of both as sources."
+            )
     return likely[0], key
 
 
@@ -78,28 +87,39 @@ def _likely_models(candidates: Sequence[Family]) -> list[Family]:
     # An earlier conversion may have been written beside its source.
     likely = [family for family in candidates if not all(saved.own for saved in family.files)] or list(candidates)
     alike = len({family.tensor_names for family in likely}) == 1
-    named = [f for f in likely if _MODEL_FILE.fullmatch(f.label) or (alike and NEWEST.search(f.label))]
+    named = [
+        f for f in likely if _MODEL_FILE.fullmatch(f.label) or (alike and re.search(any_of(Meaning.LAST), f.label))
+    ]
+    # from_pretrained takes a variant, such as `model.fp16.safetensors`, only when it is asked to.
+    named = [family for family in named if family.name.removesuffix(INDEX_SUFFIX).count(".") == 1] or named
     if {family.label for family in named} == {"model", "pytorch_model"}:  # as from_pretrained does
         named = [family for family in named if "safetensors" in family.name]
+    # Under FSDP the Trainer saves the weights twice. It resumes from this file; the other may hold flat slices.
+    named = [family for family in named if family.label == "pytorch_model_fsdp"] or named
     # Accelerate calls a second model `model_1`.
     return [family for family in named if not family.members[0].numbering.others] or named or likely
 
 
-def missing_part(family: Family, where: object) -> DamageError | None:
+def missing_part(family: Family, where: object, request: Request | None = None) -> DamageError | None:
     """What the files themselves say is asked first, and then their names."""
     jobs = [saved.job for saved in family.files]
     if all(job.rank is not None for job in jobs) and (len(jobs) > 1 or is_sharded(family.files[0].tree)):
         present = {job.rank for job in jobs}
         if missing := {rank for job in jobs for rank in job.ranks if rank not in present}:
             return MissingPart(
-                f"{where} lacks the shards of {numbered('rank', missing)}. Give the folder with the files of all ranks."
+                f"{where} lacks the shards of {numbered('rank', missing)}. Give the folder with the files of all "
+                "ranks.",
+                path=where,
+                ranks=missing,
             )
     names = [member.numbering for member in family.members]
     if len({name.totals for name in names}) > 1:
-        return DamageError(f"{where} mixes the files of jobs of different sizes. Keep only one job's in the folder.")
+        return DamageError(
+            f"{where} mixes the files of jobs of different sizes. Keep only one job's in the folder.", path=where
+        )
     if len(names) == 1 and not names[0].totals:
         return None
-    return missing_places(names if names[0].places else _placed_by_what_varies(names), where)
+    return missing_places(names if names[0].places else _placed_by_what_varies(names), where, request)
 
 
 def _placed_by_what_varies(names: list[Numbering]) -> list[Numbering]:

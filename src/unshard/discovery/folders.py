@@ -3,15 +3,18 @@
 import re
 
 from unshard.discovery.families import Member
-from unshard.discovery.numbering import numbering
+from unshard.discovery.numbering import is_called_last, numbering, step_in_name
+from unshard.discovery.words import Meaning, any_of
+from unshard.errors import AccessDenied
+from unshard.formats.base import FolderFormat
 from unshard.formats.dcp import reader as dcp
-from unshard.formats.files import INDEX_SUFFIX, Kind, read_json, sniff
-from unshard.formats.registry import FOLDER_FORMATS, FolderFormat
+from unshard.formats.files import Kind, read_json, sniff
+from unshard.formats.hf.reader import INDEX_SUFFIX
+from unshard.formats.registry import folder_formats, weight_suffixes
+from unshard.messages import listed, notice
 from unshard.storage import Location, Stat
 
 MOST_DEPTH = 4  # how far below the given folder a checkpoint is looked for
-TENSOR_FILES = (Kind.TORCH, Kind.SAFETENSORS)
-_WEIGHT_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
 _LEFTOVER = re.compile(r"^\.|^__MACOSX$|(~|\.(tmp|temp|bak|old|orig|part|partial|incomplete|lock))$")
 _STATE_NAME = re.compile(r"model|optim")
 _ACCELERATE_FOLDER = re.compile(r"(pytorch_)?model|optim")
@@ -19,7 +22,7 @@ _MOST_SNIFFED = 8
 
 
 def format_of(children: dict[str, Stat]) -> FolderFormat | None:
-    return next((reader for reader in FOLDER_FORMATS if reader.recognises(children)), None)
+    return next((reader for reader in folder_formats() if reader.recognises(children)), None)
 
 
 def subfolders(children: dict[str, Stat]) -> list[str]:
@@ -30,8 +33,23 @@ def _files(children: dict[str, Stat]) -> list[str]:
     return [name for name, stat in children.items() if not stat.is_folder and not _LEFTOVER.search(name)]
 
 
+def is_leftover(name: str) -> bool:
+    return bool(_LEFTOVER.search(name))
+
+
+def is_named_like_checkpoint(name: str) -> bool:
+    """Tells a checkpoint that may not be read from a neighbour such as `lost+found`, or another user's log."""
+    if name.endswith(weight_suffixes()):
+        return True
+    is_step = step_in_name(name) is not None or is_called_last(name) or re.search(any_of(Meaning.CHECKPOINT), name)
+    return bool(is_step) and not re.search(r"\.[A-Za-z]+$|\.log|tfevents", name)
+
+
 def _kind(folder: Location, name: str, children: dict[str, Stat]) -> Kind:
-    return sniff((folder / name).open()) if children[name].size else Kind.UNKNOWN
+    try:
+        return sniff((folder / name).open()) if children[name].size else Kind.UNKNOWN
+    except AccessDenied:  # by its name or its family, it may still be refused
+        return Kind.UNKNOWN
 
 
 def members_of(folder: Location, children: dict[str, Stat]) -> list[Member]:
@@ -44,18 +62,24 @@ def members_of(folder: Location, children: dict[str, Stat]) -> list[Member]:
         files = [name for name in files if not (pointers and name.startswith("pytorch_model"))]
     indexes = _indexes(folder, files)
     for index, shards in indexes.items():
-        files = [name for name in files if name not in shards and not _is_stale_shard(name, index)]
-    weights = _weight_files({name: _kind(folder, name, children) for name in files})
+        files = [name for name in files if name not in shards]
+        if stale := [name for name in files if _is_stale_shard(name, index)]:
+            notice(f"Not read, since {index} does not list them: {listed(stale)}.")
+            files = [name for name in files if name not in stale]
+    kinds = {name: _kind(folder, name, children) for name in files}
+    weights = _weight_files(kinds)
+    if strays := [name for name in files if name.endswith(weight_suffixes()) and name not in weights]:
+        notice(f"Not read, since they are neither from torch.save nor safetensors: {listed(strays)}.")
     states = [name for name in subfolders(children) if _ACCELERATE_FOLDER.match(name) and not numbering(name).steps]
     states = [name for name in states if dcp.recognises((folder / name).children())]
     return [Member(name, folder / name) for name in (*indexes, *weights, *states)]
 
 
 def _indexes(folder: Location, files: list[str]) -> dict[str, set[str]]:
-    """Each index of weights, with the shards that it stands for. Data sets have indexes too."""
+    """Returns each index of weights, with the shards that it stands for. Data sets have indexes too."""
     indexes = {}
     for name in (name for name in files if name.endswith(INDEX_SUFFIX)):
-        if name.removesuffix(INDEX_SUFFIX).endswith(_WEIGHT_SUFFIXES):
+        if name.removesuffix(INDEX_SUFFIX).endswith(weight_suffixes()):
             document = read_json(folder / name)
             shards = document.get("weight_map") if isinstance(document, dict) else None
             indexes[name] = set(map(str, shards.values())) if isinstance(shards, dict) else set()
@@ -63,16 +87,16 @@ def _indexes(folder: Location, files: list[str]) -> dict[str, set[str]]:
 
 
 def _is_stale_shard(name: str, index: str) -> bool:
-    """From an earlier save into another number of shards."""
+    """Says whether it is from an earlier save into another number of shards."""
     return re.match(re.escape(index.partition(".")[0]) + r"-[0-9]+(-of-[0-9]+)?\.", name) is not None
 
 
 def _weight_files(kinds: dict[str, Kind]) -> list[str]:
-    """Also those that should be readable and are not: they must be refused, not skipped."""
-    readable = {numbering(name).family for name, kind in kinds.items() if kind in TENSOR_FILES}
+    """This includes those that should be readable and are not: they must be refused, not skipped."""
+    readable = {numbering(name).family for name, kind in kinds.items() if kind is Kind.TENSORS}
 
     def should_be_readable(name: str) -> bool:
-        if not name.endswith(_WEIGHT_SUFFIXES) or kinds[name] is Kind.PICKLE:
+        if not name.endswith(weight_suffixes()) or kinds[name] is Kind.PICKLE:
             return False
         return not readable or not name.endswith(".bin") or bool(_STATE_NAME.search(name))  # as against `train.bin`
 
@@ -82,11 +106,18 @@ def _weight_files(kinds: dict[str, Kind]) -> list[str]:
 def may_hold_checkpoint(folder: Location, depth: int) -> bool:
     if depth > MOST_DEPTH:
         return False
-    children = folder.children()
+    try:
+        children = folder.children()
+    except AccessDenied:
+        if is_named_like_checkpoint(folder.name):
+            return True
+        if folder.name != "lost+found":
+            notice(f"{folder} is passed over, since it may not be read.")
+        return False
     files = _files(children)
     return (
         format_of(children) is not None
-        or any(name.removesuffix(INDEX_SUFFIX).endswith(_WEIGHT_SUFFIXES) for name in files)
-        or any(_kind(folder, name, children) in TENSOR_FILES for name in files[:_MOST_SNIFFED])
+        or any(name.removesuffix(INDEX_SUFFIX).endswith(weight_suffixes()) for name in files)
+        or any(_kind(folder, name, children) is Kind.TENSORS for name in files[:_MOST_SNIFFED])
         or any(may_hold_checkpoint(folder / name, depth + 1) for name in subfolders(children))
     )

@@ -8,22 +8,25 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from unshard.catalog import Catalog, Info, Origin, Tensor
+from unshard.catalog import Catalog, Origin, Tensor
 from unshard.catalog.names import natural_order
-from unshard.containers.entries import find_step, holds_tensors
+from unshard.containers.entries import has_weights, holds_tensors
 from unshard.discovery.families import Family, Member, choose_model, missing_part
-from unshard.errors import UnshardError
+from unshard.errors import UnshardError, UnsupportedError, UsageError
 from unshard.formats import sharded_safetensors
-from unshard.formats.base import Request
+from unshard.formats.base import Request, Saved
 from unshard.formats.colossalai.fused_moments import interleaving
 from unshard.formats.dcp import reader as dcp
-from unshard.formats.files import INDEX_SUFFIX, Saved, read_file, read_index
-from unshard.notices import notice
+from unshard.formats.files import read_file
+from unshard.formats.hf.reader import INDEX_SUFFIX, read_index
+from unshard.messages import listed, notice
+from unshard.results import Info
 
-_TRAINING_STATE = re.compile(r"optim|schedul|scaler|sampler|rng|random_state|extra_state|training_args")
+_TRAINING_STATE = re.compile(r"optim|schedul|(?<![a-z])(scaler|sampler|rng)|random_state|extra_state|training_args")
+_MOMENTS = ("exp_avg", "momentum_buffer")  # state with one value for each element of its parameter
 
 
-class NoModel(UnshardError):
+class NoModel(UsageError):
     """The files hold neither a model nor an optimizer."""
 
 
@@ -42,22 +45,43 @@ def read(members: Sequence[Member], where: object, request: Request, *, explicit
         family, key = choose_model(candidates, where, key)
         chosen = [family]
     for family in chosen:
-        if not request.has_reference and (error := missing_part(family, where)):
+        if not request.has_reference and (error := missing_part(family, where, request)):
             request.refuse(error)
     model = Family([m for family in chosen for m in family.members], [s for family in chosen for s in family.files])
     if chosen and sharded_safetensors.recognises(model.files):
         return sharded_safetensors.read(model.files, request)
 
     parts = [_part(member, saved, key) for member, saved in zip(*model, strict=True)]
+    if parts and len(chosen) < len(candidates):
+        parts[0].passed_over = {family.name: family.tensor_names for family in candidates if family is not chosen[0]}
     for family in _companions(families, candidates, chosen):
         _attach(parts, family, where)
     if not any(part.model or part.model_values or part.optimizers or part.optimizer_problem for part in parts):
-        raise problem or NoModel(f"{where} holds no tensors that could be a model. Give the checkpoint's own path.")
+        raise problem or NoModel(
+            f"{where} holds no tensors that could be a model. Give the checkpoint's own path.", path=where
+        )
     for optimizer in parts[0].optimizers if len(parts) == 1 and not parts[0].plain else ():
         problem = problem or interleaving(optimizer, parts[0].model, where)
-    parts[0].optimizer_problem = parts[0].optimizer_problem or problem
+    parts[0].optimizer_problem = parts[0].optimizer_problem or problem or _flat_state(parts, where)
     info = _info(parts, model, request)
     return [replace(part, info=info) for part in parts]
+
+
+def _flat_state(parts: list[Catalog], where: object) -> UnshardError | None:
+    """Under FSDP1, an optimizer's own state dict has one rank's slices, which nothing marks as such."""
+    optimizers = [optimizer for part in parts for optimizer in part.optimizers if optimizer.by_position]
+    if len(parts) < 2 or not optimizers:
+        return None
+    weights = {tensor.shape for part in parts for tensor in part.model.values()}
+    moments = [own.get(kind) for one in optimizers for own in one.state.values() for kind in _MOMENTS]
+    shapes = {moment.shape for moment in moments if isinstance(moment, Tensor)}
+    if any(len(shape) > 1 for shape in weights) and shapes - weights and all(len(shape) == 1 for shape in shapes):
+        return UnsupportedError(
+            f"In {where} it is over each rank's slices of FSDP's flat parameters, and the files do not say which "
+            "weights those hold. Resume in the job that wrote it, and save with unshard.save.",
+            path=where,
+        )
+    return None
 
 
 def _families(members: Sequence[Member], request: Request) -> tuple[list[Family], UnshardError | None]:
@@ -81,18 +105,26 @@ def _families(members: Sequence[Member], request: Request) -> tuple[list[Family]
 
 
 def _candidates(families: list[Family]) -> list[Family]:
-    """Those with names like a model's; failing that, those with any tensors."""
+    """Returns those with names like a model's; failing that, those with any tensors."""
     if len(families) == 1 and isinstance(families[0].files[0].tree, Tensor):
         return families
     named = [family for family in families if family.tensor_names]
-    return named or [family for family in families if any(holds_tensors(saved.tree) for saved in family.files)]
+    if any(has_weights(saved.tree) for family in named for saved in family.files):
+        return named
+    holders = [family for family in families if any(holds_tensors(saved.tree) for saved in family.files)]
+    return [f for f in holders if not named or f.tensor_names or any(has_weights(saved.tree) for saved in f.files)]
 
 
 def _companions(families: list[Family], candidates: list[Family], chosen: list[Family]) -> list[Family]:
-    """The families without a model, largest first. `optim_best.pt` belongs to `model_best.pt`, and to no other."""
+    """Returns the families without a model, largest first.
+
+    `optim_best.pt` belongs to `model_best.pt`, and to no other.
+    """
     foreign = {word for family in candidates for word in family.words} - {w for family in chosen for w in family.words}
     taken = {family.name for family in candidates}
     others = [family for family in families if family.name not in taken and not family.words & foreign]
+    if left := [family.name for family in families if family.name not in taken and family.words & foreign]:
+        notice(f"Not read, since by their names they go with another model: {listed(left)}.")
     return sorted(others, key=lambda family: -len(family.files))
 
 
@@ -128,14 +160,14 @@ def _attach_per_rank(part: Catalog, family: Family) -> None:
 
 def _info(parts: list[Catalog], model: Family, request: Request) -> Info:
     info = parts[0].info
-    info = replace(info, step=find_step(parts[0].extra) if info.step is None else info.step)
     if len(model.files) <= 1:
         return info
     job = model.files[0].job
     staged = len({frozenset(part.model) for part in parts[: len(model.files)]}) > 1
     counted = model.members[0].numbering.totals or (job.ranks and all(s.job.ranks == job.ranks for s in model.files))
     if staged and not counted and not request.has_reference:
-        notice(f"Nothing in the files proves that {model.members[-1].name!r} is the last stage. --like checks that.")
+        advice = request.advise("like", "{} checks that.")
+        notice(f"Nothing in the files proves that {model.members[-1].name!r} is the last stage.{advice}")
     world_size = max(len(model.files), max(job.ranks, default=0) + 1)
     name = "one file per stage" if staged else "one file per rank"
     return replace(info, format=name, world_size=world_size, mesh=job.mesh)

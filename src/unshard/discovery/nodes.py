@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
-from unshard.errors import DamageError
-from unshard.formats.dcp.reader import DATA_FILE, METADATA
+from unshard.errors import AccessDenied, DamageError
+from unshard.formats.dcp.metadata import DATA_FILE, METADATA
 from unshard.formats.sharded.reader import MANIFEST
 from unshard.formats.sharded.writer import SHARD_FILE, STATE_FOLDER
-from unshard.messages import numbered
-from unshard.notices import notice
+from unshard.messages import notice, numbered
 from unshard.storage import Location
 from unshard.storage.threads import at_once
 from unshard.storage.union import Union
@@ -22,7 +22,9 @@ class _Node(NamedTuple):
 
     @staticmethod
     def of(folder: Location) -> "_Node":
-        names = [*folder.children()]
+        names = []
+        with suppress(AccessDenied):  # such as lost+found. If it is a node's, its files are missed later.
+            names = [*folder.children()]
         if STATE_FOLDER in names:
             names += [f"{STATE_FOLDER}/{name}" for name in (folder / STATE_FOLDER).children()]
         data = {name for name in names if DATA_FILE.fullmatch(name) or SHARD_FILE.fullmatch(name)}
@@ -30,7 +32,7 @@ class _Node(NamedTuple):
 
 
 def joined_nodes(folders: Sequence[Location], *, named: bool) -> Union | None:
-    """The folders as one, if no data file is in two of them and all their indexes are the same.
+    """Returns the folders as one, if no data file is in two of them and all their indexes are the same.
 
     Where the user has not `named` them, those with no part of a checkpoint are passed over.
     """
@@ -68,5 +70,7 @@ def _without_index(union: Union, data: set[str], index: str) -> DamageError:
     missing = set(range(min(max(ranks), 100_000))) - ranks
     lacking = f" and the files of {numbered('rank', missing)}" if missing else ""
     return DamageError(
-        f"{union} lacks {index}{lacking}. Give the folders of all nodes. If none has it, the save did not finish."
+        f"{union} lacks {index}{lacking}. Give the folders of all nodes. If none has it, the save did not finish.",
+        ranks=missing,
+        path=union,
     )

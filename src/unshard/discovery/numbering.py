@@ -2,34 +2,47 @@
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
+from unshard.discovery.words import Meaning, any_of, means
 from unshard.errors import DamageError
+from unshard.formats.base import Request
 from unshard.messages import numbered
 
-# The words in front of a number that make it a place, by what a file of that name holds.
-_RANKS = ("rank", "worker", "gpu", "node", "dp")  # a shard, a stage or a whole replica
-_RANK_STATES = ("random_states", "rng_state")
-_STAGES = ("stage", "pp")
-_SLICES = ("tp", "mp", "pp", "ep", "shard", "consolidated", "file")  # never the whole model
-_FROM_ONE = ("file", "shard", "part")  # may count from 1; `file` stands for the first number of `1-of-3`
-_PARALLEL = {"tp", "pp", "mp", "dp"}  # beside one of these, `ep` is expert parallelism and not an epoch
-
 _NUMBER = re.compile(
-    rf"(?:(?<![a-z])(?P<place>{'|'.join((*_RANKS, *_RANK_STATES, *_STAGES))}|tp|mp|shard|consolidated|part)"
-    r"|(?P<total>[-_]of|world_?size)"
-    r"|(?<![a-z])(?P<step>(?:global_?)?steps?|epoch|ep|iter|iteration|it|ba|batch|update))?"
+    rf"(?:(?<![a-z])(?P<place>{any_of(Meaning.PLACE)})|(?P<total>[-_]of|world_?size)"
+    rf"|(?<![a-z])(?P<step>{any_of(Meaning.STEP)}))?"
     r"[-_.=]?(?P<number>[0-9]{1,15})(?=(?P<of>[-_]of[-_][0-9])?)",
     re.IGNORECASE,
 )
-# After these words a higher number is not newer: it is another run or variant, or another piece of the model.
-_VARIANT = re.compile(r"(?<![a-z])(seed|fold|trial|run|exp|lr|fp|bf|int)[-_=]?#", re.IGNORECASE)
-_PIECE = re.compile(r"(?<![a-z])(layer|block|expert|chunk)s?[-_=]?#", re.IGNORECASE)
-# Pruning goes by these words alone, since it removes what it takes for an earlier step.
-_PRUNED_STEP = re.compile(r"(?i)((?:steps?|epoch|iter|iteration|update|checkpoint|ckpt)[-_=]?)[0-9]+")
-_METRIC = re.compile(r"(?i)((?<![a-z])(?:loss|acc|accuracy|score|ppl)[-_=]?)-?[0-9]+\.[0-9]+")
-_OTHER_RUN = re.compile(r"(?i)(?<![a-z])(seed|fold|trial)[-_=]?[0-9]+[^0-9]*$")
+_VARIANT = re.compile(rf"(?i)(?<![a-z])({any_of(Meaning.VARIANT)})[-_=]?#")
+_PIECE = re.compile(rf"(?i)(?<![a-z])({any_of(Meaning.PIECE)})s?[-_=]?#")
+# A number with a unit is no step, as in `checkpoint-1.5b`, `it-4bit` or `ckpt-32k`, but `step-10k` is one.
+_NO_UNIT = rf"(?![0-9]|(?:\.[0-9]+)?(?!{any_of(Meaning.PRUNED)}|{any_of(Meaning.METRIC)})[a-z])"
+_THOUSANDS = rf"(?:{any_of(Meaning.STEP)})[-_=]?[0-9]+k(?![a-z])"
+# `ep` alone may be expert parallelism, but not before a count of batches.
+_PRUNED_WORD = rf"(?:{any_of(Meaning.PRUNED)}|ep(?=[0-9]+[-_]ba[0-9]))[-_=]?"
+_PRUNED_STEP = re.compile(rf"(?<![a-z])(?i:(?={_THOUSANDS}|{_PRUNED_WORD}[0-9]+{_NO_UNIT})({_PRUNED_WORD}))[0-9]+")
+_METRIC = re.compile(rf"(?i)((?<![a-z])(?:{any_of(Meaning.METRIC)})[-_=]?)-?[0-9]+\.[0-9]+")
+# What some producers mean by numbers that they do not label, or label after the fact.
+_RESPELLINGS = (
+    (re.compile(r"(?<![a-z])([tpmde]p)[-_]rank"), r"\1"),  # NeMo and Neuron: tp_rank_00_pp_rank_001
+    (re.compile(r"^model([0-9]+)-mp([1-9][0-9]*)(?=\.safetensors)"), r"model-mp\1-of-\2"),  # DeepSeek: rank, then size
+    (re.compile(r"^hf_model_([0-9]{4})_([0-9]+)(?=\.)"), r"hf_model_shard\1_epoch\2"),  # torchtune
+    (re.compile(r"^((?:meta|torchtune)_model)_([0-9]+)(?=\.pt)"), r"\1_epoch\2"),
+)
+_SHORT_STEP = re.compile(r"(?i)(?<![a-z])((?:global)?steps?|iter)([-_=]?)([0-9]{1,9}(?:\.[0-9]+)?)([km])(?![a-z])")
+_LAST_NUMBER = re.compile(r"(?P<before>(?:.*[^0-9])?)(?P<number>[0-9]{1,15})(?P<after>(?:\.[A-Za-z]+)*)", re.DOTALL)
+# What stands before a last number that is a step: nothing, a word for what is saved, or a variant with its own number.
+_BEFORE_STEP = re.compile(
+    rf"(?i)^$|(?<![a-z])({any_of(Meaning.SAVED)})[-_=]?$|(?<![a-z])({any_of(Meaning.VARIANT)})[-_=]?[0-9.]+[-_]$"
+)
+_BEFORE_OTHER = re.compile(
+    rf"(?i)(?<![a-z])({any_of(Meaning.VARIANT)}|{any_of(Meaning.PLACE)}|{any_of(Meaning.PIECE)}|v|version|of)[-_=]?$"
+    r"|[0-9](\.|e-)$"
+)
 _MOST_NAMED = 10_000
 
 
@@ -46,11 +59,11 @@ class Numbering(NamedTuple):
 
     @property
     def stage(self) -> int | None:
-        return next((number for word, number in self.places if word in _STAGES), None)
+        return next((number for word, number in self.places if means(word, Meaning.STAGE)), None)
 
     @property
     def is_slice(self) -> bool:
-        return any(word in _SLICES for word, _ in self.places)
+        return any(means(word, Meaning.SLICE) for word, _ in self.places)
 
     @property
     def is_variant(self) -> bool:
@@ -58,20 +71,23 @@ class Numbering(NamedTuple):
 
     @property
     def may_count_steps(self) -> bool:
-        """Whether `others` may."""
+        """Says whether the numbers in `others` may be steps."""
         return not _VARIANT.search(self.family) and not _PIECE.search(self.family)
 
     @property
     def label(self) -> str:
-        """`optim` for `optim_world_size_2_rank_0.pt`"""
+        """The name's words without its numbers and ending, such as `optim` for `optim_world_size_2_rank_0.pt`."""
         stem = self.family.rpartition("/")[2]
         stem = _NUMBER.sub("", stem.replace("#", "0")).partition(".")[0]
         return stem.strip("-_ ") or self.family.partition("#")[0].strip("-_. ")
 
 
 def numbering(name: str) -> Numbering:
-    matches = list(_NUMBER.finditer(name))
-    is_parallel = any(str(match["place"]).lower() in _PARALLEL for match in matches)
+    spelled = in_full = _SHORT_STEP.sub(_write_out, name)
+    for pattern, replacement in _RESPELLINGS:
+        spelled = pattern.sub(replacement, spelled)
+    matches = list(_NUMBER.finditer(spelled))
+    is_parallel = any(means(str(match["place"]).lower(), Meaning.PARALLEL) for match in matches)
     places: list[tuple[str, int]] = []
     numbers: dict[str | None, list[int]] = {"total": [], "step": [], None: []}
     for match in matches:
@@ -80,43 +96,80 @@ def numbering(name: str) -> Numbering:
             places.append((word, number))
         else:
             numbers["total" if match["total"] else "step" if match["step"] else None].append(number)
-    return Numbering(re.sub(r"[0-9]+", "#", name), tuple(places), *map(tuple, numbers.values()))
+    return Numbering(re.sub(r"[0-9]+", "#", in_full), tuple(places), *map(tuple, numbers.values()))
 
 
-def series_of(name: str) -> str:
-    """The name without its step: the numbers that are called one, and a metric beside them; or else the last number."""
+def _write_out(short: re.Match[str]) -> str:
+    """Turns `step-1.5k` into `step-1500`."""
+    return f"{short[1]}{short[2]}{round(float(short[3]) * (1000 if short[4] in 'kK' else 1_000_000))}"
+
+
+def series_of(name: str, step: int | None = None) -> str:
+    """Blanks the numbers of a name that are surely its step, and a metric beside them.
+
+    A last number that nothing calls a step is one only where the checkpoint has recorded it as its `step`.
+    """
     without_steps = _PRUNED_STEP.sub(r"\1#", name)
     if without_steps != name:
         return _METRIC.sub(r"\1#", without_steps)
-    return name if _OTHER_RUN.search(name) else re.sub(r"[0-9]+(?=[^0-9]*$)", "#", name)
+    last = _LAST_NUMBER.fullmatch(name)
+    if not last or _BEFORE_OTHER.search(last["before"]):
+        return name
+    is_step = int(last["number"]) == step or _BEFORE_STEP.search(last["before"])
+    return f"{last['before']}#{last['after']}" if is_step else name
+
+
+def possible_series_of(name: str) -> str:
+    """Returns the series of a checkpoint that has recorded its last number as its step."""
+    last = _LAST_NUMBER.fullmatch(name)
+    return series_of(name, int(last["number"]) if last else None)
+
+
+@lru_cache(maxsize=1 << 16)  # every save asks it of every name in its run
+def step_in_name(name: str) -> int | None:
+    """Returns the number that is most likely a step. That is enough for an order, and not for removing anything."""
+    if steps := numbering(name).steps:
+        return max(steps)
+    if called := _PRUNED_STEP.search(name):
+        return int(called[0].removeprefix(called[1])[:15])
+    last = _LAST_NUMBER.fullmatch(name)
+    if not last or _BEFORE_OTHER.search(last["before"]):
+        return None
+    is_glued = last["before"][-1:].isalpha() and not _BEFORE_STEP.search(last["before"])  # as in `resnet50`
+    return None if is_glued else int(last["number"])
+
+
+def is_called_last(name: str) -> bool:
+    return any(means(word, Meaning.LAST) for word in re.findall("[a-z]+", name.lower()))
 
 
 class MissingPart(DamageError):
     """The files at hand are sound, but there were more."""
 
 
-def missing_places(names: Sequence[Numbering], where: object) -> MissingPart | None:
-    """Parts are numbered from 0 without gaps; some kinds from 1."""
+def missing_places(names: Sequence[Numbering], where: object, request: Request | None = None) -> MissingPart | None:
+    """Parts are numbered from 0 without gaps; some kinds from 1. Give `request` where a reference would do."""
+    advice = request.advise("like", "If nothing is, {} with the plain model proves it.") if request else ""
     family, totals = names[0].family, names[0].totals
     words = [word for word, _ in names[0].places]
     axes = [{name.place[axis] for name in names} for axis in range(len(words))]
     for word, present in zip(words, axes, strict=True):
         total = totals[-1] if totals and (word == "file" or len(words) == 1) else 0
         if missing := _gaps(word, present, total):
-            noun = "rank" if word in ("consolidated", *_RANK_STATES) else word
+            noun = "rank" if means(word, Meaning.CALLED_RANK) else word
             return MissingPart(
-                f"{where} lacks {numbered(noun, missing)} of the files {family!r}. Add what is missing, or pass "
-                "--like with a checkpoint of the plain model to prove that nothing is."
+                f"{where} lacks {numbered(noun, missing)} of the files {family!r}. Add what is missing.{advice}",
+                path=where,
             )
     # A rank beside a stage counts on through the stages, so only other numbers form a grid.
     grid = prod(map(len, axes))
-    if len(names) < grid and not {"rank", "file", "worker", "gpu"} & set(words):
-        return MissingPart(f"{where} has {len(names)} of the {grid} files {family!r}. Add what is missing.")
+    if len(names) < grid and not any(means(word, Meaning.COUNTS_ON) for word in words):
+        return MissingPart(f"{where} has {len(names)} of the {grid} files {family!r}. Add what is missing.", path=where)
     return None
 
 
 def _gaps(word: str, present: set[int], total: int) -> set[int]:
-    from_one = 0 not in present and (word in _FROM_ONE or max(present) == total)
+    from_one = 0 not in present and (means(word, Meaning.FROM_ONE) or max(present) == total)
     first = int(from_one)
     end = max(max(present) + 1, first + total)
     return set(range(first, min(end, first + len(present) + _MOST_NAMED))) - present

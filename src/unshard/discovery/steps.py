@@ -1,47 +1,53 @@
-"""A run's folder holds several steps, as files or as subfolders. The newest complete one is read."""
+"""Which step a checkpoint is of, and which loose files of a folder belong to one step."""
 
-import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
-from typing import NamedTuple
+from typing import Any
 
-from unshard.catalog import Box, Catalog
-from unshard.catalog.coverage import Prover
-from unshard.catalog.names import natural_order
-from unshard.containers.entries import find_step, model_names
+from unshard.catalog import Catalog
+from unshard.catalog.values import Unread
+from unshard.containers.entries import model_names
 from unshard.discovery.families import Member, is_sharded
-from unshard.discovery.loose import NoModel, read_member
-from unshard.discovery.numbering import numbering
-from unshard.errors import DamageError, UnshardError
+from unshard.discovery.loose import read_member
+from unshard.discovery.words import Meaning, words_for
+from unshard.errors import DamageError
 from unshard.formats.base import Request
-from unshard.messages import listed
-from unshard.notices import give, held_notices, notice
-from unshard.storage import Location
-
-_STEP_FOLDER = re.compile(r"^#$|checkpoint|ckpt|chkpt|snapshot|save|version", re.IGNORECASE)
+from unshard.messages import notice
 
 
-class Found(NamedTuple):
-    parts: list[Catalog]
-    folder: Location  # where a config and a tokenizer would be
+def find_step(extra: dict[Any, Any]) -> int | None:
+    return _find_count(extra, words_for(Meaning.ENTRY))
 
 
-Reading = Callable[[Request], Found]
+def mention_mixed_steps(parts: Sequence[Catalog]) -> None:
+    """Ranks that each overwrite their own file leave such a mixture when the job is killed between them.
+
+    It is not refused, since a stage may keep a count of its own, and parts may have been trained apart.
+    """
+    for key in (*words_for(Meaning.ENTRY), "epoch") if len(parts) > 1 else ():
+        labels = {_find_count(part.extra, [key]): part.origin.label for part in reversed(parts)}
+        if len(counts := sorted(count for count in labels if count is not None)) > 1:
+            low, high = counts[0], counts[-1]
+            notice(
+                f"The parts are not of one moment: {key!r} is {low} in {labels[low]} and {high} in {labels[high]}. If "
+                "the job was killed while it saved, they make up a model that never existed; use an earlier checkpoint."
+            )
+            return
 
 
-def step_folders(names: Sequence[str]) -> list[str]:
-    """The one family of folders that counts steps, oldest first. Empty where there is none, or several."""
-    numberings = {name: numbering(name) for name in names}
-    steps = [n for n, own in numberings.items() if own.steps or (own.others and _STEP_FOLDER.search(own.family))]
-    if len({numberings[name].family for name in steps}) != 1:
-        return []
-    return sorted(steps, key=lambda name: (numberings[name].steps, natural_order(name)))
+def _find_count(extra: dict[Any, Any], keys: Sequence[str]) -> int | None:
+    for holder in (extra, *(value for value in extra.values() if isinstance(value, dict))):
+        for key in keys:
+            value = holder.get(key)
+            with suppress(DamageError):  # which is reported where the value itself is wanted
+                if type(value := value.read() if isinstance(value, Unread) else value) is int:
+                    return value
+    return None
 
 
-def by_step(members: Sequence[Member], request: Request) -> dict[str, list[Member]]:
-    """The files of each step, oldest first, by the name of one of them. A file without a step is part of each."""
+def group_by_step(members: Sequence[Member], request: Request) -> dict[str, list[Member]]:
+    """Returns the files of each step, lowest first, by the name of one of them. A file without a step is in each."""
     families: dict[str, list[Member]] = {}
     for member in members:
         families.setdefault(member.numbering.family, []).append(member)
@@ -80,59 +86,3 @@ def _are_whole_steps(family: list[Member], request: Request) -> bool:
     could_be_ranks = first <= 1 and last - first < 2 * len(family)
     moments = {(find_step(tree), str(tree.get("epoch"))) for tree in trees if isinstance(tree, dict)}
     return not could_be_ranks or len(moments) > 1
-
-
-def newest_complete(steps: Mapping[str, Reading], folder: Location, request: Request) -> Found:
-    """`steps` are oldest first."""
-    names = list(steps)
-    if len(names) == 1:
-        found = steps[names[0]](request)
-        notice(f"Reading {names[0]!r} in {folder}.")
-        return found
-    strict = replace(request, problems=None)
-    skipped: dict[str, UnshardError] = {}
-    for name, previous in reversed(list(zip(names, [None, *names], strict=False))):
-        try:
-            with held_notices() as notices:
-                found = steps[name](strict)
-            _require_coverage(found.parts)
-            if previous is not None:
-                _require_no_less(found.parts, steps[previous], strict)
-        except (DamageError, NoModel) as error:
-            skipped[name] = error
-            continue
-        for other, reason in skipped.items():
-            notice(f"Skipping {other!r}, which is not complete: {reason.args[0]}")
-        notice(f"Reading {name!r}, the newest complete one of the {len(names)} checkpoints in {folder}.")
-        give(notices)
-        return found
-    raise DamageError(f"No checkpoint in {folder} is complete. {skipped[names[-1]].args[0]}")
-
-
-def _require_coverage(parts: list[Catalog]) -> None:
-    if len(parts) == 1:
-        prover = Prover()
-        for name, tensor in parts[0].model.items():
-            prover.prove(name, tensor)
-        return
-    # Parts are joined later, and may have replicas, so only a shortfall can be seen here.
-    boxes: dict[tuple[str, int], set[Box]] = {}
-    for part in parts:
-        for name, tensor in part.model.items():
-            boxes.setdefault((name, tensor.box.size), set()).update(piece.box for piece in tensor.pieces)
-    if short := [name for (name, size), held in boxes.items() if sum(box.size for box in held) < size]:
-        raise DamageError(f"It lacks shards of {listed(short, 3)}.")
-
-
-def _require_no_less(parts: list[Catalog], previous: Reading, request: Request) -> None:
-    """Loose files cannot tell that one is missing, but the step before them can."""
-    names = {name for part in parts for name in part.model}
-    if names and not numbering(parts[0].origin.label).places:
-        return
-    try:
-        with held_notices():
-            before = previous(request).parts
-    except UnshardError:
-        return
-    if names < {name for part in before for name in part.model}:
-        raise DamageError("It lacks tensors that the step before it has.")

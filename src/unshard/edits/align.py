@@ -1,57 +1,61 @@
-"""Giving a source the names of a reference: its prefix, its inner `module` words and its layer numbers."""
+"""Giving a source the names of a reference: its prefix, inner `module` words, layer numbers and newer spellings."""
 
+import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 
-from unshard.catalog import Catalog, Info, Origin, Tensor
-from unshard.catalog.catalog import RUNNING_JOB
-from unshard.catalog.dtypes import DTYPES
-from unshard.edits.naming import all_names, renamed
-from unshard.edits.renumber import NUMBER, renumbered
-from unshard.errors import UnshardError
-from unshard.messages import listed
-from unshard.notices import notice
+from unshard.edits.naming import Names, Respelling, Spelling
+from unshard.edits.renumber import NUMBER, renumber
+from unshard.errors import AmbiguityError
+from unshard.messages import listed, notice
+from unshard.options import flag
 
 _MOST_PREFIX_WORDS = 4
+_OLD_WEIGHT_NORM = re.compile(r"(.*\.)?([^.]+)_([gv])")
 
 
-def aligned(parts: Sequence[Catalog], wanted: Collection[str], *, prefixes: bool) -> list[Catalog]:
-    """Without `prefixes`, only `module` words and numbers may change."""
-    names = set(all_names(parts))
+def align(parts: Sequence[Names], wanted: Collection[str], *, adapts_prefix: bool) -> list[Respelling]:
+    """Returns, for each part, the function that gives its names the reference's spelling.
+
+    Without `adapts_prefix`, only `module` words and numbers may change.
+    """
+    spelling = Spelling(parts)
+    names = set(spelling.names)
     if not (names <= set(wanted) or names >= set(wanted)):
-        if prefixes:
-            parts = _with_prefix_of(parts, wanted)
-        parts = _spelled_like(parts, wanted)
-    return renumbered(parts, wanted)
+        spelling.apply([_weight_norm_change(names, wanted)] * len(parts))
+        if adapts_prefix and (change := _prefix_change(spelling.names, wanted)):
+            spelling.apply([change] * len(parts))
+        spelling.apply([_module_words_change(spelling.names, wanted)] * len(parts))
+    renumber(spelling, wanted)
+    return spelling.functions()
 
 
-def spellings(
-    stages: Sequence[tuple[int | None, Iterable[str]]], wanted: Collection[str], *, prefixes: bool
-) -> list[dict[str, str]]:
-    """What `aligned` makes of each stage's names. A stage is its number, if it has one, and its names."""
-    # Each name gets a tensor of its own, by which it is recognised after renaming.
-    parts = []
-    for place, (number, names) in enumerate(stages):
-        model = {name: Tensor((), DTYPES["uint8"], []) for name in names}
-        label = f"stage {place if number is None else number}"
-        parts.append(Catalog(Info(RUNNING_JOB), model, origin=Origin(label, number)))
-    own = {tensor: name for part in parts for name, tensor in part.model.items()}
-    return [{own[t]: name for name, t in part.model.items()} for part in aligned(parts, wanted, prefixes=prefixes)]
+def _weight_norm_change(names: Collection[str], wanted: Collection[str]) -> Respelling:
+    """torch's parametrized `weight_norm` loads the `weight_g` and `weight_v` of the old one."""
+    parametrized = {_pattern(name) for name in wanted if name.endswith((".original0", ".original1"))}
+    changes = {}
+    for name in names if parametrized else ():
+        if (old := _OLD_WEIGHT_NORM.fullmatch(name)) and all(name[:-1] + end in names for end in "gv"):
+            new = f"{old[1] or ''}parametrizations.{old[2]}.original{'gv'.index(old[3])}"
+            pattern = _pattern(new)  # the prefix may have yet to change
+            if name not in wanted and any(pattern.endswith(one) or one.endswith(pattern) for one in parametrized):
+                changes[name] = new
+    return lambda name: changes.get(name, name)
 
 
 def _pattern(name: str) -> str:
-    """What stays the same under wrapping and renumbering."""
+    """Returns what stays the same under wrapping and renumbering."""
     return NUMBER.sub("#", _without_module(name))
 
 
 def _without_module(name: str) -> str:
-    return ".".join(word for word in name.split(".") if word != "module")
+    return ".".join(word for word in name.split(".") if word not in ("module", "_module"))
 
 
-def _with_prefix_of(parts: Sequence[Catalog], wanted: Collection[str]) -> Sequence[Catalog]:
-    strip, add = best_prefix(all_names(parts), wanted)
+def _prefix_change(names: Collection[str], wanted: Collection[str]) -> Respelling | None:
+    strip, add = best_prefix(names, wanted)
     if not strip and not add:
-        return parts
+        return None
     notice(f"The prefix {strip or add!r} is {'removed' if strip else 'added'}, to match the reference.")
 
     def naming(name: str) -> str:
@@ -61,15 +65,15 @@ def _with_prefix_of(parts: Sequence[Catalog], wanted: Collection[str]) -> Sequen
                 return add + ".".join(words[count:])
         return f"{name} (outside {strip!r})" if name in wanted else name  # it must not pass for the reference's
 
-    return [renamed(part, naming) for part in parts]
+    return naming
 
 
-def _spelled_like(parts: Sequence[Catalog], wanted: Collection[str]) -> Sequence[Catalog]:
+def _module_words_change(names: Collection[str], wanted: Collection[str]) -> Respelling:
     """Puts `module` where the reference has it. Numbers stay, since they may still have to change."""
     forms: dict[str, set[str]] = {}
     for name in wanted:
         forms.setdefault(_pattern(name), set()).add(NUMBER.sub("#", name))
-    settled = {_without_module(name) for name in all_names(parts) if name in wanted}
+    settled = {_without_module(name) for name in names if name in wanted}
 
     def naming(name: str) -> str:
         choices = forms.get(_pattern(name), set())
@@ -78,11 +82,11 @@ def _spelled_like(parts: Sequence[Catalog], wanted: Collection[str]) -> Sequence
         numbers = iter(NUMBER.findall(name))
         return ".".join(next(numbers, word) if word == "#" else word for word in next(iter(choices)).split("."))
 
-    return [renamed(part, naming) for part in parts]
+    return naming
 
 
 def best_prefix(names: Collection[str], wanted: Collection[str]) -> tuple[str, str]:
-    """What to take off the source's names, or to put in front of them, so that most are the reference's."""
+    """Returns what to take off the names, or to put in front of them, so that most are the reference's."""
     have, want = set(map(_pattern, names)), set(map(_pattern, wanted))
     scores = {(prefix, ""): score for prefix, score in _prefix_scores(have, want).items()}
     scores |= {("", prefix): score for prefix, score in _prefix_scores(want, have).items()}
@@ -97,15 +101,15 @@ def best_prefix(names: Collection[str], wanted: Collection[str]) -> tuple[str, s
 
     winners = [choice for choice, score in scores.items() if score == best and explains_all(*choice)]
     if len(winners) > 1:
-        raise UnshardError(
+        raise AmbiguityError(
             f"The names fit equally well with the prefixes {listed(sorted(strip or add for strip, add in winners))}. "
-            "Choose one with --rename or --exclude."
+            f"Choose one with {flag('rename')} or {flag('exclude')}."
         )
     return winners[0] if winners else ("", "")
 
 
 def _prefix_scores(longer: set[str], shorter: set[str]) -> Counter[str]:
-    """For each prefix, how many of `longer` become one of `shorter` without it."""
+    """Counts, for each prefix, how many of `longer` become one of `shorter` without it."""
     scores: Counter[str] = Counter()
     for pattern in longer:
         words = pattern.split(".")

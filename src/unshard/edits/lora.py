@@ -1,175 +1,249 @@
 """Folding LoRA adapters into the weights that they adapt, block by block."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
 
-from unshard.catalog import Array, Box, Catalog, Operation, Reads, Tensor
-from unshard.catalog.operations.arithmetic import store, values
-from unshard.edits.naming import renamed
-from unshard.edits.peft import CONFIG, FACTOR, LoraConfig, plain_name
-from unshard.errors import UnshardError
-from unshard.messages import counted, listed
-from unshard.notices import notice
+from unshard.catalog import Catalog, Shape, Tensor
+from unshard.catalog.dtypes import DTYPES
+from unshard.catalog.operations.arithmetic import cast
+from unshard.catalog.operations.low_rank import Adapted, DoraFactors, Shifted
+from unshard.catalog.operations.moves import concatenated, unstacked, window
+from unshard.catalog.operations.scaled import Scaled
+from unshard.catalog.operations.views import permuted, reshaped, stacked
+from unshard.edits.configs import ADAPTER
+from unshard.edits.hf.tied_head import head_and_embedding
+from unshard.edits.lora_config import LoraConfig
+from unshard.edits.naming import rename
+from unshard.edits.peft import MAGNITUDES, PART, TOKENS, adapter_names, has_adapters, inside_shell, plain_name
+from unshard.edits.settings import Edits
+from unshard.errors import AmbiguityError, MismatchError, UnsupportedError, UsageError
+from unshard.messages import counted, listed, notice
+from unshard.options import flag
 
-
-def _wide(reader: Reads, tensor: Tensor, box: Box) -> Array:
-    return values(reader, tensor, box).astype("float64" if tensor.dtype.itemsize == 8 else "float32", copy=False)
-
-
-@dataclass(eq=False)
-class Adapted(Operation):
-    """`base + scale * B @ A`, or with the product transposed. A convolution's kernel is part of A's columns."""
-
-    inputs: tuple[Tensor, Tensor, Tensor]  # base, A, B
-    scale: float
-    transposed: bool
-
-    def evaluate(self, box: Box, out: Array, reader: Reads) -> None:
-        base, a, b = self.inputs
-        region = Box(box.offset[::-1], box.shape[::-1]) if self.transposed else box
-        rank = a.shape[0]
-        down = _wide(reader, a, region.along(0, 0, rank)).reshape(rank, -1)
-        up = _wide(reader, b, b.box.along(0, region.offset[0], region.shape[0])).reshape(-1, rank)
-        total = (down.T @ up.T if self.transposed else up @ down).reshape(box.shape)
-        total *= self.scale
-        store(total + _wide(reader, base, box), out, base.dtype)
-
-
-@dataclass(eq=False)
-class Shifted(Operation):
-    """`bias + scale * B's bias`"""
-
-    inputs: tuple[Tensor, Tensor]
-    scale: float
-
-    def evaluate(self, box: Box, out: Array, reader: Reads) -> None:
-        bias, shift = (_wide(reader, tensor, box) for tensor in self.inputs)
-        store(bias + self.scale * shift, out, self.inputs[0].dtype)
+Model = dict[str, Tensor]
 
 
 @dataclass
 class _Adapter:
-    module: str
-    is_embedding: bool
-    tensors: dict[str, Tensor]  # "A", "B" and perhaps "bias"
+    module: str  # in the plain model
+    path: str  # as the adapter's config calls it
+    is_embedding: bool = False
+    tensors: Model = field(default_factory=dict)  # "A" and "B", and perhaps "bias" and the magnitudes; or the tokens
+    parameter: str = "weight"
 
-    def base(self, kind: str) -> str:
-        return f"{self.module}.base_layer.{kind}"
+    @property
+    def target(self) -> str:
+        return f"{self.module}.{self.parameter}"
 
-    def fits(self, weight: Tensor, *, transposed: bool) -> bool:
+    def orientations(self, shape: Shape, *, is_stack: bool) -> list[bool]:
+        """Lists whether the weight can be [out, in], as False, and whether [in, out], as True."""
         a, b = self.tensors["A"].shape, self.tensors["B"].shape
-        if len(a) < 2 or b[1:] != (a[0], *(1,) * (len(a) - 2)):
-            return False
-        return weight.shape == ((a[1], b[0]) if transposed else (b[0], *a[1:]))
+        if len(a) < 2 or b[1:] != (a[0], *(1,) * (len(a) - 2)) or (is_stack and a[0] % max(shape[0], 1)):
+            return []
+        own = shape[1:] if is_stack else shape
+        fits = {False: own == (b[0], *a[1:]) and not self.is_embedding, True: own == (a[1], b[0])}
+        return [transposed for transposed, does in fits.items() if does]
 
 
-def with_lora_merged(catalog: Catalog, config: LoraConfig | None, saved: Collection[str]) -> Catalog:
-    """The plain model, under its own names. `saved` are the names that the source itself has."""
-    adapters = _adapters(catalog.model)
-    if config is None:
-        raise UnshardError(
-            f"--merge-lora needs the adapter's {CONFIG} beside the source, for its scale. "
-            "model.peft_config['default'].save_pretrained(folder) writes it."
-        )
-    for adapter in adapters:
-        _require_base(adapter, catalog.model, config, saved)
-    model = {name: tensor for name, tensor in catalog.model.items() if not FACTOR.fullmatch(name)}
-    for adapter, transposed in zip(adapters, _orientations(adapters, model, config), strict=True):
-        model |= _folded(adapter, model, config, transposed)
-    if untied := [name for name, first in catalog.ties.items() if name in model and model[name] is not model[first]]:
-        notice(f"No longer tied, since an adapter changes one side: {listed(map(plain_name, untied))}.")
-    notice(f"LoRA is merged into {counted(len(adapters), 'layer')}.")
+def merge_lora(catalog: Catalog, config: LoraConfig | None, edits: Edits, saved: Collection[str]) -> Catalog:
+    """Returns the plain model, under its own names. `saved` are the names that the source itself has."""
+    adapters, config = _adapters(catalog.model), _usable(config)
     problem = catalog.optimizer_problem
     if catalog.optimizers:
-        problem = UnshardError("It belongs to the adapters, which --merge-lora removes. Convert only the model.")
-    return renamed(replace(catalog, model=model, optimizers=[], optimizer_problem=problem), plain_name)
+        problem = UnsupportedError(
+            f"It belongs to the adapters, which {flag('merge_lora')} removes. Convert only the model."
+        )
+    catalog = replace(catalog, optimizers=[], optimizer_problem=problem)
+    base = rename(catalog, lambda name: None if PART.fullmatch(name) else plain_name(name))
+    model, own = dict(base.model), set(map(plain_name, saved))
+    for adapter in adapters:
+        _find_target(adapter, model, config, edits)
+        if config.changes_base and adapter.target not in own:
+            raise MismatchError(
+                f"The init_lora_weights in {ADAPTER} changed the base weights, so the adapter does not fit those in "
+                f"{flag('fill_from')}. Save it with path_initial_model_for_weight_conversion, or save the whole state "
+                "dict."
+            )
+    for adapter in (adapter for adapter in adapters if TOKENS in adapter.tensors):
+        model |= _with_tokens(adapter, base.model, config, edits)
+    factored = [adapter for adapter in adapters if "A" in adapter.tensors]
+    for adapter, transposed in zip(factored, _orientations(factored, model, config), strict=True):
+        model |= _fold(adapter, model, config, transposed)
+    if untied := [name for name, first in base.ties.items() if model[name] is not model[first]]:
+        notice(f"No longer tied, since an adapter changes one side: {listed(untied)}.")
+    changed = (name for name, tensor in model.items() if tensor is not base.model[name])
+    if all(edits.holds_same(name, model[name], base.model[name]) for name in changed):
+        notice(
+            "The adapter changes nothing, so every adapted weight equals the base's. It is untrained, or its effect is "
+            "lost in the rounding of the base's dtype."
+        )
+    else:
+        notice(f"LoRA is merged into {counted(len(adapters), 'layer')}.")
+    return replace(base, model=model, configs={name: one for name, one in base.configs.items() if name != ADAPTER})
 
 
-def _adapters(model: dict[str, Tensor]) -> list[_Adapter]:
-    factors = {name: factor for name in model if (factor := FACTOR.fullmatch(name))}
-    if not factors:
-        raise UnshardError(f"--merge-lora finds no lora_A or lora_B among {listed(model, 3)}. Leave the option out.")
-    if strange := [name for name in model if name not in factors and (".lora_" in name or ".token_adapter." in name)]:
-        raise UnshardError(
-            f"{listed(strange, 3)} belong to a kind of adapter that --merge-lora does not know. "
+def _usable(config: LoraConfig | None) -> LoraConfig:
+    if config is None:
+        raise AmbiguityError(
+            f"{flag('merge_lora')} needs the adapter's {ADAPTER}, for its scale: beside the source, or in the folder "
+            f"that {flag('config')} names. model.peft_config['default'].save_pretrained(folder) writes it."
+        )
+    if not config.alpha and not any(config.alpha_pattern.values()):
+        raise MismatchError(
+            f"lora_alpha is 0 in {ADAPTER}, so a merge would give the base model back. Some tools write 0 where they "
+            "do not know it. Set it to the value that training used."
+        )
+    return config
+
+
+def _adapters(model: Model) -> list[_Adapter]:
+    if not has_adapters(model):
+        raise UsageError(
+            f"{flag('merge_lora')} finds no lora_A or lora_B among {listed(model, 3)}. If the adapter is in a folder "
+            "of its own, give that as the source. If it has been merged already, leave the option out."
+        )
+    parts = {name: part for name in model if (part := PART.fullmatch(name))}
+    if strange := [name for name in model if name not in parts and (".lora_" in name or ".trainable_" in name)]:
+        raise UnsupportedError(
+            f"{listed(strange, 3)} belong to a kind of adapter that {flag('merge_lora')} does not know. "
             "Merge it with PEFT's merge_and_unload."
         )
-    if len(names := {str(factor["adapter"]) for factor in factors.values()}) > 1:
-        raise UnshardError(
-            f"The checkpoint holds the adapters {listed(sorted(names))}, and does not say which are active. "
-            "Save one with save_pretrained, and merge that with --fill-from BASE."
+    if len(names := adapter_names(parts)) > 1:
+        raise AmbiguityError(
+            f"The checkpoint holds the adapters {listed(names)}, and does not say which are active. "
+            "Merge them with PEFT's merge_and_unload, or save one alone with save_pretrained."
         )
     adapters: dict[str, _Adapter] = {}
-    for name, factor in factors.items():
-        adapter = adapters.setdefault(factor["module"], _Adapter(factor["module"], bool(factor["embedding"]), {}))
-        adapter.tensors["bias" if factor["kind"] == "bias" else factor["side"]] = model[name]
-    if halves := [module for module, adapter in adapters.items() if not {"A", "B"} <= adapter.tensors.keys()]:
-        raise UnshardError(f"{listed(halves, 3)} have only one of lora_A and lora_B. Give the whole adapter.")
+    for name, part in parts.items():
+        module, path = (str(plain_name(f"{one}."))[:-1] for one in (part["module"], inside_shell(part["module"])))
+        adapter = adapters.setdefault(part["module"], _Adapter(module, path))
+        adapter.is_embedding = adapter.is_embedding or "embedding" in part["part"]
+        role = part["part"] if part["part"] in (TOKENS, MAGNITUDES) else part["part"][-1]
+        adapter.tensors["bias" if part["kind"] == "bias" else role] = model[name]
+    whole = [set(one.tensors) == {TOKENS} or {"A", "B"} <= set(one.tensors) for one in adapters.values()]
+    if halves := [module for module, is_whole in zip(adapters, whole, strict=True) if not is_whole]:
+        raise MismatchError(f"{listed(halves, 3)} have only one of lora_A and lora_B. Give the whole adapter.")
     return list(adapters.values())
 
 
-def _require_base(adapter: _Adapter, model: dict[str, Tensor], config: LoraConfig, saved: Collection[str]) -> None:
-    for name in map(adapter.base, ["weight", "bias"] if "bias" in adapter.tensors else ["weight"]):
+def _find_target(adapter: _Adapter, model: Model, config: LoraConfig, edits: Edits) -> None:
+    """No name says which of a module's parameters an adapter is for, such as which stack of experts. The shapes do."""
+    if config.parameters and "A" in adapter.tensors:
+        leaves = {name.rpartition(".")[2] for name in config.parameters}
+        own = [leaf for leaf in leaves if config.targets_parameter(f"{adapter.path}.{leaf}")]
+        shapes = {leaf: model[name].shape for leaf in own if (name := f"{adapter.module}.{leaf}") in model}
+        fitting = [leaf for leaf, shape in shapes.items() if adapter.orientations(shape, is_stack=len(shape) == 3)]
+        if len(fitting) > 1:
+            raise AmbiguityError(
+                f"An adapter of {adapter.module!r} fits {listed(fitting)} alike. Merge it with PEFT's merge_and_unload."
+            )
+        if fitting:
+            adapter.parameter, adapter.path = fitting[0], f"{adapter.path}.{fitting[0]}"
+    advice = f"Pass {flag('fill_from')} with" if edits.base is None else "The base must be"
+    for name in [adapter.target, f"{adapter.module}.bias"] if "bias" in adapter.tensors else [adapter.target]:
         if name not in model:
-            raise UnshardError(
-                f"There is an adapter for {plain_name(name)!r}, but not that weight. Pass --fill-from BASE, with the "
-                "model that the adapter was trained on."
+            raise MismatchError(
+                f"There is an adapter for {name!r}, but not that weight. {advice} the model that the adapter was "
+                "trained on."
             )
         if not model[name].dtype.is_floating or model[name].dtype.itemsize < 2:
-            raise UnshardError(
-                f"{plain_name(name)!r} is quantized ({model[name]}). Save the adapter alone, and pass --fill-from BASE "
-                "with the unquantized model."
+            raise UnsupportedError(
+                f"{name!r} is quantized ({model[name]}). Save the adapter alone, and merge that into the unquantized "
+                "model."
             )
-    if config.changes_base and adapter.base("weight") not in saved:
-        raise UnshardError(
-            f"The init_lora_weights in {CONFIG} changed the base weights, so the adapter does not fit those in "
-            "--fill-from. Save it with path_initial_model_for_weight_conversion, or save the whole state dict."
-        )
 
 
-def _orientations(adapters: list[_Adapter], model: dict[str, Tensor], config: LoraConfig) -> list[bool]:
-    """Whether each weight is stored as [in, out]. PEFT decides by a layer's class, and records only its last choice."""
+def _is_stack(adapter: _Adapter, model: Model) -> bool:
+    return len(model[adapter.target].shape) == 3 and len(adapter.tensors["A"].shape) == 2
+
+
+def _orientations(adapters: list[_Adapter], model: Model, config: LoraConfig) -> list[bool]:
+    """Says which weights are stored as [in, out]. PEFT goes by a layer's class, and records only its last choice."""
     fitting = []
+    seen = {False: {config.fan_in_fan_out}, True: set[bool]()}  # among layers, and among stacks of experts
     for adapter in adapters:
-        weight = model[adapter.base("weight")]
-        choices = (True,) if adapter.is_embedding else (False, True)
-        fitting.append([choice for choice in choices if adapter.fits(weight, transposed=choice)])
-        if not fitting[-1]:
-            raise UnshardError(
+        weight, is_stack = model[adapter.target], _is_stack(adapter, model)
+        fitting.append(fits := adapter.orientations(weight.shape, is_stack=is_stack))
+        if not fits:
+            raise MismatchError(
                 f"The factors {adapter.tensors['B']} and {adapter.tensors['A']} do not make {adapter.module!r}, which "
                 f"is {weight}. Check that the adapter was trained on this model."
             )
-    seen = {
-        fit[0] for adapter, fit in zip(adapters, fitting, strict=True) if len(fit) == 1 and not adapter.is_embedding
-    }
+        if len(fits) == 1 and not adapter.is_embedding:
+            seen[is_stack].add(fits[0])
     return [
-        fit[0] if len(fit) == 1 else _square_orientation(adapter.module, model, seen | {config.fan_in_fan_out})
-        for adapter, fit in zip(adapters, fitting, strict=True)
+        fits[0] if len(fits) == 1 else _square_orientation(adapter.module, model, seen[_is_stack(adapter, model)])
+        for adapter, fits in zip(adapters, fitting, strict=True)
     ]
 
 
-def _square_orientation(module: str, model: dict[str, Tensor], seen: set[bool]) -> bool:
+def _square_orientation(module: str, model: Model, seen: set[bool]) -> bool:
     # In GPT-2 and its kin, the oblong c_attn beside a layer shows whether the block is made of Conv1D.
     sibling = f"{module.rpartition('.')[0]}.c_attn"
-    fused = model.get(f"{sibling}.weight") or model.get(f"{sibling}.base_layer.weight")
+    fused = model.get(f"{sibling}.weight")
     if fused and len(set(fused.shape)) == 2:
         return fused.shape[0] < fused.shape[1]
-    if len(seen) > 1:
-        raise UnshardError(
-            f"The adapter covers both Linear and Conv1D layers, and nothing says which {module!r} is. "
-            "Merge it with PEFT's merge_and_unload."
+    if len(seen) != 1:
+        raise AmbiguityError(
+            f"The weights of {module!r} are square, and nothing says whether they are stored as a Linear's or a "
+            "Conv1D's. Merge it with PEFT's merge_and_unload."
         )
     return True in seen
 
 
-def _folded(adapter: _Adapter, model: dict[str, Tensor], config: LoraConfig, transposed: bool) -> dict[str, Tensor]:
-    a, b = adapter.tensors["A"], adapter.tensors["B"]
-    scale = config.scale(adapter.module, a.shape[0])
-    operations: dict[str, Operation] = {"weight": Adapted((model[adapter.base("weight")], a, b), scale, transposed)}
+def _fold(adapter: _Adapter, model: Model, config: LoraConfig, transposed: bool) -> Model:
+    a, b, weight = adapter.tensors["A"], adapter.tensors["B"], model[adapter.target]
+    experts = weight.shape[0] if _is_stack(adapter, model) else 1
+    rank = a.shape[0] // experts
+    scale, magnitudes = config.scale(adapter.path, rank), adapter.tensors.get(MAGNITUDES)
+
+    def adapted(*inputs: Tensor) -> Tensor:
+        (base, down, up), dtype = inputs, DTYPES["float32"] if magnitudes else weight.dtype
+        return Tensor.of(base.shape, dtype, Adapted((base, down, up), scale, transposed, dtype))
+
+    if _is_stack(adapter, model):  # A has the experts one after another, and B has them innermost
+        downs = reshaped(a, (experts, rank, a.shape[1]))
+        ups = permuted(reshaped(b, (b.shape[0], rank, experts)), (2, 0, 1))
+        merged = stacked([adapted(*(unstacked(one, n) for one in (weight, downs, ups))) for n in range(experts)])
+    else:
+        merged = adapted(weight, a, b)
+    result = {adapter.target: _rescaled(merged, magnitudes, int(transposed), weight) if magnitudes else merged}
     if shift := adapter.tensors.get("bias"):
-        if shift.shape != model[adapter.base("bias")].shape:
-            raise UnshardError(f"The adapter's bias does not fit {adapter.module!r}. Check that it is for this model.")
-        operations["bias"] = Shifted((model[adapter.base("bias")], shift), scale)
-    return {
-        adapter.base(kind): Tensor.of(op.inputs[0].shape, op.inputs[0].dtype, op) for kind, op in operations.items()
-    }
+        if shift.shape != (bias := model[f"{adapter.module}.bias"]).shape:
+            raise MismatchError(f"The adapter's bias does not fit {adapter.module!r}. Check that it is for this model.")
+        result[f"{adapter.module}.bias"] = Tensor.of(bias.shape, bias.dtype, Shifted((bias, shift), scale))
+    return result
+
+
+def _rescaled(merged: Tensor, magnitudes: Tensor, axis: int, weight: Tensor) -> Tensor:
+    """DoRA gives the weights of each output the length that it has learned."""
+    if magnitudes.box.size != (outputs := weight.shape[axis]):
+        raise MismatchError(f"DoRA's magnitudes are {magnitudes}, for {outputs} outputs. Check the adapter's model.")
+    shape = tuple(outputs if dim == axis else 1 for dim in range(len(weight.shape)))
+    factors = Tensor.of(shape, DTYPES["float32"], DoraFactors((merged, reshaped(magnitudes, (outputs,))), axis))
+    block = weight.box.along(axis, 0, 1).shape
+    return Tensor.of(weight.shape, weight.dtype, Scaled((merged, factors), block, weight.dtype))
+
+
+def _with_tokens(adapter: _Adapter, model: Model, config: LoraConfig, edits: Edits) -> Model:
+    """Puts the trained rows in place, also in a head that is tied to them."""
+    table, rows = model[adapter.target], adapter.tensors[TOKENS]
+    head, embedding = head_and_embedding(model)
+    ends = [adapter.path, str(embedding).removesuffix(".weight")]
+    tokens = next((own for path in ends for end, own in config.tokens.items() if path.endswith(end)), ())
+    if rows.shape != (len(tokens), *table.shape[1:]) or not all(0 <= token < table.shape[0] for token in tokens):
+        raise MismatchError(
+            f"The trained tokens of {adapter.module!r} are {rows}, and {ADAPTER} lists {listed(tokens)} of a table "
+            f"that is {table}. If training added tokens, the base must have their rows too."
+        )
+    places, rows = {token: place for place, token in enumerate(tokens)}, cast(adapter.target, rows, table.dtype)
+    edges = sorted({0, table.shape[0], *places, *(token + 1 for token in places)})
+    runs = [
+        (rows, places[start], 1) if start in places else (table, start, stop - start) for start, stop in pairwise(edges)
+    ]
+    merged = concatenated([window(one, one.box.along(0, start, count)) for one, start, count in runs])
+    twins = [name for name, other in model.items() if other is table]
+    if head and adapter.target == embedding and edits.holds_same(head, model[head], table):
+        twins.append(head)
+    return dict.fromkeys(twins, merged)

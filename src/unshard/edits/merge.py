@@ -6,50 +6,70 @@ from typing import Any
 
 from unshard.catalog import Catalog, OptimizerState, Origin, Shape, Tensor
 from unshard.catalog.catalog import Parameter
+from unshard.catalog.operations.replicas import Gap
 from unshard.catalog.values import fully_read, leaves, map_leaves
+from unshard.edits.hand_split import review_hand_splits, split_dim
 from unshard.edits.join import Copy, join
-from unshard.edits.options import Edits
-from unshard.errors import UnshardError
+from unshard.edits.scales import find_scales
+from unshard.edits.settings import Edits
+from unshard.errors import MismatchError, UnshardError, UnsupportedError
 from unshard.messages import listed
 
 Shapes = Mapping[str, Shape]
 
 
-def merged(parts: Sequence[Catalog], edits: Edits, shapes: Shapes) -> Catalog:
-    """`parts` are in order of stage and rank. `shapes` are the reference's, and may be empty."""
+def merge_parts(parts: Sequence[Catalog], edits: Edits) -> Catalog:
+    """`parts` are in order of stage and rank."""
     if len(parts) == 1:
         return parts[0]
-    result = replace(parts[0], model=_merged_model(parts, edits, shapes), optimizers=[], origin=Origin())
+    shapes = edits.reference.shapes if edits.reference else {}
+    result = replace(parts[0], model=_merge_model(parts, edits, shapes), optimizers=[], origin=Origin())
     result.model_values = {name: value for part in reversed(parts) for name, value in part.model_values.items()}
-    result.extra = _merged_extra(parts, edits)
+    result.extra = _merge_extra(parts, edits)
     result.per_rank = [state for part in parts for state in part.per_rank]
     result.rng = [state for part in parts for state in part.rng]
     result.optimizer_problem = next((part.optimizer_problem for part in parts if part.optimizer_problem), None)
     try:
-        result.optimizers = _merged_optimizers([part for part in parts if part.optimizers], parts, edits, shapes)
+        result.optimizers = _merge_optimizers([part for part in parts if part.optimizers], parts, edits, shapes)
     except UnshardError as error:
         result.optimizer_problem = result.optimizer_problem or error
     return result
 
 
-def _merged_model(parts: Sequence[Catalog], edits: Edits, shapes: Shapes) -> dict[str, Tensor]:
+def _merge_model(parts: Sequence[Catalog], edits: Edits, shapes: Shapes) -> dict[str, Tensor]:
     copies: dict[str, list[Copy]] = {}
     for part in parts:
         for name, tensor in part.model.items():
             copies.setdefault(name, []).append(Copy(part.origin, tensor))
+    review_hand_splits(copies, shapes, edits)
+    scales = find_scales({name: held[0].tensor for name, held in copies.items()}) if shapes else {}
+    of_shards = {
+        scale
+        for name, own in scales.items()
+        if split_dim(copies[name], shapes.get(name), edits) is not None
+        for scale in own
+    }
     # Names stay tied where they are tied in every part.
     joined: dict[tuple[Tensor, ...], Tensor] = {}
     model = {}
     for name, held in copies.items():
         key = tuple(copy.tensor for copy in held)
         if key not in joined:
-            joined[key] = join(name, held, edits, shapes.get(name))
+            complaint = _scales_differ if name in of_shards else None
+            joined[key] = join(name, held, edits, shapes.get(name), complaint=complaint)
         model[name] = joined[key]
     return model
 
 
-def _merged_extra(parts: Sequence[Catalog], edits: Edits) -> dict[Any, Any]:
-    """The first part's values. Sharded tensors among them, such as those of an EMA model, are joined."""
+def _scales_differ(name: str, first: str, other: str, gap: Gap) -> UnshardError:
+    return UnsupportedError(
+        f"{name!r} differs between {first} and {other}, so each shard of its weight was quantized by itself, and no "
+        "one scale fits the whole. Multiply each shard by its own scale, save those, and convert them."
+    )
+
+
+def _merge_extra(parts: Sequence[Catalog], edits: Edits) -> dict[Any, Any]:
+    """Takes the first part's values. Sharded tensors among them, such as those of an EMA model, are joined."""
     extra: dict[Any, Any] = {}
     shards: dict[str, list[Copy]] = {}
     for part in parts:
@@ -60,23 +80,23 @@ def _merged_extra(parts: Sequence[Catalog], edits: Edits) -> dict[Any, Any]:
     return dict(map_leaves(extra, lambda value: whole.get(value, value) if isinstance(value, Tensor) else value))
 
 
-def _merged_optimizers(
+def _merge_optimizers(
     holders: Sequence[Catalog], parts: Sequence[Catalog], edits: Edits, shapes: Shapes
 ) -> list[OptimizerState]:
     staged = len({frozenset(part.model) for part in parts if part.model}) > 1
     if staged and any(optimizer.by_position for part in holders for optimizer in part.optimizers):
-        raise UnshardError(
+        raise UnsupportedError(
             "Each stage numbers its optimizer state from zero, and the files hold no names for it. Build the "
             "optimizers from named_parameters(), or save with unshard.save."
         )
     count = max((len(part.optimizers) for part in holders), default=0)
     return [
-        _merged_optimizer([(p.origin, p.optimizers[n]) for p in holders if n < len(p.optimizers)], edits, shapes)
+        _merge_optimizer([(p.origin, p.optimizers[n]) for p in holders if n < len(p.optimizers)], edits, shapes)
         for n in range(count)
     ]
 
 
-def _merged_optimizer(held: Sequence[tuple[Origin, OptimizerState]], edits: Edits, shapes: Shapes) -> OptimizerState:
+def _merge_optimizer(held: Sequence[tuple[Origin, OptimizerState]], edits: Edits, shapes: Shapes) -> OptimizerState:
     found: dict[Parameter, dict[str, list[tuple[Origin, Any]]]] = {}
     for origin, optimizer in held:
         for key, own in optimizer.state.items():
@@ -84,26 +104,26 @@ def _merged_optimizer(held: Sequence[tuple[Origin, OptimizerState]], edits: Edit
             for kind, value in own.items():
                 entries.setdefault(kind, []).append((origin, value))
 
-    def merged_value(key: Parameter, kind: str, values: list[tuple[Origin, Any]]) -> Any:
+    def merge_value(key: Parameter, kind: str, values: list[tuple[Origin, Any]]) -> Any:
         tensors = [Copy(origin, value) for origin, value in values if isinstance(value, Tensor)]
         if tensors:
             return join(str(key), tensors, edits, shapes.get(str(key)), kind)
         if isinstance(values[0][1], int | float) and len({value for _, value in values}) > 1:
             labels = listed(dict.fromkeys(origin.label for origin, _ in values), 3)
-            raise UnshardError(f"{key}.{kind} differs among {labels}. Those are not from one step of one run.")
+            raise MismatchError(f"{key}.{kind} differs among {labels}. Those are not from one step of one run.")
         return values[0][1]
 
     state: dict[Parameter, dict[str, Any]] = {
-        key: {kind: merged_value(key, kind, v) for kind, v in entries.items()} for key, entries in found.items()
+        key: {kind: merge_value(key, kind, v) for kind, v in entries.items()} for key, entries in found.items()
     }
     optimizers = [optimizer for _, optimizer in held]
     members = {tuple(tuple(group["params"]) for group in optimizer.groups) for optimizer in optimizers}
     if len(members) == 1:
-        return OptimizerState(state, optimizers[0].groups, optimizers[0].ordered)
-    return OptimizerState(state, _merged_groups(optimizers), ordered=False)
+        return replace(optimizers[0], state=state)
+    return OptimizerState(state, _merge_groups(optimizers), shuffled=any(one.shuffled for one in optimizers))
 
 
-def _merged_groups(optimizers: Iterable[OptimizerState]) -> list[dict[str, Any]]:
+def _merge_groups(optimizers: Iterable[OptimizerState]) -> list[dict[str, Any]]:
     """Stages' groups become one where they have the same number and the same hyperparameters."""
     groups: dict[tuple[int, str], dict[str, Any]] = {}
     seen: set[Parameter] = set()

@@ -2,43 +2,58 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from functools import partial, reduce
+from typing import Any, NamedTuple
 
-from unshard.catalog import Catalog, OptimizerState
+from unshard.catalog import Catalog, OptimizerState, Origin
 from unshard.catalog.names import matches, without_wrappers
-from unshard.edits.options import Edits
-from unshard.errors import UnshardError
+from unshard.edits.settings import Edits
+from unshard.errors import AmbiguityError, UnsupportedError, UsageError
 from unshard.messages import listed
+from unshard.options import flag
 
 Naming = Callable[[str], str | None]  # None drops the name
+Respelling = Callable[[str], str]
+
+
+class Names(NamedTuple):
+    """The names in one part of a checkpoint, or in one stage of a running model."""
+
+    model: list[str]
+    parameters: list[str]  # of its optimizers
+    origin: Origin
+
+    @staticmethod
+    def of(part: Catalog) -> "Names":
+        parameters = [key for optimizer in part.optimizers for key in optimizer.parameters if isinstance(key, str)]
+        return Names([*part.model, *part.model_values], parameters, part.origin)
+
+
+def names_in(parts: Iterable[Names]) -> list[str]:
+    """Returns the model's names; or those of the optimizers' parameters, where that is all there is."""
+    parts = list(parts)
+    names = [name for part in parts for name in part.model] or [name for part in parts for name in part.parameters]
+    return list(dict.fromkeys(names))
 
 
 def all_names(parts: Iterable[Catalog]) -> list[str]:
-    """Of the model; or of the optimizer's parameters, where that is all there is."""
-    parts = list(parts)
-    names = [name for part in parts for name in (*part.model, *part.model_values)]
-    return list(dict.fromkeys(names or _parameter_names(parts)))
+    return names_in(map(Names.of, parts))
 
 
-def _parameter_names(parts: Iterable[Catalog]) -> list[str]:
-    return [key for part in parts for opt in part.optimizers for key in opt.parameters if isinstance(key, str)]
-
-
-def renamed(catalog: Catalog, naming: Naming, parameter_naming: Naming | None = None) -> Catalog:
-    model = _renamed_keys(catalog.model, naming)
+def rename(catalog: Catalog, naming: Naming, parameter_naming: Naming | None = None) -> Catalog:
+    model = rename_keys(catalog.model, naming)
     problem = catalog.optimizer_problem
     if len(model) < len(catalog.model) and any(optimizer.by_position for optimizer in catalog.optimizers):
-        problem = problem or UnshardError(
+        problem = problem or UnsupportedError(
             "The optimizer state is keyed by position, so it cannot follow a choice of parameters by name. "
             "Keep all parameters, or convert only the model."
         )
-    optimizers = [_renamed_optimizer(optimizer, parameter_naming or naming) for optimizer in catalog.optimizers]
-    values = _renamed_keys(catalog.model_values, naming)
+    optimizers = [_rename_optimizer(optimizer, parameter_naming or naming) for optimizer in catalog.optimizers]
+    values = rename_keys(catalog.model_values, naming)
     return replace(catalog, model=model, model_values=values, optimizers=optimizers, optimizer_problem=problem)
 
 
-def _renamed_keys(entries: dict[Any, Any], naming: Naming) -> dict[Any, Any]:
+def rename_keys(entries: dict[Any, Any], naming: Naming) -> dict[Any, Any]:
     result: dict[Any, Any] = {}
     before: dict[Any, Any] = {}
     for key, value in entries.items():
@@ -46,23 +61,25 @@ def _renamed_keys(entries: dict[Any, Any], naming: Naming) -> dict[Any, Any]:
         if new is None:
             continue
         if result.setdefault(new, value) is not value:
-            raise UnshardError(
+            raise AmbiguityError(
                 f"The names {before[new]!r} and {key!r} collide: both become {new!r}. "
-                "Tell them apart with --rename, drop one with --exclude, or pass --keep-names."
+                f"Tell them apart with {flag('rename')}, drop one with {flag('exclude')}, or pass {flag('keep_names')}."
             )
         before[new] = key
     return result
 
 
-def _renamed_optimizer(optimizer: OptimizerState, naming: Naming) -> OptimizerState:
+def _rename_optimizer(optimizer: OptimizerState, naming: Naming) -> OptimizerState:
     groups = [
-        {**group, "params": list(_renamed_keys(dict.fromkeys(group["params"]), naming))} for group in optimizer.groups
+        {**group, "params": list(rename_keys(dict.fromkeys(group["params"]), naming))} for group in optimizer.groups
     ]
-    return OptimizerState(_renamed_keys(optimizer.state, naming), groups, optimizer.ordered)
+    return replace(optimizer, state=rename_keys(optimizer.state, naming), groups=groups)
 
 
-def stripped(parts: Sequence[Catalog]) -> list[Catalog]:
+def strip_wrappers(parts: Sequence[Catalog], edits: Edits) -> list[Catalog]:
     """Wrapper names go at any depth, and one leading `module.` goes where every name of a part has it."""
+    if edits.options.keep_names:
+        return list(parts)
     wrapped_parts = [_is_wrapped(all_names([part])) for part in parts if part.model]
     # One stage without the prefix shows that `module` is a real child in the others.
     wrapped = all(wrapped_parts) and _is_wrapped(all_names(parts))
@@ -75,8 +92,8 @@ def stripped(parts: Sequence[Catalog]) -> list[Catalog]:
 
     def strip(part: Catalog) -> Catalog:
         if part.wrappers is not None:
-            return renamed(part, partial(_outside, part.wrappers))
-        return renamed(part, lambda name: _plain(name, wrapped), parameter_name)
+            return rename(part, partial(_outside, part.wrappers))
+        return rename(part, lambda name: _plain(name, wrapped), parameter_name)
 
     return [part if part.plain else strip(part) for part in parts]
 
@@ -95,31 +112,50 @@ def _plain(name: str, wrapped: bool) -> str:
     return name.removeprefix("module.") if wrapped else name
 
 
-def with_user_names(parts: Sequence[Catalog], edits: Edits) -> list[Catalog]:
-    if not edits.rename:
+def apply_renames(parts: Sequence[Catalog], edits: Edits) -> list[Catalog]:
+    if not edits.options.rename:
         return list(parts)
 
     def naming(name: str) -> str:
-        for pattern, replacement in edits.rename:
+        for pattern, replacement in edits.options.rename:
             name = pattern.sub(replacement, name)
         if not name:
-            raise UnshardError("--rename leaves a tensor without a name. Match only the part that should change.")
+            raise UsageError(
+                f"{flag('rename')} leaves a tensor without a name. Match only the part that should change."
+            )
         return name
 
-    return [renamed(part, naming) for part in parts]
+    return [rename(part, naming) for part in parts]
 
 
-def is_selected(name: str, edits: Edits) -> bool:
-    return (not edits.include or matches(name, edits.include)) and not matches(name, edits.exclude)
-
-
-def selected(parts: Sequence[Catalog], edits: Edits) -> list[Catalog]:
-    if not edits.include and not edits.exclude:
+def select(parts: Sequence[Catalog], edits: Edits) -> list[Catalog]:
+    if not edits.options.include and not edits.options.exclude:
         return list(parts)
     names = all_names(parts)
-    for glob in edits.include:
+    for glob in edits.options.include:
         if not any(matches(name, [glob]) for name in names):
-            raise UnshardError(f"--include {glob!r} matches no name. The plain names are {listed(names, 3)}.")
-    if names and not any(is_selected(name, edits) for name in names):
-        raise UnshardError("--exclude leaves no tensor. Use a narrower pattern.")
-    return [renamed(part, lambda name: name if is_selected(name, edits) else None) for part in parts]
+            raise UsageError(f"{flag('include', glob)} matches no name. The plain names are {listed(names, 3)}.")
+    if names and not any(edits.selects(name) for name in names):
+        raise UsageError(f"{flag('exclude')} leaves no tensor. Use a narrower pattern.")
+    return [rename(part, lambda name: name if edits.selects(name) else None) for part in parts]
+
+
+class Spelling:
+    """The names of some parts while they are changed step by step, and the changes so far."""
+
+    def __init__(self, parts: Sequence[Names]) -> None:
+        self.parts = list(parts)
+        self._changes: list[list[Respelling]] = [[] for _ in parts]
+
+    @property
+    def names(self) -> list[str]:
+        return names_in(self.parts)
+
+    def apply(self, changes: Sequence[Respelling]) -> None:
+        """Takes one change for each part."""
+        for index, (part, change) in enumerate(zip(self.parts, changes, strict=True)):
+            self.parts[index] = Names(list(map(change, part.model)), list(map(change, part.parameters)), part.origin)
+            self._changes[index].append(change)
+
+    def functions(self) -> list[Respelling]:
+        return [partial(reduce, lambda name, change: change(name), changes) for changes in self._changes]

@@ -1,4 +1,4 @@
-"""Whether an optimizer's parameters are in the plain model's order, on which a stock optimizer relies.
+"""The order of an optimizer's parameters. A stock optimizer relies on its being the plain model's.
 
 FSDP1 lists its one group by flat parameter: the root's first, and then each wrapped block's. The files do not say that
 FSDP1 wrote them, so a single group that departs from the model's order is taken for one of unknown order.
@@ -6,16 +6,76 @@ FSDP1 wrote them, so a single group that departs from the model's order is taken
 
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
-from unshard.catalog import Catalog, Deferred, OptimizerState, Tensor
+from unshard.catalog import Catalog, Deferred, OptimizerState, Skeleton, Tensor
+from unshard.catalog.catalog import RUNNING_JOB
+from unshard.edits.replicas import one_of
+from unshard.edits.settings import Edits
+from unshard.edits.ties import tie_is_broken
 from unshard.errors import DamageError
 
 
-def with_proven_order(catalog: Catalog) -> Catalog:
+def check_optimizer_order(catalog: Catalog, edits: Edits) -> Catalog:
     if catalog.plain or "safetensors" in catalog.info.format:  # which sorts its names, so the model's order is lost
         return catalog
     optimizers = [replace(o, ordered=False) if _departs(o, catalog.model) else o for o in catalog.optimizers]
     return replace(catalog, optimizers=optimizers)
+
+
+def order_like_reference(catalog: Catalog, edits: Edits) -> Catalog:
+    """Gives the optimizers of a pipeline's stages the order that one optimizer of the plain model has."""
+    reference = edits.reference
+    if reference is None or not reference.ordered or not edits.must_fit:
+        return catalog
+    optimizers = [
+        _reordered(optimizer, reference, edits) if _can_be_ordered(optimizer, catalog, reference, edits) else optimizer
+        for optimizer in catalog.optimizers
+    ]
+    return replace(catalog, optimizers=optimizers)
+
+
+def _can_be_ordered(optimizer: OptimizerState, catalog: Catalog, reference: Skeleton, edits: Edits) -> bool:
+    """Each group must follow its stages' own order. One that was sorted, say, is in another order in the plain job."""
+    groups = [group["params"] for group in optimizer.groups]
+    names = [name for group in groups for name in group]
+    if optimizer.ordered or optimizer.by_position or not names or not set(names).issuperset(optimizer.state):
+        return False
+    if len(groups) > 1 and catalog.info.format != RUNNING_JOB:  # files may have lost the order of the groups
+        return False
+    group_of: dict[str, int] = {}
+    for number, group in enumerate(groups):
+        if any(group_of.setdefault(reference.first_name(name), number) != number for name in group):
+            return False
+    if len(group_of) < len(names) and edits.broken_ties != "refuse":  # then each copy needs its own state
+        return False
+    places = {name: place for place, name in enumerate(catalog.model)}
+    tied = {name for group in reference.tie_groups() for name in group}  # which any of several stages may list first
+    orders = [[places[name] for name in group if name in places and name not in tied] for group in groups]
+    return all(order == sorted(order) for order in orders)
+
+
+def _reordered(optimizer: OptimizerState, reference: Skeleton, edits: Edits) -> OptimizerState:
+    """A tied weight is listed once, by its first name. What the reference lacks is left out."""
+    copies: dict[str, dict[str, dict[str, Any]]] = {}
+    for name, state in optimizer.state.items():
+        if state and name in reference:
+            copies.setdefault(reference.first_name(str(name)), {})[str(name)] = state
+    groups = []
+    for group in optimizer.groups:
+        members = set(map(reference.first_name, group["params"]))
+        groups.append({**group, "params": [name for name in reference if name in members]})
+    return OptimizerState({name: _one_state(states, edits) for name, states in copies.items()}, groups, ordered=True)
+
+
+def _one_state(states: dict[str, dict[str, Any]], edits: Edits) -> dict[str, Any]:
+    state = dict(next(iter(states.values())))
+    for kind, value in state.items():
+        if len(states) > 1 and isinstance(value, Tensor):
+            copies = {f"{name}.{kind}": own[kind] for name, own in states.items() if kind in own}
+            choice = edits.replica_choice(*states, *copies)
+            state[kind] = one_of(next(iter(copies)), [*copies.values()], [*copies], choice, complaint=tie_is_broken)
+    return state
 
 
 def _departs(optimizer: OptimizerState, model: dict[str, Tensor]) -> bool:

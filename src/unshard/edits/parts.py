@@ -1,49 +1,55 @@
 """Choosing what of a checkpoint goes into a result."""
 
 from dataclasses import replace
-from typing import Any, Literal, get_args
+from itertools import chain
+from typing import Any
 
 from unshard.catalog import Catalog, OptimizerState, Tensor
-from unshard.catalog.dtypes import DTYPES
-from unshard.catalog.operations import Constant
+from unshard.catalog.operations.constant import constant
 from unshard.catalog.values import Placeholder, Unreadable, fully_read, leaves, map_leaves
-from unshard.errors import UnshardError
-from unshard.messages import listed
-from unshard.notices import notice
-
-Part = Literal["model", "optimizer", "all"]
+from unshard.errors import MismatchError, UnsupportedError, reworded
+from unshard.messages import listed, notice
+from unshard.options import Part, flag
 
 
-def checked_part(part: object) -> None:
-    if part not in get_args(Part):
-        raise UnshardError(f"--part takes model, optimizer or all, and got {part!r}.")
-
-
-def only(catalog: Catalog, part: Part) -> Catalog:
-    """That part, with all of its values read."""
+def take_part(catalog: Catalog, part: Part) -> Catalog:
+    """Returns that part, with all of its values read."""
     if part == "model":
         if not catalog.model:
-            has = " It holds optimizer state: pass --part optimizer." if catalog.optimizers else ""
-            raise UnshardError(f"The checkpoint holds no model.{has}")
-        return Catalog(catalog.info, catalog.model, fully_read(catalog.model_values), plain=catalog.plain)
+            has = f" It holds optimizer state: pass {flag('part')} optimizer." if catalog.optimizers else ""
+            raise MismatchError(f"The checkpoint holds no model.{has}")
+        values = fully_read(catalog.model_values)
+        return Catalog(
+            catalog.info, catalog.model, values, plain=catalog.plain, configs=catalog.configs, omitted=catalog.omitted
+        )
     optimizers = trusted_optimizers(catalog)
+    if any(map(lacks_moments, optimizers)):
+        notice("The optimizer's state is empty, so training would start it afresh. Only its settings were saved.")
     if part == "all":
         return replace(catalog, optimizers=optimizers).map_trees(fully_read)
     if not optimizers:
-        raise UnshardError("The checkpoint holds no optimizer state. If it is in a file of its own, give that too.")
+        raise MismatchError("The checkpoint holds no optimizer state. If it is in a file of its own, give that too.")
     return Catalog(catalog.info, optimizers=optimizers, plain=catalog.plain)
 
 
 def trusted_optimizers(catalog: Catalog) -> list[OptimizerState]:
     if catalog.optimizer_problem:
-        raise UnshardError(f"The optimizer state cannot be used. {catalog.optimizer_problem.args[0]}")
-    optimizers = [OptimizerState(fully_read(o.state), fully_read(o.groups), o.ordered) for o in catalog.optimizers]
+        raise reworded(
+            catalog.optimizer_problem, f"The optimizer state cannot be used. {catalog.optimizer_problem.message}"
+        )
+    optimizers = [replace(o, state=fully_read(o.state), groups=fully_read(o.groups)) for o in catalog.optimizers]
     for optimizer in optimizers:
         for path, value in leaves(optimizer.state, Unreadable):
-            raise UnshardError(f"The optimizer state {path!r} cannot be read: it is {value.reason}.")
+            raise UnsupportedError(f"The optimizer state {path!r} cannot be read: it is {value.reason}.")
         if not optimizer.ordered and all(len(group["params"]) == 1 for group in optimizer.groups):
             optimizer.groups = _regrouped(optimizer.groups)
     return optimizers
+
+
+def lacks_moments(optimizer: OptimizerState) -> bool:
+    """Says whether it has no state at all, although it is of a kind that keeps some. Plain SGD keeps none."""
+    is_plain_sgd = bool(optimizer.groups) and not any(group.get("momentum", 1) for group in optimizer.groups)
+    return not is_plain_sgd and not any(optimizer.state.values())
 
 
 def _regrouped(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -59,14 +65,19 @@ def mention_left_out(catalog: Catalog, part: Part) -> None:
     if part == "all":
         return
     has_optimizer = bool(catalog.optimizers or catalog.optimizer_problem)
-    others = ["the optimizer state"] * has_optimizer if part == "model" else ["the model"] * bool(catalog.model)
-    others += [listed(catalog.extra, 8)] * bool(catalog.extra) + ["each rank's own state"] * any(catalog.per_rank)
-    if others:
-        notice(f"Left out (--part 'all' keeps them, in a torch file): {'; '.join(others)}.")
+    weighty = {key: None for key, value in catalog.extra.items() if any(t.shape for _, t in leaves(value, Tensor))}
+    present = {
+        "the optimizer state": part == "model" and has_optimizer,
+        "the model": part == "optimizer" and catalog.model,
+        listed([*weighty, *(key for key in catalog.extra if key not in weighty)], 8 + len(weighty)): catalog.extra,
+        f"each rank's own state ({listed(dict.fromkeys(chain(*catalog.per_rank)), 8)})": any(catalog.per_rank),
+    }
+    if others := [what for what, is_there in present.items() if is_there]:
+        notice(f"Left out ({flag('part', 'all')} keeps them, in a torch file): {'; '.join(others)}.")
 
 
 def without_stand_ins(catalog: Catalog) -> Catalog:
-    """For writing: objects that could not be rebuilt become None, and entries keyed by one go."""
+    """Prepares for writing: objects that could not be rebuilt become None, and entries keyed by one go."""
     lost: list[str] = []
 
     def cleaned(tree: Any) -> Any:
@@ -100,17 +111,6 @@ def _is_whole(key: Any, lost: list[str]) -> bool:
 
 
 def optimizer_tensors(catalog: Catalog) -> dict[str, Tensor]:
-    """As `<parameter>.<state>`. Plain numbers, such as some optimizers' step counts, become tensors."""
+    """Names the state `<parameter>.<state>`. Plain numbers, such as some optimizers' step counts, become tensors."""
     numbers = map_leaves(catalog.optimizer_entries(), lambda v: constant(v) if isinstance(v, int | float) else v)
     return dict(leaves(numbers, Tensor))
-
-
-def constant(value: Any) -> Tensor:
-    """From a number or a numeric numpy array."""
-    import numpy
-
-    array = numpy.asarray(value)
-    if array.dtype.name not in DTYPES:
-        raise UnshardError(f"No tensor can hold {value!r:.60}.")
-    dtype = DTYPES[array.dtype.name]
-    return Tensor.of(array.shape, dtype, Constant(array.astype(array.dtype.name, order="C").view(dtype.raw)))

@@ -1,4 +1,4 @@
-"""PEFT's names and its adapter_config.json.
+"""PEFT's names.
 
 A `PeftModel` puts `base_model.model.` in front of every name, moves an adapted layer's weights to `base_layer`, and
 keeps a fully trained module twice, as `original_module` and `modules_to_save.<adapter>`. An adapter folder has the same
@@ -7,101 +7,146 @@ names without the adapter's own, and only what was trained.
 
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import replace
 
-from unshard.errors import UnshardError, parsing
-from unshard.messages import listed
+from unshard.catalog import Catalog, Skeleton, Tensor
+from unshard.edits.configs import ADAPTER, Config, differences
+from unshard.edits.naming import rename
+from unshard.edits.settings import Edits
+from unshard.errors import AmbiguityError, MismatchError
+from unshard.messages import listed, notice
+from unshard.options import flag
 
-CONFIG = "adapter_config.json"
-FACTOR = re.compile(
-    r"(?P<module>.+)\.lora_(?P<embedding>embedding_)?(?P<side>[AB])"
+# A tensor of the adapter itself.
+PART = re.compile(
+    r"(?P<module>.+?)\.(?P<part>lora_(embedding_)?[AB]|lora_magnitude_vector|token_adapter\.trainable_tokens_delta)"
     r"(?:\.(?!weight$|bias$)(?P<adapter>[^.]+))?(?:\.(?P<kind>weight|bias))?"
 )
+TOKENS, MAGNITUDES = "token_adapter.trainable_tokens_delta", "lora_magnitude_vector"
 _SHELL = re.compile(r"(?<![^.])base_model\.model\.")
 _TRAINED_COPY = re.compile(r"\.modules_to_save\.[^.]+(?=\.)")
-
-_NEUTRAL_STARTS = ("true", "false", "gaussian", "eva", "orthogonal")
-_STARTS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
-# PEFT switches on each of its variants with a setting named like these. One that is not known here may be new.
-_VARIANT = re.compile(r"use_.*|.*_config|alora_.*|layer_replication|target_parameters|trainable_token_indices")
-_NOT_A_VARIANT = re.compile(r"use_rslora|(runtime|eva|corda|loftq|lora_ga|astra)_config")
+_REPEAT = re.compile(r"\.modules_to_save(?=\.[^.]+$)")
+_ORIGINAL = ".original_module."
+_WRAPPED = re.compile(r"\.(base_layer|token_adapter)(?=\.)")
+_SCALING = ("lora_alpha", "alpha_pattern", "use_rslora", "trainable_token_indices")
 
 
 def has_adapters(names: Collection[str]) -> bool:
-    return any(".lora_" in name and FACTOR.fullmatch(name) for name in names)
+    return any(".lora_" in name and PART.fullmatch(name) for name in names)
+
+
+def is_adapter_folder(names: Collection[str]) -> bool:
+    """Says whether the names are as `save_pretrained` gives them, without the adapter's own."""
+    return any(part and not part["adapter"] for part in map(PART.fullmatch, names))
 
 
 def plain_name(name: str) -> str | None:
-    """None for the untrained original of a module that was trained in full."""
-    if ".original_module." in name:
-        return None
-    return _TRAINED_COPY.sub("", _SHELL.sub("", name, count=1)).replace(".base_layer.", ".")
+    """Returns None for the untrained original of a module that was trained in full."""
+    return None if _ORIGINAL in name else _WRAPPED.sub("", _TRAINED_COPY.sub("", _SHELL.sub("", name, count=1)))
+
+
+def inside_shell(name: str) -> str:
+    return _SHELL.split(name, maxsplit=1)[-1]
+
+
+def _saved_name(name: str) -> str:
+    """Returns what an adapter folder calls the tensor."""
+    if part := PART.fullmatch(name):
+        kind = f".{part['kind']}" if part["kind"] and part["part"] != MAGNITUDES else ""
+        name = f"{part['module']}.{part['part']}{kind}"
+    return f"base_model.model.{_TRAINED_COPY.sub('', inside_shell(name))}"
+
+
+def adapter_names(names: Collection[str]) -> list[str]:
+    return sorted({str(part["adapter"]) for part in map(PART.fullmatch, names) if part})
+
+
+def plain_skeleton(skeleton: Skeleton) -> Skeleton:
+    """Returns the base model inside a PEFT model."""
+    plain = {name: new for name in skeleton if not PART.fullmatch(name) and (new := plain_name(name))}
+    ties = {plain[name]: plain[first] for name, first in skeleton.ties.items() if name in plain and first in plain}
+    return Skeleton({new: skeleton.shapes[name] for name, new in plain.items()}, ties)
 
 
 def in_peft_names(base: Collection[str], source: Collection[str]) -> dict[str, str]:
-    """For each name of the plain model, what the PEFT model in `source` calls that weight."""
+    """Returns, for each name of the plain model, what the PEFT model in `source` calls that weight."""
     prefix = next((name[: shell.end()] for name in source if (shell := _SHELL.search(name))), "")
-    homes = {factor["module"]: "base_layer" for name in source if (factor := FACTOR.fullmatch(name))}
+    parts = filter(None, map(PART.fullmatch, source))
+    homes = {part["module"]: "token_adapter.base_layer" if part["part"] == TOKENS else "base_layer" for part in parts}
     homes |= {name[: copy.start()]: "original_module" for name in source if (copy := _TRAINED_COPY.search(name))}
 
     def spelled(name: str) -> str:
         for dot in re.finditer(r"\.", name):
-            if home := homes.get(name[: dot.start()]):
-                return f"{name[: dot.start()]}.{home}{name[dot.start() :]}"
+            if (path := name[: dot.start()]) in homes:
+                while path in homes:  # each adapted parameter of one module wraps it once more
+                    path = f"{path}.{homes[path]}"
+                return path + name[dot.start() :]
         return name
 
     return {name: spelled(prefix + name) for name in base}
 
 
-@dataclass(frozen=True)
-class LoraConfig:
-    rank: int
-    alpha: float
-    rank_pattern: Mapping[str, int]
-    alpha_pattern: Mapping[str, float]
-    rank_stabilised: bool
-    fan_in_fan_out: bool
-    changes_base: bool  # its initialisation rewrote the base weights
-
-    @staticmethod
-    def parse(config: Any, where: object) -> "LoraConfig":
-        with parsing(where):
-            start = str(config.get("init_lora_weights", True)).lower()
-            unknown = [key for key in config if config[key] and _VARIANT.fullmatch(key)]
-            unknown = [key for key in unknown if not _NOT_A_VARIANT.fullmatch(key)]
-            unknown += [] if start.startswith(_NEUTRAL_STARTS + _STARTS_THAT_CHANGE_THE_BASE) else [start]
-            if unknown := (unknown if config["peft_type"] == "LORA" else [config["peft_type"]]):
-                raise UnshardError(
-                    f"{where} describes an adapter with {listed(unknown)}, and --merge-lora knows only plain LoRA and "
-                    "rsLoRA. Merge it with PEFT's merge_and_unload."
-                )
-            ranks, alphas = config.get("rank_pattern") or {}, config.get("alpha_pattern") or {}
-            return LoraConfig(
-                int(config["r"]),
-                float(config["lora_alpha"]),
-                {pattern: int(rank) for pattern, rank in ranks.items()},
-                {pattern: float(alpha) for pattern, alpha in alphas.items()},
-                bool(config.get("use_rslora")),
-                bool(config.get("fan_in_fan_out")),
-                start.startswith(_STARTS_THAT_CHANGE_THE_BASE),
-            )
-
-    def scale(self, module: str, rank: int) -> float:
-        """`rank` is that of the module's factors, which shows whether this config is theirs."""
-        path = _SHELL.split(module, maxsplit=1)[-1]
-        expected = _setting(self.rank_pattern, path, self.rank)
-        if rank != expected or not rank:
-            raise UnshardError(
-                f"The adapter of {path!r} has rank {rank}, and {CONFIG} says {expected}. Put the config of this "
-                "adapter beside it."
-            )
-        return _setting(self.alpha_pattern, path, self.alpha) / (rank**0.5 if self.rank_stabilised else rank)
+def without_repeats(catalog: Catalog, edits: Edits) -> Catalog:
+    """Where tokens were added, PEFT saves an embedding that it trained in full twice: also as `modules_to_save`."""
+    model = catalog.model
+    twins = {name: _REPEAT.sub("", name) for name in model if _REPEAT.search(name)}
+    repeats = {
+        name for name, twin in twins.items() if twin in model and edits.holds_same(name, model[name], model[twin])
+    }
+    return rename(catalog, lambda name: None if name in repeats else name) if repeats else catalog
 
 
-def _setting(patterns: Mapping[str, float], path: str, default: float) -> float:
-    """The first pattern that matches the end of the path counts."""
-    try:
-        return next((value for key, value in patterns.items() if re.match(rf"(.*\.)?({key})$", path)), default)
-    except re.error as error:
-        raise UnshardError(f"A pattern in {CONFIG} is not a regular expression: {error}. Correct it.") from None
+def into_peft_model(catalog: Catalog, edits: Edits) -> Catalog:
+    """Gives an adapter folder's tensors, or a plain model's, the names of the PEFT model that is the reference."""
+    reference, is_adapted = edits.reference or Skeleton({}), has_adapters(catalog.model)
+    if is_adapted:
+        _compare_scaling(catalog.model, edits)
+    if is_adapted and not is_adapter_folder(catalog.model):
+        return catalog
+    if is_adapted and len(adapters := adapter_names(reference)) > 1:
+        raise AmbiguityError(f"The model has the adapters {listed(adapters)}. Choose one with PEFT's load_adapter.")
+
+    def key(name: str) -> str | None:
+        return _saved_name(name) if PART.fullmatch(name) else plain_name(name)
+
+    catalog = without_repeats(catalog, edits)
+    own = {key(name): name for name in catalog.model if _ORIGINAL not in name}
+    spelling = {own[key(name)]: name for name in reference if key(name) in own}
+    # A module that is trained in full starts as a copy of its original.
+    untrained = (edits.base or {}) if is_adapted else catalog.model
+    originals = {name: plain_name(name.replace(_ORIGINAL, ".")) for name in reference if _ORIGINAL in name}
+    supplied = {name: untrained[plain] for name, plain in originals.items() if plain and plain in untrained}
+    result = rename(catalog, lambda name: spelling.get(name, name))
+    return replace(result, model=supplied | result.model)
+
+
+def _compare_scaling(model: Mapping[str, Tensor], edits: Edits) -> None:
+    """The scale is in no tensor, so the model applies its own to whatever it is given."""
+    theirs, ours = edits.configs.reference.get(ADAPTER, {}), edits.configs.own.get(ADAPTER, {})
+    if changed := differences({key: theirs.get(key) for key in _SCALING}, ours):
+        problem = f"The model's adapter has other settings than the checkpoint's was trained with: {changed}."
+        if is_adapter_folder(model):
+            raise MismatchError(f"{problem} Build it from the {ADAPTER} of the checkpoint.")
+        notice(problem)
+
+
+def as_adapter_folder(catalog: Catalog, config: Config | None) -> Catalog:
+    """A whole PEFT model gets no config.json, with which `from_pretrained` would accept it and ignore its adapters."""
+    wrapped = {
+        name.rpartition(".base_layer.")[0]
+        for name in catalog.model
+        if not PART.fullmatch(name) and not name.endswith(".bias")
+    }
+    is_whole = not is_adapter_folder(catalog.model) and any(
+        part and part["module"] in wrapped for part in map(PART.fullmatch, catalog.model)
+    )
+    if is_whole or len(adapter_names(catalog.model)) > 1:
+        notice(
+            f"The names are those of a PEFT model, which from_pretrained does not know. {flag('merge_lora')} "
+            f"restores them. For the adapter alone, pass {flag('include', '*.lora_*')}, and likewise what else was "
+            "trained, such as '*.modules_to_save.*'."
+        )
+        return replace(catalog, configs={})
+    tied = {name for name in catalog.ties if TOKENS in name}  # a head's rows are the embedding's
+    catalog = rename(catalog, lambda name: None if name in tied else _saved_name(name))
+    return replace(catalog, configs={ADAPTER: {**config, "inference_mode": True}} if config else {})

@@ -2,38 +2,35 @@
 
 import re
 from collections.abc import Collection, Sequence
+from functools import partial
 
-from unshard.catalog import Catalog
-from unshard.edits.naming import all_names, renamed
-from unshard.messages import listed
-from unshard.notices import notice
+from unshard.edits.naming import Names, Spelling, names_in
+from unshard.messages import listed, notice
 
 NUMBER = re.compile(r"(?<![^.])[0-9]{1,9}(?![^.])")  # a whole word of a name
 
 Containers = dict[str, list[int]]  # for each part of a name before a number, such as `layers.`, the numbers after it
 
 
-def renumbered(parts: Sequence[Catalog], wanted: Collection[str]) -> list[Catalog]:
+def renumber(spelling: Spelling, wanted: Collection[str]) -> None:
     """Where the stages together have as many children as the reference, but not its numbers, they follow in order."""
-    parts, stages = list(parts), _stages(parts)
+    stages = _stages(spelling.parts)
     if len(stages) < 2:
-        return parts
+        return
     expected = _containers(wanted)
     # Outer containers go first, since their numbers are in the names of the inner ones.
     for depth in sorted({container.count(".") for container in expected}):
         level = {container: numbers for container, numbers in expected.items() if container.count(".") == depth}
-        moves = _moves([_containers(all_names(parts[index] for index in stage)) for stage in stages], level)
+        moves = _moves([_containers(names_in(spelling.parts[index] for index in stage)) for stage in stages], level)
         if any(moves):
-            for stage, own in zip(stages, moves, strict=True):
-                for index in stage:
-                    parts[index] = _moved(parts[index], own, depth + 1)
-            labels = listed([parts[stage[0]].origin.label for stage in stages], 4)
+            by_part = {index: own for stage, own in zip(stages, moves, strict=True) for index in stage}
+            spelling.apply([partial(_move, by_part[index], depth + 1) for index in sorted(by_part)])
+            labels = listed([spelling.parts[stage[0]].origin.label for stage in stages], 4)
             notice(f"Layers are renumbered to follow each other in the order {labels}.")
-    return parts
 
 
-def _stages(parts: Sequence[Catalog]) -> list[list[int]]:
-    """The indexes of each stage's parts. Stage numbers give the order, since a rank may hold stages 0 and 2."""
+def _stages(parts: Sequence[Names]) -> list[list[int]]:
+    """Returns the indexes of each stage's parts. Stage numbers give the order, since a rank may hold stages 0 and 2."""
     numbers = [part.origin.stage for part in parts]
     stages: dict[tuple[bool, int], list[int]] = {}
     for index, number in enumerate(numbers):
@@ -51,7 +48,7 @@ def _containers(names: Collection[str]) -> Containers:
 
 
 def _moves(stages: list[Containers], expected: Containers) -> list[dict[str, str]]:
-    """For each stage, the new name of each child that moves."""
+    """Returns, for each stage, the new name of each child that moves."""
     moves: list[dict[str, str]] = [{} for _ in stages]
     for container, numbers in expected.items():
         held = [stage.get(container, []) for stage in stages]
@@ -62,9 +59,6 @@ def _moves(stages: list[Containers], expected: Containers) -> list[dict[str, str
     return moves
 
 
-def _moved(part: Catalog, moves: dict[str, str], words: int) -> Catalog:
-    def naming(name: str) -> str:
-        head = ".".join(name.split(".")[:words])
-        return moves.get(head, head) + name[len(head) :]
-
-    return renamed(part, naming)
+def _move(moves: dict[str, str], words: int, name: str) -> str:
+    head = ".".join(name.split(".")[:words])
+    return moves.get(head, head) + name[len(head) :]

@@ -1,123 +1,252 @@
-"""The edits in their order: from the parts that a reader found to one catalog of the plain model."""
+"""The edits in their order: from the parts that files or ranks hold to one catalog of the plain model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple, TypeVar
 
-from unshard.catalog import Catalog, Reference
+from unshard.catalog import Catalog, Skeleton
+from unshard.catalog.catalog import RUNNING_JOB
 from unshard.catalog.names import matches
-from unshard.catalog.operations.arithmetic import with_dtype
+from unshard.catalog.operations.arithmetic import cast
 from unshard.catalog.values import Unreadable
-from unshard.edits.align import aligned
-from unshard.edits.fill import filled, trimmed, with_ties_of
-from unshard.edits.lora import with_lora_merged
-from unshard.edits.merge import merged
-from unshard.edits.naming import all_names, is_selected, renamed, selected, stripped, with_user_names
-from unshard.edits.options import Edits
-from unshard.edits.order import with_proven_order
-from unshard.errors import UnshardError
-from unshard.messages import counted, listed
-from unshard.notices import notice
+from unshard.edits.align import align
+from unshard.edits.configs import ADAPTER, model_config
+from unshard.edits.fill import fill_from_base, trim_padding
+from unshard.edits.fit import Fit, Outline, fit
+from unshard.edits.hf.folder import as_hf_folder
+from unshard.edits.hf.heads import as_fine_tuned
+from unshard.edits.hf.tied_head import PRETRAINED_FORMATS, omitted_ties
+from unshard.edits.layouts import (
+    guided_by,
+    kept_in_float32,
+    route_to_reference,
+    route_to_result,
+    with_base_in_layout,
+    without_derived,
+    without_peft_reference,
+)
+from unshard.edits.lora import merge_lora
+from unshard.edits.lora_config import LoraConfig
+from unshard.edits.merge import merge_parts
+from unshard.edits.naming import Names, all_names, apply_renames, rename, select, strip_wrappers
+from unshard.edits.order import check_optimizer_order, order_like_reference
+from unshard.edits.peft import has_adapters, into_peft_model, without_repeats
+from unshard.edits.placeholders import refuse_placeholders
+from unshard.edits.recipes.routes import Route
+from unshard.edits.scales import apply_scales, find_uncastable, require_scales_kept
+from unshard.edits.settings import Edits
+from unshard.edits.ties import check_ties, drop_unused_copies
+from unshard.edits.wrappers import strip_outer_wrappers
+from unshard.errors import UnsupportedError
+from unshard.messages import counted, listed, notice
+from unshard.options import flag
+
+Parts = list[Catalog]
+T = TypeVar("T")
 
 
-def assembled(
-    parts: Sequence[Catalog], edits: Edits, reference: Reference | None = None, *, prefixes: bool = True
-) -> Catalog:
-    """With a reference, names are made to fit it as far as they do. `fitted` then insists on it."""
-    parts = list(parts) if edits.keep_names else stripped(parts)
-    _refuse_zero3_placeholders(parts, edits)
-    if edits.merge_lora:
-        parts = [_without_adapters(merged(parts, edits, {}), edits)]
-    parts = _named(parts, edits, reference, prefixes)
-    _refuse_unreadable(parts, reference)
-    catalog = merged(parts, edits, {name: tensor.shape for name, tensor in (reference or {}).items()})
-    catalog = with_proven_order(catalog)
-    if edits.base is not None and not edits.merge_lora:
-        catalog = filled(catalog, edits.base, lambda name: is_selected(name, edits))
-    if edits.trim_padding:
-        catalog = trimmed(catalog, reference)
-    return replace(catalog, plain=not edits.keep_names or all(part.plain for part in parts))
+class Joined(NamedTuple):
+    """The whole model, before it gets the layout and the dtype of the result."""
+
+    catalog: Catalog
+    edits: Edits
+    route: Route | None  # which took it to the reference's layout
+    saved_names: list[str]
+    plain: bool
 
 
-def _without_adapters(catalog: Catalog, edits: Edits) -> Catalog:
-    """Comes before all renaming, since an adapter's config speaks of the names that it was trained with."""
-    whole = catalog if edits.base is None else filled(catalog, edits.base)
-    return with_lora_merged(whole, edits.lora, catalog.model)
+def apply_edits(parts: Sequence[Catalog], edits: Edits) -> Catalog:
+    """`parts` are in order of stage and rank."""
+    return as_result(join_parts(parts, edits))
 
 
-def _named(parts: list[Catalog], edits: Edits, reference: Reference | None, prefixes: bool) -> list[Catalog]:
-    _mention_idle_patterns(all_names(parts), edits, reference)
-    if reference is None:
-        return with_user_names(selected(parts, edits), edits)
-    parts = with_user_names(selected(parts, replace(edits, include=())), edits)
-    wanted = {name: None for name in reference if not matches(name, edits.exclude)}
-    return selected(aligned(parts, wanted, prefixes=prefixes), edits)
+def join_parts(parts: Sequence[Catalog], edits: Edits) -> Joined:
+    plain = not edits.options.keep_names or all(part.plain for part in parts)
+    parts = _run(_CLEANING_THE_PARTS, list(parts), edits)
+    saved = all_names(parts)
+    edits = with_base_in_layout(parts, edits)
+    parts = _merge_adapters(parts, edits)
+
+    # Parts are joined in their own layout, so the reference is translated to that first.
+    plain_edits = without_peft_reference(parts, edits)
+    route = route_to_reference(parts, plain_edits)
+    guided = guided_by(route) if route else plain_edits
+    catalog = merge_parts(_run(_NAMING_THE_PARTS, parts, guided), guided)
+    catalog = _run(_IN_THE_SOURCES_LAYOUT, catalog, guided)
+    if route:
+        catalog = select([route.run(catalog).catalog], plain_edits)[0]
+        edits = without_derived(edits)
+    return Joined(_run(_IN_THE_REFERENCES_LAYOUT, catalog, edits), edits, route, saved, plain)
 
 
-def _refuse_unreadable(parts: Sequence[Catalog], reference: Reference | None) -> None:
-    for part in parts:
-        for name, value in part.model_values.items():
-            if isinstance(value, Unreadable) and (reference is None or name in reference):
-                raise UnshardError(f"{name!r} cannot be read: it is {value.reason}. Leave it out with --exclude.")
+def as_result(joined: Joined) -> Catalog:
+    catalog, edits, route, saved, plain = joined
+    last = route_to_result(catalog, edits, route)
+    catalog, origins = last.run(catalog) if last else (catalog, {})
+    catalog = _cast(catalog, edits, origins)
+    _mention_idle_patterns(saved, catalog, edits)
+    translated = next((one.config for one in (last, route) if one and one.config), None)
+    catalog = as_hf_folder(catalog, edits, translated) if edits.for_hf else _record_configs(catalog, edits)
+    return replace(catalog, plain=plain)
 
 
-def plain_model(parts: Sequence[Catalog], edits: Edits, reference: Reference | None = None) -> Catalog:
-    catalog = assembled(parts, edits, reference)
-    if reference is not None:
-        catalog = fitted(catalog, {name: t for name, t in reference.items() if is_selected(name, edits)})
-    return with_dtype(catalog, edits.dtype, edits.keep_dtype)
+def _run(steps: Sequence[Callable[[T, Edits], T]], subject: T, edits: Edits) -> T:
+    for step in steps:
+        subject = step(subject, edits)
+    return subject
 
 
-def fitted(catalog: Catalog, reference: Reference) -> Catalog:
-    if not catalog.model:
-        return catalog
-    catalog = with_ties_of(catalog, reference)
-    extra = [name for name in catalog.model if name not in reference]
-    if missing := [name for name in reference if name not in catalog.model]:
-        unmatched = f" The source has {listed(extra, 3)}, which the reference lacks." if extra else ""
-        raise UnshardError(
-            f"The source lacks {counted(len(missing), 'tensor')} of the reference: {listed(missing)}.{unmatched} "
-            "Add the stage or rank that holds them, take them from another model with --fill-from, match the names "
-            "with --rename, or leave them out with --exclude."
-        )
-    require_shapes(catalog, reference, "the reference")
-    if extra:
-        notice(f"Left out, since the reference lacks them: {listed(extra)}.")
-        dropped = set(extra)
-        catalog = renamed(catalog, lambda name: None if name in dropped else name)
-    return catalog
+def _merge_adapters(parts: Parts, edits: Edits) -> Parts:
+    if not edits.options.merge_lora:
+        return parts
+    document = edits.configs.find(ADAPTER)
+    config = None if document is None else LoraConfig.parse(document, ADAPTER)
+    saved = without_repeats(merge_parts(parts, replace(edits, reference=None)), edits)
+    whole = saved if edits.base is None else fill_from_base(saved, edits.base, edits.configs)
+    return [merge_lora(whole, config, edits, saved.model)]
 
 
-def require_shapes(catalog: Catalog, reference: Reference, whose: str) -> None:
-    wrong = [name for name, t in catalog.model.items() if name in reference and reference[name].shape != t.shape]
-    if wrong:
-        name = wrong[0]
-        others = f" So do {listed(wrong[1:], 3)}." if wrong[1:] else ""
-        raise UnshardError(
-            f"The shape of {name!r} differs: {list(catalog.model[name].shape)} in the checkpoint and "
-            f"{list(reference[name].shape)} in {whose}.{others} Check that they are the same model and that no shard "
-            "is missing. Cut a padded vocabulary with --trim-padding, or leave it out with --exclude."
-        )
+def _choose_names(parts: Parts, edits: Edits) -> Parts:
+    chosen = _select_and_rename(parts, edits)
+    require_scales_kept(parts, chosen, edits)
+    return chosen
 
 
-def _refuse_zero3_placeholders(parts: Sequence[Catalog], edits: Edits) -> None:
-    weights = {name: tensor for part in parts for name, tensor in part.model.items() if name.endswith("weight")}
-    empty = [name for name, tensor in weights.items() if tensor.shape == (0,) and is_selected(name, edits)]
-    if len(empty) > max(1, len(weights) // 3):
-        raise UnshardError(
-            f"{listed(empty, 3)} have no elements: they are the placeholders of a ZeRO-3 or FSDP job, saved without "
-            "being gathered. Give the folder that the framework's own save_checkpoint wrote."
-        )
+def _select_and_rename(parts: Parts, edits: Edits) -> Parts:
+    """With a reference, `include` speaks of its names, and so comes last."""
+    if edits.reference is None:
+        return apply_renames(select(parts, edits), edits)
+    parts = apply_renames(select(parts, replace(edits, options=edits.options.but(include=()))), edits)
+    wanted = {name: None for name in edits.reference if not matches(name, edits.options.exclude)}
+    changes = align(list(map(Names.of, parts)), wanted, adapts_prefix=edits.adapts_prefix)
+    return select(list(map(rename, parts, changes)), edits)
 
 
-def _mention_idle_patterns(names: list[str], edits: Edits, reference: Reference | None) -> None:
+def _mention_idle_patterns(names: list[str], result: Catalog, edits: Edits) -> None:
     """A pattern with a typo would otherwise do nothing, silently."""
     renamed_names = list(names)
-    for pattern, replacement in edits.rename:
+    for pattern, replacement in edits.options.rename:
         if not any(map(pattern.search, renamed_names)):
-            notice(f"--rename {pattern.pattern!r} matches no name.")
+            notice(f"{flag('rename', pattern.pattern)} matches no name.")
         renamed_names = [pattern.sub(replacement, name) for name in renamed_names]
-    known = [*names, *renamed_names, *(reference or ()), *(edits.base or ())]
-    for option, globs in (("--exclude", edits.exclude), ("--keep-dtype", edits.keep_dtype)):
+    known = [*names, *renamed_names, *result.model, *(edits.reference or ()), *(edits.base or ())]
+    for option, globs in (("exclude", edits.options.exclude), ("keep_dtype", edits.options.keep_dtype)):
         for glob in globs:
             if not any(matches(name, [glob]) for name in known):
-                notice(f"{option} {glob!r} matches no name.")
+                notice(f"{flag(option, glob)} matches no name.")
+
+
+def _refuse_unreadable(parts: Parts, edits: Edits) -> Parts:
+    for part in parts:
+        for name, value in part.model_values.items():
+            if isinstance(value, Unreadable) and (edits.reference is None or name in edits.reference):
+                raise UnsupportedError(
+                    f"{name!r} cannot be read: it is {value.reason}. Save it as a plain tensor; or, if the model "
+                    f"computes nothing with it, leave it out with {flag('exclude')}."
+                )
+    return parts
+
+
+def _fill_from_base(catalog: Catalog, edits: Edits) -> Catalog:
+    if edits.base is None or edits.options.merge_lora:  # a merge has filled it already
+        return catalog
+    return fill_from_base(catalog, edits.base, edits.configs, edits.selects)
+
+
+def _supply_omitted_ties(catalog: Catalog, edits: Edits) -> Catalog:
+    """The reference need not show the tie that the source's own config states."""
+    lacking = {name for name in edits.reference or () if name not in catalog.model and edits.selects(name)}
+    if not lacking or catalog.info.format not in PRETRAINED_FORMATS:
+        return catalog
+    ties = omitted_ties(catalog.model, model_config(edits.configs.own))
+    return replace(catalog, model=catalog.model | {name: catalog.model[ties[name]] for name in lacking & ties.keys()})
+
+
+def _trim_padding(catalog: Catalog, edits: Edits) -> Catalog:
+    return trim_padding(catalog, edits) if edits.options.trim_padding else catalog
+
+
+def _fit_to_reference(catalog: Catalog, edits: Edits) -> Catalog:
+    reference = edits.reference
+    if reference is None or not edits.must_fit or not catalog.model:
+        return catalog
+    if edits.for_hf:
+        reference = as_fine_tuned(reference, catalog.model)
+    if edits.traced:
+        held = {reference.first_name(name) for name in catalog.model}
+        shapes = {name: shape for name, shape in reference.shapes.items() if reference.first_name(name) in held}
+        if unused := [name for name in reference if name not in shapes and edits.selects(name)]:
+            notice(f"Not in the result, since the tracer dropped them: {listed(unused)}.")
+        reference = Skeleton(shapes, {name: first for name, first in reference.ties.items() if name in shapes})
+    found = fit(catalog, [Outline(reference)], edits)
+    if found.missing:
+        raise found.error(
+            f"The source lacks {counted(len(found.missing), 'tensor')} of the reference: {listed(found.missing)}. "
+            f"{_advice_for_missing(found, edits)}"
+        )
+    found.require_shapes("the reference", edits)
+    if not (dropped := set(found.unexpected)):
+        return found.catalog
+    notice(f"Left out, since the reference lacks them: {listed(found.unexpected)}.")
+    return rename(found.catalog, lambda name: None if name in dropped else name)
+
+
+def _advice_for_missing(found: Fit, edits: Edits) -> str:
+    """A base is advised only for adapters. In place of a lost stage or rank it would give untrained layers."""
+    if has_adapters(found.catalog.model):
+        steps = [] if edits.base is not None else [f"{flag('fill_from')} with the model that they were trained on"]
+        steps += [] if edits.options.merge_lora else [flag("merge_lora")]
+        if steps:
+            return f"It holds LoRA adapters: pass {' and '.join(steps)}."
+    if not found.unexpected:
+        return "Add the file of the stage or rank that holds them."
+    return (
+        f"The source has {listed(found.unexpected, 3)}, which the reference lacks. If those are the same tensors, "
+        f"match the names with {flag('rename')}. Otherwise add the file of the stage or rank that holds them."
+    )
+
+
+def _into_peft_model(catalog: Catalog, edits: Edits) -> Catalog:
+    return into_peft_model(catalog, edits) if has_adapters(edits.reference or ()) else catalog
+
+
+def _cast(catalog: Catalog, edits: Edits, origins: Mapping[str, Sequence[str]]) -> Catalog:
+    """Casts the model's floating-point tensors. A tie keeps its dtype if any of its names is to."""
+    if (dtype := edits.dtype) is None:
+        return catalog
+
+    def among(globs: Collection[str]) -> set[str]:
+        return {name for name in catalog.model if any(matches(one, globs) for one in (name, *origins.get(name, ())))}
+
+    precise = {name for name in among(kept_in_float32(catalog, edits)) if catalog.model[name].dtype.itemsize == 4}
+    if precise:
+        notice(f"Not cast, since the model keeps them in float32: {listed(sorted(precise), 3)}.")
+    kept = find_uncastable(catalog.model) | among(edits.options.keep_dtype) | precise
+    changed = {catalog.model[name]: catalog.model[name] for name in kept}
+    for name, tensor in catalog.model.items():
+        if tensor not in changed:
+            changed[tensor] = cast(name, tensor, dtype) if tensor.dtype.is_floating else tensor
+    return replace(catalog, model={name: changed[tensor] for name, tensor in catalog.model.items()})
+
+
+def _record_configs(catalog: Catalog, edits: Edits) -> Catalog:
+    """A checkpoint of a running model keeps its configs, so that it can be exported later without them."""
+    configs = edits.configs
+    known = {**configs.reference, **configs.own} if catalog.info.format == RUNNING_JOB else {}
+    if edits.options.merge_lora:
+        known.pop(ADAPTER, None)
+    return replace(catalog, configs={**known, **catalog.configs, **configs.given})
+
+
+_CLEANING_THE_PARTS = (strip_wrappers, strip_outer_wrappers, refuse_placeholders)
+# Adapters are merged before these, since an adapter's config speaks of the names that it was trained with.
+_NAMING_THE_PARTS = (_choose_names, _refuse_unreadable, drop_unused_copies)
+_IN_THE_SOURCES_LAYOUT = (check_optimizer_order, _fill_from_base, apply_scales)
+_IN_THE_REFERENCES_LAYOUT = (
+    _supply_omitted_ties,
+    _into_peft_model,
+    _trim_padding,
+    order_like_reference,  # before the model takes the reference's order
+    _fit_to_reference,
+    check_ties,
+)

@@ -1,8 +1,9 @@
 """Moves the bytes that a catalog describes: block by block, on threads, within a memory budget, checking checksums."""
 
 from unshard.engine.budget import Budget
+from unshard.engine.copy import copy_into, read_array, read_through
 from unshard.engine.read import Reader
 from unshard.engine.workers import for_each_block
 from unshard.engine.write import write_files
 
-__all__ = ["Budget", "Reader", "for_each_block", "write_files"]
+__all__ = ["Budget", "Reader", "copy_into", "for_each_block", "read_array", "read_through", "write_files"]

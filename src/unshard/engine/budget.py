@@ -3,8 +3,9 @@
 import os
 from typing import NamedTuple
 
-from unshard.errors import UnshardError
+from unshard.errors import UsageError
 from unshard.messages import sized
+from unshard.options import flag
 
 _COPIES = 4  # a block, and what an operation or a strided read needs beside it
 _LEAST = 1 << 20
@@ -21,12 +22,17 @@ class Budget(NamedTuple):
     remote: bool = False
     uploads: int = 32 << 20  # for the parts that are on their way
 
+    @property
+    def per_thread(self) -> int:
+        """The bytes for one block and the scratch memory that filling it takes."""
+        return max(_COPIES * self.block, 2 * self.large_block)
+
     @staticmethod
     def of(memory: int | None = None, *, remote: bool = False, threads: int | None = None) -> "Budget":
         if memory is None:
             memory = 256 << 20 if remote else 64 << 20
         if memory < _LEAST:
-            raise UnshardError(f"--memory must be at least {sized(_LEAST)}, and is {sized(memory)}.")
+            raise UsageError(f"{flag('memory')} must be at least {sized(_LEAST)}, and is {sized(memory)}.")
         uploads = memory // 2
         block = _LOCAL_BLOCK
         if remote:

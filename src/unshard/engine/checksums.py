@@ -1,10 +1,11 @@
 """Checks stored checksums against the bytes that pass through, in whatever order and portions they come.
 
-The CRC32 of each range that is read goes into a tally. Adjacent ranges combine, so a checksum costs no read of its
+The CRC32 of each range that is read is noted. Adjacent ranges combine, so a checksum costs no read of its
 own when all of its bytes are wanted anyway, and only the rest is read when they are not.
 """
 
 import threading
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
@@ -13,12 +14,12 @@ from unshard.catalog import Checksums, Span
 from unshard.catalog.tensor import Readable
 from unshard.errors import DamageError
 
-Run = tuple[int, int, int]  # start, end, CRC32
-# A checksum block that was read in part, as plain data: its file's number, its start, size and CRC32, and its runs.
-Tally = tuple[int, int, int, int, list[Run]]
+RangeCrc = tuple[int, int, int]  # start, end, CRC32
+# A checksum block that was read in part, as plain data: its file's number, its start, size and CRC32, and its ranges.
+OpenBlock = tuple[int, int, int, int, list[RangeCrc]]
 
 
-def checksum_runs(start: int, data: memoryview, block: int) -> Iterator[tuple[int, Run]]:
+def range_crcs(start: int, data: memoryview, block: int) -> Iterator[tuple[int, RangeCrc]]:
     """Cuts `data`, which lies at `start`, where checksum blocks end. Gives each part with its block's number."""
     at, end = start, start + len(data)
     while at < end:
@@ -27,10 +28,10 @@ def checksum_runs(start: int, data: memoryview, block: int) -> Iterator[tuple[in
         at = stop
 
 
-def joined(runs: list[Run]) -> list[Run]:
-    """Combines runs that follow each other, and drops those that overlap an earlier one."""
-    result: list[Run] = []
-    for start, end, crc in sorted(runs, key=lambda run: (run[0], -run[1])):
+def combine_adjacent(ranges: list[RangeCrc]) -> list[RangeCrc]:
+    """Combines ranges that follow each other, and drops those that overlap an earlier one."""
+    result: list[RangeCrc] = []
+    for start, end, crc in sorted(ranges, key=lambda part: (part[0], -part[1])):
         if not result or start > result[-1][1]:
             result.append((start, end, crc))
         elif start == result[-1][1]:
@@ -38,12 +39,12 @@ def joined(runs: list[Run]) -> list[Run]:
     return result
 
 
-class Ledger:
+class Verifier:
     def __init__(self) -> None:
         # Checksum blocks of which only a part has been read, by their span and their number in it.
-        self.open: dict[tuple[Span, int], list[Run]] = {}
+        self.open: dict[tuple[Span, int], list[RangeCrc]] = {}
         self.unchecked: set[object] = set()  # files that were read where they carry no checksum
-        self._proven: set[tuple[object, int]] = set()
+        self._proven: defaultdict[object, set[int]] = defaultdict(set)  # for each file, where those blocks start
         self._lock = threading.Lock()
 
     def add(self, span: Span, start: int, data: memoryview) -> None:
@@ -51,72 +52,77 @@ class Ledger:
         if span.checksums is None:
             self.unchecked.add(span.file)
             return
-        for number, run in checksum_runs(start, data, span.checksums.block):
-            self.add_runs(span, number, [run])
+        for number, part in range_crcs(start, data, span.checksums.block):
+            self.add_ranges(span, number, [part])
 
     def touch(self, span: Span, start: int, end: int) -> None:
-        """Bytes between `start` and `end` were read in portions too small to tally."""
+        """Bytes between `start` and `end` were read in portions too small to note."""
         if span.checksums is None:
             self.unchecked.add(span.file)
             return
         for number in range(start // span.checksums.block, (end - 1) // span.checksums.block + 1):
-            self.add_runs(span, number, [])
+            self.add_ranges(span, number, [])
 
-    def add_runs(self, span: Span, number: int, runs: list[Run]) -> None:
+    def add_ranges(self, span: Span, number: int, ranges: list[RangeCrc]) -> None:
         first, end = _extent(span, number)
-        if not (len(runs) == 1 and runs[0][:2] == (first, end)):
+        if not (len(ranges) == 1 and ranges[0][:2] == (first, end)):
             with self._lock:
-                if (span.file, span.start + first) in self._proven:
+                if span.start + first in self._proven[span.file]:
                     self.open.pop((span, number), None)
                     return
-                runs = self.open[span, number] = joined(self.open.get((span, number), []) + runs)
-                if not (runs and runs[0][:2] == (first, end)):
+                ranges = self.open[span, number] = combine_adjacent(self.open.get((span, number), []) + ranges)
+                if not (ranges and ranges[0][:2] == (first, end)):
                     return
         assert span.checksums is not None
-        if runs[0][2] != span.checksums.values[number]:
+        if ranges[0][2] != span.checksums.values[number]:
             raise DamageError(
                 f"{span.file} is damaged: CRC mismatch in bytes {span.start + first:,} to {span.start + end:,}. "
-                "Try another copy of it, or an earlier checkpoint."
+                "Try another copy of it, or an earlier checkpoint.",
+                path=span.file,
             )
         with self._lock:
             self.open.pop((span, number), None)
-            self._proven.add((span.file, span.start + first))
+            self._proven[span.file].add(span.start + first)
 
-    def tallies(self, files: Sequence[Readable]) -> list[Tally]:
-        """What is still open, for another process that has the same `files`."""
+    def open_blocks(self, files: Sequence[Readable]) -> list[OpenBlock]:
+        """Returns what is still open, for another process that has the same `files`."""
         numbers = {file: number for number, file in enumerate(files)}
         with self._lock:
             blocks = list(self.open.items())
-        tallies = []
-        for (span, number), runs in blocks:
+        open_blocks = []
+        for (span, number), ranges in blocks:
             assert span.checksums is not None
             first, end = _extent(span, number)
-            read = [(start - first, stop - first, crc) for start, stop, crc in runs]
-            tallies.append((numbers[span.file], span.start + first, end - first, span.checksums.values[number], read))
-        return tallies
+            read = [(start - first, stop - first, crc) for start, stop, crc in ranges]
+            open_blocks.append(
+                (numbers[span.file], span.start + first, end - first, span.checksums.values[number], read)
+            )
+        return open_blocks
 
-    def absorb(self, tallies: Iterable[Tally], files: Sequence[Readable]) -> None:
-        for file, start, size, crc, runs in tallies:
+    def absorb(self, open_blocks: Iterable[OpenBlock], files: Sequence[Readable]) -> None:
+        for file, start, size, crc, ranges in open_blocks:
             span = Span(files[file], start, size, Checksums(size, (crc,)))
-            self.add_runs(span, 0, [(first, end, value) for first, end, value in runs])
+            self.add_ranges(span, 0, [(first, end, value) for first, end, value in ranges])
 
     def gaps(self, span: Span, number: int) -> list[tuple[int, int]]:
-        runs = self.open.get((span, number))
-        if runs is None:
+        ranges = self.open.get((span, number))
+        if ranges is None:
             return []
         first, end = _extent(span, number)
-        edges = [first, *(edge for run in runs for edge in run[:2]), end]
+        edges = [first, *(edge for part in ranges for edge in part[:2]), end]
         return [(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True) if start < stop]
 
     def unread(self, most: int | None, step: int) -> Iterator[tuple[Span, int, int]]:
-        """The rest of each open block, unless that is more than `most` bytes, as starts and sizes of at most `step`."""
+        """Returns the rest of each open block, unless that is more than `most` bytes, as starts and sizes of at most
+        `step`.
+        """
         for span, number in list(self.open):
             gaps = self.gaps(span, number)
             if most is None or sum(stop - start for start, stop in gaps) <= most:
                 yield from ((span, at, min(step, stop - at)) for start, stop in gaps for at in range(start, stop, step))
 
     def read(self, span: Span, start: int, size: int) -> None:
-        """Only for the checksum."""
+        """Reads only for the checksum."""
         data = memoryview(bytearray(size))
         span.file.read_into(span.start + start, data)
         self.add(span, start, data)

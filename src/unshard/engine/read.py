@@ -1,44 +1,54 @@
 """Reading any region of any tensor, whatever its pieces are."""
 
-from collections.abc import Callable, Iterable, Sequence
-from math import prod
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import mul
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
-from unshard.catalog import Array, Box, Deferred, Held, Source, Stored, Tensor, dense_strides
-from unshard.catalog.box import is_dense
+from zlib_ng.zlib_ng import crc32
+
+from unshard.catalog import Array, Box, Deferred, Held, Operation, Piece, PieceSource, Region, Stored, Tensor
+from unshard.catalog.box import dense_strides, is_dense
 from unshard.catalog.coverage import Prover
-from unshard.catalog.tensor import Readable
+from unshard.catalog.tensor import FilePieces, Readable
 from unshard.engine.budget import Budget
-from unshard.engine.checksums import Ledger, Tally
+from unshard.engine.checksums import OpenBlock, Verifier
 from unshard.engine.prefetch import with_prefetch
-from unshard.engine.strided import read_run, read_stored
-from unshard.errors import UnshardError
-from unshard.messages import listed
-from unshard.notices import notice
+from unshard.engine.strided import bytes_of, read_run, read_stored
+from unshard.errors import UnsupportedError
+from unshard.messages import listed, notice
 from unshard.storage.threads import run
 
 T = TypeVar("T")
-Fetch = Callable[[Held, Box, Array], None]
-Lend = Callable[[Held], "Array | None"]  # the memory itself, where this process has it
 _SMALL_PIECE = 32 << 10
+_FETCHED_PIECE = 128 << 10  # up to here, one more copy costs less than making and locating a piece
 _CHECKED_AT_ONCE = 512 << 10
 
 
-class Findings(NamedTuple):
+class Memory(Protocol):
+    """The tensors that `Held` sources stand for, on this rank and on the others. Arrays have the raw dtype."""
+
+    def lend(self, held: Held) -> "Array | None":
+        """Returns the whole tensor's own memory, if this process can reach it as an array."""
+
+    def read(self, held: Held, box: Box, out: Array) -> None: ...
+
+    def write(self, held: Held, box: Box, data: Array) -> None: ...
+
+
+class PendingChecks(NamedTuple):
     """What a reader would have left to do in `finish`, as plain data."""
 
-    tallies: list[Tally]
+    open_blocks: list[OpenBlock]
     mentions: dict[str, list[str]]
 
 
 class Reader:
     """One pass over some tensors, from any number of threads. What it read is trustworthy only after `finish`."""
 
-    def __init__(self, budget: Budget, fetch: Fetch | None = None, lend: Lend | None = None) -> None:
+    def __init__(self, budget: Budget, memory: Memory | None = None) -> None:
         self.budget = budget
-        self.ledger = Ledger()
-        self._fetch, self._lend = fetch, lend
+        self.verifier = Verifier()
+        self._memory = memory
         self._prover = Prover()
         self._mentions: dict[str, dict[str, None]] = {}
 
@@ -53,19 +63,21 @@ class Reader:
             import numpy
 
             out = numpy.empty(box.shape, tensor.dtype.raw)
-        for piece, overlap in tensor.overlapping(box):
+        can_fetch = _has_small_pieces(tensor) and out.size and out.flags.c_contiguous
+        for piece, overlap in _fetch(tensor, box, bytes_of(out)) if can_fetch else tensor.overlapping(box):
             self._read_source(piece.source, tensor, overlap.within(piece.box), out[overlap.within(box).slices])
         return out
 
     def read_bytes(self, tensor: Tensor, box: Box, data: memoryview) -> None:
-        """In row-major order. Plain copies go without numpy, whose import takes as long as copying 400 MB."""
-        width, strides, out = tensor.dtype.itemsize, dense_strides(box.shape), None
-        for (place, source), overlap in tensor.overlapping(box):
+        """Reads in row-major order. Plain copies go without numpy, whose import takes as long as copying 400 MB."""
+        width, out = tensor.dtype.itemsize, None
+        rest = _fetch(tensor, box, data) if _has_small_pieces(tensor) else tensor.overlapping(box)
+        for (place, source), overlap in rest:
             source = source.locate() if isinstance(source, Deferred) else source
-            region, target = overlap.within(place), overlap.within(box)
-            if isinstance(source, Stored) and is_dense(region.shape, strides):
+            region, target, strides = overlap.within(place), overlap.within(box), dense_strides(box.shape)
+            if is_dense(region.shape, strides):
                 start = sum(map(mul, target.offset, strides)) * width
-                if read_run(source, width, region, data[start : start + region.size * width], self.ledger):
+                if self._copy_bytes(source, width, region, data[start : start + region.size * width]):
                     continue
             if out is None:
                 import numpy
@@ -73,25 +85,40 @@ class Reader:
                 out = numpy.frombuffer(data, tensor.dtype.raw).reshape(box.shape)
             self._read_source(source, tensor, region, out[target.slices])
 
-    def borrowed(self, tensor: Tensor, box: Box) -> "Array | None":
-        """The region without a copy, if it lies in one run of this process's memory."""
-        if self._lend is None:
-            return None
-        piece, overlap = next(tensor.overlapping(box))
-        array = self._lend(piece.source) if isinstance(piece.source, Held) and overlap == box else None
-        region = None if array is None else array[box.within(piece.box).slices]
-        return region if region is not None and region.flags.c_contiguous else None
-
-    def _read_source(self, source: Source, tensor: Tensor, box: Box, out: Array) -> None:
+    def _copy_bytes(self, source: PieceSource, width: int, box: Box, data: memoryview) -> bool:
+        """Reads the region if it is made of runs of bytes, and says whether it is."""
         if isinstance(source, Stored):
-            read_stored(source, tensor.dtype, box, out, self.ledger)
-        elif isinstance(source, Held):
-            assert self._fetch is not None
-            self._fetch(source, box, out)
-        elif isinstance(source, Deferred):
-            read_stored(source.locate(), tensor.dtype, box, out, self.ledger)
+            return read_run(source, width, box, data, self.verifier)
+        if not isinstance(source, Operation) or not source.only_joins(box := box.from_corner(source.corner)):
+            return False
+        for tensor, part in source.needs(box):
+            self.read_bytes(tensor, part, data[: part.size * width])
+            data = data[part.size * width :]
+        return True
+
+    def borrow(self, tensor: Tensor, box: Box) -> "Array | None":
+        """Returns the region without a copy, if it lies in one run of this process's memory."""
+        if self._memory is None:
+            return None
+        (place, source), overlap = next(tensor.overlapping(box))
+        if not isinstance(source, Held) or overlap != box or (array := self._memory.lend(source)) is None:
+            return None
+        region = array[box.within(place).from_corner(source.corner).slices]
+        return region.reshape(box.shape) if region.flags.c_contiguous else None
+
+    def _read_source(self, source: PieceSource, tensor: Tensor, box: Box, out: Array) -> None:
+        if isinstance(source, Stored | Deferred):
+            read_stored(
+                source if isinstance(source, Stored) else source.locate(), tensor.dtype, box, out, self.verifier
+            )
+            return
+        box = box.from_corner(source.corner)
+        out = out[(None,) * (len(box.shape) - out.ndim) + (...,)]
+        if isinstance(source, Held):
+            assert self._memory is not None
+            self._memory.read(source, box, out)
         else:
-            source.evaluate(box, out, self)
+            source.evaluate(box, out, _Inputs(self, source.needs(box)))
 
     def visit(self, regions: Sequence[tuple[T, Tensor, Box]], work: Callable[[T, Tensor, Box], None]) -> None:
         """Calls `work`, which is to read the region, for each in turn. What is remote is fetched together first."""
@@ -100,20 +127,6 @@ class Reader:
         else:
             for region in regions:
                 work(*region)
-
-    def block_elements(self, tensor: Tensor) -> int:
-        """How much of this tensor to read at a time."""
-        block = self.budget.block
-        if tensor.nbytes > block and tensor.pieces and tensor.pieces[0].box.shape[1:] != tensor.shape[1:]:
-            # Each block takes a read from every column shard, so it grows with their number.
-            across = prod(tensor.shape[1:]) // max(prod(tensor.pieces[0].box.shape[1:]), 1)
-            block = min(min(max(across // 2, 1), 4) * block, self.budget.large_block)
-        elif tensor.nbytes > 16 * block:
-            source = next(tensor.sources(), None)
-            stored = source.locate() if isinstance(source, Deferred) else source
-            if isinstance(stored, Stored) and stored.strides and stored.strides[0] < max(stored.strides):
-                block = self.budget.large_block
-        return block // tensor.dtype.itemsize
 
     def threads_for(self, nbytes: int, pieces: int) -> int:
         """Threads that each read a few kilobytes at a time only take the GIL from each other."""
@@ -126,23 +139,23 @@ class Reader:
     def complete(self, most: int | None = None) -> None:
         """Reads the rest of each checksum block that was read in part, where that rest is at most `most` bytes."""
         step = self.budget.block if self.budget.remote else min(self.budget.block, _CHECKED_AT_ONCE)
-        ranges = list(self.ledger.unread(most, step))
-        run(ranges, lambda unread: self.ledger.read(*unread), min(self.budget.threads, len(ranges)))
+        ranges = list(self.verifier.unread(most, step))
+        run(ranges, lambda unread: self.verifier.read(*unread), min(self.budget.threads, len(ranges)))
 
-    def findings(self, files: Sequence[Readable]) -> Findings:
-        """So far. A reader of the same `files`, on another rank or in a later attempt, can `absorb` them."""
+    def pending_checks(self, files: Sequence[Readable]) -> PendingChecks:
+        """Returns what is open so far. A reader of the same `files`, on another rank or later, can `absorb` it."""
         mentions = {message: list(names) for message, names in list(self._mentions.items())}
-        return Findings(self.ledger.tallies(files), mentions)
+        return PendingChecks(self.verifier.open_blocks(files), mentions)
 
-    def absorb(self, findings: Findings, files: Sequence[Readable]) -> None:
-        self.ledger.absorb(findings.tallies, files)
-        for message, names in findings.mentions.items():
+    def absorb(self, pending_checks: PendingChecks, files: Sequence[Readable]) -> None:
+        self.verifier.absorb(pending_checks.open_blocks, files)
+        for message, names in pending_checks.mentions.items():
             for name in names:
                 self.mention(message, name)
 
     def finish(self, most: int | None = None) -> None:
         self.complete(most)
-        if unproven := sorted({str(span.file) for span, _ in self.ledger.open}):
+        if unproven := sorted({str(span.file) for span, _ in self.verifier.open}):
             notice(
                 f"Checksums in {listed(unproven, 2)} cover more than the slices that were read, and were not checked. "
                 "`unshard verify` checks them."
@@ -151,10 +164,47 @@ class Reader:
             notice(message.format(listed(sorted(names))))
 
     def read_whole(self, name: str, tensor: Tensor) -> Array:
-        """For small tensors that a reader must look at, such as a step count."""
+        """Reads a small tensor that a format must look at, such as a step count."""
         if tensor.nbytes > 1 << 24:
-            raise UnshardError(f"{name!r} should be a few numbers, and is {tensor}.")
+            raise UnsupportedError(f"{name!r} should be a few numbers, and is {tensor}.")
         self.prove([(name, tensor)])
         array = self.read(tensor, tensor.box)
         self.complete(1 << 24)
         return array.view(tensor.dtype.numpy)
+
+
+def _has_small_pieces(tensor: Tensor) -> bool:
+    return isinstance(tensor.pieces, FilePieces) and tensor.nbytes <= len(tensor.pieces) * _FETCHED_PIECE
+
+
+def _fetch(tensor: Tensor, box: Box, data: memoryview) -> Iterator[tuple[Piece, Box]]:
+    """Puts the pieces that can be fetched whole in `data`, and gives the others as `Tensor.overlapping` does.
+
+    One that fails its checksum is among the others, and is reported when it is read as they are.
+    """
+    pieces, width = tensor.pieces, tensor.dtype.itemsize
+    assert isinstance(pieces, FilePieces)
+    (whole, others), fetch, most = pieces.tiling.runs(box), pieces.fetch, 2 * _FETCHED_PIECE // width
+    for number, start, end in whole:
+        if end - start <= most and (fetched := fetch(number)) and crc32(fetched[0]) == fetched[1]:
+            data[start * width : end * width] = fetched[0]
+        else:
+            piece = pieces[number]
+            yield piece, piece.box
+    for piece in map(pieces.__getitem__, others):
+        if overlap := piece.box.overlap(box):
+            yield piece, overlap
+
+
+class _Inputs(NamedTuple):
+    reader: Reader
+    regions: list[Region]
+
+    def read(self, index: int, out: "Array | None" = None) -> Array:
+        return self.reader.read(*self.regions[index], out)
+
+    def numbers(self, index: int) -> Array:
+        return self.read(index).view(self.regions[index].tensor.dtype.numpy)
+
+    def mention(self, message: str, name: str) -> None:
+        self.reader.mention(message, name)

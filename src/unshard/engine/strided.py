@@ -6,21 +6,21 @@ from operator import mul
 
 from unshard.catalog import Array, Box, DType, Shape, Span, Stored
 from unshard.catalog.box import is_dense, reach
-from unshard.engine.checksums import Ledger
+from unshard.engine.checksums import Verifier
 
 _SCRATCH = 2 << 20
 # Reading through a gap of up to this many bytes is cheaper than another read.
 _LOCAL_GAP, _REMOTE_GAP = 8 << 10, 1 << 20
 
 
-def as_bytes(array: Array) -> memoryview:
-    """Of a contiguous array."""
+def bytes_of(array: Array) -> memoryview:
+    """The array must be contiguous."""
     return array.reshape(-1).view("u1").data
 
 
-def read_stored(stored: Stored, dtype: DType, box: Box, out: Array, ledger: Ledger) -> None:
+def read_stored(stored: Stored, dtype: DType, box: Box, out: Array, verifier: Verifier) -> None:
     start = stored.offset + sum(map(mul, box.offset, stored.strides)) * dtype.itemsize
-    _read(stored.span, start, stored.strides, out, ledger)
+    _read(stored.span, start, stored.strides, out, verifier)
     if stored.negate or stored.conjugate:
         import numpy
 
@@ -31,21 +31,21 @@ def read_stored(stored: Stored, dtype: DType, box: Box, out: Array, ledger: Ledg
             numpy.conjugate(values, out=values)
 
 
-def read_run(stored: Stored, width: int, box: Box, data: memoryview, ledger: Ledger) -> bool:
+def read_run(stored: Stored, width: int, box: Box, data: memoryview, verifier: Verifier) -> bool:
     """Reads the region, if its bytes are one run of the file. Says whether they are."""
     if stored.negate or stored.conjugate or not is_dense(box.shape, stored.strides):
         return False
-    _read_range(stored.span, stored.offset + sum(map(mul, box.offset, stored.strides)) * width, data, ledger)
+    _read_range(stored.span, stored.offset + sum(map(mul, box.offset, stored.strides)) * width, data, verifier)
     return True
 
 
-def _read(span: Span, start: int, strides: Shape, out: Array, ledger: Ledger) -> None:
+def _read(span: Span, start: int, strides: Shape, out: Array, verifier: Verifier) -> None:
     import numpy
 
     width = out.itemsize
     if is_dense(out.shape, strides) and (out.flags.c_contiguous or out.nbytes <= _SCRATCH):
         target = out if out.flags.c_contiguous else numpy.empty(out.shape, out.dtype)
-        _read_range(span, start, as_bytes(target), ledger)
+        _read_range(span, start, bytes_of(target), verifier)
         if target is not out:
             out[...] = target
         return
@@ -63,8 +63,8 @@ def _read(span: Span, start: int, strides: Shape, out: Array, ledger: Ledger) ->
     if count * run > _SCRATCH:
         dim = next(dim for dim, length in enumerate(shape) if length > 1)
         half, before = shape[dim] // 2, (slice(None),) * dim
-        _read(span, start, strides, out[(*before, slice(half))], ledger)
-        _read(span, start + half * strides[dim] * width, strides, out[(*before, slice(half, None))], ledger)
+        _read(span, start, strides, out[(*before, slice(half))], verifier)
+        _read(span, start + half * strides[dim] * width, strides, out[(*before, slice(half, None))], verifier)
         return
 
     scratch = numpy.empty(count * run, "u1")
@@ -73,13 +73,13 @@ def _read(span: Span, start: int, strides: Shape, out: Array, ledger: Ledger) ->
         steps = [[index * strides[dim] * width for index in range(shape[dim])] for dim in range(outer)]
         for row, offsets in enumerate(product(*steps)):
             span.file.read_into(span.start + start + sum(offsets), data[row * run : row * run + run])
-        ledger.touch(span, start, start + reach(shape, strides) * width)
+        verifier.touch(span, start, start + reach(shape, strides) * width)
     else:
-        _read_range(span, start, data, ledger)
+        _read_range(span, start, data, verifier)
     packed = [run * prod(shape[dim + 1 : outer]) for dim in range(outer)]
     out[...] = numpy.ndarray(shape, out.dtype, scratch, 0, (*packed, *(stride * width for stride in strides[outer:])))
 
 
-def _read_range(span: Span, start: int, data: memoryview, ledger: Ledger) -> None:
+def _read_range(span: Span, start: int, data: memoryview, verifier: Verifier) -> None:
     span.file.read_into(span.start + start, data)
-    ledger.add(span, start, data)
+    verifier.add(span, start, data)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from unshard.catalog import Box, Tensor
+from unshard.engine import plan
 from unshard.engine.progress import Meter
 from unshard.engine.read import Reader
 from unshard.storage.threads import run
@@ -23,7 +24,7 @@ def for_each_block(
     def batches() -> Iterator[tuple[list[tuple[T, Tensor, Box]], int]]:
         batch, size = [], 0
         for tag, tensor, region in regions:
-            for box in region.blocks(reader.block_elements(tensor)):
+            for box in plan.blocks(tensor, region, reader.budget):
                 batch.append((tag, tensor, box))
                 size += box.size * tensor.dtype.itemsize
                 if 2 * size >= reader.budget.block:
@@ -31,8 +32,8 @@ def for_each_block(
                     batch, size = [], 0
         yield batch, size
 
-    def work_on(job: tuple[list[tuple[T, Tensor, Box]], int]) -> None:
-        reader.visit(job[0], work)
-        meter.advance(job[1])
+    def work_on(batch: tuple[list[tuple[T, Tensor, Box]], int]) -> None:
+        reader.visit(batch[0], work)
+        meter.advance(batch[1])
 
     run(batches(), work_on, reader.threads_for(meter.total, len(regions)))

@@ -1,7 +1,7 @@
 """Writing files whose tensors are streamed from their sources.
 
-A file is cut into jobs: runs of about one block, each of a part of a large tensor or of many small segments. A thread
-fills its buffer with a job's bytes and writes it at the job's offset, so memory is one block per thread. Where the
+A file is cut into blocks, each a part of a large tensor or a run of many small segments. A thread
+fills its buffer with a block's bytes and writes it at the block's offset, so memory is one block per thread. Where the
 sink needs its bytes in order, threads still read at the same time, and take turns to write. The turns run on
 from file to file, so only one upload is ever filling a part, and none can wait for memory that a later one holds.
 """
@@ -13,17 +13,18 @@ from itertools import count
 
 from unshard.catalog import Box, Tensor
 from unshard.catalog.output import FileChecksums, OutputFile, Trailer, segment_size
-from unshard.engine.checksums import Run, checksum_runs, joined
+from unshard.engine import plan
+from unshard.engine.checksums import RangeCrc, combine_adjacent, range_crcs
 from unshard.engine.progress import Meter
 from unshard.engine.read import Reader
-from unshard.engine.strided import as_bytes
+from unshard.engine.strided import bytes_of
 from unshard.storage import Sink
 from unshard.storage.buffers import mapped
-from unshard.storage.threads import Allowance, run
+from unshard.storage.threads import UploadMemory, run
 
 Committed = Callable[[OutputFile, FileChecksums], None]
-# A job's bytes; their CRCs, by segment and checksum block; and the trailers that are still to be put in.
-_Filled = tuple[memoryview, list[tuple[int, int, Run]], list[tuple[int, Trailer]]]
+# A block's bytes; their CRCs, by segment and checksum block; and the trailers that are still to be put in.
+_Filled = tuple[memoryview, list[tuple[int, int, RangeCrc]], list[tuple[int, Trailer]]]
 
 
 class _Aborted(Exception):
@@ -35,27 +36,27 @@ class _Writing:
     file: OutputFile
     sink: Sink
     unwritten: int
-    runs: dict[int, dict[int, list[Run]]] = field(default_factory=dict)  # by segment and checksum block
+    ranges: dict[int, dict[int, list[RangeCrc]]] = field(default_factory=dict)  # by segment and checksum block
     checksums: dict[int, list[int]] = field(default_factory=dict)
     trailers: list[tuple[int, Trailer]] = field(default_factory=list)
 
     def settle(self) -> FileChecksums:
-        """The checksums of the tensors that are complete."""
-        for index in list(self.runs):
-            tensor, blocks = self.file.segments[index], self.runs[index]
-            runs = [run for number in sorted(blocks) for run in joined(blocks[number])]
-            if sum(end - start for start, end, _ in runs) == segment_size(tensor):
-                self.checksums[index] = [crc for *_, crc in runs]
-                del self.runs[index]
+        """Returns the checksums of the tensors that are complete."""
+        for index in list(self.ranges):
+            tensor, blocks = self.file.segments[index], self.ranges[index]
+            ranges = [part for number in sorted(blocks) for part in combine_adjacent(blocks[number])]
+            if sum(end - start for start, end, _ in ranges) == segment_size(tensor):
+                self.checksums[index] = [crc for *_, crc in ranges]
+                del self.ranges[index]
         return self.checksums
 
 
 @dataclass(eq=False)
-class _Job:
+class _Block:
     writing: _Writing
     start: int
     size: int = 0
-    turn: int | None = None  # among the jobs for ordered sinks
+    turn: int | None = None  # among the blocks for ordered sinks
     # A segment's number, where in it this part starts, the part's size, and its region if it is of a tensor.
     parts: list[tuple[int, int, int, Box | None]] = field(default_factory=list)
 
@@ -71,9 +72,9 @@ def write_files(
     return _Writer(files, create, reader, committed).write(finish or reader.finish)
 
 
-def _checksum_runs(file: OutputFile, index: int, start: int, data: memoryview) -> list[tuple[int, int, Run]]:
-    found = checksum_runs(start, data, file.checksum_block) if file.checksum_block else ()
-    return [(index, number, checksum_run) for number, checksum_run in found]
+def _range_crcs(file: OutputFile, index: int, start: int, data: memoryview) -> list[tuple[int, int, RangeCrc]]:
+    found = range_crcs(start, data, file.checksum_block) if file.checksum_block else ()
+    return [(index, number, crc) for number, crc in found]
 
 
 class _Writer:
@@ -85,7 +86,7 @@ class _Writer:
         committed: Committed | None,
     ) -> None:
         self._files, self._create, self._reader, self._committed = files, create, reader, committed
-        self._allowance = Allowance(reader.budget.uploads)
+        self._upload_memory = UploadMemory(reader.budget.uploads)
         self._meter = Meter(sum(file.size for file in files))
         self._writings: list[_Writing] = []
         self._turn = threading.Condition()
@@ -97,7 +98,7 @@ class _Writer:
         pieces = sum(len(part.pieces) for file in self._files for part in file.segments if isinstance(part, Tensor))
         threads = self._reader.threads_for(self._meter.total, pieces)
         try:
-            run(self._in_turns(self._jobs()), self._do, threads, self._abort)
+            run(self._in_turns(self._blocks()), self._do, threads, self._abort)
             finish()
             for writing in self._writings[-1:]:
                 self._commit(writing)
@@ -107,87 +108,88 @@ class _Writer:
         return {writing.file.name: writing.checksums for writing in self._writings}
 
     @staticmethod
-    def _in_turns(jobs: Iterator[_Job]) -> Iterator[_Job]:
+    def _in_turns(blocks: Iterator[_Block]) -> Iterator[_Block]:
         turns = count()
-        for job in jobs:
-            job.turn = next(turns) if job.writing.sink.ordered else None
-            yield job
+        for block in blocks:
+            block.turn = next(turns) if block.writing.sink.ordered else None
+            yield block
 
-    def _jobs(self) -> Iterator[_Job]:
-        block = self._reader.budget.block
+    def _blocks(self) -> Iterator[_Block]:
+        most = self._reader.budget.block
         for file in self._files:
             writing = _Writing(file, self._create(file.name, file.size), file.size)
             self._writings.append(writing)
-            writing.sink.draw_on(self._allowance)
-            job = _Job(writing, 0)
+            writing.sink.draw_on(self._upload_memory)
+            block = _Block(writing, 0)
             for part in self._parts(file):
-                if job.parts and job.size + part[2] > block:
-                    yield job
-                    job = _Job(writing, job.start + job.size)
-                job.parts.append(part)
-                job.size += part[2]
-            yield job
+                if block.parts and block.size + part[2] > most:
+                    yield block
+                    block = _Block(writing, block.start + block.size)
+                block.parts.append(part)
+                block.size += part[2]
+            yield block
 
     def _parts(self, file: OutputFile) -> Iterator[tuple[int, int, int, Box | None]]:
         for index, segment in enumerate(file.segments):
             if isinstance(segment, Tensor):
                 start = 0
-                for box in segment.box.blocks(self._reader.block_elements(segment)):
+                for box in plan.blocks(segment, segment.box, self._reader.budget):
                     size = box.size * segment.dtype.itemsize
                     yield index, start, size, box
                     start += size
             elif size := segment_size(segment):
                 yield index, 0, size, None
 
-    def _do(self, job: _Job) -> None:
-        writing = job.writing
-        data, runs, trailers = self._borrow(job) or self._fill(job)
+    def _do(self, block: _Block) -> None:
+        writing = block.writing
+        data, ranges, trailers = self._borrow(block) or self._fill(block)
         with self._turn:
             if writing.sink.ordered:
-                self._turn.wait_for(lambda: self._aborted or self._turns_taken == job.turn)
+                self._turn.wait_for(lambda: self._aborted or self._turns_taken == block.turn)
                 if self._aborted:
                     raise _Aborted
-            for index, number, checksum_run in runs:
-                writing.runs.setdefault(index, {}).setdefault(number, []).append(checksum_run)
+            for index, number, crc in ranges:
+                writing.ranges.setdefault(index, {}).setdefault(number, []).append(crc)
         for at, trailer in trailers:
             if writing.sink.ordered:
                 data[at : at + trailer.size] = trailer.build(writing.settle())
             else:
-                writing.trailers.append((job.start + at, trailer))
-        writing.sink.write(job.start, data)
-        self._meter.advance(job.size)
+                writing.trailers.append((block.start + at, trailer))
+        writing.sink.write(block.start, data)
+        self._meter.advance(block.size)
         with self._turn:
-            self._turns_taken += writing.sink.ordered
-            writing.unwritten -= job.size
+            if writing.sink.ordered:
+                self._turns_taken += 1
+            writing.unwritten -= block.size
             complete = not writing.unwritten
             self._turn.notify_all()
         if complete and writing.file is not self._files[-1]:
             self._commit(writing)
 
-    def _borrow(self, job: _Job) -> _Filled | None:
-        if len(job.parts) != 1:
+    def _borrow(self, block: _Block) -> _Filled | None:
+        if len(block.parts) != 1:
             return None
-        file, (index, start, _, box) = job.writing.file, job.parts[0]
+        file, (index, start, _, box) = block.writing.file, block.parts[0]
         tensor = file.segments[index]
-        if not (box and isinstance(tensor, Tensor)) or (array := self._reader.borrowed(tensor, box)) is None:
+        if not (box and isinstance(tensor, Tensor)) or (array := self._reader.borrow(tensor, box)) is None:
             return None
-        data = as_bytes(array)
-        return data, _checksum_runs(file, index, start, data), []
+        data = bytes_of(array)
+        return data, _range_crcs(file, index, start, data), []
 
-    def _fill(self, job: _Job) -> _Filled:
+    def _fill(self, block: _Block) -> _Filled:
         buffer = getattr(self._buffers, "buffer", None)
-        if buffer is None or len(buffer) < job.size:
-            buffer = self._buffers.buffer = memoryview(mapped(max(job.size, self._reader.budget.block)))
-        file, data, at = job.writing.file, buffer[: job.size], 0
-        runs: list[tuple[int, int, Run]] = []
+        if buffer is None or len(buffer) < block.size:
+            buffer = self._buffers.buffer = memoryview(mapped(max(block.size, self._reader.budget.block)))
+        file, data, at = block.writing.file, buffer[: block.size], 0
+        ranges: list[tuple[int, int, RangeCrc]] = []
         regions, trailers = [], []
 
         def read(place: tuple[int, int, memoryview], tensor: Tensor, box: Box) -> None:
             index, start, out = place
             self._reader.read_bytes(tensor, box, out)
-            runs.extend(_checksum_runs(file, index, start, out))
+            ranges.extend(_range_crcs(file, index, start, out))
 
-        for index, start, size, box in job.parts:
+        for index, start, size, box in block.parts:
             segment = file.segments[index]
             if isinstance(segment, Tensor):
                 assert box is not None
@@ -198,7 +200,7 @@ class _Writer:
                 data[at : at + size] = segment
             at += size
         self._reader.visit(regions, read)
-        return data, runs, trailers
+        return data, ranges, trailers
 
     def _commit(self, writing: _Writing) -> None:
         checksums = writing.settle()
@@ -209,7 +211,7 @@ class _Writer:
             self._committed(writing.file, checksums)
 
     def _abort(self) -> None:
-        self._allowance.close()
+        self._upload_memory.close()
         with self._turn:
             self._aborted = True
             self._turn.notify_all()

@@ -1,1 +1,1 @@
-"""Checkpoint formats. A reader recognises one and describes it as catalogs; a writer lays a catalog out as files."""
+"""A module or folder per format, with its reader, its writer and the record that `registry` lists."""

@@ -1,18 +1,152 @@
-"""What a reader is told about the user's wishes."""
+"""What a format is: one record, with its reader and its writer. docs/architecture.md shows how to add one."""
 
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
-from unshard.errors import UnshardError
+from unshard.catalog import Catalog
+from unshard.catalog.output import FileChecksums, OutputFile
+from unshard.containers.distributed_objects import SavingJob
+from unshard.containers.entries import as_catalog
+from unshard.errors import UnshardError, parsing
+from unshard.forms import expect
+from unshard.options import Part, flag
+from unshard.results import Info
+from unshard.storage import Location, Stat
 
 
 @dataclass(frozen=True)
 class Request:
+    """What a reader is told about the user's wishes."""
+
     key: str | None = None  # which entry is the model
     has_reference: bool = False  # a reference will prove that nothing is missing
     problems: list[str] | None = None  # given by `inspect`, which describes even what cannot be converted
+    passed: frozenset[str] = frozenset()  # the options that the user gave, which no message may suggest again
+    wants_model: bool = True  # false where only optimizer state is asked for
+
+    def advise(self, option: str, sentence: str) -> str:
+        """Returns a sentence to append to a message, with the option for its `{}`; or nothing, if that was passed."""
+        return "" if option in self.passed else " " + sentence.format(flag(option))
 
     def refuse(self, error: UnshardError) -> None:
-        """For a defect after which the rest can still be described."""
+        """Reports a defect after which the rest can still be described."""
         if self.problems is None:
             raise error
-        self.problems.append(error.args[0])
+        self.problems.append(error.message)
+
+
+@dataclass
+class Saved:
+    """What one file, index or subfolder holds."""
+
+    location: Location
+    format: str
+    tree: Any
+    job: SavingJob = field(default_factory=SavingJob)
+    own: Catalog | None = None  # the exact description, where unshard wrote the file
+    metadata: dict[str, str] = field(default_factory=dict)
+    world_size: int | None = None
+    unsealed: str | None = None  # as in `Catalog`
+
+    def catalog(self, key: str | None = None, *, with_model: bool = True) -> Catalog:
+        if self.own and key is None:
+            return replace(self.own)
+        with parsing(self.location):
+            catalog = as_catalog(self.tree, Info(self.format, self.world_size), key, with_model=with_model)
+        catalog.plain, catalog.unsealed = bool(self.own and self.own.plain), self.unsealed
+        return catalog
+
+
+class Order(NamedTuple):
+    """What a save records about the others in its run."""
+
+    sequence: int  # one more than the highest that it found
+    after_step: int | None = None  # the highest step that it found among those without a sequence number
+    keep: int | None = None  # which lets the next save finish its pruning
+
+
+_OPTIONAL_NUMBERS = ("after_step", "keep", "step")
+
+
+class Target(NamedTuple):
+    """What a writer is told about its destination."""
+
+    name: str  # of the file or folder
+    part: Part = "model"  # the catalog holds only this
+    max_shard_size: int | None = None
+    config_folders: Sequence[Location] = ()  # where a config and a tokenizer may be; the first that has one wins
+    order: Order | None = None  # for a save
+
+
+class Layout(NamedTuple):
+    """The files to write, as data. The engine streams their tensors in."""
+
+    files: list[OutputFile]
+    # The file that makes a folder a checkpoint, and its bytes. Without one, that is the last of `files`.
+    last: tuple[str, Callable[[Mapping[str, FileChecksums]], bytes]] | None = None
+
+    @property
+    def names(self) -> list[str]:
+        return [file.name for file in self.files] + ([self.last[0]] if self.last else [])
+
+
+class Stamp(NamedTuple):
+    """What an output of unshard says about how it was made."""
+
+    saved: bool  # by a running job. A conversion may be of any step.
+    has_state: bool | None  # it holds more than weights; None where only reading all of it would tell
+    step: int | None = None
+    order: Order | None = None
+    time: float | None = None  # of the commit, which is all that the first releases recorded about the order
+
+    @staticmethod
+    def of_save(catalog: Catalog, order: Order) -> "Stamp":
+        has_state = bool(catalog.optimizers or catalog.extra or any(catalog.per_rank))
+        return Stamp(True, has_state, catalog.info.step, order)
+
+    @staticmethod
+    def of_record(record: Any) -> "Stamp":
+        expect(record, {"sequence": int, "has_state": bool})
+        after_step, keep, step = (None if record.get(k) is None else expect(record[k], int) for k in _OPTIONAL_NUMBERS)
+        return Stamp(True, record["has_state"], step, Order(record["sequence"], after_step, keep))
+
+    def record(self) -> dict[str, Any]:
+        """Returns the entry `run` of a manifest or a header."""
+        assert self.order is not None
+        return {**self.order._asdict(), "step": self.step, "has_state": self.has_state}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Format:
+    name: str  # as `to` takes it
+    lay_out: Callable[[Catalog, Target], Layout] | None = None  # None for a format that is only read
+    holds_state: bool = False  # `save` may put an optimizer and other state in it
+    takes_config: bool = False  # its writer wants `Target.config_folders`
+    # For a format that `latest` and `keep` know. The result is None for what unshard did not write.
+    read_stamp: Callable[[Location], Stamp | None] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileFormat(Format):
+    suffixes: tuple[str, ...]  # a destination with one of these gets this format
+    recognises: Callable[[bytes], bool]  # by the first 384 bytes of a file, or all of a shorter one
+    read: Callable[[Location], Saved]
+
+
+@dataclass(frozen=True, kw_only=True)
+class FolderFormat(Format):
+    # By the names in a folder. A folder that no format recognises is read as loose files.
+    recognises: Callable[[dict[str, Stat]], bool] = lambda _: False
+    # Gives one catalog per rank or stage, in order, or one for the whole. Where the names have misled, it gives None,
+    # or the folder that this one only points to.
+    read: Callable[[Location, Request], list[Catalog] | Location | None] = lambda *_: None
+    # Of a file or folder that looks whole, this finds the checkpoint that it is only one rank's part of.
+    enclosing: Callable[[Location], Location | None] = lambda _: None
+    # The files and subfolders that its reader accounts for. Discovery names any other weights as left out.
+    reads: re.Pattern[str] = re.compile(".*")
+    # This finds the subfolder that `read` has read in place of the folder, where a file such as `latest` names one.
+    follow_pointer: Callable[[Location], Location] = lambda folder: folder
+    own_files: re.Pattern[str] | None = None  # the names that its writer gives, which a later output replaces
+    index: str | None = None  # the one among them that makes the folder a checkpoint

@@ -1,26 +1,14 @@
-"""What all writers share."""
+"""What writers share."""
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
 
 from unshard.catalog import Catalog, OptimizerState, Tensor
-from unshard.catalog.output import FileChecksums, OutputFile
 
 DEFAULT_SHARD_BYTES = 5_000_000_000
 
 
-class Layout(NamedTuple):
-    files: list[OutputFile]
-    # The file that makes a folder a checkpoint, and its bytes. Without one, that is the last of `files`.
-    last: tuple[str, Callable[[Mapping[str, FileChecksums]], bytes]] | None = None
-
-    @property
-    def names(self) -> list[str]:
-        return [file.name for file in self.files] + ([self.last[0]] if self.last else [])
-
-
 def in_shards(tensors: Mapping[str, Tensor], most: int | None) -> list[dict[str, Tensor]]:
-    """In order. A tensor that is larger than a shard gets one of its own."""
+    """Cuts the tensors into shards, in order. A tensor that is larger than a shard gets one of its own."""
     shards: list[dict[str, Tensor]] = [{}]
     size = 0
     for name, tensor in tensors.items():

@@ -1,36 +1,43 @@
-"""The formats that own a whole folder. A new one is a module in `readers` and a line here."""
+"""All formats. A new one is a module in this folder that defines `FORMAT`, and a line here."""
 
-from typing import Protocol
+from collections.abc import Iterator
+from functools import cache
+from importlib import import_module
 
-from unshard.catalog import Catalog
-from unshard.formats import deepspeed, torch_checkpointing, torchsnapshot
-from unshard.formats.base import Request
-from unshard.formats.colossalai import reader as colossalai
-from unshard.formats.dcp import reader as dcp
-from unshard.formats.megatron import reader as megatron
-from unshard.formats.sharded import reader as manifest
-from unshard.storage import Location, Stat
+from unshard.formats.base import FileFormat, FolderFormat, Format
+
+# The first that recognises a file or a folder reads it. They are imported by name, since some read files of others.
+_MODULES = (
+    "torch_save",
+    "safetensors",
+    "sharded",
+    "deepspeed",
+    "megatron",
+    "meta",
+    "torch_checkpointing",
+    "torchsnapshot",
+    "dcp",
+    "colossalai",
+    "hf",
+)
 
 
-class FolderFormat(Protocol):
-    def recognises(self, children: dict[str, Stat]) -> bool: ...
-
-    def read(self, folder: Location, request: Request) -> list[Catalog] | Location | None:
-        """One catalog per rank or stage, in order; or one for the whole.
-
-        Where the names have misled, it is None, or the folder that this one only points to.
-        """
+@cache
+def formats() -> list[Format]:
+    return [import_module(f"unshard.formats.{module}").FORMAT for module in _MODULES]
 
 
-# The first that recognises a folder reads it. Any other folder is loose files, or holds checkpoints further down.
-FOLDER_FORMATS: list[FolderFormat] = [
-    manifest,
-    deepspeed,
-    megatron,
-    torch_checkpointing,
-    torchsnapshot,
-    dcp,
-    colossalai,
-]
-# Of a file or folder that looks whole, these find the checkpoint that it is only one rank's part of.
-ENCLOSING = [megatron.enclosing, torch_checkpointing.enclosing]
+def file_formats() -> Iterator[FileFormat]:
+    return (one for one in formats() if isinstance(one, FileFormat))
+
+
+def folder_formats() -> Iterator[FolderFormat]:
+    return (one for one in formats() if isinstance(one, FolderFormat))
+
+
+def writable_formats() -> dict[str, Format]:
+    return {one.name: one for one in formats() if one.lay_out}
+
+
+def weight_suffixes() -> tuple[str, ...]:
+    return tuple(suffix for one in file_formats() for suffix in one.suffixes)

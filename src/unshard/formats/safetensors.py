@@ -1,35 +1,90 @@
 """One safetensors file. It has no ties, so each name gets its own copy."""
 
 from collections.abc import Mapping
+from typing import Any
 
-from unshard.catalog import Catalog, Tensor
+from unshard.catalog import Catalog, OptimizerState, Tensor
 from unshard.catalog.catalog import RUNNING_JOB
+from unshard.catalog.operations.replicas import Gap, Replicas
 from unshard.catalog.output import OutputFile
-from unshard.containers.document import compact
-from unshard.containers.safetensors import safetensors_segments
+from unshard.containers.document import compact, decode_configs, encode_configs
+from unshard.containers.safetensors import SafetensorsFile, is_safetensors, read_safetensors, safetensors_segments
 from unshard.edits.parts import optimizer_tensors
-from unshard.errors import UnshardError
-from unshard.formats.files import OWN_METADATA
-from unshard.formats.layout import Layout
-from unshard.messages import listed
-from unshard.notices import notice
+from unshard.errors import DamageError, UnshardError, UnsupportedError, parsing
+from unshard.formats.base import FileFormat, Layout, Saved, Stamp, Target
+from unshard.forms import decode_json
+from unshard.messages import listed, notice
+from unshard.results import Info
+from unshard.storage import Location
+
+OWN_METADATA = "unshard"  # the key in a header under which unshard notes ties and optimizer state
+_OWN_FORM = {"optimizer?": [(str | int, str)], "ties?": {str: str}, "omitted?": {str: str}}
 
 
-def layout(catalog: Catalog, name: str) -> Layout:
+def read(location: Location) -> Saved:
+    contents = read_safetensors(location.open())
+    own = own_catalog(contents, location)
+    return Saved(location, "safetensors", contents.tensors, own=own, metadata=contents.metadata)
+
+
+def own_catalog(contents: SafetensorsFile, location: Location) -> Catalog | None:
+    """Other tools keep a header's metadata when they change its tensors, so it is checked before it is believed."""
+    if OWN_METADATA not in contents.metadata:
+        return None
+    tensors = dict(contents.tensors)
+    with parsing(location):
+        own = decode_json(contents.metadata[OWN_METADATA], _OWN_FORM)
+        catalog = Catalog(Info("safetensors"), plain=bool(own.get("plain")), configs=decode_configs(own.get("configs")))
+        if entries := own.get("optimizer"):
+            state: dict[Any, dict[str, Tensor]] = {}
+            for parameter, kind in entries:
+                if (name := f"{parameter}.{kind}") in tensors:
+                    state.setdefault(parameter, {})[kind] = tensors.pop(name)
+            catalog.optimizers = [OptimizerState(state)]
+        ties: dict[str, list[str]] = {}
+        for alias, first in (own.get("ties") or {}).items():
+            if alias in tensors and first in tensors and str(tensors[alias]) == str(tensors[first]):
+                ties.setdefault(first, [first]).append(alias)
+    for first, names in ties.items():
+        copies = tuple(tensors[name] for name in names)
+        tied = Tensor.of(copies[0].shape, copies[0].dtype, Replicas(copies, first, names, complaint=_tie_is_broken))
+        tensors |= dict.fromkeys(names, tied)
+    omitted = {name: tensors[first] for name, first in (own.get("omitted") or {}).items() if first in tensors}
+    catalog.model = tensors | {name: tensor for name, tensor in omitted.items() if name not in tensors}
+    return catalog
+
+
+def _tie_is_broken(name: str, first: str, other: str, gap: Gap) -> UnshardError:
+    return DamageError(
+        f"{first!r} and {other!r} were saved as one tensor, and now differ {gap}. If another tool changed one on "
+        f"purpose, save the file again without the metadata entry {OWN_METADATA!r}."
+    )
+
+
+def read_stamp(location: Location) -> Stamp | None:
+    with parsing(location):
+        own = decode_json(read_safetensors(location.open()).metadata.get(OWN_METADATA, "{}"), dict)
+        if "run" in own:
+            return Stamp.of_record(own["run"])
+        return Stamp(True, False) if own.get("saved") else None
+
+
+def lay_out(catalog: Catalog, target: Target) -> Layout:
     state = optimizer_tensors(catalog)
     if clashes := state.keys() & catalog.model.keys():
-        raise UnshardError(f"{listed(clashes)} name both a weight and optimizer state. Write a torch file instead.")
+        raise UnsupportedError(f"{listed(clashes)} name both a weight and optimizer state. Write a torch file instead.")
     mention_values_left_out(catalog)
     entries = [(name.rpartition(".")[0], name.rpartition(".")[2]) for name in state]
     positions = any(optimizer.by_position for optimizer in catalog.optimizers)
     entries_json = [[int(key) if positions and key.isdecimal() else key, kind] for key, kind in entries]
-    return Layout(
-        [
-            safetensors_file(
-                name, catalog.model | state, catalog, optimizer=entries_json, saved=catalog.info.format == RUNNING_JOB
-            )
-        ]
-    )
+    run = Stamp.of_save(catalog, target.order).record() if target.order else None
+    more = {
+        "optimizer": entries_json,
+        "saved": catalog.info.format == RUNNING_JOB,
+        "run": run,
+        "configs": encode_configs(catalog.configs),
+    }
+    return Layout([safetensors_file(target.name, catalog.model | state, catalog, **more)])
 
 
 def safetensors_file(name: str, tensors: Mapping[str, Tensor], catalog: Catalog, **more: object) -> OutputFile:
@@ -39,6 +94,19 @@ def safetensors_file(name: str, tensors: Mapping[str, Tensor], catalog: Catalog,
 
 def mention_values_left_out(catalog: Catalog) -> None:
     lost = [*catalog.model_values, *catalog.extra]
-    lost += ["param_groups"] * any(o.groups for o in catalog.optimizers) + ["per_rank"] * any(catalog.per_rank)
+    if any(optimizer.groups for optimizer in catalog.optimizers):
+        lost.append("param_groups")
+    if any(catalog.per_rank):
+        lost.append("per_rank")
     if lost:
         notice(f"Left out, since safetensors holds only named tensors: {listed(lost, 8)}. A torch file keeps them.")
+
+
+FORMAT = FileFormat(
+    name="safetensors",
+    suffixes=(".safetensors",),
+    recognises=is_safetensors,
+    read=read,
+    lay_out=lay_out,
+    read_stamp=read_stamp,
+)

@@ -4,27 +4,25 @@ The package writes that file only where an item has a resharder. Without it, the
 unless an item has a name like `step`, which would make its ranks look like the steps of a run.
 """
 
-import json
 import re
 from functools import reduce
-from operator import getitem
 from typing import Any
 
 from unshard import limits
-from unshard.catalog import Catalog, Info, Origin, Tensor, dense_strides
-from unshard.catalog.operations import placed
-from unshard.catalog.placement import Cut
+from unshard.catalog import Catalog, Origin, Tensor, dense_strides
+from unshard.catalog.operations.moves import placed
 from unshard.catalog.tensor import checked_box, checked_shape
 from unshard.catalog.values import Unread, Unreadable
-from unshard.containers.distributed_objects import placed_shard
+from unshard.containers.distributed_objects import checked_cut, placed_shard
 from unshard.containers.entries import as_catalog
 from unshard.containers.unpickle import unpickle
 from unshard.discovery.numbering import numbering
-from unshard.errors import DamageError, UnshardError, parsing
-from unshard.formats.base import Request
+from unshard.errors import DamageError, Malformed, UnsupportedError, parsing
+from unshard.formats.base import FolderFormat, Request
 from unshard.formats.files import read_file, read_json
-from unshard.messages import listed
-from unshard.notices import notice
+from unshard.forms import decode_json, expect
+from unshard.messages import listed, notice
+from unshard.results import Info
 from unshard.storage import Location, Stat
 
 NAME = "torch-checkpointing"
@@ -34,6 +32,11 @@ _DEFAULT_FILE = re.compile(r"(?P<item>.+)_[0-9]+\.pt")
 
 Item = dict[str, Any]
 _UNLISTED: Item = {"rank_to_layout_info": {}, "nested_path_to_metadata": {}}
+_LAYOUT = {"file_path": str, "serialization_format": {"type": str}}
+_GROUP = {"ranks": list | tuple | set | frozenset, "sharding_metadata": {"type": str, "data": object}}
+_ITEM = {"rank_to_layout_info": {int: dict | None}, "nested_path_to_metadata": {str: [_GROUP]}}
+_DOCUMENT = {"world_size": range(1, limits.RANKS + 1), "metadata": {str: _ITEM}}
+_DTENSOR = {"mesh_spec": {"mesh_shape": object, "mesh_data": list | tuple}, "placements": [{"type": str}]}
 
 
 def recognises(children: dict[str, Stat]) -> bool:
@@ -43,7 +46,7 @@ def recognises(children: dict[str, Stat]) -> bool:
 
 
 def _ranks(children: dict[str, Stat]) -> int:
-    """How many there are, if the folder has exactly one file for each item and rank. Otherwise 0."""
+    """Returns how many there are, if the folder has exactly one file for each item and rank. Otherwise 0."""
     items = _default_items(children)
     count = len(children) // max(len(items), 1)
     return count if children.keys() == {f"{item}_{rank}.pt" for item in items for rank in range(count)} else 0
@@ -58,18 +61,19 @@ def read(folder: Location, request: Request) -> list[Catalog] | None:
     if METADATA not in children:
         parts = _read_ranks(folder, {}, _ranks(children), request)
         if len({frozenset(part.model) for part in parts}) > 1 and not request.has_reference:
-            notice(f"Nothing in the files proves that rank {len(parts) - 1} is the last. --like checks that.")
+            advice = request.advise("like", "{} checks that.")
+            notice(f"Nothing in the files proves that rank {len(parts) - 1} is the last.{advice}")
         return parts
     if (document := _document(folder)) is None:
         return None
     if (version := document.get("version", "1.0")) != "2.0":
-        raise UnshardError(
+        raise UnsupportedError(
             f"{folder / METADATA} has the version {version!r}, and unshard reads '2.0'. Load the checkpoint with "
-            "torch-checkpointing 0.1.1 and save it again."
+            "torch-checkpointing 0.1.1 and save it again.",
+            path=folder / METADATA,
         )
     with parsing(folder / METADATA):
-        if not 0 < document["world_size"] <= limits.RANKS:
-            raise ValueError("its world size is malformed")
+        _check_form(document)
         return _read_ranks(folder, document["metadata"], document["world_size"], request)
 
 
@@ -77,19 +81,26 @@ def enclosing(source: Location) -> Location | None:
     folder = source.parent
     if not numbering(source.name).others or not (folder / METADATA).is_file() or not recognises(folder.children()):
         return None
-    document = _document(folder)
+    if (document := _document(folder)) is None:
+        return None
     with parsing(folder / METADATA):
-        items = document["metadata"] if document and document["world_size"] > 1 else {}
+        expect(document, {"world_size": int, "metadata": {str: {"rank_to_layout_info": dict}}})
+        items = document["metadata"] if document["world_size"] > 1 else {}
         layouts = [layout for item in items.values() for layout in item["rank_to_layout_info"].values() if layout]
-        named = {layout["file_path"] for layout in layouts}
+        named = {layout["file_path"] for layout in expect(layouts, [{"file_path": str}])}
         return folder if source.name in named or source.name.rpartition("_")[0] in items else None
 
 
 def _document(folder: Location) -> dict[str, Any] | None:
-    """None where the file of that name is the user's own."""
+    """Returns None where the file of that name is the user's own."""
     with parsing(folder / METADATA):
         document, _ = unpickle((folder / METADATA).open().read_all())
     return document if isinstance(document, dict) and {"metadata", "world_size"} <= document.keys() else None
+
+
+def _check_form(document: dict[str, Any]) -> None:
+    for item in expect(document, _DOCUMENT)["metadata"].values():
+        expect([layout for layout in item["rank_to_layout_info"].values() if layout], [_LAYOUT])
 
 
 def _read_ranks(folder: Location, known: dict[str, Item], world_size: int, request: Request) -> list[Catalog]:
@@ -101,7 +112,7 @@ def _read_ranks(folder: Location, known: dict[str, Item], world_size: int, reque
 
 
 def _layouts(folder: Location, known: dict[str, Item], unlisted: dict[str, Item], rank: int) -> dict[str, Item]:
-    """The file and serialization of each item that this rank saved."""
+    """Returns the file and serialization of each item that this rank saved."""
     layouts: dict[str, Item] = {}
     for key, item in (unlisted | known).items():
         default = {"file_path": f"{key}_{rank}.pt", "serialization_format": {"type": "TorchSerialization"}}
@@ -113,7 +124,7 @@ def _layouts(folder: Location, known: dict[str, Item], unlisted: dict[str, Item]
 
 
 def _sharding(item: Item, rank: int) -> dict[str, Item]:
-    """How each tensor of this rank is sharded, by its path as JSON."""
+    """Returns how each tensor of this rank is sharded, by its path as JSON."""
     paths = item["nested_path_to_metadata"].items()
     return {path: group["sharding_metadata"] for path, groups in paths for group in groups if rank in group["ranks"]}
 
@@ -121,7 +132,9 @@ def _sharding(item: Item, rank: int) -> dict[str, Item]:
 def _check_files(folder: Location, layouts: list[dict[str, Item]], request: Request) -> None:
     names = dict.fromkeys(layout["file_path"] for own in layouts for layout in own.values())
     if missing := [name for name in names if not (folder / name).is_file()]:
-        request.refuse(DamageError(f"{folder} lacks the files {listed(missing)}. Copy those of all ranks into it."))
+        request.refuse(
+            DamageError(f"{folder} lacks the files {listed(missing)}. Copy those of all ranks into it.", path=folder)
+        )
     used = {METADATA, *(name.partition("/")[0] for name in names)}
     if others := [name for name in folder.children() if name not in used]:
         notice(f"Not read, since {METADATA} does not say what they hold: {listed(others)}.")
@@ -147,18 +160,25 @@ def _read_item(file: Location, serialization: str, sharding: dict[str, Item], ra
         return read_json(file)
     if serialization == "RawSerialization":
         return Unread(lambda: file.open().read_all())
-    paths = {tuple(json.loads(path)): how for path, how in sharding.items()}
+    paths = {tuple(decode_json(path, [str | int | float | None])): how for path, how in sharding.items()}
     tree = read_file(file).tree
     with parsing(file):
         root = [_nested(tree, list(paths)) if serialization == "SafetensorsSerialization" else tree]
         whole: dict[tuple[Tensor, str], Tensor | Unreadable] = {}  # so that ties stay
         for path, how in paths.items():
             *above, last = (0, *path)
-            holder = reduce(getitem, above, root)
-            local = holder[last]
+            holder = reduce(_child, above, root)
+            local = _child(holder, last)
             if isinstance(local, Tensor) and (value := _placed(local, how, rank)) is not local:
                 holder[last] = whole.setdefault((local, repr(how)), value)
     return root[0]
+
+
+def _child(holder: Any, word: str | int) -> Any:
+    keys = holder.keys() if isinstance(holder, dict) else range(len(expect(holder, list | tuple)))
+    if word not in keys:
+        raise Malformed(f"it lacks the entry {word!r}, which {METADATA} lists")
+    return holder[word]
 
 
 def _nested(flat: dict[str, Tensor], paths: list[tuple[Any, ...]]) -> Any:
@@ -167,26 +187,34 @@ def _nested(flat: dict[str, Tensor], paths: list[tuple[Any, ...]]) -> Any:
     root: dict[Any, Any] = {}
     for name, tensor in flat.items():
         *above, last = (0, *known.get(name, (name,)))
-        reduce(lambda holder, word: holder.setdefault(word, {}), above, root)[last] = tensor
+        reduce(lambda holder, word: expect(holder.setdefault(word, {}), dict), above, root)[last] = tensor
     return root.get(0, {})
 
 
 def _placed(local: Tensor, how: Item, rank: int) -> Tensor | Unreadable:
     data = how["data"]
     if how["type"] == "default_tensor_v1":
-        shards = zip(data["local_offsets"], data["global_offsets"], data["local_sizes"], strict=True)
+        sizes = expect(data, {"global_shape": object, "local_sizes": [object]})["local_sizes"]
+        expect(data, dict.fromkeys(("local_offsets", "global_offsets"), (object,) * len(sizes)))
+        shards = zip(data["local_offsets"], data["global_offsets"], sizes, strict=True)
         places = [(checked_box(here, size), checked_box(there, size)) for here, there, size in shards]
         return placed(checked_shape(data["global_shape"]), local, [place for place in places if place[0].size])
     if how["type"] != "DTensorShardingMetadata":
         return Unreadable(f"sharded by a resharder of the type {how['type']!r}")
-    shape = checked_shape(data["global_shape"])
+    shape = checked_shape(expect(data, dict).get("global_shape"))
     if local.shape == shape:  # a replica, or a pickled DTensor, which knows its place
         return local
-    mesh = checked_shape(data["mesh_spec"]["mesh_shape"])
+    mesh = checked_shape(expect(data, _DTENSOR)["mesh_spec"]["mesh_shape"])
+    if 0 in mesh or len(data["placements"]) != len(mesh) or rank not in data["mesh_spec"]["mesh_data"]:
+        raise Malformed(f"its mesh in {METADATA} does not fit its placements or its rank")
     index = data["mesh_spec"]["mesh_data"].index(rank)
     cuts = [
-        Cut(placement["dim"], ranks, index // stride % ranks, placement.get("split_factor", 1))
+        checked_cut(placement, ranks, index // stride % ranks)
         for placement, ranks, stride in zip(data["placements"], mesh, dense_strides(mesh), strict=True)
         if placement["type"] != "Replicate"
     ]
     return placed_shard(shape, local, cuts)
+
+
+_READS = re.compile(r".*[0-9](\.[a-z]+)?")  # each file of an item has its rank in its name
+FORMAT = FolderFormat(name="torch-checkpointing", recognises=recognises, read=read, reads=_READS, enclosing=enclosing)

@@ -1,6 +1,7 @@
-"""One file that `torch.load(weights_only=True)` opens.
+"""The files of `torch.save`.
 
-The pickle holds only what that accepts. A record of unshard's own, which torch ignores, keeps the exact types.
+Those that unshard writes open with `torch.load(weights_only=True)`, so their pickle holds only what that accepts. A
+record of unshard's own, which torch ignores, keeps the exact types.
 """
 
 import sys
@@ -11,31 +12,84 @@ from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
 
-from unshard.catalog import Catalog, OptimizerState, Tensor
+from unshard.catalog import Catalog, OptimizerState, Tensor, dense_strides
 from unshard.catalog.catalog import RUNNING_JOB
+from unshard.catalog.dtypes import DTYPES
+from unshard.catalog.operations.constant import constant
 from unshard.catalog.output import WHOLE, OutputFile, Segment
+from unshard.catalog.tensor import checked_shape
 from unshard.catalog.values import map_leaves
-from unshard.containers.document import compact, to_document
+from unshard.containers.document import compact, from_document, require_known_version, to_document
+from unshard.containers.torch_file import OWN_RECORD, ZIP_MAGIC, is_legacy, read_torch_file
+from unshard.containers.torch_objects import Loaded, TorchStorage, View
 from unshard.containers.torch_writer import append_torch_archive
-from unshard.edits.parts import Part, constant
-from unshard.errors import UnshardError
-from unshard.formats.layout import Layout, one_or_list
-from unshard.messages import listed
-from unshard.notices import notice
+from unshard.containers.zip_reader import Archive
+from unshard.edits.parts import without_stand_ins
+from unshard.errors import UnsupportedError, parsing
+from unshard.formats.base import FileFormat, Layout, Saved, Stamp, Target
+from unshard.formats.layout import one_or_list
+from unshard.forms import decode_json, expect
+from unshard.messages import listed, notice
+from unshard.options import Part, flag
+from unshard.storage import File, Location
 
 
-def layout(catalog: Catalog, name: str, part: Part) -> Layout:
+def recognises(head: bytes) -> bool:
+    if head.startswith(ZIP_MAGIC):
+        return b"/data.pkl" in head or b"/version" in head
+    return is_legacy(head)
+
+
+def read(location: Location) -> Saved:
+    loaded = read_torch_file(file := location.open())
+    return Saved(location, "torch.save", loaded.value, loaded.job, _own_catalog(loaded, file))
+
+
+def _own_catalog(loaded: Loaded, file: File) -> Catalog | None:
+    if loaded.own_record is None or loaded.stored is None:
+        return None
+    with parsing(file):
+        document = decode_json(loaded.own_record)
+        require_known_version(document, file)
+        tensors = []
+        for entry in expect(document.get("tensors"), [{"shape": list, "dtype": DTYPES.keys(), "key": str}]):
+            shape, dtype = checked_shape(entry["shape"]), DTYPES[entry["dtype"]]
+            tensors.append(
+                loaded.stored(View(TorchStorage(entry["key"], dtype, 0), dtype, 0, shape, dense_strides(shape)))
+            )
+        return from_document(document, tensors, "torch.save")
+
+
+def read_stamp(location: Location) -> Stamp | None:
+    file = location.open()
+    with parsing(file):
+        if file.read(0, len(ZIP_MAGIC)) != ZIP_MAGIC:
+            return None
+        archive = Archive(file, 0, file.size)
+        if OWN_RECORD.encode() not in archive.records:
+            return None
+        own = decode_json(archive.read(OWN_RECORD.encode()), dict.fromkeys(("optimizers", "rng", "saved"), object))
+        if "run" in own:
+            return Stamp.of_record(own["run"])
+        step = expect(own, {"saved_with": dict})["saved_with"].get("step")
+        return Stamp(bool(own["saved"]), bool(own["optimizers"] or own["rng"]), step if type(step) is int else None)
+
+
+def lay_out(catalog: Catalog, target: Target) -> Layout:
+    catalog = without_stand_ins(catalog)
     catalog = replace(catalog, optimizers=[replace(o, state=map_leaves(o.state, _untied)) for o in catalog.optimizers])
 
     def describe(key_of: Callable[[Tensor], str]) -> bytes:
         numbers: dict[Tensor, int] = {}
         document = to_document(catalog, lambda tensor: numbers.setdefault(tensor, len(numbers)))
         tensors = [{"dtype": t.dtype.name, "shape": t.shape, "key": key_of(t)} for t in numbers]
+        if target.order:
+            document["run"] = Stamp.of_save(catalog, target.order).record()
         return compact({**document, "saved": catalog.info.format == RUNNING_JOB, "tensors": tensors})
 
     segments: list[Segment] = []
-    append_torch_archive(segments, loadable(_contents(catalog, part)), describe)
-    return Layout([OutputFile(name, segments, WHOLE)])
+    append_torch_archive(segments, loadable(_contents(catalog, target.part)), describe)
+    return Layout([OutputFile(target.name, segments, WHOLE)])
 
 
 def _untied(value: Any) -> Any:
@@ -52,12 +106,13 @@ def _contents(catalog: Catalog, part: Part) -> Any:
 
 
 def beside(own: dict[str, Any], catalog: Catalog, key: str, form: Callable[[OptimizerState], object]) -> dict[Any, Any]:
-    """`own`, the optimizers under `key`, and all other entries."""
+    """Returns `own`, the optimizers under `key`, and all other entries."""
     own = own | ({key: one_or_list(catalog, form)} if catalog.optimizers else {})
-    own |= {"per_rank": catalog.per_rank} if any(catalog.per_rank) else {}
+    if any(catalog.per_rank):
+        own["per_rank"] = catalog.per_rank
     if clashes := own.keys() & catalog.extra.keys():
-        raise UnshardError(
-            f"The entry {listed(clashes)} has a name that the result needs. Write it with --to 'sharded'."
+        raise UnsupportedError(
+            f"The entry {listed(clashes)} has a name that the result needs. Write it with {flag('to', 'sharded')}."
         )
     return own | catalog.extra
 
@@ -65,11 +120,14 @@ def beside(own: dict[str, Any], catalog: Catalog, key: str, form: Callable[[Opti
 def _state_dict(optimizer: OptimizerState) -> dict[str, Any]:
     """A stock optimizer matches state by position, even where there are names."""
     if not optimizer.ordered:
+        outcome = "refuses it" if optimizer.shuffled else "would match it by position"
         notice(
             "The parameters' order and groups are not known in full, so the optimizer state is keyed by name. "
-            "Load it with unshard.load: a stock load_state_dict would match it by position."
+            f"Load it with unshard.load: a stock load_state_dict {outcome}."
         )
-        return {"state": optimizer.state, "param_groups": optimizer.groups}
+        # One group too many makes a stock optimizer raise. Loaders that go by name pass over an empty group.
+        guard: list[dict[str, Any]] = [{"params": []}] if optimizer.shuffled else []
+        return {"state": optimizer.state, "param_groups": optimizer.groups + guard}
     positions = {key: position for position, key in enumerate(optimizer.parameters)}
     groups = [
         {**group, "params": [positions[key] for key in group["params"]]}
@@ -81,7 +139,7 @@ def _state_dict(optimizer: OptimizerState) -> dict[str, Any]:
 
 
 def loadable(tree: Any) -> Any:
-    """The nearest values that `weights_only` accepts."""
+    """Returns the nearest values that `weights_only` accepts."""
     changed: set[str] = set()
     numpy = sys.modules.get("numpy")
 
@@ -109,3 +167,14 @@ def loadable(tree: Any) -> Any:
     if changed:
         notice(f"So that torch.load needs no trust, it gets plain values for: {listed(sorted(changed))}.")
     return result
+
+
+FORMAT = FileFormat(
+    name="torch",
+    suffixes=(".pt", ".pth", ".bin", ".ckpt"),
+    recognises=recognises,
+    read=read,
+    lay_out=lay_out,
+    holds_state=True,
+    read_stamp=read_stamp,
+)

@@ -1,6 +1,6 @@
 """TorchSnapshot: a JSON manifest with an entry for each value of each rank, and files of raw bytes."""
 
-import json
+import re
 import struct
 from base64 import b64decode
 from collections.abc import Callable, Iterator
@@ -10,16 +10,18 @@ from math import prod
 from typing import Any
 
 from unshard import limits
-from unshard.catalog import Catalog, Deferred, Info, Origin, Piece, Shape, Span, Stored, Tensor, dense_strides
+from unshard.catalog import Catalog, Deferred, Origin, Piece, Shape, Span, Stored, Tensor, dense_strides
 from unshard.catalog.dtypes import DTYPES
 from unshard.catalog.tensor import checked_box, checked_shape
 from unshard.catalog.values import Unread, Unreadable, leaves
-from unshard.containers.chunk import Chunk, ChunkKind
+from unshard.containers.chunk import Chunk, ChunkReader
 from unshard.containers.entries import as_catalog
 from unshard.containers.torch_file import read_torch_file
-from unshard.errors import DamageError, UnshardError, parsing
-from unshard.formats.base import Request
+from unshard.errors import DamageError, Malformed, UnsupportedError, parsing
+from unshard.formats.base import FolderFormat, Request
+from unshard.forms import decode_json, decode_with, expect
 from unshard.messages import listed
+from unshard.results import Info
 from unshard.storage import File, Location, Stat
 from unshard.storage.base import truncated
 
@@ -29,14 +31,33 @@ _DATA_FOLDERS = ("batched", "replicated", "sharded", "replicated_sharded")  # an
 _CONTAINERS = ("dict", "OrderedDict", "list")
 _SHARDED = ("ShardedTensor", "DTensor")
 _PRIMITIVES: dict[str, Callable[[str], Any]] = {
-    "int": int,
+    "int": lambda text: decode_with(int, text),
     "str": str,
-    "bool": {"True": True, "False": False}.__getitem__,
-    "bytes": b64decode,
-    "float": lambda text: struct.unpack("<d", b64decode(text))[0],
+    "bool": lambda text: expect(text, {"True", "False"}) == "True",
+    "bytes": lambda text: decode_with(b64decode, text),
+    "float": lambda text: decode_with(struct.unpack, "<d", decode_with(b64decode, text))[0],
+}
+_DOCUMENT = {"version": object, "world_size": range(1, limits.RANKS + 1), "manifest": {str: {"type": str}}}
+_TENSOR = {
+    "type": {"Tensor"},
+    "location": str,
+    "serializer": str,
+    "dtype": str,
+    "shape": list,
+    "byte_range?": (int, int),
+}
+_SHARDS = [{"offsets": list, "sizes": list, "tensor": _TENSOR}]
+# The form of an entry of each type.
+_ENTRIES: dict[str, dict[str, Any]] = {
+    "Tensor": _TENSOR,
+    "ChunkedTensor": {"shape": list, "chunks": _SHARDS},
+    "object": {"location": str, "serializer": str, "obj_type": str, "byte_range?": (int, int)},
+    **{kind: {"shards": _SHARDS} for kind in _SHARDED},
+    **{kind: {"keys": [str | int]} for kind in ("dict", "OrderedDict")},
+    **{kind: {"serialized_value": str} for kind in _PRIMITIVES},
 }
 
-Entry = dict[str, Any]
+ManifestEntry = dict[str, Any]
 
 
 def recognises(children: dict[str, Stat]) -> bool:
@@ -64,17 +85,19 @@ def _read_document(folder: Location) -> dict[str, Any]:
     if not (folder / METADATA).is_file():
         raise DamageError(
             f"{folder} has TorchSnapshot's data but no {METADATA}, without which it cannot be read. Either the save "
-            "did not finish, or the hidden file was lost in a copy: `cp *` skips it, and `cp -r` does not."
+            "did not finish, or the hidden file was lost in a copy: `cp *` skips it, and `cp -r` does not.",
+            path=folder,
         )
     text = (folder / METADATA).open().read_all()
     if text.startswith((b"version:", b"manifest:")):
-        raise UnshardError(
+        raise UnsupportedError(
             f"{folder / METADATA} is YAML, from an early TorchSnapshot. Restore the snapshot with torchsnapshot 0.1.0 "
-            "and take it again."
+            "and take it again.",
+            path=folder / METADATA,
         )
-    document = json.loads(text)
-    if not 0 < document["world_size"] <= limits.RANKS:
-        raise ValueError("its world size is malformed")
+    document = decode_json(text, _DOCUMENT)
+    for entry in document["manifest"].values():
+        expect(entry, _ENTRIES.get(entry["type"], dict))
     return dict(document)
 
 
@@ -89,9 +112,9 @@ def _drop_repeats(part: Catalog, seen: set[Tensor]) -> None:
 
 class _Snapshot:
     def __init__(self, folder: Location, document: dict[str, Any], request: Request) -> None:
-        self._ranks: list[dict[str, Entry]] = [{} for _ in range(document["world_size"])]
-        shards: dict[str, list[Entry]] = {}
-        replicated: dict[str, Entry] = {}
+        self._ranks: list[dict[str, ManifestEntry]] = [{} for _ in range(document["world_size"])]
+        shards: dict[str, list[ManifestEntry]] = {}
+        replicated: dict[str, ManifestEntry] = {}
         for key, entry in document["manifest"].items():
             rank, _, path = key.partition("/")
             if entry["type"] in _SHARDED:
@@ -99,7 +122,7 @@ class _Snapshot:
             elif entry.get("replicated"):
                 replicated[path] = entry
             else:
-                self._ranks[int(rank)][path] = entry
+                self._ranks[expect(decode_with(int, rank), range(len(self._ranks)))][path] = entry
         self._files = files = _Files(folder, document["manifest"], request)
         self._shared = {path: files.value(entry) for path, entry in replicated.items()}
         self._shared |= {path: files.assembled(held) for path, held in shards.items()}
@@ -107,18 +130,20 @@ class _Snapshot:
         self.keys_saved_by_each_rank = {_decoded(path.partition("/")[0]) for path in values}
 
     def tree(self, rank: int) -> dict[str, Any]:
-        """What this rank gave to `Snapshot.take`, with its sharded tensors whole."""
+        """Returns what this rank gave to `Snapshot.take`, with its sharded tensors whole."""
         own = self._ranks[rank]
         return {_decoded(path): self._value(own, path) for path in (*own, *self._shared) if "/" not in path}
 
-    def _value(self, own: dict[str, Entry], path: str) -> Any:
+    def _value(self, own: dict[str, ManifestEntry], path: str) -> Any:
         if path not in own:
+            if path not in self._shared:
+                raise Malformed(f"it lists {path!r}, and has no entry for it")
             return self._shared[path]
         entry = own[path]
         if entry["type"] not in _CONTAINERS:
             return self._files.value(entry)
         if path.count("/") > limits.NESTING:
-            raise ValueError("it is nested too deeply")
+            raise Malformed("it is nested too deeply")
         if entry["type"] != "list":
             return {key: self._value(own, f"{path}/{_encoded(key)}") for key in entry["keys"]}
         items: list[Any] = []
@@ -138,22 +163,24 @@ def _decoded(word: str) -> str:
 class _Files:
     """Turns entries into values, after checking that the files they name are there in full."""
 
-    def __init__(self, folder: Location, manifest: dict[str, Entry], request: Request) -> None:
+    def __init__(self, folder: Location, manifest: dict[str, ManifestEntry], request: Request) -> None:
         self._opener = cache(lambda name: cache((folder / name).open))
-        self._patterns: dict[Any, Any] = {}
+        self._chunks = ChunkReader()
         needed: dict[str, int] = {}
         for entry in _stored_entries(manifest):
             needed[entry["location"]] = max(needed.get(entry["location"], 0), _end(entry))
         listing = cache(lambda name: (folder / name if name else folder).children())
         found = {name: listing(name.rpartition("/")[0]).get(name.rpartition("/")[2]) for name in needed}
         if missing := [name for name, stat in found.items() if stat is None]:
-            request.refuse(DamageError(f"{folder} lacks the files {listed(missing)}. Copy the whole snapshot again."))
+            request.refuse(
+                DamageError(f"{folder} lacks the files {listed(missing)}. Copy the whole snapshot again.", path=folder)
+            )
         self._sizes = {name: stat.size for name, stat in found.items() if stat}
         for name, size in self._sizes.items():
             if size < needed[name]:
                 request.refuse(truncated(folder / name, size, needed[name]))
 
-    def value(self, entry: Entry) -> Any:
+    def value(self, entry: ManifestEntry) -> Any:
         match entry["type"]:
             case "Tensor":
                 return self._tensor(entry)
@@ -166,7 +193,7 @@ class _Files:
             case kind:
                 return Unreadable(f"a TorchSnapshot entry of the type {kind!r}")
 
-    def assembled(self, shards: list[Entry], shape: Shape | None = None) -> Tensor | Unreadable:
+    def assembled(self, shards: list[ManifestEntry], shape: Shape | None = None) -> Tensor | Unreadable:
         """The manifest has no shape for a sharded tensor, but it has the shards of all ranks."""
         tensors = {}
         for shard in shards:
@@ -174,32 +201,32 @@ class _Files:
             if isinstance(tensor, Unreadable):
                 return tensor
             if tensor.shape != box.shape:
-                raise ValueError(f"a shard at {box} is {tensor}")
+                raise Malformed(f"a shard at {box} is {tensor}")
             tensors[box] = tensor
         if not tensors:
             return Unreadable("a sharded tensor of which no rank saved a shard")
-        (dtype,) = {tensor.dtype for tensor in tensors.values()}
+        if len({(tensor.dtype, len(tensor.shape)) for tensor in tensors.values()}) > 1:
+            raise Malformed("the shards of a tensor differ in their dtype or dimensions")
+        dtype = next(iter(tensors.values())).dtype
         if shape is None:
             ends = [box.end for box in tensors if box.size] or [box.end for box in tensors]
             shape = checked_shape([max(along) for along in zip(*ends, strict=True)])
         return Tensor(shape, dtype, [Piece(box, piece.source) for box, t in tensors.items() for piece in t.pieces])
 
-    def _tensor(self, entry: Entry) -> Tensor | Unreadable:
+    def _tensor(self, entry: ManifestEntry) -> Tensor | Unreadable:
         dtype = DTYPES.get(entry["dtype"].removeprefix("torch."))
         if dtype is None or entry["serializer"] not in ("buffer_protocol", "torch_save"):
             return Unreadable(f"a {entry['dtype']} tensor that was serialized by {entry['serializer']!r}")
         shape, open_file = checked_shape(entry["shape"]), self._opener(entry["location"])
         start, end = entry.get("byte_range") or (0, self._sizes.get(entry["location"], 0))
         if entry["serializer"] == "torch_save":
-            return Tensor.of(
-                shape, dtype, Chunk(open_file, start, end - start, shape, ChunkKind(dtype, self._patterns))
-            )
+            return Tensor.of(shape, dtype, Chunk(self._chunks, open_file, start, end - start, shape, dtype))
         size = prod(shape) * dtype.itemsize
-        if type(start) is not int or start < 0 or _end(entry) != start + size:
-            raise ValueError(f"the byte range in {entry['location']!r} does not fit its tensor")
+        if start < 0 or _end(entry) != start + size:
+            raise Malformed(f"the byte range in {entry['location']!r} does not fit its tensor")
         return Tensor.of(shape, dtype, _Raw(open_file, start, size, shape))
 
-    def _object(self, entry: Entry) -> Any:
+    def _object(self, entry: ManifestEntry) -> Any:
         open_file = self._opener(entry["location"])
         value = Unread(cache(lambda: read_torch_file(open_file()).value))
         # Hyperparameters can wait. Any other object may be a part of the model.
@@ -207,19 +234,20 @@ class _Files:
         return value if can_wait else value.read()
 
 
-def _stored_entries(manifest: dict[str, Entry]) -> Iterator[Entry]:
+def _stored_entries(manifest: dict[str, ManifestEntry]) -> Iterator[ManifestEntry]:
     for entry in manifest.values():
-        if "location" in entry:
+        if entry["type"] in ("Tensor", "object"):
             yield entry
-        for shard in (*entry.get("shards", ()), *entry.get("chunks", ())):
-            yield shard["tensor"]
+        elif entry["type"] in (*_SHARDED, "ChunkedTensor"):
+            yield from (shard["tensor"] for shard in entry["shards" if entry["type"] in _SHARDED else "chunks"])
 
 
-def _end(entry: Entry) -> int:
-    """Where the entry's bytes end in its file, or 0 where only the file can tell."""
+def _end(entry: ManifestEntry) -> int:
+    """Returns where the entry's bytes end in its file, or 0 where only the file can tell."""
     if entry.get("byte_range"):
         return int(entry["byte_range"][1])
-    dtype = DTYPES.get(entry["dtype"].removeprefix("torch.")) if entry["serializer"] == "buffer_protocol" else None
+    is_raw = entry["type"] != "object" and entry["serializer"] == "buffer_protocol"
+    dtype = DTYPES.get(entry["dtype"].removeprefix("torch.")) if is_raw else None
     return prod(checked_shape(entry["shape"])) * dtype.itemsize if dtype else 0
 
 
@@ -238,3 +266,7 @@ class _Raw(Deferred):
 
     def locate(self) -> Stored:
         return Stored(self.around, 0, dense_strides(self.shape))
+
+
+_READS = re.compile(r"[0-9]+|replicated|sharded|replicated_sharded|batched")
+FORMAT = FolderFormat(name="torchsnapshot", recognises=recognises, read=read, reads=_READS)

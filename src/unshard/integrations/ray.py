@@ -8,11 +8,12 @@ from typing import Any
 import ray.train
 import torch
 
-from unshard.errors import UnshardError
+from unshard.errors import UsageError
 from unshard.formats.sharded.reader import MANIFEST
-from unshard.live.loading.load import LoadReport, load
+from unshard.live.loading.load import load
 from unshard.live.saving.save import save
 from unshard.messages import listed
+from unshard.results import LoadReport
 
 __all__ = ["report", "restore"]
 
@@ -25,12 +26,12 @@ def report(
     checkpoint_dir_name: str | None = None,
     **options: Any,
 ) -> None:
-    """As `ray.train.report`, with a sharded checkpoint of the model. `options` are those of `unshard.save`.
+    """Works like `ray.train.report`, with a sharded checkpoint of the model. `options` are those of `unshard.save`.
 
     Each worker writes its share to a disk of its own, and Ray merges them as it uploads.
     """
     if unfit := sorted(options.keys() & {"to", "keep", "background", "alone"}):
-        raise UnshardError(
+        raise UsageError(
             f"report does not take {listed(unfit)}: all workers write one sharded folder, which Ray looks after. "
             "Use Ray's CheckpointConfig, or unshard.save."
         )

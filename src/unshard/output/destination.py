@@ -5,50 +5,31 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import PurePosixPath
-from typing import Literal, get_args
 
 from unshard.catalog import Catalog
 from unshard.catalog.output import FileChecksums, OutputFile
-from unshard.edits.parts import Part, without_stand_ins
 from unshard.engine import Reader, write_files
 from unshard.engine.write import Committed
-from unshard.errors import UnshardError
-from unshard.formats import safetensors as safetensors_file
-from unshard.formats import torch_save as torch_file
-from unshard.formats.dcp import writer as dcp
-from unshard.formats.dcp.reader import METADATA
-from unshard.formats.hf import writer as hf
-from unshard.formats.layout import Layout
-from unshard.formats.sharded import writer as sharded
-from unshard.formats.sharded.reader import MANIFEST
-from unshard.notices import notice
-from unshard.output.resume import Logbook, Provenance
+from unshard.errors import StorageError, UsageError
+from unshard.formats.base import FolderFormat, Format, Layout, Order, Target
+from unshard.formats.registry import file_formats, folder_formats, writable_formats
+from unshard.formats.sharded.writer import SHARD_FILE, STATE_FOLDER
+from unshard.messages import notice
+from unshard.options import Options, Part, flag
+from unshard.output.resume import Provenance, ResumeLog
 from unshard.storage import Location, Staging
 from unshard.storage.local.durable import PARTIAL
 
-Format = Literal["safetensors", "torch", "hf", "dcp", "sharded"]
-_BY_SUFFIX: dict[str, Format] = {
-    ".safetensors": "safetensors",
-    ".pt": "torch",
-    ".pth": "torch",
-    ".bin": "torch",
-    ".ckpt": "torch",
-}
 _FILE_ENDING = re.compile(r"\.(tar|gz|zip|pkl|pickle|npz|h5|onnx|gguf|safetensor|sft)$", re.IGNORECASE)
-_INDEXES = (hf.INDEX, METADATA, MANIFEST)
-
-
-def format_for(dest: Location, to: Format | None, folder_format: Format) -> Format:
-    if to is not None and to not in get_args(Format):
-        raise UnshardError(f"--to takes one of {', '.join(get_args(Format))}, and got {to!r}.")
-    return to or _BY_SUFFIX.get(PurePosixPath(dest.name).suffix.lower(), folder_format)
 
 
 def earlier_output(folder: Location) -> list[str]:
-    """The files in a folder that are named as those of some writer, the index last."""
-    names = [*folder.children(), *(f"{sharded.STATE_FOLDER}/{n}" for n in (folder / sharded.STATE_FOLDER).children())]
-    own = [name for name in names if any(writer.OWN_FILES.fullmatch(name) for writer in (hf, dcp, sharded))]
-    return sorted(own, key=lambda name: name in _INDEXES)
+    """Lists the files in a folder that are named as those of some writer, the index last."""
+    names = [*folder.children(), *(f"{STATE_FOLDER}/{name}" for name in (folder / STATE_FOLDER).children())]
+    patterns = [one.own_files for one in folder_formats() if one.own_files]
+    indexes = tuple(one.index for one in folder_formats() if one.index)
+    own = [name for name in names if any(pattern.fullmatch(name) for pattern in patterns)]
+    return sorted(own, key=lambda name: name.endswith(indexes))
 
 
 @dataclass(frozen=True)
@@ -59,15 +40,28 @@ class Destination:
     sync: bool = True
     max_shard_size: int | None = None
 
+    @staticmethod
+    def of(location: Location, options: Options, folder_format: str) -> "Destination":
+        """`folder_format` is for a name whose ending says nothing."""
+        writable, suffix = writable_formats(), PurePosixPath(location.name).suffix.lower()
+        if options.to is not None and options.to not in list(writable):
+            raise UsageError(f"{flag('to')} takes one of {', '.join(writable)}, and got {options.to!r}.")
+        by_suffix = (one.name for one in file_formats() if one.lay_out and suffix in one.suffixes)
+        chosen = writable[options.to or next(by_suffix, folder_format)]
+        return Destination(location, chosen, options.overwrite, options.sync, options.max_shard_size)
+
     @property
     def is_folder(self) -> bool:
-        return self.format not in ("safetensors", "torch")
+        return isinstance(self.format, FolderFormat)
 
     def mention_surprises(self) -> None:
         if self.is_folder and _FILE_ENDING.search(self.location.name):
-            notice(f"{self.location.name} is a folder in the format {self.format!r}. --to chooses a file's format.")
+            notice(
+                f"{self.location.name} is a folder in the format {self.format.name!r}. {flag('to')} chooses a file's "
+                "format."
+            )
         if self.max_shard_size and not self.is_folder:
-            notice("--max-shard-size applies to folders, and this is one file.")
+            notice(f"{flag('max_shard_size')} applies to folders, and this is one file.")
 
     def require_free(self) -> None:
         """What a killed attempt left does not count."""
@@ -76,27 +70,26 @@ class Destination:
             return
         if stat.is_folder != self.is_folder:
             found, needed = ("a folder", "one file") if stat.is_folder else ("a file", "a folder")
-            raise UnshardError(
-                f"{self.location} exists and is {found}, but the result is {needed}. Choose another path."
+            raise UsageError(
+                f"{self.location} exists and is {found}, but the result is {needed}. Choose another path.",
+                path=self.location,
             )
         if not self.overwrite and (not stat.is_folder or self._is_occupied()):
-            raise UnshardError(f"{self.location} exists. Choose another path, or pass --overwrite to replace it.")
+            raise UsageError(
+                f"{self.location} exists. Choose another path, or pass {flag('overwrite')} to replace it.",
+                path=self.location,
+            )
 
     def _is_occupied(self) -> bool:
         names = [name for name in self.location.children() if not name.endswith(PARTIAL) and name != ".DS_Store"]
-        return any(name != sharded.STATE_FOLDER and not sharded.SHARD_FILE.fullmatch(name) for name in names)
+        return any(name != STATE_FOLDER and not SHARD_FILE.fullmatch(name) for name in names)
 
-    def layout(self, catalog: Catalog, part: Part, beside: Sequence[Location] = ()) -> Layout:
-        if self.format == "safetensors":
-            return safetensors_file.layout(catalog, self.location.name)
-        if self.format == "hf":
-            return hf.layout(catalog, beside, self.max_shard_size)
-        catalog = without_stand_ins(catalog)
-        if self.format == "torch":
-            return torch_file.layout(catalog, self.location.name, part)
-        if self.format == "dcp":
-            return dcp.layout(catalog, part, self.max_shard_size)
-        return sharded.layout(catalog, self.max_shard_size)
+    def lay_out(
+        self, catalog: Catalog, part: Part, config_folders: Sequence[Location] = (), order: Order | None = None
+    ) -> Layout:
+        assert self.format.lay_out is not None
+        target = Target(self.location.name, part, self.max_shard_size, config_folders, order)
+        return self.format.lay_out(catalog, target)
 
     def replaced(self, layout: Layout) -> list[Location]:
         if not self.is_folder:
@@ -122,10 +115,10 @@ class Destination:
             if provenance is None or len(layout.files) == 1:
                 checksums = self.fill(folder, layout.files, reader, finish)
             else:
-                logbook = Logbook(folder, self.location.at(staging.notes) / "0", provenance(), reader, sync=self.sync)
-                files = logbook.pick_up(layout.files)
-                self.fill(folder, files, reader, finish, logbook.record)
-                checksums = logbook.checksums()
+                log = ResumeLog(folder, self.location.at(staging.notes) / "0", provenance(), reader, sync=self.sync)
+                files = log.pick_up(layout.files)
+                self.fill(folder, files, reader, finish, log.record)
+                checksums = log.checksums()
             self.commit(staging, layout, checksums)
 
     # The steps of writing a folder. Any number of processes can fill it.
@@ -151,7 +144,10 @@ class Destination:
         folder = self.location.at(staging.path)
         for file in layout.files:
             if (stat := (folder / file.name).stat()) is None or stat.size != file.size:
-                raise UnshardError(f"{folder / file.name} was written, and is gone or changed. Run the command again.")
+                raise StorageError(
+                    f"{folder / file.name} was written, and is gone or changed. Run the command again.",
+                    path=folder / file.name,
+                )
         if layout.last:
             (folder / layout.last[0]).write(layout.last[1](checksums), sync=self.sync)
         staging.commit(layout.names, earlier_output(self.location.at(self.location.path)))

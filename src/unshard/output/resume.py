@@ -14,13 +14,12 @@ from typing import Any, NamedTuple
 
 from zlib_ng.zlib_ng import crc32
 
-from unshard.catalog import Deferred, Stored, Tensor
+from unshard.catalog import Tensor
 from unshard.catalog.output import FileChecksums, OutputFile
 from unshard.engine import Reader
-from unshard.engine.read import Findings
+from unshard.engine.read import PendingChecks
 from unshard.errors import UnshardError
-from unshard.messages import counted
-from unshard.notices import notice
+from unshard.messages import counted, notice
 from unshard.storage import File, Location
 from unshard.version import __version__
 
@@ -44,7 +43,7 @@ class Provenance(NamedTuple):
             digest.update(repr((output.name, output.size)).encode())
             for segment in output.segments:
                 if isinstance(segment, Tensor):
-                    files.update(_files_of(segment))
+                    files.update(file for file in segment.files() if isinstance(file, File))
                 elif isinstance(segment, bytes):
                     digest.update(segment)
         ordered = sorted(files, key=lambda file: file.version or str(file))
@@ -57,20 +56,12 @@ class Provenance(NamedTuple):
         return all(file.version for file in self.files)
 
 
-def _files_of(tensor: Tensor) -> Iterable[File]:
-    for source in tensor.sources():
-        if isinstance(source, Stored | Deferred):
-            file = (source.span if isinstance(source, Stored) else source.around).file
-            assert isinstance(file, File)
-            yield file
-
-
 class Finished(NamedTuple):
     version: str | None
     checksums: FileChecksums
 
 
-class Logbook:
+class ResumeLog:
     """One writer's record of the files that it has put in `folder`. It is kept in `note`."""
 
     def __init__(self, folder: Location, note: Location, provenance: Provenance, reader: Reader, *, sync: bool) -> None:
@@ -86,7 +77,7 @@ class Logbook:
         notes, wanted = self._note.parent, {file.name for file in files}
         names = [name for name, stat in notes.children().items() if not stat.is_folder]
         for content in filter(None, (self._read(notes / name) for name in names)):
-            self._reader.absorb(Findings(*content["findings"]), self._provenance.files)
+            self._reader.absorb(PendingChecks(*content["findings"]), self._provenance.files)
             for name, (version, checksums) in content["finished"].items():
                 if name in wanted and version and (self.folder / name).version() == version:
                     self.finished[name] = Finished(version, {int(index): crcs for index, crcs in checksums.items()})
@@ -98,7 +89,7 @@ class Logbook:
         return [file for file in files if file.name not in self.finished]
 
     def record(self, file: OutputFile, checksums: FileChecksums) -> None:
-        """From any thread, once the file is committed."""
+        """Can be called from any thread, once the file is committed."""
         finished = Finished(self.folder.at((self.folder / file.name).path).version(), checksums)
         with self._lock:
             self.finished[file.name] = finished
@@ -112,14 +103,14 @@ class Logbook:
     def _write(self) -> None:
         if self._boot is None or not self._provenance.is_certain:
             return
-        findings = self._reader.findings(self._provenance.files)
+        pending_checks = self._reader.pending_checks(self._provenance.files)
         content = {"of": self._provenance.fingerprint, "boot": self._boot, "finished": self.finished}
-        text = json.dumps({**content, "findings": findings}).encode()
+        text = json.dumps({**content, "findings": pending_checks}).encode()
         self._note.write(b"%08x" % crc32(text) + text, sync=False)
         self._unnoted, self._note_size = 0, len(text)
 
     def _read(self, note: Location) -> Mapping[str, Any] | None:
-        """None for a note that is torn, or of another conversion."""
+        """Returns None for a note that is torn, or of another conversion."""
         with suppress(UnshardError):
             data = note.open().read_all()
             if data[8:] and data[:8] == b"%08x" % crc32(data[8:]):

@@ -1,14 +1,19 @@
 """What the rest of unshard knows about a file system."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from unshard import limits
-from unshard.errors import DamageError, UnshardError
+from unshard.errors import DamageError, StorageError, UnshardError, UnsupportedError, UsageError
 from unshard.messages import sized
-from unshard.storage.threads import Allowance
+from unshard.storage.threads import UploadMemory
+
+CLAIMS = ".claims"  # in the name of the folder that holds a file's claims
+TOKEN = "held"  # a file in each claim
+_LIKE_A_REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.safetensors)(?<!\.pt)(?<!\.json)")
 
 
 class Stat(NamedTuple):
@@ -19,12 +24,22 @@ class Stat(NamedTuple):
 
 def truncated(file: object, size: int, needed: int) -> DamageError:
     return DamageError(
-        f"{file} is truncated: it has {size:,} bytes and should have at least {needed:,}. Copy or download it again."
+        f"{file} is truncated: it has {size:,} bytes and should have at least {needed:,}. Copy or download it again.",
+        path=file,
     )
 
 
+def absent(location: "Location", named_by: str = "") -> StorageError:
+    """`named_by` is the option, if any."""
+    advice = "Check the path."
+    if _LIKE_A_REPOSITORY.fullmatch(location.path) and location.parent.stat() is None:
+        advice += f" For a model on the Hugging Face Hub, write hf://{location}."
+    which = f", which {named_by} names," if named_by else ""
+    return StorageError(f"{location}{which} does not exist. {advice}", path=location)
+
+
 def stays_inside(name: object) -> bool:
-    """Whether a name from a file is that of something within a folder."""
+    """Says whether a name from a file is that of something within a folder."""
     return isinstance(name, str) and "\0" not in name and not {"", ".."} & set(name.split("/"))
 
 
@@ -43,10 +58,12 @@ class File(ABC):
         """Fills all of `buffer`, or raises."""
 
     def read(self, start: int, size: int) -> bytes:
-        """For metadata: tensors go through the engine."""
+        """Is for metadata: tensors go through the engine."""
         self.require(start, size)
         if size > limits.METADATA_BYTES:
-            raise UnshardError(f"{self} has {sized(size)} of metadata; the limit is {sized(limits.METADATA_BYTES)}.")
+            raise UnsupportedError(
+                f"{self} has {sized(size)} of metadata; the limit is {sized(limits.METADATA_BYTES)}.", path=self
+            )
         buffer = bytearray(size)
         self.read_into(start, memoryview(buffer))
         return bytes(buffer)
@@ -67,8 +84,8 @@ class Sink(ABC):
 
     ordered = False  # whether writes must come one at a time, in order of their offsets
 
-    def draw_on(self, allowance: Allowance) -> None:  # noqa: B027
-        """Comes before the first write. A sink that holds bytes back takes the memory for them from `allowance`."""
+    def draw_on(self, upload_memory: UploadMemory) -> None:  # noqa: B027
+        """Comes before the first write. A sink that holds bytes back takes the memory for them from `upload_memory`."""
 
     @abstractmethod
     def write(self, start: int, data: bytes | memoryview) -> None:
@@ -80,6 +97,14 @@ class Sink(ABC):
     @abstractmethod
     def discard(self) -> None:
         """Leaves no trace. Never raises, and does nothing after a commit."""
+
+    def commit_with(self, data: bytes) -> None:
+        """Writes the whole file at once."""
+        try:
+            self.write(0, data)
+            self.commit()
+        finally:
+            self.discard()
 
 
 class Staging(ABC):
@@ -119,7 +144,14 @@ class Location(ABC):
 
     @abstractmethod
     def at(self, path: str) -> "Location":
-        """Another path on the same file system, about which nothing is remembered."""
+        """Returns another path on the same file system, about which nothing is remembered."""
+
+    def afresh(self) -> "Location":
+        """Returns the same path, where even the files that were open are opened anew."""
+        return self
+
+    def is_link(self) -> bool:
+        return False
 
     @abstractmethod
     def _child(self, relative: str) -> "Location": ...
@@ -127,12 +159,14 @@ class Location(ABC):
     def __truediv__(self, relative: str) -> "Location":
         """Names come from manifests and indexes too, so none may lead out of the folder. Symlinks are followed."""
         if not stays_inside(relative):
-            raise DamageError(f"The checkpoint in {self} names the file {relative!r}, which is outside its folder.")
+            raise DamageError(
+                f"The checkpoint in {self} names the file {relative!r}, which is outside its folder.", path=self
+            )
         return self._child(relative)
 
     @abstractmethod
     def stat(self) -> Stat | None:
-        """None where nothing is."""
+        """Returns None where nothing is."""
 
     def is_file(self) -> bool:
         return (stat := self.stat()) is not None and not stat.is_folder
@@ -142,15 +176,15 @@ class Location(ABC):
 
     @abstractmethod
     def children(self) -> dict[str, Stat]:
-        """What a folder holds, by name. Empty where there is no folder."""
+        """Returns what a folder holds, by name. Empty where there is no folder."""
 
     @abstractmethod
     def open(self) -> File:
-        """The same `File` each time, within one `Storage`."""
+        """Returns the same `File` each time, within one `Storage`."""
 
     @abstractmethod
     def identity(self) -> object:
-        """Equal for two locations that are the same file or folder, whatever they are called."""
+        """Is equal for two locations that are the same file or folder, whatever they are called."""
 
     def version(self) -> str | None:
         """Names this very file and changes with its content, on every machine. None where that cannot be told."""
@@ -168,19 +202,90 @@ class Location(ABC):
         """Removes these files from this folder, where they exist, and the subfolders that this leaves empty."""
         raise self._read_only()
 
+    def claims(self) -> "Claims":
+        """Returns the claims on this file."""
+        raise self._read_only()
+
     def _read_only(self) -> UnshardError:
-        return UnshardError(f"{self} is put together from several folders, and is only for reading.")
+        return UsageError(f"{self} is put together from several folders, and is only for reading.", path=self)
 
     def remove_if_empty(self) -> None:  # noqa: B027
         """Object stores have no empty folders."""
 
     def write(self, data: bytes, *, sync: bool) -> None:
-        sink = self.create(len(data), sync=sync)
-        try:
-            sink.write(0, data)
-            sink.commit()
-        finally:
-            sink.discard()
+        self.create(len(data), sync=sync).commit_with(data)
 
     def __str__(self) -> str:
         return self.path
+
+
+class Claims(ABC):
+    """The claims on `file`. Each is the right to replace or remove it, and any other process can revoke that.
+
+    A claim is not a lock, since nobody waits for one. It is a subfolder of `folder`, and the file is changed only by
+    way of it. So once a claim is gone, its holder can change nothing any more, however long it was paused.
+    """
+
+    def __init__(self, file: Location, folder: str) -> None:
+        self.file, self.folder = file, file.at(folder)
+
+    def names(self) -> list[str]:
+        return [name for name, stat in self.folder.at(self.folder.path).children().items() if stat.is_folder]
+
+    def exist(self) -> bool:
+        return self.folder.at(self.folder.path).is_folder()
+
+    def revoke_others(self, *, sparing: str | None = None, spare_living: bool) -> bool:
+        """Returns whether all that it found are gone."""
+        if not (others := [name for name in self.names() if name != sparing]):
+            return True
+        for name in others:
+            if not (spare_living and self.is_alive(name)):
+                self.revoke(name)
+        return not set(self.names()) & set(others)
+
+    def lost(self) -> StorageError:
+        return StorageError(
+            f"Another process began to save in the same run while {self.file} was being written, and took over. This "
+            "save does not count. End one of the two jobs, or give each a folder of its own.",
+            path=self.file,
+        )
+
+    def is_alive(self, name: str) -> bool:
+        """Says whether the holder is known to be running. Safety never depends on the answer."""
+        return False
+
+    @abstractmethod
+    def stands(self, name: str) -> bool: ...
+
+    @abstractmethod
+    def take(self, name: str, *, sync: bool) -> "Claim": ...
+
+    @abstractmethod
+    def revoke(self, name: str) -> None:
+        """Removes the claim with what its holder has written. If the holder is at work, the claim may remain."""
+
+
+class Claim(ABC):
+    def __init__(self, claims: Claims, name: str) -> None:
+        self.claims, self.name = claims, name
+
+    def require_standing(self) -> None:
+        if not self.claims.stands(self.name):
+            raise self.claims.lost() from None
+
+    @abstractmethod
+    def create(self, size: int) -> Sink:
+        """Starts the file's replacement."""
+
+    def write(self, data: bytes) -> None:
+        """Replaces the file."""
+        self.create(len(data)).commit_with(data)
+
+    @abstractmethod
+    def remove(self, *, sync: bool) -> None:
+        """Removes the file, unless the claim has been revoked."""
+
+    @abstractmethod
+    def release(self) -> None:
+        """Never raises."""

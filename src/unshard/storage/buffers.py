@@ -2,10 +2,14 @@
 
 import io
 import mmap
+from contextlib import suppress
 
 
 def mapped(size: int) -> mmap.mmap:
-    return mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE)
+    buffer = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # where it can be had, it spares a fault for every page
+        buffer.madvise(mmap.MADV_HUGEPAGE)
+    return buffer
 
 
 class Body(io.BufferedIOBase):

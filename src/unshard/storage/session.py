@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from unshard.errors import UnshardError
+from unshard.errors import UsageError
 from unshard.storage.base import File, Location
 from unshard.storage.local.files import LocalLocation, OpenFiles
 from unshard.storage.remote.urls import Route, split_url
@@ -18,7 +18,7 @@ class Storage:
 
     def __init__(self, options: Mapping[str, Any] | None = None) -> None:
         if not isinstance(options, Mapping | None):
-            raise UnshardError(f"storage_options must be a dict, and is a {type(options).__name__}.")
+            raise UsageError(f"storage_options must be a dict, and is a {type(options).__name__}.")
         self._options = dict(options or {})
         self._open_files = OpenFiles()
         self._files: dict[str, File] = {}
@@ -31,11 +31,11 @@ class Storage:
     def locate(self, path: str | os.PathLike[str]) -> Location:
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
             found = repr(path) if isinstance(path, str | None) else f"an object of type {type(path).__name__}"
-            raise UnshardError(f"Expected a path or a URL, and got {found}. Check the order of the arguments.")
+            raise UsageError(f"Expected a path or a URL, and got {found}. Check the order of the arguments.")
         # A pathlib-like object for a store gives its URL as text.
         text = str(path) if "://" in str(path) else os.fspath(path)
         if "\0" in text:
-            raise UnshardError("Expected a path or a URL, and got text with a null character in it.")
+            raise UsageError("Expected a path or a URL, and got text with a null character in it.")
         if url := split_url(text):
             return self._remote(*url)
         path = text.removeprefix("file://").removeprefix("local://")
@@ -47,7 +47,7 @@ class Storage:
 
         host = path.partition("/")[0]
         if not host and route.scheme in ("s3", "s3a"):
-            raise UnshardError("The URL names no bucket. Write it as s3://bucket/path.")
+            raise UsageError("The URL names no bucket. Write it as s3://bucket/path.")
         if (route, host) not in self._connections:
             self._connections[route, host] = Connection(connect(route, path, self._options))
         return RemoteLocation(self._connections[route, host], path)

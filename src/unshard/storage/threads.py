@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from typing import TypeVar
 
-from unshard.errors import UnshardError
+from unshard.errors import StorageError
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -59,13 +59,13 @@ def run(jobs: Iterable[T], work: Callable[[T], object], threads: int, abort: Cal
 
 
 def at_once(requests: Sequence[T], make: Callable[[T], U]) -> list[U]:
-    """`map`, for work that mostly waits for a store."""
+    """Works like `map`, for work that mostly waits for a store."""
     results: dict[int, U] = {}
     run(enumerate(requests), lambda job: results.setdefault(job[0], make(job[1])), min(len(requests), _REQUESTS))
     return [results[index] for index in range(len(requests))]
 
 
-class Allowance:
+class UploadMemory:
     """The memory that uploads share for bytes that are not yet sent."""
 
     def __init__(self, total: int) -> None:
@@ -77,10 +77,10 @@ class Allowance:
         with self._changed:
             self._changed.wait_for(lambda: self._closed or self._free >= size)
             if self._closed:
-                raise UnshardError("The upload was stopped.")
+                raise StorageError("The upload was stopped.")
             self._free -= size
 
-    def give(self, size: int) -> None:
+    def release(self, size: int) -> None:
         with self._changed:
             self._free += size
             self._changed.notify_all()
@@ -88,4 +88,4 @@ class Allowance:
     def close(self) -> None:
         """Fails whoever waits."""
         self._closed = True
-        self.give(0)
+        self.release(0)

@@ -50,7 +50,7 @@ class Union(Location):
         return tuple(folder.identity() for folder in self.folders)
 
     def open(self) -> File:
-        raise DamageError(f"{self} is a folder, where a file should be. Copy the whole checkpoint again.")
+        raise DamageError(f"{self} is a folder, where a file should be. Copy the whole checkpoint again.", path=self)
 
     def __str__(self) -> str:
         shown = [*map(str, self.folders)]

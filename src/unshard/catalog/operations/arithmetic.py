@@ -1,16 +1,14 @@
-"""Operations that compute: casts and means."""
+"""Operations that compute: casts and sums."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from unshard.catalog import Array, Box, Catalog, DType, Operation, Piece, Reads, Tensor
-from unshard.catalog.names import matches
+from unshard.catalog import Array, Box, DType, Operation, Piece, Tensor
+from unshard.catalog.dtypes import DTYPES
+from unshard.catalog.tensor import FilePieces, Inputs
+from unshard.options import flag
 
 _CACHED = 1 << 18  # so many float32 stay in the processor's cache through several passes
-
-
-def values(reader: Reads, tensor: Tensor, box: Box) -> Array:
-    return reader.read(tensor, box).view(tensor.dtype.numpy)
 
 
 def store(numbers: Array, out: Array, dtype: DType) -> None:
@@ -30,7 +28,7 @@ def store(numbers: Array, out: Array, dtype: DType) -> None:
 
 
 def _round_to_bfloat16(bits: Array, out: Array) -> None:
-    """To the nearest even, in integer steps that numpy vectorises and runs without the GIL. Not for NaN."""
+    """Rounds to the nearest even, in integer steps that numpy runs without the GIL. The input has no NaN."""
     out[...] = bits >> 16
     dropped = bits.astype("u2")
     dropped |= out & 1  # tips a tie over where the kept half is odd
@@ -39,16 +37,21 @@ def _round_to_bfloat16(bits: Array, out: Array) -> None:
 
 @dataclass(eq=False)
 class Cast(Operation):
-    inputs: tuple[Tensor]
     dtype: DType
     name: str
 
-    def evaluate(self, box: Box, out: Array, reader: Reads) -> None:
-        numbers = values(reader, self.inputs[0], box)
+    def scratch(self, box: Box) -> int:
+        source = self.inputs[0].dtype
+        return box.size * (source.itemsize + (0 if source.name == "float32" else 4))  # it may go through float32
+
+    def evaluate(self, box: Box, out: Array, inputs: Inputs) -> None:
+        numbers = inputs.numbers(0)
         store(numbers, out, self.dtype)
         limit = _LARGEST.get(self.dtype.name)
         if limit and self.dtype.itemsize <= numbers.itemsize and _exceeds(numbers, limit):
-            reader.mention(f"Values in {{}} are too large for {self.dtype}. --keep-dtype keeps them.", self.name)
+            inputs.mention(
+                f"Values in {{}} are too large for {self.dtype}. {flag('keep_dtype')} keeps them.", self.name
+            )
 
 
 _LARGEST = {
@@ -69,17 +72,41 @@ def _exceeds(numbers: Array, limit: int) -> bool:
 
 
 @dataclass(eq=False)
-class Mean(Operation):
-    inputs: tuple[Tensor, ...]
+class Sum(Operation):
+    """The inputs' sum, times `factor` and divided by `divisor`. It is rounded once, to `dtype`."""
 
-    def evaluate(self, box: Box, out: Array, reader: Reads) -> None:
-        dtype = self.inputs[0].dtype
-        wide = "complex128" if dtype.name.startswith("complex") else "float64"
-        total = values(reader, self.inputs[0], box).astype(wide)
-        for copy in self.inputs[1:]:
-            total += values(reader, copy, box).astype(wide)
-        total /= len(self.inputs)
-        store(total, out, dtype)
+    dtype: DType
+    factor: float = 1
+    divisor: float = 1
+
+    @property
+    def _wide(self) -> DType:
+        dtypes = [self.dtype, *(tensor.dtype for tensor in self.inputs)]
+        if any(dtype.name.startswith("complex") for dtype in dtypes):
+            return DTYPES["complex128"]
+        return DTYPES["float64" if len(self.inputs) > 1 or any(d.itemsize == 8 for d in dtypes) else "float32"]
+
+    def scratch(self, box: Box) -> int:
+        return box.size * (2 * self._wide.itemsize + self.inputs[0].dtype.itemsize)
+
+    def evaluate(self, box: Box, out: Array, inputs: Inputs) -> None:
+        import numpy
+
+        wide = self._wide.name
+        total = inputs.numbers(0).astype(wide)
+        with numpy.errstate(all="ignore"):  # an overflow is the caller's to see, in the values
+            for index in range(1, len(self.inputs)):
+                total += inputs.numbers(index).astype(wide)
+            if self.factor != 1:
+                total *= self.factor
+            if self.divisor != 1:
+                total /= self.divisor
+        store(total, out, self.dtype)
+
+
+def mean(tensors: Sequence[Tensor]) -> Tensor:
+    shape, dtype = tensors[0].shape, tensors[0].dtype
+    return Tensor.of(shape, dtype, Sum(tuple(tensors), dtype, divisor=len(tensors)))
 
 
 def cast_whole(name: str, tensor: Tensor, dtype: DType) -> Tensor:
@@ -87,19 +114,10 @@ def cast_whole(name: str, tensor: Tensor, dtype: DType) -> Tensor:
 
 
 def cast(name: str, tensor: Tensor, dtype: DType) -> Tensor:
-    """Piece by piece, so that a rank can still write its own."""
+    """Casts piece by piece, so that a rank can still write its own. Pieces that are columns in files stay so."""
     if tensor.dtype == dtype:
         return tensor
+    if isinstance(tensor.pieces, FilePieces):
+        return cast_whole(name, tensor, dtype)
     pieces = [Piece(piece.box, Cast((tensor.alone(piece),), dtype, name)) for piece in tensor.pieces]
     return Tensor(tensor.shape, dtype, pieces)
-
-
-def with_dtype(catalog: Catalog, dtype: DType | None, keep: Sequence[str]) -> Catalog:
-    """Casts the model's floating-point tensors. A tie keeps its dtype if any of its names is to."""
-    if dtype is None:
-        return catalog
-    changed = {tensor: tensor for name, tensor in catalog.model.items() if matches(name, keep)}
-    for name, tensor in catalog.model.items():
-        if tensor not in changed:
-            changed[tensor] = cast(name, tensor, dtype) if tensor.dtype.is_floating else tensor
-    return replace(catalog, model={name: changed[tensor] for name, tensor in catalog.model.items()})

@@ -4,7 +4,7 @@ import re
 
 from unshard.catalog import OptimizerState, Tensor
 from unshard.catalog.values import leaves
-from unshard.errors import UnshardError
+from unshard.errors import UnshardError, UnsupportedError
 from unshard.messages import listed
 
 _FUSED = re.compile(r"attn\.(c_attn|qkv)\.(weight|bias)$")  # what the policies of GPT-2, SAM and BLIP-2 split
@@ -21,8 +21,9 @@ def interleaving(optimizer: OptimizerState, model: dict[str, Tensor], where: obj
         fused = [name for name, (short, long) in matrices if long == 3 * short]
     if not fused:
         return None
-    return UnshardError(
+    return UnsupportedError(
         f"{where} is from ColossalAI's HybridParallelPlugin, which interleaves the moments of fused QKV weights "
         f"({listed(fused, 2)}) by tensor-parallel rank, and does not record how many ranks there were. Only ColossalAI "
-        "can resume from it, at the same tensor-parallel size."
+        "can resume from it, at the same tensor-parallel size.",
+        path=where,
     )

@@ -4,19 +4,22 @@ Every plugin gathers tensors before it saves them, so the shards hold whole ones
 the ColoTensor files of 2022, are ordinary torch.save files, which `loose` reads.
 """
 
-import json
 import re
 from typing import Any, NamedTuple
 
-from unshard.catalog import Catalog, Info, Stored, Tensor
-from unshard.containers.entries import find_step, optimizer_state
+from unshard.catalog import Catalog, Stored, Tensor
+from unshard.containers.entries import optimizer_state
 from unshard.containers.torch_objects import Builder, View
 from unshard.containers.unpickle import unpickle
-from unshard.errors import DamageError, UnshardError, parsing
-from unshard.formats.base import Request
+from unshard.errors import AmbiguityError, DamageError, Malformed, UnshardError, parsing
+from unshard.formats.base import Request, Saved
 from unshard.formats.colossalai.fused_moments import interleaving
-from unshard.formats.files import Saved, read_file, read_index, read_json
+from unshard.formats.files import read_file, read_json
+from unshard.formats.hf.reader import read_index
+from unshard.forms import decode_json, decode_with, expect
 from unshard.messages import listed
+from unshard.options import flag
+from unshard.results import Info
 from unshard.storage import Location, Stat
 
 NAME = "ColossalAI"
@@ -33,6 +36,10 @@ _OWN_FILE = re.compile(
 _SUFFIX = r"(\.(pt|pth|bin|ckpt|safetensors))"
 _MODEL, _OPTIMIZER = re.compile(rf"model(ing)?{_SUFFIX}?"), re.compile(rf"optimizer{_SUFFIX}?")
 _SCHEDULER = re.compile(rf"(lr_)?scheduler{_SUFFIX}?")
+READS = re.compile(
+    "|".join(one.pattern for one in (_MODEL_SHARD, _OWN_FILE, _MODEL, _OPTIMIZER, _SCHEDULER))
+    + rf"|pytorch_model{_SUFFIX}|optimizer[-.].*|.*\.index(\..+)?\.json"
+)
 _PROGRESS = "running_states.json"  # ColossalAI's examples keep the epoch and the step there
 
 
@@ -50,7 +57,7 @@ def _has_own_files(children: dict[str, Stat]) -> bool:
 
 
 def _pair(children: dict[str, Stat]) -> _Pair | None:
-    """A model and an optimizer, at least one of them a folder, with no other weights beside them."""
+    """Returns a model and an optimizer, at least one of them a folder, with no other weights beside them."""
     names = [
         name
         for name, stat in children.items()
@@ -72,7 +79,9 @@ def read(folder: Location, request: Request) -> list[Catalog] | None:
             return None  # other training scripts call their files and folders `model` and `optimizer` too
     catalog, prefix = _read_model(model, request)
     if not catalog.model and model is not folder:
-        raise DamageError(f"{model} holds no model. Copy it again, or give {optimizer} for the optimizer state alone.")
+        raise DamageError(
+            f"{model} holds no model. Copy it again, or give {optimizer} for the optimizer state alone.", path=model
+        )
     try:
         _add_optimizer(catalog, optimizer, prefix, expected=optimizer is not folder)
     except UnshardError as error:
@@ -84,12 +93,12 @@ def read(folder: Location, request: Request) -> list[Catalog] | None:
             catalog.extra[name.partition(".")[0]] = read_file(folder / name).tree
     if _PROGRESS in children:
         catalog.extra["running_states"] = read_json(folder / _PROGRESS)
-    catalog.info = Info(NAME, step=find_step(catalog.extra))
+    catalog.info = Info(NAME)
     return [catalog]
 
 
 def _read_model(location: Location, request: Request) -> tuple[Catalog, str | None]:
-    """The model, and the prefix that was given to `save_model`."""
+    """Returns the model, and the prefix that was given to `save_model`."""
     if location.is_file():
         return read_file(location).catalog(request.key), None
     children = location.children()
@@ -101,14 +110,17 @@ def _read_model(location: Location, request: Request) -> tuple[Catalog, str | No
         return (read_file(location / whole).catalog(request.key) if whole else Catalog(Info(NAME))), None
     name, key = (request.key, None) if request.key in indexes else (next(iter(indexes)), request.key)
     if len(set(indexes.values())) > 1 and request.key not in indexes:
-        raise UnshardError(f"{location} holds several models: {listed(indexes)}. Choose one, as in --key {name!r}.")
+        raise AmbiguityError(
+            f"{location} holds several models: {listed(indexes)}. Choose one, as in {flag('key', name)}.", path=location
+        )
     return read_index(location / str(name)).catalog(key), indexes[str(name)]
 
 
 def _no_index(folder: Location, what: str) -> DamageError:
     return DamageError(
         f"{folder} lacks the {what}'s index (*.index.json), which ColossalAI writes last. Either the save did not "
-        "finish, or the index was lost in a copy."
+        "finish, or the index was lost in a copy.",
+        path=folder,
     )
 
 
@@ -122,7 +134,7 @@ def _add_optimizer(catalog: Catalog, location: Location, prefix: str | None, *, 
     else:
         return
     with parsing(location):
-        optimizer = optimizer_state(entry)
+        optimizer = optimizer_state(expect(entry, dict))
         if problem := interleaving(optimizer, catalog.model, location):
             raise problem
         catalog.optimizers = [optimizer]
@@ -137,45 +149,52 @@ def _optimizer_index(folder: Location, prefix: str | None, expected: bool) -> Lo
         return None
     matching = [name for name, own in indexes.items() if own == prefix or len(indexes) == 1]
     if len(matching) != 1:
-        raise UnshardError(f"{folder} holds several optimizers: {listed(indexes)}. Keep only one's files in it.")
+        raise AmbiguityError(
+            f"{folder} holds several optimizers: {listed(indexes)}. Keep only one's files in it.", path=folder
+        )
     return folder / matching[0]
 
 
 def _read_shards(index: Location) -> dict[str, Any]:
-    """The optimizer's state dict. Pipeline stages number their parameters as the whole model does."""
-    document = read_json(index)
+    """Returns the optimizer's state dict. Pipeline stages number their parameters as the whole model does."""
+    document = read_json(index, {"metadata": {"param_groups": str}, "weight_map": {str: str}})
     with parsing(index):
-        groups, places = document["metadata"]["param_groups"], document["weight_map"]
+        groups = document["metadata"]["param_groups"]
+        places = {decode_with(int, position): name for position, name in document["weight_map"].items()}
+        if list(map(str, places)) != list(document["weight_map"]):
+            raise Malformed("a parameter's position is malformed")
         names = dict.fromkeys(places.values())
         if missing := [name for name in (groups, *names) if not (index.parent / name).is_file()]:
-            raise DamageError(f"{index} lists {listed(missing)}, which are missing. Copy or download all shards.")
+            raise DamageError(
+                f"{index} lists {listed(missing)}, which are missing. Copy or download all shards.", path=index
+            )
         shards = {name: read_file(index.parent / name) for name in names}
         states = {name: _unflattened(s)["state"] if s.format == "safetensors" else s.tree for name, s in shards.items()}
-        if lacking := [name for position, name in places.items() if int(position) not in states[name]]:
-            raise DamageError(f"{lacking[0]} lacks state that {index} places there. Copy both again.")
-        state = {position: states[places[str(position)]][position] for position in sorted(map(int, places))}
+        if lacking := [name for position, name in places.items() if position not in expect(states[name], dict)]:
+            raise DamageError(f"{lacking[0]} lacks state that {index} places there. Copy both again.", path=index)
+        state = {position: states[places[position]][position] for position in sorted(places)}
         return {"state": state, "param_groups": read_file(index.parent / groups).tree}
 
 
 def _unflattened(saved: Saved) -> dict[str, Any]:
     """An asynchronous save writes `state.<position>.<kind>`, and pickles into a tensor whatever is not one."""
-    pickled = set(json.loads(saved.metadata.get("non_tensor_keys", "[]")))
+    pickled = set(decode_json(saved.metadata.get("non_tensor_keys", "[]"), [str]))
     entry: dict[str, Any] = {"state": {}}
     for key, tensor in saved.tree.items():
         value = _unpickled(tensor) if key in pickled else tensor
         if key == "param_groups":
             entry[key] = value
         else:
-            _, position, kind = key.split(".")
-            entry["state"].setdefault(int(position), {})[kind] = value
+            _, position, kind = expect(key.split("."), (str, str, str))
+            entry["state"].setdefault(decode_with(int, position), {})[kind] = value
     return entry
 
 
 def _unpickled(tensor: Tensor) -> Any:
     def no_tensor(_: View) -> Tensor:
-        raise ValueError("a pickled value holds a tensor")
+        raise Malformed("a pickled value holds a tensor")
 
-    (source,) = [source for source in tensor.sources() if isinstance(source, Stored)]
+    (source,) = expect(list(tensor.sources()), (Stored,))
     data = bytearray(source.span.size)
     source.span.file.read_into(source.span.start, memoryview(data))
     return Builder(no_tensor, len(data), keep_objects=False).load(unpickle(bytes(data))[0]).value

@@ -9,39 +9,40 @@ from collections.abc import Iterator
 from typing import Any
 
 from unshard.catalog import Box, Catalog, OptimizerState, Tensor
-from unshard.catalog.operations import window
+from unshard.catalog.operations.moves import window
 from unshard.catalog.output import WHOLE, OutputFile, Segment
 from unshard.catalog.values import leaves
 from unshard.containers.document import compact
 from unshard.containers.pickler import Call, New, Pairs, pickled
 from unshard.containers.torch_writer import append_torch_archive
 from unshard.containers.unpickle import Global
-from unshard.edits.parts import Part
-from unshard.errors import UnshardError
+from unshard.edits.parts import without_stand_ins
+from unshard.errors import UnsupportedError
+from unshard.formats.base import Layout, Target
 from unshard.formats.dcp.reader import DATA_FILE, METADATA
-from unshard.formats.layout import DEFAULT_SHARD_BYTES, Layout
+from unshard.formats.layout import DEFAULT_SHARD_BYTES
 from unshard.formats.torch_save import beside, loadable
-from unshard.messages import listed
-from unshard.notices import notice
+from unshard.messages import listed, notice
 
 OWN_FILES = re.compile(f"{DATA_FILE.pattern}|{re.escape(METADATA)}")
 _MODULE = "torch.distributed.checkpoint.metadata"
 _CHUNK_BYTES = 256 << 20  # DCP's reader loads a whole chunk, whatever part of it a rank needs
 
 
-def layout(catalog: Catalog, part: Part, max_shard_size: int | None) -> Layout:
+def lay_out(catalog: Catalog, target: Target) -> Layout:
+    catalog = without_stand_ins(catalog)
     tree: dict[Any, Any] = catalog.model | catalog.model_values
-    if part != "model":
+    if target.part != "model":
         own = {"model": tree} if tree else {}
         tree = beside(own, catalog, "optimizer", _optimizer_entry)
         if altered := [path for entries in (catalog.extra, *catalog.per_rank) for path in _altered(entries)]:
             notice(f"DCP turns keys into text and drops empty dicts, which changes {listed(dict.fromkeys(altered))}.")
-    data = _DataFiles(max_shard_size or DEFAULT_SHARD_BYTES)
+    data = _DataFiles(target.max_shard_size or DEFAULT_SHARD_BYTES)
     paths, entries, places = {}, {}, []
     for path, value in _flattened(loadable(tree), ()):
         key = ".".join(map(str, path))
         if key in paths:
-            raise UnshardError(f"Two entries collide under DCP's name {key!r}. Write a torch file instead.")
+            raise UnsupportedError(f"Two entries collide under DCP's name {key!r}. Write a torch file instead.")
         paths[key] = path
         if isinstance(value, Tensor):
             chunks = data.add_tensor(value)
@@ -64,7 +65,7 @@ def layout(catalog: Catalog, part: Part, max_shard_size: int | None) -> Layout:
 
 
 def _altered(tree: Any, path: str = "") -> Iterator[str]:
-    """The dicts that do not come back from DCP as they are."""
+    """Returns the dicts that do not come back from DCP as they are."""
     for inner, found in leaves(tree, dict, path):
         if inner and not (found and all(type(key) is str for key in found)):
             yield inner

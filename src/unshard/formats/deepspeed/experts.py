@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from unshard.catalog import Tensor
-from unshard.errors import UnshardError
+from unshard.errors import UnsupportedError
 from unshard.formats.deepspeed.files import Tag, each, load
 from unshard.formats.deepspeed.flat import rounds_to
 from unshard.formats.deepspeed.trained import Trained
@@ -38,14 +38,14 @@ class Experts:
         return Experts(entries, state.get("ds_config"))
 
     def holders(self, names: Collection[str], sharers: int, world: int) -> Iterator[tuple[range, dict[str, str]]]:
-        """The sets of ranks that each partition a buffer of this layout, with what its `names` stand for there."""
+        """Gives the sets of ranks that each partition a buffer of this layout, with what `names` stand for there."""
         if sharers == world:
             yield range(world), {name: name for name in names}
             return
         size = world // sharers
         matches = [match for name in names if (match := _EXPERT.fullmatch(name))]
         if len(matches) < len(names) or world % sharers or not self.entries:
-            raise UnshardError(
+            raise UnsupportedError(
                 f"A parameter group is partitioned over {sharers} of {world} ranks, and is not made of DeepSpeed's "
                 "MoE experts. unshard does not know this layout; save the model from the running job instead."
             )
@@ -68,7 +68,7 @@ class Experts:
         for name, weight in self.entries.items():
             parameter = trained.parameters.get(name)
             if parameter and isinstance(weight, Tensor) and not rounds_to(parameter.master, weight):
-                raise UnshardError(
+                raise UnsupportedError(
                     f"The fp32 master of {name!r} is not where DeepSpeed puts it by default; the job may have set "
                     "use_data_before_expert_parallelism. To take the experts' own weights, give a copy of the folder "
                     "without the *_optim_states.pt files."

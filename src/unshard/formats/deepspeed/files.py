@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -12,6 +11,7 @@ from unshard.errors import DamageError, parsing
 from unshard.formats.files import read_file
 from unshard.messages import numbered
 from unshard.storage import Location
+from unshard.storage.threads import at_once
 
 T = TypeVar("T")
 Grid = dict[int, dict[int, Location]]
@@ -62,9 +62,25 @@ class Tag:
         if not tag.states:
             raise DamageError(
                 f"{folder} lacks DeepSpeed's model states (mp_rank_00_model_states.pt, or one such file per rank "
-                "under ZeRO-3). Copy the whole folder."
+                "under ZeRO-3). Copy the whole folder.",
+                path=folder,
             )
         return tag
+
+    def fold_sequence_ranks(self) -> None:
+        """Before 0.19.9, the `mp_rank` in a name may be the rank in Ulysses sequence parallelism, which splits nothing.
+
+        ZeRO then counts its ranks through all of them, so no rank comes twice.
+        """
+        grids = [self.partitions, self.states] if self.is_zero3 else [self.partitions]
+        ranks = [[rank for row in grid.values() for rank in row] for grid in grids]
+        if all(len(grid) < 2 for grid in grids) or any(len(set(own)) < len(own) for own in ranks):
+            return
+        for grid in filter(None, grids):
+            files = {rank: file for row in grid.values() for rank, file in row.items()}
+            grid.clear()
+            grid[0] = files
+        self.states = {0: self.states[min(self.states)]}  # below ZeRO-3, any others are copies on other nodes
 
     @property
     def is_zero3(self) -> bool:
@@ -75,7 +91,8 @@ class Tag:
         if missing := set(range(min(count, len(present) + 10_000))) - set(present):
             raise DamageError(
                 f"{self.folder} lacks {numbered(noun, missing)} of {count:,} among the files {files}. "
-                "Add what is missing; each node may have written to a disk of its own."
+                "Add what is missing; each node may have written to a disk of its own.",
+                path=self.folder,
             )
         if len(present) > count:
             raise self.mixed(f"there should be {count:,} of the files {files}, and it has {len(present):,}")
@@ -87,7 +104,9 @@ class Tag:
         return [files[rank] for rank in ranks]
 
     def mixed(self, evidence: str) -> DamageError:
-        return DamageError(f"{self.folder} mixes the files of different saves: {evidence}. Keep only those of one.")
+        return DamageError(
+            f"{self.folder} mixes the files of different saves: {evidence}. Keep only those of one.", path=self.folder
+        )
 
 
 def load(location: Location) -> Any:
@@ -95,12 +114,12 @@ def load(location: Location) -> Any:
 
 
 def load_partitions(location: Location) -> Any:
-    """A file of the ZeRO optimizer, with DeepSpeed's objects as `Instance`s."""
+    """Reads a file of the ZeRO optimizer, with DeepSpeed's objects as `Instance`s."""
     return read_torch_file(location.open(), keep_objects=True).value
 
 
 def require_whole(location: Location) -> None:
-    """For a file from which nothing is needed: finds truncation without the cost of its pickle."""
+    """Finds truncation in a file from which nothing is needed, without the cost of its pickle."""
     file = location.open()
     if file.read(0, len(ZIP_MAGIC)) != ZIP_MAGIC:
         load(location)
@@ -110,8 +129,5 @@ def require_whole(location: Location) -> None:
 
 
 def each(read: Callable[[Location], T], files: Sequence[Location]) -> list[T]:
-    """In order. Remote files are read several at a time, since waiting is most of their cost."""
-    if not any(file.is_remote for file in files):
-        return [read(file) for file in files]
-    with ThreadPoolExecutor(32) as pool:
-        return list(pool.map(read, files))
+    """Reads the files in order. Remote files are read several at a time, since waiting is most of their cost."""
+    return at_once(files, read) if any(file.is_remote for file in files) else [read(file) for file in files]

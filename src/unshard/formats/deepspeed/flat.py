@@ -1,16 +1,17 @@
 """Cutting parameters out of flat buffers that ranks have partitioned.
 
-Each buffer is described once, as its partitions end to end, and each parameter is one operation over it. So the
-description grows with ranks plus parameters, not with their product, and reads go straight to their destination.
+Each buffer is described once, as its partitions end to end. Under ZeRO-3 every parameter has a share in every
+partition, so there it is one operation over the buffer: as pieces, the description would grow with ranks times
+parameters.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 
-from unshard.catalog import Array, Box, Operation, Reads, Shape, Tensor
-from unshard.catalog.operations import concatenated, unflattened
+from unshard.catalog import Array, Box, Inputs, Operation, Region, Shape, Tensor
 from unshard.catalog.operations.arithmetic import cast
+from unshard.catalog.operations.moves import concatenated, unflattened
 from unshard.engine import Budget, Reader
 from unshard.errors import DamageError
 
@@ -21,13 +22,14 @@ _SAMPLE = 1 << 16
 class Misfit(DamageError):
     """The partitions are not as long as their parameters need."""
 
-    def __init__(self, sizes: Sizes, partitions: Sequence[Tensor], needed: int) -> None:
-        held = sum(prod(partition.shape) for partition in partitions)
-        super().__init__(
-            f"The ZeRO partitions that begin with {next(iter(sizes), None)!r} hold {held:,} elements on "
-            f"{len(partitions):,} ranks, and should hold {needed:,}. The files come from different checkpoints; "
-            "keep only one's in the folder."
-        )
+
+def _misfit(sizes: Sizes, partitions: Sequence[Tensor], needed: int) -> Misfit:
+    held = sum(prod(partition.shape) for partition in partitions)
+    return Misfit(
+        f"The ZeRO partitions that begin with {next(iter(sizes), None)!r} hold {held:,} elements on "
+        f"{len(partitions):,} ranks, and should hold {needed:,}. The files come from different checkpoints; "
+        "keep only one's in the folder."
+    )
 
 
 def cut_joined(partitions: Sequence[Tensor], sizes: Sizes, gaps: Sequence[int] | None = None) -> dict[str, Tensor]:
@@ -37,7 +39,7 @@ def cut_joined(partitions: Sequence[Tensor], sizes: Sizes, gaps: Sequence[int] |
     # The buffer is padded to a multiple of twice the ranks. Releases differ in how much of that they save.
     padding = sum(prod(partition.shape) for partition in partitions) - needed
     if not 0 <= padding < 2 * len(partitions) or any(len(partition.shape) != 1 for partition in partitions):
-        raise Misfit(sizes, partitions, needed)
+        raise _misfit(sizes, partitions, needed)
     whole, start, parameters = concatenated(partitions), 0, {}
     for (name, size), gap in zip(sizes.items(), gaps, strict=True):
         parameters[name] = unflattened(whole, start, (size,))
@@ -50,7 +52,7 @@ def cut_dealt(partitions: Sequence[Tensor], sizes: Sizes) -> dict[str, Tensor]:
     shares = [-(-size // len(partitions)) for size in sizes.values()]
     length = sum(shares)
     if any(partition.shape != (length,) for partition in partitions):
-        raise Misfit(sizes, partitions, length * len(partitions))
+        raise _misfit(sizes, partitions, length * len(partitions))
     whole, start, parameters = concatenated(partitions), 0, {}
     for (name, size), share in zip(sizes.items(), shares, strict=True):
         parameters[name] = Tensor.of((size,), whole.dtype, _Shares((whole,), start, share, length))
@@ -62,19 +64,30 @@ def cut_dealt(partitions: Sequence[Tensor], sizes: Sizes) -> dict[str, Tensor]:
 class _Shares(Operation):
     """Runs of `share` elements, the first at `start` and each `stride` after the one before."""
 
-    inputs: tuple[Tensor]
     start: int
     share: int
     stride: int
 
-    def evaluate(self, box: Box, out: Array, reader: Reads) -> None:
+    def needs(self, box: Box) -> list[Region]:
+        regions, at, (end,) = [], box.offset[0], box.end
+        while at < end:
+            rank, within = divmod(at, self.share)
+            length = min(self.share - within, end - at)
+            regions.append(Region(self.inputs[0], Box((rank * self.stride + self.start + within,), (length,))))
+            at += length
+        return regions
+
+    def only_joins(self, box: Box) -> bool:
+        return True
+
+    def scratch(self, box: Box) -> int:
+        return 0
+
+    def evaluate(self, box: Box, out: Array, inputs: Inputs) -> None:
         done = 0
-        while done < box.size:
-            rank, within = divmod(box.offset[0] + done, self.share)
-            length = min(self.share - within, box.size - done)
-            run = Box((rank * self.stride + self.start + within,), (length,))
-            reader.read(self.inputs[0], run, out[done : done + length])
-            done += length
+        for index, (_, run) in enumerate(self.needs(box)):
+            inputs.read(index, out[done : done + run.size])
+            done += run.size
 
 
 def shaped(name: str, tensor: Tensor, shape: Shape) -> Tensor:
@@ -84,7 +97,7 @@ def shaped(name: str, tensor: Tensor, shape: Shape) -> Tensor:
 
 
 def rounds_to(master: Tensor, weight: Tensor) -> bool:
-    """Whether a flat master is the one that a module's weight was rounded from, judged by their first elements."""
+    """Says whether a flat master is the one that a module's weight was rounded from, judged by their first elements."""
     if master.shape != (weight.box.size,) or not weight.box.size:
         return False
     box = next(weight.box.blocks(_SAMPLE))

@@ -4,10 +4,10 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from unshard.catalog import Catalog, Info, Origin, Tensor
+from unshard.catalog import Catalog, Origin, Tensor
 from unshard.catalog.values import Unreadable
 from unshard.containers.entries import optimizer_state
-from unshard.errors import DamageError, UnshardError
+from unshard.errors import AmbiguityError, DamageError, UnshardError, UnsupportedError
 from unshard.formats.base import Request
 from unshard.formats.deepspeed import pipeline, universal
 from unshard.formats.deepspeed.experts import Experts, has_experts
@@ -22,8 +22,9 @@ from unshard.formats.deepspeed.module import (
 )
 from unshard.formats.deepspeed.trained import Trained, stock_optimizer
 from unshard.formats.deepspeed.zero import NoMasters, read_zero
-from unshard.messages import listed
-from unshard.notices import notice
+from unshard.messages import listed, notice
+from unshard.options import flag
+from unshard.results import Info
 
 # Entries of the model states that say how the job was laid out. The others are the client's, or the engine's progress.
 _LAYOUT = (
@@ -36,12 +37,15 @@ _UNUSED_FEATURES = ("lr_scheduler", "data_sampler", "random_ltd")
 _FUSED_LAYOUTS = ("parameter_with_sub_params", "parameter_with_2_sub_params_cat_dim_0")
 
 
-class Job:
+class TagReader:
     def __init__(self, tag: Tag, request: Request) -> None:
         self.tag, self.request = tag, request
         # Under ZeRO-3 any rank's file serves here. Whether all are there is checked once their number is known.
+        row = tag.states[min(tag.states)]
+        first = load(row[min(row)])
+        if first.get("mp_world_size", 1) == 1:
+            tag.fold_sequence_ranks()
         files = {mp: row[min(row)] for mp, row in tag.states.items()}
-        first = load(files[min(files)])
         ranks = tag.all_of(files, first.get("mp_world_size", 1), "model-parallel rank", "*mp_rank_*_model_states.pt")
         self.states: list[dict[str, Any]] = [first, *each(load, [files[mp] for mp in ranks[1:]])]
         if len({state.get("global_steps") for state in self.states}) > 1:
@@ -71,21 +75,25 @@ class Job:
             "MoE together with tensor or pipeline parallelism": is_moe and (self.is_pipeline or self.tp > 1),
         }
         for what in (what for what, found in unknown.items() if found):
-            raise UnshardError(f"{folder} was saved with {what}, which unshard does not read. Gather it in the job.")
+            raise UnsupportedError(
+                f"{folder} was saved with {what}, which unshard does not read. Gather it in the job.", path=folder
+            )
         if is_moe and self.is_universal:
-            raise UnshardError(f"ds_to_universal does not keep MoE experts apart. Give the source of {folder}.")
+            raise UnsupportedError(
+                f"ds_to_universal does not keep MoE experts apart. Give the source of {folder}.", path=folder
+            )
         if self.tp == 1 or self.is_universal:
             return
         found = f"{folder} was saved with tensor parallelism over {self.tp} ranks"
         if any((state.get("universal_checkpoint_info") or {}).get(key) for key in _FUSED_LAYOUTS):
             self.request.refuse(
-                UnshardError(f"{found}, with fused weights. Run DeepSpeed's ds_to_universal, and give its output.")
+                UnsupportedError(f"{found}, with fused weights. Run DeepSpeed's ds_to_universal, and give its output.")
             )
-        elif not self.request.has_reference:
+        elif not self.request.has_reference and "like" not in self.request.passed:
             self.request.refuse(
-                UnshardError(
-                    f"{found}. Pass --like with a checkpoint of the plain model to show how its shards join, or give "
-                    "the output of DeepSpeed's ds_to_universal."
+                AmbiguityError(
+                    f"{found}. Pass {flag('like')} with a checkpoint of the plain model to show how its shards join, "
+                    "or give the output of DeepSpeed's ds_to_universal."
                 )
             )
 
@@ -94,7 +102,7 @@ class Job:
         return Experts.of(self.tag, self.first)
 
     def _trained(self, mp: int) -> Trained:
-        """Without parameters where there are no masters to be had."""
+        """The result has no parameters where there are no masters to be had."""
         state = self.states[mp]
         nothing = Trained(state.get("dp_world_size", 1))
         if not (self.tag.partitions or self.tag.is_zero3 or state.get("param_shapes")):
@@ -103,7 +111,7 @@ class Job:
             trained = read_zero(self.tag, mp, state, self._experts)
         except NoMasters as error:
             if not self.tag.is_zero3:
-                notice(f"{error.args[0]} The weights are the module's own, not the fp32 masters.")
+                notice(f"{error.message} The weights are the module's own, not the fp32 masters.")
             elif self.tag.partitions:
                 raise
             return replace(nothing, problem=error)
@@ -119,12 +127,25 @@ class Job:
         entries = flattened(state["module"] or {}) | self._experts.entries
         masters = masters_of(trained, entries)
         shared = self.first.get("shared_params") or {}  # only the job's first rank fills it in
-        if (trained.stage or 0) >= 2 and state.get("frozen_param_shapes", {}) is None:
-            notice("It was saved with exclude_frozen_parameters, so frozen weights are absent. --fill-from adds them.")
+        if state.get("frozen_param_shapes", {}) is None:
+            self._mention_frozen(trained, entries.keys() - masters.keys() - {*shared, *state.get("buffer_names", ())})
         if not self.tag.is_zero3:
             return with_masters(entries, masters, shared)
         frozen = frozen_of(self.tag, mp, trained.ranks, state, entries)
         return with_gathered(entries, frozen | masters, shared, state.get("buffer_names", []))
+
+    def _mention_frozen(self, trained: Trained, untrained: set[str]) -> None:
+        """From stage 2 on, the files list their frozen parameters unless those were left out. Stage 1 never does."""
+        advice = self.request.advise("fill_from", "{} with the model that training started from adds them.")
+        if (trained.stage or 0) >= 2:
+            notice(f"It was saved with exclude_frozen_parameters, so frozen weights are absent.{advice}")
+            return
+        shows_frozen = any(not name.endswith("_extra_state") for name in untrained)
+        if trained.parameters and advice and not shows_frozen and not self.request.has_reference:
+            notice(
+                "It has no frozen weights. Below ZeRO-2 the files do not say whether exclude_frozen_parameters "
+                f"left some out.{self.request.advise('like', '{} checks that.')}"
+            )
 
     def _pipeline(self, tp: int) -> list[Catalog]:
         ranks = range(tp, len(self.states), self.tp)
@@ -133,7 +154,9 @@ class Job:
         needed += [name for mp in ranks for name in self.states[mp].get("buffer_names", ())]
         layers = pipeline.read_layers(self.tag, tp, needed)
         if not layers:
-            raise DamageError(f"{self.tag.folder} lacks its pipeline's layer_*-model_states.pt files. Add them.")
+            raise DamageError(
+                f"{self.tag.folder} lacks its pipeline's layer_*-model_states.pt files. Add them.", path=self.tag.folder
+            )
         stages, aliases = pipeline.untied(stages, layers)
         masters = [masters_of(stage, layers) for stage in stages]
         aliases |= self.first.get("shared_params") or {}
@@ -142,8 +165,8 @@ class Job:
         ]
         if not self.request.has_reference:
             notice(
-                "A pipeline's files do not list its layers, and a tied layer with a forward_fn writes none. "
-                "--like proves that no layer is missing, and adds the names of tied ones."
+                "A pipeline's files do not list its layers, and a tied layer with a forward_fn writes none."
+                + self.request.advise("like", "{} proves that no layer is missing, and adds the names of tied ones.")
             )
         return list(map(self._catalog, ranks, pipeline.by_stage(layers, masters), stages))
 
@@ -177,7 +200,9 @@ class Job:
             if key not in _LAYOUT and not (key in _UNUSED_FEATURES and value is None)
         }
         if unplaced := [name for name in catalog.model if name.startswith(pipeline.TIED) and self.is_pipeline]:
-            notice(f"No file says which layers {listed(unplaced)} belong to. --rename gives them a layer's number.")
+            notice(
+                f"No file says which layers {listed(unplaced)} belong to. {flag('rename')} gives them a layer's number."
+            )
         if trained.parameters:
             names = {name: name_in(entries, name) for name in trained.parameters}
             catalog.optimizers = [] if trained.problem else [stock_optimizer(trained, names, catalog.model)]
@@ -195,7 +220,7 @@ class Job:
         }
         try:
             for how in (how for how, found in nameless.items() if found):
-                raise UnshardError(
+                raise UnsupportedError(
                     f"It {how}, and without ZeRO the files do not say which parameters it belongs to. Convert only "
                     "the model, or train with ZeRO stage 1."
                 )

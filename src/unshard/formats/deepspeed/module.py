@@ -8,7 +8,7 @@ from unshard.catalog import Shape, Tensor
 from unshard.catalog.names import without_wrappers
 from unshard.catalog.tensor import checked_shape
 from unshard.catalog.values import Unreadable, leaves
-from unshard.errors import UnshardError
+from unshard.errors import UnsupportedError
 from unshard.formats.deepspeed.files import Tag, each, load, require_whole
 from unshard.formats.deepspeed.flat import cut_dealt, shaped
 from unshard.formats.deepspeed.trained import Trained
@@ -48,7 +48,7 @@ def masters_of(trained: Trained, entries: Mapping[str, Any]) -> dict[str, Tensor
         shape = parameter.shape
         if shape is None:
             if not isinstance(entries.get(name), Tensor):
-                raise UnshardError(
+                raise UnsupportedError(
                     f"No file gives the shape of the parameter {name!r}. A layer's file may be missing; otherwise, "
                     "save the model from the running job instead."
                 )
@@ -58,7 +58,7 @@ def masters_of(trained: Trained, entries: Mapping[str, Any]) -> dict[str, Tensor
 
 
 def with_masters(entries: dict[str, Any], masters: dict[str, Tensor], shared: Mapping[str, str]) -> dict[str, Any]:
-    """Below ZeRO-3, where the module is whole. Every name of a weight gets its master."""
+    """Serves below ZeRO-3, where the module is whole. Every name of a weight gets its master."""
     weights = {name: value for name, value in entries.items() if isinstance(value, Tensor)}
     for alias, first in _ties(entries, shared).items():
         # DeepSpeed compares addresses, which empty tensors and views of another shape may share by chance.
@@ -71,7 +71,7 @@ def with_masters(entries: dict[str, Any], masters: dict[str, Tensor], shared: Ma
 def with_gathered(
     entries: dict[str, Any], gathered: dict[str, Tensor], shared: Mapping[str, str], buffers: list[str]
 ) -> dict[str, Any]:
-    """Under ZeRO-3, where every parameter of the module is a placeholder."""
+    """Serves under ZeRO-3, where every parameter of the module is a placeholder."""
     result = entries | gathered
     known = {*gathered, *(name_in(entries, name) for name in buffers)}
     for alias, first in _ties(entries, shared).items():
@@ -108,7 +108,7 @@ def frozen_of(tag: Tag, mp: int, ranks: int, state: dict[str, Any], entries: Map
         name = name_in(entries, own_name)
         shares = [saved[own_name] for saved in fragments]
         if isinstance(placeholder := entries.get(name), Tensor) and _is_quantized(shares[0], placeholder):
-            raise UnshardError(
+            raise UnsupportedError(
                 f"{name!r} was saved with zero_quantized_nontrainable_weights, and without its scales. "
                 "Save with exclude_frozen_parameters=True, and take the frozen weights from the base model."
             )

@@ -24,7 +24,10 @@ def read_layers(tag: Tag, tp: int, needed: Iterable[str]) -> dict[str, Any]:
     files = dict(sorted(tag.layers.get(tp, {}).items()))
     expected = {int(layer) for name in needed if (layer := _layer(name)).isdecimal()}
     if missing := expected.union(*tag.layers.values()) - files.keys():
-        raise DamageError(f"{tag.folder} lacks {numbered('layer', missing)} of the files layer_*. Add what is missing.")
+        raise DamageError(
+            f"{tag.folder} lacks {numbered('layer', missing)} of the files layer_*. Add what is missing.",
+            path=tag.folder,
+        )
     saved = each(load, list(files.values()))
     return {
         f"{n}.{name}": value for n, layer in zip(files, saved, strict=True) for name, value in flattened(layer).items()
@@ -32,7 +35,9 @@ def read_layers(tag: Tag, tp: int, needed: Iterable[str]) -> dict[str, Any]:
 
 
 def untied(stages: list[Trained], layers: Mapping[str, Any]) -> tuple[list[Trained], dict[str, str]]:
-    """The stages, with tied parameters under the name of their first layer; and for each further name, that one."""
+    """Returns the stages, with tied parameters under the name of their first layer; and for each further name, that
+    one.
+    """
     taken = {_layer(name) for stage in stages for name in stage.parameters}
     free = [layer for layer in dict.fromkeys(map(_layer, layers)) if layer not in taken]
 
@@ -65,7 +70,10 @@ def untied(stages: list[Trained], layers: Mapping[str, Any]) -> tuple[list[Train
 
 
 def by_stage(layers: Mapping[str, Any], masters: list[dict[str, Tensor]]) -> list[dict[str, Any]]:
-    """Each stage's entries. What no stage trains goes with the entry before it, which keeps the model's order."""
+    """Returns each stage's entries.
+
+    What no stage trains goes with the entry before it, which keeps the model's order.
+    """
     stages: list[dict[str, Any]] = [{} for _ in masters]
     current = 0
     for name, value in layers.items():

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from unshard.catalog import OptimizerState, Shape, Tensor
+from unshard.catalog.operations.constant import constant
 from unshard.catalog.values import Placeholder, map_leaves
 from unshard.containers.unpickle import Instance
-from unshard.edits.parts import constant
 from unshard.engine import Budget, Reader
 from unshard.errors import UnshardError
 from unshard.formats.deepspeed.flat import shaped

@@ -4,7 +4,7 @@ from typing import Any
 
 from unshard.catalog import Tensor
 from unshard.catalog.tensor import checked_shape
-from unshard.errors import DamageError, UnshardError
+from unshard.errors import DamageError, UnshardError, UnsupportedError
 from unshard.formats.deepspeed.files import Tag, each, load, load_partitions
 from unshard.formats.deepspeed.trained import Parameter, Trained, scalar
 from unshard.formats.deepspeed.zero import ranks_of, stage_of
@@ -47,9 +47,10 @@ def read_universal(tag: Tag, states: list[dict[str, Any]], *, split: bool) -> Tr
 def _refuse_round_robin(tag: Tag, config: Any) -> None:
     zero = config.get("zero_optimization") if isinstance(config, dict) else None
     if isinstance(zero, dict) and zero.get("round_robin_gradients") and not tag.is_zero3:
-        raise UnshardError(
+        raise UnsupportedError(
             f"{tag.folder} comes from a job with round_robin_gradients, whose parameters ds_to_universal mixes up. "
-            "Give the checkpoint that it was made from."
+            "Give the checkpoint that it was made from.",
+            path=tag.folder,
         )
 
 
@@ -68,11 +69,13 @@ def _tensor(file: Location) -> Tensor:
     saved = load(_existing(file))
     tensor = saved.get("param") if isinstance(saved, dict) else saved
     if not isinstance(tensor, Tensor):
-        raise DamageError(f"{file} holds no tensor. Run ds_to_universal again.")
+        raise DamageError(f"{file} holds no tensor. Run ds_to_universal again.", path=file)
     return tensor
 
 
 def _existing(file: Location) -> Location:
     if not file.is_file():
-        raise DamageError(f"{file} is missing from the universal checkpoint. Copy it, or run ds_to_universal again.")
+        raise DamageError(
+            f"{file} is missing from the universal checkpoint. Copy it, or run ds_to_universal again.", path=file
+        )
     return file

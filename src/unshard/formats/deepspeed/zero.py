@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from unshard.catalog import Shape, Tensor
 from unshard.catalog.tensor import checked_shape
 from unshard.containers.unpickle import Instance
-from unshard.errors import DamageError, UnshardError, parsing
+from unshard.errors import DamageError, UnshardError, UnsupportedError, parsing
 from unshard.formats.deepspeed.experts import Experts
 from unshard.formats.deepspeed.files import Tag, each, load_partitions
 from unshard.formats.deepspeed.flat import Misfit, cut_dealt, cut_joined
@@ -18,7 +18,7 @@ from unshard.storage import Location
 Cut = Callable[[Sequence[Tensor]], dict[str, Tensor]]
 
 
-class NoMasters(UnshardError):
+class NoMasters(UnsupportedError):
     """The masters are absent or nameless. Below ZeRO-3 the module's own weights can stand in."""
 
 
@@ -119,7 +119,7 @@ def _step(shard: Shard) -> float:
 
 
 def _layout(state: dict[str, Any], shards: list[Shard]) -> list[tuple[dict[str, int], dict[str, Shape]]]:
-    """For each buffer, its parameters' sizes in order, and their shapes where the files list them."""
+    """Returns, for each buffer, its parameters' sizes in order, and their shapes where the files list them."""
     count = len(shards[0].buffers)
     saved = state.get("param_shapes") or shards[0].shapes
     if not saved and "param_slice_mappings" in shards[0].saved:  # BF16_Optimizer without ZeRO
@@ -147,9 +147,10 @@ def _sizes_from_slices(shards: list[Shard], index: int) -> dict[str, int]:
 
 def _refuse_swapped(tag: Tag, master: Tensor, size: int) -> None:
     if "offloaded_tensors" in tag.subfolders or (size and master.shape == (0,)):
-        raise UnshardError(
+        raise UnsupportedError(
             f"{tag.folder} was saved with NVMe offload of the optimizer, which keeps the weights in swap files that "
-            "unshard does not read. Resume it in DeepSpeed and call save_16bit_model()."
+            "unshard does not read. Resume it in DeepSpeed and call save_16bit_model().",
+            path=tag.folder,
         )
 
 
@@ -173,7 +174,7 @@ def _cut_elementwise(kind: str, partitions: list[Any], cut: Cut) -> dict[str, Te
             return cut(partitions)
     except Misfit:
         pass
-    raise UnshardError(
+    raise UnsupportedError(
         f"Its {kind!r} does not have one value per element, as in 8-bit and factored optimizers, so ZeRO's flat "
         "partitions of it cannot be cut into parameters. Convert only the model."
     )
@@ -181,9 +182,9 @@ def _cut_elementwise(kind: str, partitions: list[Any], cut: Cut) -> dict[str, Te
 
 def _state_problem(shard: Shard) -> UnshardError | None:
     if any(group.get("use_muon") for group in shard.groups):
-        return UnshardError("DeepSpeed's Muon lays out its momentum in a way of its own. Convert only the model.")
+        return UnsupportedError("DeepSpeed's Muon lays out its momentum in a way of its own. Convert only the model.")
     if len({bool(buffer.state) for buffer in shard.buffers if buffer.master.shape != (0,)}) > 1:
-        return UnshardError(
+        return UnsupportedError(
             "DeepSpeed saved it for only some parameters, as older releases do with an offload ratio below 1. "
             "Convert only the model."
         )

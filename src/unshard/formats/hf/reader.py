@@ -1,35 +1,44 @@
-"""What the config.json of a transformers model says about its weights."""
-
-import re
-from collections.abc import Mapping
-from typing import Any
+"""An index of shards. Discovery reads it like any other file of a folder."""
 
 from unshard.catalog import Tensor
-from unshard.formats.files import read_json
+from unshard.containers.safetensors import SafetensorsFile
+from unshard.errors import DamageError, parsing
+from unshard.formats.base import Saved
+from unshard.formats.files import read_file, read_json
+from unshard.formats.safetensors import own_catalog
+from unshard.forms import expect
+from unshard.messages import listed
 from unshard.storage import Location
 
-CONFIG = "config.json"
-_HEAD = re.compile(r"(.*\.)?(lm_head(\.decoder)?|embed_out|output_projection|proj_out|predictions\.decoder)\.weight")
-_EMBEDDING = re.compile(r"(.*\.)?(shared|embed_tokens|wte|word_embeddings|embed_in|tok_embeddings|embeddings)\.weight")
-_LANGUAGE_MODELS = ("ForCausalLM", "LMHeadModel")
+INDEX_SUFFIX = ".index.json"
 
 
-def head_and_embedding(model: Mapping[str, Tensor]) -> tuple[str | None, str | None]:
-    """The names of the two weights that `tie_word_embeddings` is about."""
-    head = next((name for name in model if _HEAD.fullmatch(name)), None)
-    embeddings = [name for name, tensor in model.items() if _EMBEDDING.fullmatch(name) and len(tensor.shape) == 2]
-    return head, max(embeddings, key=lambda name: model[name].shape[0], default=None)
-
-
-def needs_head(config: Mapping[str, Any]) -> bool:
-    return any(str(name).endswith(_LANGUAGE_MODELS) for name in config.get("architectures") or ())
-
-
-def with_omitted_head(model: dict[str, Tensor], folder: Location) -> dict[str, Tensor]:
-    """`save_pretrained` leaves out a head that is tied to the embedding."""
-    head, embedding = head_and_embedding(model)
-    if head or not embedding or not (folder / CONFIG).is_file():
-        return model
-    config = read_json(folder / CONFIG)
-    tied = isinstance(config, dict) and needs_head(config) and config.get("tie_word_embeddings", True)
-    return model | {"lm_head.weight": model[embedding]} if tied else model
+def read_index(location: Location) -> Saved:
+    """The index says which file holds each name."""
+    index = read_json(location, {"weight_map": {str: str}})
+    with parsing(location):
+        names: dict[str, list[str]] = {}
+        for name, shard in index["weight_map"].items():
+            names.setdefault(shard, []).append(name)
+        if missing := [shard for shard in names if not (location.parent / shard).is_file()]:
+            raise DamageError(
+                f"{location} lists {listed(missing)}, which are missing. Copy or download all shards.", path=location
+            )
+        tensors: dict[str, Tensor] = {}
+        metadata: dict[str, str] = {}
+        for shard, wanted in names.items():
+            saved = read_file(location.parent / shard)
+            expect(saved.tree, dict)
+            if lacking := [name for name in wanted if name not in saved.tree]:
+                raise DamageError(
+                    f"{location} places {listed(lacking)} in {shard}, which lacks them. Copy both again.", path=location
+                )
+            if unlisted := [name for name in saved.tree if name not in index["weight_map"]]:
+                raise DamageError(
+                    f"{shard} holds {listed(unlisted)}, which {location} does not list. Copy both again.", path=location
+                )
+            tensors |= {name: saved.tree[name] for name in wanted}
+            metadata |= saved.metadata
+        tensors = {name: tensors[name] for name in index["weight_map"]}
+        own = own_catalog(SafetensorsFile(tensors, metadata), location)
+        return Saved(location, "Hugging Face folder", tensors, own=own)

@@ -15,22 +15,16 @@ from typing import Any
 from unshard import limits
 from unshard.catalog import Box, Piece, Shape, Tensor
 from unshard.catalog.names import natural_order
-from unshard.catalog.operations import concatenated, unflattened, unstacked
+from unshard.catalog.operations.moves import unflattened, unstacked
 from unshard.catalog.tensor import checked_shape
 from unshard.catalog.values import Unread
+from unshard.errors import Malformed
+from unshard.formats.fused_parts import join_parts
 
 # Each matches the place where a number belongs and is not.
 _LAYER = re.compile(r"(?<![^.])layers\.(?![0-9]+\.)(?=.+\.)")
 _EXPERT = re.compile(r"(?<![^.])experts\.local_experts\.(?![0-9]+\.)")
 _OBJECT = re.compile(r"(?P<key>.*_extra_state)/shard_(?P<index>[0-9]+(\.[0-9]+)*)_[0-9.]+")
-_PART = re.compile(r"(?P<whole>.*\.(weight|bias))(?P<part>_[wv]|\.\w+)")
-_FUSED = (
-    ("_w", "_v"),  # a gated MLP
-    (".z", ".x", ".B", ".C", ".dt"),  # Mamba
-    (".x", ".B", ".C"),
-    (".query", ".key", ".value", ".z", ".beta", ".alpha"),  # gated delta net
-    (".query", ".key", ".value"),
-)
 
 
 def plain_tensors(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -43,12 +37,12 @@ def plain_tensors(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
             axes.remove(_LAYER)
         for index, one in _unstack(tensor, len(axes)).items():
             tensors[_numbered(key, axes, index)] = one
-    tensors = _fused(tensors)
+    tensors = join_parts(tensors)
     return {name: tensors[name] for name in sorted(tensors, key=natural_order)}
 
 
 def plain_objects(stored: Mapping[str, Unread]) -> tuple[dict[str, Unread], dict[str, Unread]]:
-    """The modules' `_extra_state` by name, and all other objects by key."""
+    """Returns the modules' `_extra_state` by name, and all other objects by key."""
     extra_states, others = {}, {}
     for key, entry in stored.items():
         value = Unread(partial(_only_item, entry))
@@ -65,11 +59,13 @@ def plain_objects(stored: Mapping[str, Unread]) -> tuple[dict[str, Unread], dict
 def unflattened_grid(stored: Tensor, whole: Any) -> Tensor:
     """Older distributed optimizers store a tensor as its grid of shards, with each one flattened on a last axis."""
     shape, grid = checked_shape(whole), stored.shape[:-1]
+    if not stored.shape or 0 in grid:
+        raise Malformed(f"a flattened tensor that is {stored} has no grid of shards")
     local = tuple(map(floordiv, shape, grid))
     if len(grid) != len(shape) or tuple(map(mul, local, grid)) != shape or prod(local) != stored.shape[-1]:
-        raise ValueError(f"a flattened tensor that is {stored} does not fit the shape {list(shape)}")
+        raise Malformed(f"a flattened tensor that is {stored} does not fit the shape {list(shape)}")
     pieces = [
-        Piece(Box(tuple(map(mul, index, local)), local), piece.source)
+        Piece(piece.box.moved(tuple(map(mul, index, local))), piece.source)
         for index, flat in _unstack(stored, len(grid)).items()
         for piece in unflattened(flat, 0, local).pieces
     ]
@@ -97,29 +93,22 @@ def _numbered(key: str, axes: list[re.Pattern[str]], index: Shape) -> str:
 
 
 def _unstack(stacked: Tensor, dims: int) -> dict[Shape, Tensor]:
-    """`stacked[index]` for each index of the leading dimensions. Each gets only its own pieces: there may be many."""
+    """Returns `stacked[index]` for each index of the leading dimensions.
+
+    Each gets only its own pieces: there may be many.
+    """
     if not dims:
         return {(): stacked}
+    if len(stacked.shape) < dims:
+        raise Malformed(f"a tensor that is {stacked} has too few dimensions for its key")
     if prod(stacked.shape[:dims]) > limits.TENSORS:
-        raise ValueError(f"a key stacks more than {limits.TENSORS:,} tensors")
+        raise Malformed(f"a key stacks more than {limits.TENSORS:,} tensors")
     pieces: dict[Shape, list[Piece]] = {index: [] for index in product(*map(range, stacked.shape[:dims]))}
     for piece in stacked.pieces:
         box, alone = piece.box, stacked.alone(piece)
         if stacked.box.overlap(box) != box:
-            raise ValueError(f"a chunk at {box} lies outside a tensor that is {stacked}")
+            raise Malformed(f"a chunk at {box} lies outside a tensor that is {stacked}")
         for index in product(*map(range, box.offset[:dims], box.end[:dims])):
             source = unstacked(alone, *map(sub, index, box.offset)).pieces[0].source
             pieces[index].append(Piece(Box(box.offset[dims:], box.shape[dims:]), source))
     return {index: Tensor(stacked.shape[dims:], stacked.dtype, own) for index, own in pieces.items()}
-
-
-def _fused(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    parts: dict[str, set[str]] = {}
-    for match in filter(None, map(_PART.fullmatch, tensors)):
-        parts.setdefault(match["whole"], set()).add(match["part"])
-    tensors = dict(tensors)
-    for name, found in parts.items():
-        order = next((order for order in _FUSED if set(order) == found), None)
-        if order and name not in tensors:
-            tensors[name] = concatenated([tensors.pop(name + part) for part in order])
-    return tensors

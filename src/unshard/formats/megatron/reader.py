@@ -1,28 +1,36 @@
 """Megatron-Core's `torch_dist` folders: DCP, with `common.pt` for what is not sharded and `metadata.json`."""
 
 import re
+from argparse import Namespace
 from dataclasses import replace
 from typing import Any
 
-from unshard.catalog import Catalog, Info, OptimizerState, Tensor
+from unshard.catalog import Catalog, OptimizerState, Tensor
 from unshard.catalog.values import leaves
 from unshard.containers.entries import as_catalog
-from unshard.errors import DamageError, UnshardError, parsing
+from unshard.edits.configs import MEGATRON
+from unshard.edits.recipes.megatron_settings import settings_from
+from unshard.errors import DamageError, MismatchError, UnshardError, UnsupportedError, parsing
 from unshard.formats.base import Request
 from unshard.formats.dcp import reader as dcp
-from unshard.formats.files import read_file, read_json
+from unshard.formats.files import read_file, read_json, read_pointer
 from unshard.formats.megatron.keys import plain_objects, plain_tensors, unflattened_grid
-from unshard.notices import notice
+from unshard.forms import decode_with, expect
+from unshard.messages import notice
+from unshard.results import Info
 from unshard.storage import Location, Stat
 
 NAME = "Megatron-Core"
 _CONFIG, _COMMON, _TRACKER = "metadata.json", "common.pt", "latest_checkpointed_iteration.txt"
+_RUN_CONFIG = "run_config.yaml"
 _COMMON_KEY = "common_state/shard_0_1"  # in newer releases, in place of common.pt
 _ITERATION = re.compile(r"iter_[0-9]{7,}|release")
 _LEGACY_RANK = re.compile(r"mp_rank_[0-9]{2}(_[0-9]{3}){0,2}")
 _LEGACY_SIZES = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "expert_model_parallel_size")
 _STATE = re.compile(r"(?:chained_[0-9]+\.)?optimizer\.state\.(?P<kind>[^.]+)\.(?P<key>.+)")
 _BUCKET = re.compile(r"(?:chained_[0-9]+\.)?optimizer\.(?!state\.)")  # mostly `optimizer.distributed.`
+_NEMO_WEIGHTS = "model_weights.ckpt"
+READS = re.compile(rf"{_ITERATION.pattern}|{_LEGACY_RANK.pattern}|common\.pt|{dcp.READS.pattern}")
 _SAVE_AGAIN = "Load it with Megatron and save it with `--ckpt-format torch_dist`."
 
 
@@ -35,27 +43,35 @@ def recognises(children: dict[str, Stat]) -> bool:
     return has_zarr_arrays and _CONFIG in children
 
 
-def read(folder: Location, request: Request) -> list[Catalog]:
+def read(folder: Location, request: Request) -> list[Catalog] | None:
     children = folder.children()
     if _is_run(children):
-        folder = _tracked_iteration(folder)
+        folder = find_iteration(folder)
+        notice(f"Reading {folder.name!r}, which {_TRACKER} names.")
         children = folder.children()
     if ranks := _legacy_ranks(children):
+        if (folder / ranks[0] / _NEMO_WEIGHTS).is_file():  # NeMo has such folders too, with plain state dicts
+            return None
         return [_read_legacy(folder, ranks, request)]
     config = read_json(folder / _CONFIG) if _CONFIG in children else None
     if isinstance(config, dict) and "sharded_backend" in config:
         backend = config["sharded_backend"], config.get("sharded_backend_version", 1)
         if backend != ("torch_dist", 1):
-            raise UnshardError(
+            raise UnsupportedError(
                 f"{folder} is in Megatron's format {backend[0]!r}, version {backend[1]!r}, which unshard does not "
-                f"read. {_SAVE_AGAIN}"
+                f"read. {_SAVE_AGAIN}",
+                path=folder,
             )
         return [replace(_read_torch_dist(folder, request), unsealed=dcp.METADATA)]
     if not dcp.recognises(children):
-        raise DamageError(f"{folder} holds no complete Megatron checkpoint. Give the folder of another iteration.")
+        raise DamageError(
+            f"{folder} holds no complete Megatron checkpoint. Give the folder of another iteration.", path=folder
+        )
     # Megatron has no `planner_data`: its keys are flat to begin with.
     if _COMMON in children and not dcp.Metadata(folder, replace(request, problems=[])).fields.get("planner_data"):
-        raise DamageError(f"{folder} lacks {_CONFIG}, which Megatron writes last. The save did not finish.")
+        raise DamageError(
+            f"{folder} lacks {_CONFIG}, which Megatron writes last. The save did not finish.", path=folder
+        )
     return dcp.read(folder, request)
 
 
@@ -71,13 +87,17 @@ def _is_run(children: dict[str, Stat]) -> bool:
     return _TRACKER in children and (len(children) == 1 or any(map(_ITERATION.fullmatch, children)))
 
 
-def _tracked_iteration(folder: Location) -> Location:
+def find_iteration(folder: Location) -> Location:
+    if not _is_run(folder.children()):
+        return folder
     with parsing(folder / _TRACKER):
-        text = (folder / _TRACKER).open().read_all().decode().strip()
-        name = text if text == "release" else f"iter_{int(text):07d}"
+        text = read_pointer(folder / _TRACKER)
+        name = text if text == "release" else f"iter_{decode_with(int, text):07d}"
     if not (folder / name).children():
-        raise DamageError(f"{folder / _TRACKER} names {name!r}, which is missing. Give the folder of an iteration.")
-    notice(f"Reading {name!r}, which {_TRACKER} names.")
+        raise DamageError(
+            f"{folder / _TRACKER} names {name!r}, which is missing. Give the folder of an iteration.",
+            path=folder / _TRACKER,
+        )
     return folder / name
 
 
@@ -87,39 +107,56 @@ def _read_torch_dist(folder: Location, request: Request) -> Catalog:
         tensors, objects, states = _sorted_entries(metadata)
         extra_states, others = plain_objects(objects)
         model = plain_tensors(tensors) | extra_states
-        common = dict(others.pop(_COMMON_KEY).read() if _COMMON_KEY in others else _read_common(folder, request))
+        common = others.pop(_COMMON_KEY).read() if _COMMON_KEY in others else _read_common(folder, request)
     with parsing(folder / _COMMON):
+        common = dict(expect(common, dict))
         # Lightning, under NeMo, has names of its own for these entries.
         settings = [common.pop(key, None) for key in ("optimizer", "optimizer_states")]
         for key in ("model", "state_dict"):
             model |= dict(leaves(common.pop(key, {}), Tensor))
         catalog = as_catalog({"model": model, **common, **others}, Info(NAME, metadata.world_size), request.key)
+        catalog.configs = _settings(folder, common.get("args"))
         try:
             _refuse_buckets(metadata, folder)
-            _add_optimizer(catalog, states, settings, model)
+            _add_optimizer(catalog, states, settings, model, common.get("args"))
         except UnshardError as error:
             catalog.optimizer_problem = error
     return catalog
 
 
+def _settings(folder: Location, args: Any) -> dict[str, Any]:
+    """Megatron-LM pickles its arguments, and Megatron-Bridge writes a file."""
+    raw = vars(args) if isinstance(args, Namespace) else None
+    if raw is None and (folder / _RUN_CONFIG).is_file():
+        import yaml
+
+        try:
+            document = yaml.safe_load(bytes((folder / _RUN_CONFIG).open().read_all()))
+        except yaml.YAMLError as error:
+            notice(f"{folder / _RUN_CONFIG} is not read, since it is not plain YAML: {str(error)[:200]}")
+        else:
+            raw = document.get("model") if isinstance(document, dict) else None
+    return {MEGATRON: settings_from(raw)} if isinstance(raw, dict) else {}
+
+
 def _read_common(folder: Location, request: Request) -> Any:
     if (folder / _COMMON).is_file():
         return read_file(folder / _COMMON).tree
-    request.refuse(DamageError(f"{folder} lacks {_COMMON}. Copy or download the whole folder again."))
+    request.refuse(DamageError(f"{folder} lacks {_COMMON}. Copy or download the whole folder again.", path=folder))
     return {}
 
 
 def _sorted_entries(metadata: dcp.Metadata) -> tuple[dict[str, Tensor], dict[str, Any], dict[str, dict[str, Tensor]]]:
-    """The model's tensors, the pickled objects, and each kind of optimizer state."""
+    """Returns the model's tensors, the pickled objects, and each kind of optimizer state."""
     tensors, objects, states = {}, {}, dict[str, dict[str, Tensor]]()
-    flattened = metadata.fields.get("mcore_data") or {}
+    flattened = expect(metadata.fields.get("mcore_data") or {}, dict)
     for key, entry in metadata.entries.items():
         if _BUCKET.match(key):
             continue
         if not isinstance(entry, Tensor):
             objects[key] = entry
             continue
-        if shape := flattened.get(key, {}).get("nd_reformulated_orig_global_shape"):
+        if shape := expect(flattened.get(key, {}), dict).get("nd_reformulated_orig_global_shape"):
             entry = unflattened_grid(entry, shape)
         if state := _STATE.fullmatch(key):
             kind = "fp32_param" if state["kind"] == "param" else state["kind"]  # both are the master weights
@@ -131,19 +168,27 @@ def _sorted_entries(metadata: dcp.Metadata) -> tuple[dict[str, Tensor], dict[str
 
 def _refuse_buckets(metadata: dcp.Metadata, folder: Location) -> None:
     if any(map(_BUCKET.match, metadata.entries)):
-        raise UnshardError(
+        raise UnsupportedError(
             f"{folder} holds the buckets of Megatron's distributed optimizer, and the files do not say which "
-            "parameters are in them. Resume in Megatron and save with `--dist-ckpt-optim-fully-reshardable`."
+            "parameters are in them. Resume in Megatron and save with `--dist-ckpt-optim-fully-reshardable`.",
+            path=folder,
         )
 
 
-def _add_optimizer(catalog: Catalog, kinds: dict[str, dict[str, Tensor]], settings: Any, model: dict[str, Any]) -> None:
+def _add_optimizer(
+    catalog: Catalog, kinds: dict[str, dict[str, Tensor]], settings: Any, model: dict[str, Any], args: Any
+) -> None:
+    from unshard.formats.megatron.masters import refuse_interleaved, restore_masters  # here, since it needs the engine
+
     state: dict[Any, dict[str, Any]] = {}
     for kind, tensors in kinds.items():
         for name, tensor in plain_tensors(tensors).items():
             if name in model and model[name].shape != tensor.shape:
-                raise UnshardError(f"Its {kind} of {name!r} is {tensor}, and the weight is {model[name]}.")
+                raise MismatchError(f"Its {kind} of {name!r} is {tensor}, and the weight is {model[name]}.")
             state.setdefault(name, {})[kind] = tensor
+    if getattr(args, "use_precision_aware_optimizer", True):
+        restore_masters(state, model)
+    refuse_interleaved(state, model, args)
     groups = [group for groups in _values_of("param_groups", settings) for group in groups]
     if (step := _common_step(settings, groups)) is not None:
         for own in state.values():  # a tensor each, or the counts would be tied
@@ -176,19 +221,22 @@ def _legacy_ranks(children: dict[str, Stat]) -> list[str]:
 
 
 def _read_legacy(folder: Location, ranks: list[str], request: Request) -> Catalog:
-    """A folder per model-parallel rank. One rank alone has the whole model."""
-    split = UnshardError(
+    """The format has a folder per model-parallel rank. One rank alone has the whole model."""
+    split = UnsupportedError(
         f"{folder} is in Megatron's legacy mp_rank format, whose files do not say how each tensor was split over the "
-        f"ranks. {_SAVE_AGAIN}"
+        f"ranks. {_SAVE_AGAIN}",
+        path=folder,
     )
     if ranks != ["mp_rank_00"]:
         raise split
     files = [folder / ranks[0] / name for name in ("model_optim_rng.pt", "model_rng.pt")]
     file = next((file for file in files if file.is_file()), None)
     if file is None:
-        raise DamageError(f"{files[0]} is missing. If the weights are in a file of another name, give that file.")
+        raise DamageError(
+            f"{files[0]} is missing. If the weights are in a file of another name, give that file.", path=files[0]
+        )
     with parsing(file):
-        tree = dict(read_file(file).tree)
+        tree = dict(expect(read_file(file).tree, dict))
         if any((getattr(tree.get("args"), size, None) or 1) > 1 for size in _LEGACY_SIZES):
             raise split
         groups = [group for groups in _values_of("param_groups", tree.get("optimizer")) for group in groups]
@@ -196,8 +244,9 @@ def _read_legacy(folder: Location, ranks: list[str], request: Request) -> Catalo
         if in_buckets:
             del tree["optimizer"]
         catalog = as_catalog(tree, Info("Megatron-LM"), request.key)
+        catalog.configs = _settings(folder, tree.get("args"))
     if in_buckets:
-        catalog.optimizer_problem = UnshardError(
+        catalog.optimizer_problem = UnsupportedError(
             f"Megatron's distributed optimizer keeps it in distrib_optim.pt, without names. {_SAVE_AGAIN}"
         )
     return catalog

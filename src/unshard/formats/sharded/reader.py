@@ -4,20 +4,24 @@ import json
 import re
 import struct
 from array import array
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import accumulate
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from zlib_ng.zlib_ng import crc32
 
 from unshard import limits
-from unshard.catalog import Catalog, Checksums, LazyPieces, Span, Stored, Tensor, dense_strides
+from unshard.catalog import Catalog, Checksums, Span, Stored, Tensor, dense_strides
 from unshard.catalog.dtypes import DTYPES
-from unshard.catalog.tensor import checked_box, checked_shape
+from unshard.catalog.tensor import Fetched, FilePieces, checked_box, checked_shape
 from unshard.catalog.tiling import Tiling
 from unshard.containers.document import compact, from_document, require_known_version
 from unshard.containers.entries import as_catalog
-from unshard.errors import DamageError, UnshardError, parsing
-from unshard.formats.base import Request
+from unshard.errors import DamageError, Malformed, UnsupportedError, parsing
+from unshard.formats.base import Request, Stamp
+from unshard.forms import decode_json, decode_with, expect
 from unshard.messages import listed, numbered
 from unshard.storage import File, Location, Stat
 from unshard.storage.base import truncated
@@ -25,14 +29,43 @@ from unshard.storage.base import truncated
 MANIFEST = "unshard.json"
 NAME = "unshard"
 _SEAL = len(b'{"crc32":"00000000",')
+_is_crc = re.compile("[0-9a-f]{8}").fullmatch
+_TENSOR = {"dtype": DTYPES.keys(), "tiling": int, "files": list, "starts": list, "checksums": list}
+_CONTENTS = {
+    "files": [{"name": str, "size": range(1 << 63), "rank": int, "header": (int, str)}],
+    "tilings": [(list, list)],
+    "tensors": list,
+    "copies": dict,
+    "checksum_block": range(1, 1 << 63),
+}
+
+
+class _Columns(NamedTuple):
+    """A tensor's entry in the manifest, in a sixth of the memory that its lists take."""
+
+    dtype: str
+    tiling: int
+    files: "array[int]"
+    starts: "array[int]"
+    digits: str  # all checksums
+    edges: "array[int]"  # where in those each piece's begin, and the last one's end
+
+    @staticmethod
+    def of(entry: Any) -> "_Columns":
+        checksums = expect(entry, _TENSOR)["checksums"]
+        files, starts = decode_with(array, "I", entry["files"]), decode_with(array, "Q", entry["starts"])
+        digits = decode_with("".join, checksums)
+        edges = decode_with(array, "I", list(accumulate(map(len, checksums), initial=0)))
+        return _Columns(entry["dtype"], entry["tiling"], files, starts, digits, edges)
 
 
 def recognises(children: dict[str, Stat]) -> bool:
     return MANIFEST in children
 
 
-def sealed(document: dict[str, Any]) -> bytes:
-    text = compact(document)
+def sealed(document: dict[str, Any], more: bytes = b"") -> bytes:
+    """`more` are further members, spelled as `compact` would, each after its comma."""
+    text = b"%b%b}" % (compact(document)[:-1], more)
     return b'{"crc32":"%08x",' % crc32(text) + text[1:]
 
 
@@ -40,42 +73,74 @@ def read_manifest(folder: Location) -> dict[str, Any]:
     location = folder / MANIFEST
     with parsing(location):
         text = location.open().read_all()
-        document: dict[str, Any] = json.loads(text)
-        expected = int(document.pop("crc32"), 16)
+        is_intact = text.startswith(b'{"crc32":"%08x",' % crc32(memoryview(text)[_SEAL:], crc32(b"{")))
+        document = (is_intact and _decode_into_columns(text)) or decode_json(text, {"crc32": str})
+        expected = decode_with(int, document.pop("crc32"), 16)
         # An editor may have laid the text out differently, which changes no value.
-        if expected != crc32(text[_SEAL:], crc32(b"{")) and expected != crc32(compact(document)):
-            raise DamageError(f"{location} is damaged or was edited: CRC mismatch. Try another copy of it.")
+        if not is_intact and expected != crc32(_as_written(document)):
+            raise DamageError(
+                f"{location} is damaged or was edited: CRC mismatch. Try another copy of it.", path=location
+            )
         require_known_version(document, location)
         return document
 
 
-def commit_time(folder: Location) -> float | None:
-    """When `save` committed the checkpoint; None for one from `convert`. It stands first, so this reads little."""
-    file = (folder / MANIFEST).open()
-    match = re.search(rb'"committed":\s*([0-9]+\.?[0-9]*)', file.read(0, min(file.size, 200)))
-    return float(match[1]) if match else None
+def _decode_into_columns(text: bytes) -> dict[str, Any] | None:
+    """Packs each tensor's entry as soon as it is decoded. Returns None if something else looked like one."""
+    packed: list[_Columns] = []
+
+    def pack(entry: dict[str, Any]) -> Any:
+        if entry.keys() != _TENSOR.keys():
+            return entry
+        packed.append(_Columns.of(entry))
+        return packed[-1]
+
+    with suppress(Malformed):
+        document: dict[str, Any] = decode_json(text, {"crc32": str, "tensors": [_Columns]}, object_hook=pack)
+        if len(document["tensors"]) == len(packed):
+            return document
+    return None
+
+
+def _as_written(document: dict[str, Any]) -> bytes:
+    """This is `compact`, but for letting through the NaN and Infinity that damage may have made."""
+    return json.dumps(document, separators=(",", ":")).encode()
+
+
+def read_stamp(folder: Location) -> Stamp | None:
+    """What it needs stands first in the manifest, so this reads little."""
+    if not (location := folder / MANIFEST).is_file():
+        return None
+    file = location.open()
+    head = file.read(0, min(file.size, 512)).partition(b'"version"')[0]
+    if record := re.search(rb'"run":\s*(\{[^}]*\})', head):
+        with suppress(DamageError), parsing(location):  # reading the checkpoint reports that
+            return Stamp.of_record(decode_json(record[1], dict))
+    time = re.search(rb'"committed":\s*([0-9]+\.?[0-9]*)', head)
+    return Stamp(bool(time), None, time=float(time[1]) if time else None)
 
 
 def read(folder: Location, request: Request) -> list[Catalog]:
     document = read_manifest(folder)
     with parsing(folder / MANIFEST):
-        if len(document["tensors"]) > limits.TENSORS:
-            raise UnshardError(f"{folder} has {len(document['tensors']):,} tensors; the limit is {limits.TENSORS:,}.")
+        if len(expect(document, _CONTENTS)["tensors"]) > limits.TENSORS:
+            raise UnsupportedError(
+                f"{folder} has {len(document['tensors']):,} tensors; the limit is {limits.TENSORS:,}.", path=folder
+            )
         files = _files(folder, document["files"], request)
         block = document["checksum_block"]
-        if type(block) is not int or block <= 0:
-            raise ValueError("its checksum block is malformed")
         tilings = [_tiling(*entry) for entry in document["tilings"]]
         tensors = [_tensor(entry, tilings, files, block, folder) for entry in document["tensors"]]
         catalog = from_document(document, tensors, NAME)
         if request.key not in (None, "model"):
             catalog = as_catalog(catalog.extra, catalog.info, request.key)
-        catalog.for_others = {f"the copy {name}": tensors[number] for name, number in document["copies"].items()}
+        copies = expect(document["copies"], {str: range(len(tensors))})
+        catalog.for_others = {f"the copy {name}": tensors[number] for name, number in copies.items()}
         for entry, file in zip(document["files"], files, strict=True):
             catalog.for_others[f"the header of {entry['name']}"] = _header(file, *entry["header"])
         stored = sum(entry["size"] for entry in document["files"])
         if max((tensor.nbytes for tensor in (*tensors, *catalog.for_others.values())), default=0) > stored:
-            raise ValueError("a tensor is larger than all of its files")
+            raise Malformed("a tensor is larger than all of its files")
         return [catalog]
 
 
@@ -96,7 +161,9 @@ def _files(folder: Location, entries: list[dict[str, Any]], request: Request) ->
             DamageError(
                 f"{folder} lacks the files of {numbered('rank', (entry['rank'] for entry in missing))}: "
                 f"{listed((entry['name'] for entry in missing), 3)}. If each node saved to its own disk, give the "
-                "folders of all nodes."
+                "folders of all nodes.",
+                ranks=[entry["rank"] for entry in missing],
+                path=folder,
             )
         )
     return files
@@ -104,32 +171,59 @@ def _files(folder: Location, entries: list[dict[str, Any]], request: Request) ->
 
 class _Absent(File):
     def read_into(self, start: int, buffer: memoryview) -> None:
-        raise DamageError(f"{self} is missing. Copy the whole checkpoint, with all of its files.")
+        raise DamageError(f"{self} is missing. Copy the whole checkpoint, with all of its files.", path=self)
 
 
 def _header(file: File, size: Any, digits: str) -> Tensor:
-    shape = checked_shape([size])
-    return Tensor.of(shape, DTYPES["uint8"], Stored(Span(file, 0, size, Checksums(size, (int(digits, 16),))), 0, (1,)))
+    shape, crc = checked_shape([size]), decode_with(int, digits, 16)
+    return Tensor.of(shape, DTYPES["uint8"], Stored(Span(file, 0, size, Checksums(size, (crc,))), 0, (1,)))
 
 
 def _tiling(shape: Any, boxes: list[Any]) -> Tiling:
+    if any(type(box) is not list or len(box) != 2 for box in boxes):
+        raise Malformed("a tiling is malformed")
     return Tiling(checked_shape(shape), [checked_box(*box) for box in boxes])
 
 
-def _tensor(entry: dict[str, Any], tilings: list[Tiling], files: list[File], block: int, folder: Location) -> Tensor:
-    dtype, tiling, digits = DTYPES[entry["dtype"]], tilings[entry["tiling"]], entry["checksums"]
-    numbers, starts = array("I", entry["files"]), array("Q", entry["starts"])
-    if not len(tiling.boxes) == len(numbers) == len(starts) == len(digits) or max(numbers, default=-1) >= len(files):
-        raise ValueError("the places of a tensor's pieces are malformed")
+def _tensor(entry: Any, tilings: list[Tiling], files: list[File], block: int, folder: Location) -> Tensor:
+    columns = entry if type(entry) is _Columns else _Columns.of(entry)
+    dtype, tiling = DTYPES[columns.dtype], tilings[expect(columns.tiling, range(len(tilings)))]
+    lengths = {len(tiling.boxes), len(columns.files), len(columns.starts), len(columns.edges) - 1}
+    if len(lengths) > 1 or max(columns.files, default=-1) >= len(files):
+        raise Malformed("the places of a tensor's pieces are malformed")
+    return Tensor(tiling.shape, dtype, _Pieces(tiling, dtype.itemsize, columns, files, block, folder))
 
-    def stored(piece: int) -> Stored:
-        shape = tiling.boxes[piece].shape
-        size = prod(shape) * dtype.itemsize
+
+@dataclass(eq=False, slots=True)
+class _Pieces(FilePieces):
+    itemsize: int
+    columns: _Columns
+    all_files: list[File]
+    block: int
+    folder: Location
+
+    def files(self) -> list[File]:
+        return [self.all_files[number] for number in set(self.columns.files)]
+
+    def fetch(self, number: int) -> Fetched | None:
+        file, start, size, digits = self._place(number)
+        if size > self.block or start + size > file.size or not _is_crc(digits):
+            return None
+        file.read_into(start, data := memoryview(bytearray(size)))
+        return data, int(digits, 16)
+
+    def source(self, number: int) -> Stored:
+        file, start, size, digits = self._place(number)
         try:
-            checksums = Checksums(block, struct.unpack(f">{-(-size // block)}I", bytes.fromhex(digits[piece])))
-        except (LookupError, TypeError, ValueError, struct.error):
-            raise DamageError(f"{folder / MANIFEST} has malformed checksums. Try another copy of it.") from None
-        files[numbers[piece]].require(starts[piece], size)
-        return Stored(Span(files[numbers[piece]], starts[piece], size, checksums), 0, dense_strides(shape))
+            values = struct.unpack(f">{-(-size // self.block)}I", bytes.fromhex(digits))
+        except (ValueError, struct.error):
+            manifest = self.folder / MANIFEST
+            raise DamageError(f"{manifest} has malformed checksums. Try another copy of it.", path=manifest) from None
+        file.require(start, size)
+        span = Span(file, start, size, Checksums(self.block, values))
+        return Stored(span, 0, dense_strides(self.tiling.boxes[number].shape))
 
-    return Tensor(tiling.shape, dtype, LazyPieces(tiling, stored))
+    def _place(self, number: int) -> tuple[File, int, int, str]:
+        _, _, files, starts, digits, edges = self.columns
+        size = prod(self.tiling.boxes[number].shape) * self.itemsize
+        return self.all_files[files[number]], starts[number], size, digits[edges[number] : edges[number + 1]]

@@ -4,8 +4,11 @@ The `Plan` only deals out the pieces. Each rank lays out its own files and says 
 does as little as possible for each of a large job's million pieces.
 """
 
+import copy
 import json
 import re
+import time
+from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -13,25 +16,40 @@ from typing import Any, NamedTuple
 
 from zlib_ng.zlib_ng import crc32
 
-from unshard.catalog import Box, Catalog, Source, Tensor
+from unshard.catalog import Box, Catalog, Held, PieceSource, Shape, Tensor
 from unshard.catalog.collector import collector_paused
 from unshard.catalog.dtypes import DTYPES
 from unshard.catalog.output import FileChecksums, OutputFile, segment_size
 from unshard.containers.document import to_document
 from unshard.containers.safetensors import safetensors_segments
-from unshard.formats.files import OWN_METADATA, SHARDING_METADATA
-from unshard.formats.layout import DEFAULT_SHARD_BYTES, Layout
+from unshard.edits.parts import without_stand_ins
+from unshard.formats.base import Layout, Order, Stamp, Target
+from unshard.formats.layout import DEFAULT_SHARD_BYTES
+from unshard.formats.safetensors import OWN_METADATA
+from unshard.formats.sharded.places import Regrouping, WrittenShare
 from unshard.formats.sharded.reader import MANIFEST, sealed
+from unshard.formats.sharded_safetensors import SHARDING_METADATA
 
 CHECKSUM_BLOCK = 4 << 20
 STATE_FOLDER = "state"  # out of sight of PyTorch's reader, which takes every top-level file for weights
 SHARD_FILE = re.compile(rf"({STATE_FOLDER}/)?shard-[0-9]+-[0-9]+-v(?P<generation>[0-9]+)\.safetensors")
 OWN_FILES = re.compile(f"{SHARD_FILE.pattern}|{re.escape(MANIFEST)}")
+_ENTRY = b'{"dtype":"%b","tiling":%d,"files":[%b],"starts":[%b],"checksums":[%b]}'
 
-# A tensor's regions, each with the rank that writes it and its content.
-Division = Callable[[Tensor], Iterable[tuple[int, Box, Source | Tensor]]]
-# A tensor's name, whether it is a weight, its dtype and its number in the manifest. Plain tuples pickle much faster.
-_Label = tuple[str, bool, str, int]
+_Content = PieceSource | Tensor | int  # a number is a key in the writer's own memory
+_Label = tuple[str, bool, str]  # a tensor's name, whether it is a weight, and its dtype; plain tuples pickle faster
+
+
+class Division(NamedTuple):
+    """A tensor's regions, as columns."""
+
+    writers: Sequence[int]
+    boxes: tuple[Box, ...]
+    contents: Sequence[_Content]
+
+    @staticmethod
+    def of(regions: Iterable[tuple[int, Box, _Content]]) -> "Division":
+        return Division(*zip(*regions, strict=True))
 
 
 class Share(NamedTuple):
@@ -40,62 +58,78 @@ class Share(NamedTuple):
     rank: int
     generation: int
     most_bytes: int
-    pieces: list[tuple[_Label, Box, Source | Tensor]]
+    pieces: list[tuple[_Label, Box, _Content]]
 
     def file_name(self, number: int, *, is_weight: bool) -> str:
         folder = "" if is_weight else f"{STATE_FOLDER}/"
         return f"{folder}shard-{self.rank:05}-{number:03}-v{self.generation}.safetensors"
 
 
-class Receipt(NamedTuple):
-    """Where a rank has put its share."""
-
-    files: list[dict[str, Any]]  # as the manifest lists them
-    places: list[tuple[int, int, str]]  # for each piece: which of those files, the first byte, and the checksums
-
-
 class Plan:
     """Which rank writes which pieces."""
 
-    def __init__(self, catalog: Catalog, divide: Division, ranks: int, generation: int, most_bytes: int | None) -> None:
+    def __init__(
+        self,
+        catalog: Catalog,
+        divide: Callable[[Tensor], Division],
+        ranks: int,
+        generation: int,
+        most_bytes: int | None,
+    ) -> None:
         self.shares = [Share(rank, generation, most_bytes or DEFAULT_SHARD_BYTES, []) for rank in range(ranks)]
         numbers: dict[Tensor, int] = {}
         self._document = to_document(catalog, lambda tensor: numbers.setdefault(tensor, len(numbers)))
-        self._tensors = list(numbers)
+        self._tensors, self.catalog = list(numbers), catalog
         self._copies: dict[str, int] = {}  # torch's reader knows no ties, so each further name gets a copy
+        self._tilings: dict[tuple[Shape, tuple[Box, ...]], int] = {}
+        self._dealt: list[tuple[int, int]] = []  # each tensor's number and its tiling's, in the order of the shares
+        all_writers = []
         for index, (name, tensor) in enumerate(catalog.tensors()):
             is_weight = index < len(catalog.model)
             if is_weight and tensor not in numbers:
                 numbers[tensor] = self._copies[name] = len(self._tensors)
                 self._tensors.append(tensor)
             if tensor in numbers:
-                label = (name, is_weight, tensor.dtype.name, numbers.pop(tensor))
-                for rank, box, content in divide(tensor) if tensor.box.size else _as_one(tensor):
+                writers, boxes, contents = divide(tensor) if tensor.box.size else _as_one(tensor)
+                label = (name, is_weight, tensor.dtype.name)
+                for rank, box, content in zip(writers, boxes, contents, strict=True):
                     self.shares[rank].pieces.append((label, box, content))
+                tiling = self._tilings.setdefault((tensor.shape, boxes if tensor.box.size else ()), len(self._tilings))
+                self._dealt.append((numbers.pop(tensor), tiling))
+                all_writers.append(writers)
+        self._regrouping = Regrouping(all_writers)
+
+    def again(self, catalog: Catalog, generation: int) -> "Plan":
+        """Returns this plan for a catalog with the same `Tensor` objects, and other plain values."""
+        plan, numbers = copy.copy(self), {tensor: number for number, tensor in reversed(list(enumerate(self._tensors)))}
+        plan.shares = [share._replace(generation=generation) for share in self.shares]
+        plan.catalog, plan._document = catalog, to_document(catalog, numbers.__getitem__)
+        return plan
+
+    @property
+    def step(self) -> int | None:
+        return self.catalog.info.step
 
     @collector_paused()
-    def manifest(self, receipts: Sequence[Receipt], committed: float | None = None) -> bytes:
-        files: list[dict[str, Any]] = []
-        rows: list[list[tuple[Box, int, int, str]]] = [[] for _ in self._tensors]
-        for share, receipt in zip(self.shares, receipts, strict=True):
-            for ((_, _, _, number), box, _), (file, start, checksums) in zip(share.pieces, receipt.places, strict=True):
-                if checksums:
-                    rows[number].append((box, len(files) + file, start, checksums))
-            files += receipt.files
-        tilings: dict[object, int] = {}
-        tensors = []
-        for tensor, own in zip(self._tensors, rows, strict=True):
-            boxes, *columns = zip(*own, strict=True) if own else [()] * 4
-            tiling = tilings.setdefault((tensor.shape, boxes), len(tilings))
-            places = dict(zip(("files", "starts", "checksums"), columns, strict=True))
-            tensors.append({"dtype": tensor.dtype.name, "tiling": tiling, **places})
-        listing = {"checksum_block": CHECKSUM_BLOCK, "files": files, "tilings": list(tilings), "tensors": tensors}
-        head = {"format": "unshard", "committed": committed}
-        return sealed({**head, **self._document, "copies": self._copies, **listing})
+    def manifest(self, written_shares: Sequence[WrittenShare], order: Order | None = None) -> bytes:
+        files = [file for written in written_shares for file in written.files]
+        listing = {"checksum_block": CHECKSUM_BLOCK, "files": files, "tilings": list(self._tilings)}
+        head: dict[str, Any] = {"format": "unshard", "committed": None}
+        if order:
+            head |= {"committed": time.time(), "run": Stamp.of_save(self.catalog, order).record()}
+        document = {**head, **self._document, "copies": self._copies, **listing}
+        return sealed(document, b',"tensors":[%b]' % b",".join(self._spell_tensors(written_shares)))
+
+    def _spell_tensors(self, written_shares: Sequence[WrittenShare]) -> list[bytes]:
+        entries = [b""] * len(self._tensors)
+        for (number, tiling), places in zip(self._dealt, self._regrouping.places(written_shares), strict=True):
+            tensor = self._tensors[number]
+            entries[number] = _ENTRY % (tensor.dtype.name.encode(), tiling, *(places if tensor.box.size else [b""] * 3))
+        return entries
 
 
-def _as_one(tensor: Tensor) -> list[tuple[int, Box, Tensor]]:
-    return [(0, tensor.box, tensor)]
+def _as_one(tensor: Tensor) -> Division:
+    return Division([0], (tensor.box,), [tensor])
 
 
 @dataclass
@@ -111,9 +145,10 @@ class ShardFiles:
 
     def __init__(self, share: Share) -> None:
         shards: dict[bool, list[_Shard]] = {True: [], False: []}
-        self._rank = share.rank
+        self._rank, self.generation = share.rank, share.generation
         self._homes: list[tuple[str, str]] = []  # each piece's file, and its name in there
-        for (name, is_weight, dtype, _), box, source in share.pieces:
+        for (name, is_weight, dtype), box, given in share.pieces:
+            source = Held(share.rank, given) if isinstance(given, int) else given
             content = source if isinstance(source, Tensor) else Tensor.of(box.shape, DTYPES[dtype], source)
             alike, room = shards[is_weight], share.most_bytes - content.nbytes
             shard = next((shard for shard in alike if name not in shard.tensors and shard.size <= room), None)
@@ -125,8 +160,8 @@ class ShardFiles:
         self._laid_out = [_as_file(shard) for alike in shards.values() for shard in alike]
         self.files = [file for file, _ in self._laid_out]
 
-    def receipt(self, checksums: Mapping[str, FileChecksums]) -> Receipt:
-        files, places = [], {}
+    def written(self, checksums: Mapping[str, FileChecksums]) -> WrittenShare:
+        files, places = [], dict[tuple[str, str], Any]()
         for number, (file, names) in enumerate(self._laid_out):
             header = file.segments[0]
             assert isinstance(header, bytes)
@@ -134,13 +169,14 @@ class ShardFiles:
             files.append({"name": file.name, "size": file.size, "rank": self._rank, "header": seal})
             starts = accumulate(map(segment_size, file.segments))
             for segment, (name, start) in enumerate(zip(names, starts, strict=False), 1):
-                digits = "".join(f"{crc:08x}" for crc in checksums[file.name].get(segment, ()))
-                places[file.name, name] = (number, start, digits)
-        return Receipt(files, [places[home] for home in self._homes])
+                digits = b"".join(b"%08x" % crc for crc in checksums[file.name].get(segment, ()))
+                places[file.name, name] = (number, b"%d," % start, b'"%b",' % digits)
+        numbers, first_bytes, crcs = ([places[home][column] for home in self._homes] for column in range(3))
+        return WrittenShare(files, array("I", numbers), b"".join(first_bytes), b"".join(crcs))
 
 
 def _as_file(shard: _Shard) -> tuple[OutputFile, list[str]]:
-    """The file, and the names of its tensors in their order."""
+    """Returns the file, and the names of its tensors in their order."""
     metadata = {"DCP_VERSION": "1.0", SHARDING_METADATA: json.dumps(shard.corners), OWN_METADATA: "{}"}
     # The manifest has the true dtype, so one that safetensors lacks can be declared as bytes.
     declared = {
@@ -151,8 +187,8 @@ def _as_file(shard: _Shard) -> tuple[OutputFile, list[str]]:
     return OutputFile(shard.name, [header, *(shard.tensors[name] for name in names)], CHECKSUM_BLOCK), names
 
 
-def layout(catalog: Catalog, max_shard_size: int | None) -> Layout:
-    """As a job of one rank would save it."""
-    plan = Plan(catalog, _as_one, 1, 1, max_shard_size)
+def lay_out(catalog: Catalog, target: Target) -> Layout:
+    """Lays the folder out as a job of one rank would."""
+    plan = Plan(without_stand_ins(catalog), _as_one, 1, 1, target.max_shard_size)
     own = ShardFiles(plan.shares[0])
-    return Layout(own.files, (MANIFEST, lambda checksums: plan.manifest([own.receipt(checksums)])))
+    return Layout(own.files, (MANIFEST, lambda checksums: plan.manifest([own.written(checksums)])))

@@ -6,8 +6,8 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.core.saving import _load_state, load_hparams_from_tags_csv, load_hparams_from_yaml
 from lightning.pytorch.utilities.migration.utils import migrate_checkpoint, pl_legacy_patch
 
-from unshard.api.source import PathLike
 from unshard.integrations.lightning.reading import read_whole
+from unshard.options import PathLike
 
 M = TypeVar("M", bound=LightningModule | LightningDataModule)
 
@@ -23,7 +23,9 @@ def load_from_checkpoint(
     weights_only: bool | None = None,
     **hparams: Any,
 ) -> M:
-    """As `cls.load_from_checkpoint(path)`, which bypasses plugins and reads no folder. It needs no process group.
+    """Works like `cls.load_from_checkpoint(path)`, which bypasses plugins and reads no folder.
+
+    It needs no process group.
 
     The module is on the CPU, or on the device `map_location`. `hparams` replace the saved hyperparameters.
     """

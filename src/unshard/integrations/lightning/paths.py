@@ -5,10 +5,10 @@ import shutil
 
 from lightning.fabric.utilities.cloud_io import get_filesystem
 
-from unshard.api.source import PathLike
-from unshard.errors import UnshardError
+from unshard.errors import UsageError
 from unshard.formats.sharded.reader import MANIFEST
 from unshard.integrations.lightning.reading import META
+from unshard.options import PathLike
 from unshard.storage import Location, Storage
 from unshard.storage.local.durable import partial_path, reporting, sync_folder
 
@@ -19,16 +19,16 @@ def is_real_folder(location: Location) -> bool:
 
 def require_replaceable(location: Location) -> None:
     if is_real_folder(location) and (names := location.children()) and not names.keys() & {MANIFEST, META}:
-        raise UnshardError(f"{location} is a folder, and not a checkpoint. Choose another path.")
+        raise UsageError(f"{location} is a folder, and not a checkpoint. Choose another path.", path=location)
 
 
 def hidden_beside(location: Location) -> Location:
-    """Where a checkpoint is built, unseen by `ckpt_path="last"`, which goes by names alone."""
+    """Returns where a checkpoint is built, unseen by `ckpt_path="last"`, which goes by names alone."""
     return location.at(partial_path(os.path.normpath(location.path)))
 
 
 def move_over(new: Location, location: Location) -> None:
-    """Also where a rename alone cannot: between a file and a folder, and over a folder. A link's target stays."""
+    """Works also where a rename alone cannot: between a file and a folder, and over a folder. A link's target stays."""
     path, old = os.path.normpath(location.path), f"{new.path}.old"
     with reporting("write", location):
         _remove_local(old)

@@ -12,12 +12,12 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import Strategy
 from torch.distributed.tensor import DTensor
 
-from unshard.api.source import PathLike
 from unshard.catalog.values import leaves
-from unshard.errors import UnshardError
+from unshard.errors import UnshardError, UsageError
 from unshard.integrations.lightning import paths
 from unshard.integrations.lightning.reading import read_whole
 from unshard.live.ranks.team import is_distributed
+from unshard.options import PathLike
 from unshard.storage import Location, Storage
 
 SAVED_WITH = "saved_with"
@@ -33,7 +33,7 @@ class UnshardCheckpointIO(TorchCheckpointIO):
     def save_checkpoint(self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any = None) -> None:
         for name, tensor in leaves(checkpoint, DTensor):
             if tensor.device_mesh.size() > 1:
-                raise UnshardError(f"{name!r} is sharded, and a plugin sees only rank 0's part. Use UnshardStrategy.")
+                raise UsageError(f"{name!r} is sharded, and a plugin sees only rank 0's part. Use UnshardStrategy.")
         checkpoint = {SAVED_WITH: topology(_calling_strategy())} | checkpoint
         location = Storage().locate(path)
         if location.is_remote or storage_options is not None:
@@ -50,7 +50,7 @@ class UnshardCheckpointIO(TorchCheckpointIO):
         self, path: PathLike, map_location: Any = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
         if map_location is not None:
-            raise UnshardError("The plugin keeps tensors on the CPU, where workers share them. Leave map_location out.")
+            raise UsageError("The plugin keeps tensors on the CPU, where workers share them. Leave map_location out.")
         return read_whole(path, weights_only)
 
     def remove_checkpoint(self, path: PathLike) -> None:

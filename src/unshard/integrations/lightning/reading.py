@@ -9,20 +9,22 @@ from typing import Any
 
 import torch
 
-from unshard.api.source import PathLike, Source
+from unshard.api.source import Source
 from unshard.catalog import Catalog
 from unshard.catalog.values import fully_read
 from unshard.containers.torch_file import ZIP_MAGIC
 from unshard.edits.parts import trusted_optimizers
 from unshard.engine import Budget, Reader
-from unshard.errors import DamageError, UnshardError
+from unshard.errors import DamageError, UnsupportedError, UsageError
 from unshard.formats.files import read_file
 from unshard.formats.sharded.reader import MANIFEST
 from unshard.integrations.lightning.values import unpacked, unpickling
 from unshard.live.loading.fill import fill
 from unshard.live.model import state
-from unshard.live.model.restore_plan import Restoration
-from unshard.notices import reported
+from unshard.live.model.inventory import local_of
+from unshard.live.model.restore_plan import RestorePlan
+from unshard.messages import notices_on_success
+from unshard.options import Options, PathLike, ReadOptions
 from unshard.storage import Location, Storage
 
 META = "meta.pt"  # in Lightning's folders, all but weights and optimizers
@@ -38,8 +40,8 @@ def read_whole(path: PathLike, weights_only: bool | None, *, with_optimizers: bo
     if location.is_file():
         return _lightnings(_mapped(location, weights_only, check=True), location)
     pickled = pickled_entries(location)
-    with reported():
-        source = Source.of(path, {"key": MODEL if pickled else None, "keep_names": True})
+    with notices_on_success():
+        source = Source.of(path, Options(ReadOptions, {"key": MODEL if pickled else None, "keep_names": True}))
         catalog = source.plain(source.find())
         tree: dict[str, Any] = {MODEL: catalog.model | catalog.model_values, "extra": {} if pickled else catalog.extra}
         if with_optimizers and catalog.optimizers:
@@ -49,14 +51,14 @@ def read_whole(path: PathLike, weights_only: bool | None, *, with_optimizers: bo
 
 
 def pickled_entries(location: Location) -> Location | None:
-    """The file in which Lightning's own strategies keep hyperparameters, loops and callbacks."""
+    """Returns the file in which Lightning's own strategies keep hyperparameters, loops and callbacks."""
     if location.is_file():
         return location
     return location / META if (location / META).is_file() and not (location / MANIFEST).is_file() else None
 
 
 def other_entries(location: Location, extra: dict[str, Any], weights_only: bool | None) -> dict[str, Any]:
-    """All but the weights and the optimizers. `extra` is what unshard has read of them."""
+    """Returns all but the weights and the optimizers. `extra` is what unshard has read of them."""
     if file := pickled_entries(location):
         entries = _lightnings(_mapped(file, weights_only, check=file is not location), location)
         return {key: value for key, value in entries.items() if key not in (MODEL, OPTIMIZERS)}
@@ -65,7 +67,9 @@ def other_entries(location: Location, extra: dict[str, Any], weights_only: bool 
 
 def _lightnings(entries: Any, location: Location) -> dict[str, Any]:
     if not isinstance(entries, dict) or "pytorch-lightning_version" not in entries:
-        raise UnshardError(f"{location} is not from a Lightning Trainer. Load its weights with unshard.load.")
+        raise UsageError(
+            f"{location} is not from a Lightning Trainer. Load its weights with unshard.load.", path=location
+        )
     return entries
 
 
@@ -73,13 +77,15 @@ def _stock_optimizers(catalog: Catalog, location: Location) -> list[dict[str, An
     """`load_state_dict` pairs parameters by their order in the groups, whatever their keys are."""
     optimizers = trusted_optimizers(catalog)
     if not all(optimizer.ordered for optimizer in optimizers):
-        raise UnshardError(f"{location} does not tell the order of its optimizer's parameters. Use UnshardStrategy.")
+        raise UnsupportedError(
+            f"{location} does not tell the order of its optimizer's parameters. Use UnshardStrategy.", path=location
+        )
     return [{"state": optimizer.state, "param_groups": optimizer.groups} for optimizer in optimizers]
 
 
 def _read(tree: dict[str, Any], location: Location) -> dict[str, Any]:
-    into, reader = Restoration(), Reader(Budget.of(remote=location.is_remote))
-    tree = state.restored("", tree, into)
+    into, reader = RestorePlan(local_of), Reader(Budget.of(remote=location.is_remote))
+    tree = state.restore("", tree, into)
     fill(into.fills, reader)
     reader.finish()
     return tree
@@ -119,4 +125,4 @@ def _check_records(path: str, location: Location) -> None:
                     while data.read(_BLOCK // 4):
                         pass
     except zipfile.BadZipFile as error:
-        raise DamageError(f"{location} is damaged: {error}. Resume from another checkpoint.") from error
+        raise DamageError(f"{location} is damaged: {error}. Resume from another checkpoint.", path=location) from error

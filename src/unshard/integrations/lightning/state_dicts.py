@@ -8,7 +8,8 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from unshard.catalog.names import without_wrappers
-from unshard.errors import UnshardError
+from unshard.errors import UsageError
+from unshard.live.model.device import assign
 from unshard.live.model.inventory import local_of
 from unshard.messages import listed
 
@@ -24,7 +25,7 @@ def optimizer_state(optimizer: torch.optim.Optimizer, model: nn.Module) -> dict[
     groups = []
     for group in optimizer.param_groups:
         if any(id(parameter) not in names for parameter in group["params"]):
-            raise UnshardError(
+            raise UsageError(
                 "The optimizer has parameters that the module's state_dict() lacks. To leave frozen weights out of "
                 "checkpoints, keep them out of the optimizer, or drop them in on_save_checkpoint."
             )
@@ -48,9 +49,9 @@ class SavedModel(nn.Module):
         return self.entries
 
     def optimizer(self, saved: Mapping[str, Any]) -> torch.optim.Optimizer:
-        """A stand-in likewise. Frozen weights that a hook has dropped leave their groups."""
+        """Makes a stand-in for an optimizer. Frozen weights that a hook has dropped leave their groups."""
         if orphans := [name for name, values in saved["state"].items() if not self._can_carry(name, values)]:
-            raise UnshardError(
+            raise UsageError(
                 f"A hook has removed, renamed or gathered {listed(orphans)} in checkpoint['state_dict'], but not in "
                 "checkpoint['optimizer_states']. Change both alike."
             )
@@ -75,7 +76,7 @@ def apply_changes(entries: Mapping[str, Any], loaded: Mapping[str, Any], model: 
     if unfit := [name for name in loaded if name not in entries] + [
         name for name, value in changed.items() if not _same_shape(live.get(name), value)
     ]:
-        raise UnshardError(
+        raise UsageError(
             f"on_load_checkpoint has removed, renamed or reshaped {listed(unfit)}. Sharded weights are restored before "
             "the hook, which can only give them other values. Load a part of a checkpoint with unshard.load."
         )
@@ -84,7 +85,7 @@ def apply_changes(entries: Mapping[str, Any], loaded: Mapping[str, Any], model: 
             live[name].copy_(value)
         else:
             for box, view in local_of(name, live[name]).regions:
-                view.copy_(value[box.slices])
+                assign(view, value[box.slices])
 
 
 def _same_shape(live: Any, value: Any) -> bool:

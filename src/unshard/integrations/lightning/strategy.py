@@ -13,7 +13,6 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch import nn
 from torch.optim import Optimizer
 
-from unshard.api.source import PathLike
 from unshard.integrations.lightning import paths, state_dicts
 from unshard.integrations.lightning.plugin import SAVED_WITH, UnshardCheckpointIO, topology
 from unshard.integrations.lightning.reading import MODEL, OPTIMIZERS, other_entries, pickled_entries
@@ -21,8 +20,8 @@ from unshard.integrations.lightning.values import packed
 from unshard.live.loading.load import load
 from unshard.live.ranks.team import Team
 from unshard.live.saving.save import save
-from unshard.messages import listed
-from unshard.notices import notice
+from unshard.messages import listed, notice
+from unshard.options import PathLike
 from unshard.storage import Location, Storage
 from unshard.storage.local.durable import reporting
 

@@ -16,7 +16,7 @@ from lightning.fabric.utilities.data import AttributeDict
 
 from unshard.catalog.values import Placeholder
 from unshard.containers.document import encode
-from unshard.errors import UnshardError
+from unshard.errors import UnshardError, UnsupportedError
 
 _PICKLED, _ATTRIBUTES = "unshard.pickled", "unshard.attribute_dict"
 _LEAVE_OUT = "Save plain values in its place, or leave it out, as with save_hyperparameters(ignore=...)."
@@ -40,7 +40,7 @@ def packed(value: Any, path: str, pickled: list[str]) -> Any:
 def unpacked(value: Any, path: str, weights_only: bool | None) -> Any:
     kind = type(value)
     if kind is Placeholder:
-        raise UnshardError(f"{path} is a pickled {value.name}, which only the strategy that saved it can restore.")
+        raise UnsupportedError(f"{path} is a pickled {value.name}, which only the strategy that saved it can restore.")
     if kind in (list, tuple):
         return kind(unpacked(item, f"{path}[{index}]", weights_only) for index, item in enumerate(value))
     if kind not in (dict, OrderedDict):
@@ -58,7 +58,7 @@ def unpickling(what: object) -> Iterator[None]:
     try:
         yield
     except pickle.UnpicklingError as error:
-        raise UnshardError(
+        raise UnsupportedError(
             f"{what} cannot be unpickled safely. If you trust the checkpoint, pass weights_only=False (under "
             f"UnshardStrategy, to its constructor), or use torch.serialization.add_safe_globals.\n{error}"
         ) from error
@@ -81,9 +81,9 @@ def _pickle(value: Any, path: str) -> torch.Tensor:
     try:
         torch.save(value, buffer)
     except Exception as error:  # a class's own pickling code may raise anything
-        raise UnshardError(f"{path} cannot be pickled ({error}). {_LEAVE_OUT}") from error
+        raise UnsupportedError(f"{path} cannot be pickled ({error}). {_LEAVE_OUT}") from error
     if b"torch.distributed.tensor" in buffer.getvalue():
-        raise UnshardError(
+        raise UnsupportedError(
             f"{path} is an object with sharded tensors, and its pickle has only one rank's. {_LEAVE_OUT}"
         )
     return torch.frombuffer(bytearray(buffer.getbuffer()), dtype=torch.uint8)

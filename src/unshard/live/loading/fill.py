@@ -1,74 +1,57 @@
-"""Reading tensors of a catalog into live memory: each rank only the regions that it has."""
+"""Reading tensors of a catalog into this rank's live memory: only the regions that it has."""
 
 from collections.abc import Mapping, Sequence
 
-import torch
-
-from unshard.catalog import Box, Tensor
-from unshard.catalog.operations.arithmetic import Mean, cast_whole
-from unshard.edits.options import Edits
-from unshard.engine import Reader, for_each_block
-from unshard.errors import UnshardError
-from unshard.live.model.local import Local, as_array, as_tensor
-from unshard.messages import listed
-from unshard.notices import notice
-
-Fill = tuple[str, Tensor, Local]
+from unshard.catalog import Region, Tensor
+from unshard.catalog.operations.arithmetic import cast_whole
+from unshard.catalog.operations.replicas import Complaint
+from unshard.edits.replicas import one_of
+from unshard.edits.settings import Edits
+from unshard.edits.ties import distinct_copies, tie_is_broken
+from unshard.engine import Reader, copy_into, read_through
+from unshard.live.model.local import Local
+from unshard.live.model.restore_plan import Fill
+from unshard.live.ranks.memory import RankMemory
+from unshard.live.ranks.team import Team
+from unshard.messages import listed, notice
 
 
 def fill(fills: Sequence[Fill], reader: Reader) -> None:
     """On the CPU the bytes go straight into the tensors; to any other device they go a block at a time."""
     reader.prove((name, tensor) for name, tensor, _ in fills)
-    regions = []
-    for name, tensor, local in fills:
-        converted = cast_whole(name, tensor, local.dtype)
-        regions += [((box, view, as_array(view)), converted, box) for box, view in local.regions]
-
-    def read(target: tuple[Box, torch.Tensor, object], tensor: Tensor, box: Box) -> None:
-        region, view, array = target
-        index = box.within(region).slices
-        if array is None:
-            with torch.inference_mode(view.is_inference()):
-                view[index].copy_(as_tensor(reader.read(tensor, box), view.dtype))
-        else:
-            reader.read(tensor, box, array[index])  # type: ignore[index]
-
-    for_each_block(reader, regions, read)
+    targets = RankMemory(Team.solo())
+    copies = [(cast_whole(name, tensor, local.dtype), targets.add(local).pieces) for name, tensor, local in fills]
+    copy_into(reader, targets, copies)
 
 
 def roundings(fills: Sequence[Fill]) -> list[str]:
-    """What to tell the user."""
+    """Returns the notice to give, if any fill loses precision."""
     names = [name for name, t, local in fills if t.dtype != local.dtype and t.dtype.itemsize >= local.dtype.itemsize]
-    return [f"Cast to the model's dtypes, with rounding: {listed(names, 3)}."] * bool(names)
+    return [f"Cast to the model's dtypes, with rounding: {listed(names, 3)}."] if names else []
 
 
-def untangled(targets: Mapping[str, Local], saved: Mapping[str, Tensor], edits: Edits, reader: Reader) -> list[Fill]:
-    """One fill per live tensor. Where the model ties names that the source keeps apart, they must be equal."""
+def plan_fills(
+    targets: Mapping[str, Local],
+    saved: Mapping[str, Tensor],
+    edits: Edits,
+    reader: Reader,
+    complaint: Complaint = tie_is_broken,
+) -> list[Fill]:
+    """Returns one fill per live tensor. Names that the model ties and the source keeps apart are compared now."""
     names: dict[Local, list[str]] = {}
     for name, local in targets.items():
         if name in saved:
             names.setdefault(local, []).append(name)
     fills = []
     for local, tied in names.items():
-        copies = list(dict.fromkeys(saved[name] for name in tied))
+        copies = distinct_copies(tied, saved)
         choice = edits.replica_choice(*tied)
+        tensor = one_of(tied[0], list(copies), list(copies.values()), choice, complaint=complaint)
         if len(copies) > 1 and choice:
             notice(f"The model ties {listed(tied)}, so all of them get the {choice} of their values.")
-            mean = Tensor.of(local.shape, copies[0].dtype, Mean(tuple(copies)))
-            copies = [{"first": copies[0], "last": copies[-1], "mean": mean}[choice]]
-        for other in copies[1:]:
-            _require_equal(tied, copies[0], other, local, reader)
-        fills.append((tied[0], copies[0], local))
+        elif len(copies) > 1:
+            reader.prove([(tied[0], tensor)])
+            read_through(reader, [Region(tensor, box) for box, _ in local.regions])
+            tensor = saved[tied[0]]
+        fills.append((tied[0], tensor, local))
     return fills
-
-
-def _require_equal(names: list[str], first: Tensor, other: Tensor, local: Local, reader: Reader) -> None:
-    def compare(_: None, tensor: Tensor, box: Box) -> None:
-        if first.dtype != other.dtype or (reader.read(tensor, box) != reader.read(other, box)).any():
-            raise UnshardError(
-                f"The model ties {listed(names)}, but their values differ: the copies have drifted apart. Untie them "
-                f"in the model, or choose with --replicas '{names[-1]}=first' (or last, or mean)."
-            )
-
-    reader.prove([(names[0], first), (names[-1], other)])
-    for_each_block(reader, [(None, first, box) for box, _ in local.regions], compare)

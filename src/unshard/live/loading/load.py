@@ -1,7 +1,6 @@
 """`load`: any checkpoint into any layout. All is checked on all ranks first, then each reads its own slices."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal, Unpack, get_args
 
@@ -9,49 +8,35 @@ import torch
 from torch import nn
 
 from unshard.api.checkpoint import LazyTensor
-from unshard.api.source import ReadOptions, Source, Sources
-from unshard.catalog import Catalog, Info, Tensor
+from unshard.api.source import Source
+from unshard.catalog import Catalog, Tensor
 from unshard.catalog.values import Unreadable, fully_read, leaves, map_tensors
-from unshard.edits.options import parse_size, refuse_unknown
+from unshard.edits.fit import Fit
+from unshard.edits.ties import tie_complaint
 from unshard.engine import Budget, Reader
-from unshard.errors import UnshardError
-from unshard.live.loading.checksums import finish_together
-from unshard.live.loading.fill import fill, roundings, untangled
-from unshard.live.loading.matching import Match, Outline, match
+from unshard.errors import MismatchError, RankError, UnsupportedError, UsageError, reworded
+from unshard.live.loading.checksums import read_together
+from unshard.live.loading.fill import fill, plan_fills, roundings
+from unshard.live.loading.matching import match, outlines_of_job
 from unshard.live.loading.optimizers import restore_optimizers
 from unshard.live.model import state
-from unshard.live.model.inventory import Inventory
+from unshard.live.model.inventory import Inventory, local_of, optimizers_of
 from unshard.live.model.local import Local
 from unshard.live.model.materialise import materialise, require_init
-from unshard.live.model.optimizers import optimizers_of
-from unshard.live.model.reference import reference_from
-from unshard.live.model.restore_plan import Restoration
-from unshard.live.ranks.node_files import found_together
-from unshard.live.ranks.team import Team, TeamOptions, last_name, team_options
+from unshard.live.model.reference import configs_of, reference_from
+from unshard.live.model.restore_plan import RestorePlan
+from unshard.live.model.rng import set_rng_state
+from unshard.live.ranks.node_files import find_together
+from unshard.live.ranks.team import Team, last_name
 from unshard.live.saving import background
 from unshard.live.saving.job_catalog import IN_FLIGHT
-from unshard.messages import in_python, listed
-from unshard.notices import give, held_notices, notice
+from unshard.messages import emit_notices, held_notices, listed, notice
+from unshard.options import LoadOptions, Options, Sources
+from unshard.results import LoadReport
 
 IfResized = Literal["error", "skip", "all"]
 _MEMORY = 24 << 20
 _LARGE_ENTRY = 64 << 20
-
-
-class LoadOptions(ReadOptions, TeamOptions, total=False):
-    pass
-
-
-@dataclass
-class LoadReport:
-    saved_with: Info
-    missing: list[str]  # in the model, not in the checkpoint
-    unexpected: list[str]  # the reverse
-    extra: dict[Any, Any] = field(default_factory=dict)  # the entries that no object took
-    per_rank: dict[Any, Any] = field(default_factory=dict)  # the same, of this rank
-    all_ranks: list[dict[Any, Any]] = field(default_factory=list)  # with if_resized="all": every saved rank's
-    inexact: list[str] = field(default_factory=list)  # what could not be restored exactly
-    notices: list[str] = field(default_factory=list)
 
 
 @torch.inference_mode(False)  # state that is made here must be able to train
@@ -68,54 +53,74 @@ def load(
     trainable_only: bool = False,
     device: Any = None,
     init: Callable[[nn.Module], object] | None = None,
-    memory: int | str | None = None,
     **options: Unpack[LoadOptions],
 ) -> LoadReport:
-    """Loads anything that `convert` reads into a running model, in place.
+    """Loads any checkpoint that `convert` reads into a running model, in place. All ranks must call it.
 
-    Objects in `extra` and `per_rank` are restored through `load_state_dict`. Where the topology has changed, `per_rank`
-    state is an error, unless `if_resized` is `"skip"` or `"all"`. Random generators are restored along with any such
-    state or an optimizer, or as `rng` says. A meta model gets memory on `device`, and `init(model)` fills what the
-    checkpoint lacks.
+        report = unshard.load("run/step-2000", model, optimizer, extra={"scheduler": scheduler})
+
+    Each rank reads only its own slices. Nothing changes until names and shapes have been checked on all ranks.
+
+    Args:
+        source: A source, as `convert` takes it. Its layout and world size need not be the model's.
+        model: A module in any wrappers, a pipeline stage or a list of them, a schedule, or a DeepSpeed engine.
+        optimizer: One optimizer or a list of them.
+        extra: Objects to restore through `load_state_dict`, under the keys that they were saved with.
+        per_rank: The same, for each rank's own state.
+        if_resized: What to do with `per_rank` on another topology: refuse it, `"skip"` it, or report `"all"` ranks'.
+        rng: Whether to restore the random generators. By default they are, if anything but the model is.
+        strict: With False, names that only one side has are reported instead of refused.
+        trainable_only: Load only the parameters that require gradients.
+        device: Where a model on the meta device gets its memory.
+        init: For such a model, a function that takes it and fills what the checkpoint lacks.
+        **options: `convert`'s for reading, and `memory`; and `group`, `timeout` and `alone`.
+
+    Returns:
+        How the checkpoint was saved, the entries that no object took, and what was not restored exactly.
     """
-    refuse_unknown(options, LoadOptions.__annotations__)
-    rest: dict[str, Any] = dict(options)
+    checked = Options(LoadOptions, options)
     background.join()
-    team = Team.assemble("load", **team_options(rest), about=last_name(source))
+    team = Team.assemble("load", checked, about=last_name(source))
 
     def begin() -> tuple[Source, Inventory]:
         background.wait()
         if if_resized not in get_args(IfResized):
-            raise UnshardError(f"if_resized= takes 'error', 'skip' or 'all', and got {if_resized!r}.")
-        origin = Source.of(source, {**rest, "like": None})
-        origin.reference = reference_from(rest.get("like"), origin.storage)
+            raise UsageError(f"if_resized= takes 'error', 'skip' or 'all', and got {if_resized!r}.")
+        origin, own = Source.of(source, checked, reference_from), configs_of(model)
+        if own.own:
+            origin = origin.with_configs(reference=own.own, running=own.running)
         return origin, Inventory(model, alone=team.alone)
 
     with held_notices() as notices:
-        origin, inventory = team.step(begin)
-        own = [Outline.of(contents) for contents in inventory.stages]
-        outlines = sorted(team.reduce(lambda: own, _distinct), key=lambda outline: outline.stage or 0)
-        some_optimize = team.reduce(lambda: optimizer is not None, any)
-        with found_together(team, origin) as found:
-            matched = team.step(lambda: match(origin, found.parts, outlines, strict, trainable_only))
-            names = [matched.names[outline] for outline in own]
-            team.step(lambda: require_init(inventory, names, init))
-            budget = parse_size("--memory", memory) or _MEMORY * (8 if origin.is_remote else 1)
-            job = _Job(team, matched, names, Reader(Budget.of(budget, remote=origin.is_remote)))
+        begun, some_optimize = team.step_and_reduce(begin, lambda _: optimizer is not None, any)
+        origin, inventory = begun
+        outlines, own = outlines_of_job(team, inventory)
+        with find_together(team, origin) as found:
+
+            def fit() -> tuple[Fit, list[dict[str, str]]]:
+                matched = match(origin, found, outlines, strict=strict, trainable_only=trainable_only)
+                require_init(inventory, names := [matched.names[index] for index in own], init)
+                return matched, names
+
+            matched, names = team.step(fit)
+            budget = checked.memory or _MEMORY * (8 if origin.is_remote else 1)
+            loader = _Loader(team, matched, names, Reader(Budget.of(budget, remote=origin.is_remote)))
 
             def prepare() -> None:
-                job.add_model(materialise(inventory, names, device, init), origin)
-                job.add_optimizers(optimizer, strict, expected=some_optimize)
-                job.add_extra(state.checked_entries("extra", extra), strict)
+                loader.add_model(materialise(inventory, names, device, init), origin)
+                loader.add_optimizers(optimizer, strict, expected=some_optimize)
+                loader.add_extra(state.checked_entries("extra", extra), strict)
                 resuming = optimizer is not None or bool(extra or per_rank)
-                job.add_ranks(state.checked_entries("per_rank", per_rank), if_resized, resuming if rng is None else rng)
+                loader.add_ranks(
+                    state.checked_entries("per_rank", per_rank), if_resized, resuming if rng is None else rng
+                )
+                loader.prove()
 
             team.step(prepare)
-            job.run()
-    report = job.report
-    report.inexact = team.reduce(lambda: report.inexact, _distinct)
+            loader.run()
+    report = loader.report
     notices += report.inexact
-    report.notices = give(notices) if team.rank == 0 else list(map(in_python, notices))
+    report.notices = emit_notices(notices) if team.rank == 0 else notices
     return report
 
 
@@ -123,21 +128,24 @@ def _distinct(lists: list[list[Any]]) -> list[Any]:
     return list(dict.fromkeys(item for own in lists for item in own))
 
 
-class _Job:
+class _Loader:
     """Collects what is to be read and set. Nothing of the user's changes before `run`."""
 
-    def __init__(self, team: Team, matched: Match, names: list[dict[str, str]], reader: Reader) -> None:
+    def __init__(self, team: Team, matched: Fit, names: list[dict[str, str]], reader: Reader) -> None:
         self._team, self._names, self._reader = team, names, reader
         self._catalog: Catalog = matched.catalog
-        self._into = Restoration()
+        self._into = RestorePlan(local_of)
         self._loaded: dict[Local, list[str]] = {}
         self.report = LoadReport(matched.catalog.info, matched.missing, matched.unexpected)
 
     def add_model(self, inventory: Inventory, origin: Source) -> None:
-        self._inventory = inventory
+        self._devices = inventory.devices
+        first = {device.type: device for device in reversed(self._devices)}
+        self._into.devices = {path: first[kind] for path, kind in self._catalog.devices.items() if kind in first}
+        self._inventory, complaint = inventory, tie_complaint(self._catalog)
         for contents, names in zip(inventory.stages, self._names, strict=True):
-            targets = {name: contents.tensors[own] for own, name in names.items()}
-            self._into.fills += untangled(targets, self._catalog.model, origin.edits, self._reader)
+            targets = contents.targets(names)
+            self._into.fills += plan_fills(targets, self._catalog.model, origin.edits, self._reader, complaint)
             for name, local in targets.items():
                 self._loaded.setdefault(local, []).append(name)
         self.report.inexact += roundings(self._into.fills)
@@ -145,14 +153,14 @@ class _Job:
             for name, entry in contents.values.items():
                 if name in self._catalog.model_values or name in self._catalog.model:
                     value = self._catalog.model_values.get(name, self._catalog.model.get(name))
-                    self._into.commits.append(partial(entry.set, self._restored(name, value)))
+                    self._into.commits.append(partial(entry.set, self._restore(name, value, root=f"model.{name}")))
                 else:
                     self.report.inexact.append(f"{name!r} is not in the checkpoint, and stays as it is.")
         self._into.commits += inventory.after_load
 
     def add_optimizers(self, optimizer: Any, strict: bool, *, expected: bool) -> None:
         if optimizer is None and expected and any(local.owner.requires_grad for local in self._loaded):
-            raise UnshardError("Other ranks passed an optimizer, and this one none. Pass it on every rank that trains.")
+            raise RankError("Other ranks passed an optimizer, and this one none. Pass it on every rank that trains.")
         if optimizers := optimizers_of(optimizer, self._inventory):
             self.report.inexact += restore_optimizers(
                 optimizers, self._inventory, self._loaded, self._catalog, strict, self._into
@@ -162,43 +170,47 @@ class _Job:
         saved = self._catalog.extra
         absent = [key for key, value in objects.items() if key not in saved and state.is_stateful(value)]
         if absent and strict:
-            raise UnshardError(f"The checkpoint has no entry {listed(absent)} for extra=. It has: {listed(saved, 12)}.")
+            raise MismatchError(
+                f"The checkpoint has no entry {listed(absent)} for extra=. It has: {listed(saved, 12)}."
+            )
         for key in objects.keys() & saved.keys() if strict else ():
             state.require_same_scheduler(f"extra[{key!r}]", objects[key], saved[key])
-        self.report.inexact += [f"{listed(absent)} of extra= are not in the checkpoint."] * bool(absent)
+        if absent:
+            self.report.inexact.append(f"{listed(absent)} of extra= are not in the checkpoint.")
         self.report.extra = self._entries("extra", saved, objects)
 
     def add_ranks(self, objects: Mapping[Any, Any], if_resized: IfResized, rng: bool) -> None:
         catalog, team, info = self._catalog, self._team, self._catalog.info
-        self.report.inexact += [IN_FLIGHT.format(info.batches_in_flight)] * bool(info.batches_in_flight)
+        if info.batches_in_flight:
+            self.report.inexact.append(IN_FLIGHT.format(info.batches_in_flight))
         same_size = info.world_size == team.size
         before, now = _mesh(info.mesh), _mesh(self._inventory.mesh)
         change = f"It was saved by {info.world_size} ranks{before} and is loaded by {team.size}{now}"
         if same_size and _topology(info.mesh) == _topology(self._inventory.mesh) and len(catalog.per_rank) == team.size:
             saved = catalog.per_rank[team.rank]
             if absent := [key for key, value in objects.items() if key not in saved and state.is_stateful(value)]:
-                raise UnshardError(
+                raise MismatchError(
                     f"The checkpoint has no entry {listed(absent)} for per_rank=. It has: {listed(saved)}."
                 )
             self.report.per_rank = self._entries("per_rank", saved, objects)
         elif objects and if_resized == "error":
             reason = change if any(catalog.per_rank) else "The checkpoint has none"
-            raise UnshardError(
+            raise MismatchError(
                 f"The per_rank state {listed(objects)} cannot be restored. {reason}. Pass if_resized='skip' to go on "
                 "without it, or if_resized='all' to get every rank's in report.all_ranks."
             )
         elif objects or any(catalog.per_rank):
             self.report.inexact.append(f"The per_rank state is not restored. {change}.")
         if if_resized == "all":
-            self.report.all_ranks = self._restored("per_rank", catalog.per_rank)
+            self.report.all_ranks = self._restore("per_rank", catalog.per_rank)
         if rng and len(catalog.rng) == team.size:
-            self._into.commits.append(partial(self._set_rng, self._restored("rng", catalog.rng[team.rank])))
+            self._into.commits.append(partial(self._set_rng, self._restore("rng", catalog.rng[team.rank])))
         elif rng:
             reason = change if catalog.rng else "The checkpoint has none in unshard's form"
             self.report.inexact.append(f"The RNG state is not restored. {reason}.")
 
     def _set_rng(self, saved: dict[str, Any]) -> None:
-        if devices := state.set_rng_state(saved):
+        if devices := set_rng_state(saved, self._devices):
             self.report.inexact.append(f"The RNG state of {listed(devices)} is not restored: only one side has it.")
 
     def _entries(self, label: str, saved: dict[Any, Any], objects: Mapping[Any, Any]) -> dict[Any, Any]:
@@ -209,37 +221,41 @@ class _Job:
             if state.is_stateful(owner):
                 value = state.with_keys_of(owner, value)
                 tensors = any(True for _ in leaves(value, Tensor))
-                restored = self._restored(f"{label}[{key!r}]", value, owner.state_dict() if tensors else None)
+                template = owner.state_dict() if tensors else None
+                restored = self._restore(f"{label}[{key!r}]", value, template, f"{label}.{key}")
                 self._into.commits.append(partial(owner.load_state_dict, restored))
             elif key not in objects and not self._catalog.info.versions and _nbytes(value) > _LARGE_ENTRY:
                 notice(f"{label}[{key!r}] is large, so its tensors are not read until .torch() is called on them.")
                 values[key] = map_tensors(value, partial(LazyTensor, str(key)))
             else:
-                values[key] = state.restored(f"{label}[{key!r}]", value, self._into)
+                values[key] = state.restore(f"{label}[{key!r}]", value, self._into, root=f"{label}.{key}")
         return values
 
-    def _restored(self, label: str, value: Any, template: Any = None) -> Any:
+    def _restore(self, label: str, value: Any, template: Any = None, root: str | None = None) -> Any:
         value = fully_read(value)
         for _, lost in leaves(value, Unreadable):
-            raise UnshardError(f"{label} cannot be restored: it holds {lost.reason}. Load without it.")
-        return state.restored(label, value, self._into, template)
+            raise UnsupportedError(f"{label} cannot be restored: it holds {lost.reason}. Load without it.")
+        return state.restore(label, value, self._into, template, root)
+
+    def prove(self) -> None:
+        self._reader.prove((name, tensor) for name, tensor, _ in self._into.fills)
 
     def run(self) -> None:
-        def commit() -> None:
+        def commit() -> list[str]:
             with torch.no_grad():
                 for action in self._into.commits:
                     action()
+            return self.report.inexact
 
-        self._team.step(lambda: self._reader.prove((name, tensor) for name, tensor, _ in self._into.fills))
         try:
-            self._team.step(lambda: fill(self._into.fills, self._reader))
-            finish_together(self._team, self._reader)
-            self._team.step(commit)
+            read_together(self._team, self._reader, lambda: fill(self._into.fills, self._reader))
+            self.report.inexact = self._team.reduce(commit, _distinct)
         except Exception as error:
-            cause = error.args[0] if isinstance(error, UnshardError) else f"{type(error).__name__}: {error}."
-            raise UnshardError(
-                f"{cause} The load failed halfway, so the model is partly overwritten: load another checkpoint before "
-                "using it."
+            cause = self._team.portable(error)
+            raise reworded(
+                cause,
+                f"{cause.message.rstrip('.')}. The load failed halfway, so the model is partly overwritten: load "
+                "another checkpoint before using it.",
             ) from error
 
 
@@ -248,7 +264,7 @@ def _nbytes(tree: Any) -> int:
 
 
 def _topology(mesh: Mapping[str, int]) -> tuple[int, list[int]]:
-    """For one world size. DDP, which has no mesh, and a mesh of one dimension divide the data alike."""
+    """Tells layouts of one world size apart. DDP and a mesh of one dimension divide the data alike."""
     sizes = [size for name, size in mesh.items() if size > 1 and name != "pp"]
     return mesh.get("pp", 1), sizes if len(sizes) > 1 else []
 

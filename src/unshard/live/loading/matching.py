@@ -4,126 +4,106 @@ Every rank gets an outline of all stages, and so comes to the same verdict witho
 """
 
 import re
-from collections.abc import Collection
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import replace
 
-from unshard.api.source import Source
-from unshard.catalog import Catalog, Reference, Shape, Tensor
+from unshard.api.source import Source, documents_of
+from unshard.catalog import Catalog, Skeleton
 from unshard.catalog.collector import collector_paused
-from unshard.catalog.dtypes import DTYPES
-from unshard.catalog.names import matches
-from unshard.catalog.operations.arithmetic import with_dtype
-from unshard.edits.align import best_prefix, spellings
-from unshard.edits.fill import with_ties_of
-from unshard.edits.naming import is_selected
-from unshard.edits.steps import assembled, require_shapes
-from unshard.errors import UnshardError
-from unshard.live.model.inventory import StageContents
-from unshard.messages import counted, listed
-from unshard.notices import notice
+from unshard.discovery.found import Found
+from unshard.edits.align import best_prefix
+from unshard.edits.configs import CONFIG
+from unshard.edits.fit import Fit, Outline, fit, whole_model
+from unshard.edits.hf.tied_head import omitted_ties
+from unshard.errors import AmbiguityError
+from unshard.live.loading.excuses import excuses
+from unshard.live.model.inventory import Inventory
+from unshard.live.ranks.team import Team
+from unshard.messages import counted, listed, notice
+from unshard.options import flag
 
 
-class Outline(NamedTuple):
-    """One stage's names. Ranks that hold shards or replicas of it have equal outlines."""
+def outlines_of_job(team: Team, inventory: Inventory) -> tuple[list[Outline], list[int]]:
+    """Is collective. Returns the outlines of all stages in order, and which of them this rank's stages have."""
 
-    stage: int | None
-    tensors: tuple[tuple[str, Shape, str], ...]  # with its first name, which differs for a tie
-    frozen: frozenset[str]
-    buffers: frozenset[str]
-    others: frozenset[str]  # extra state, and buffers that are not persistent
-    traced: bool
+    def distinct(by_rank: list[list[Outline]]) -> list[Outline]:
+        found: list[Outline] = []
+        for outline in (outline for outlines in by_rank for outline in outlines):
+            if outline not in found:
+                found.append(outline)
+        return sorted(found, key=lambda outline: outline.stage or 0)
 
-    @staticmethod
-    def of(contents: StageContents) -> "Outline":
-        first = {local: name for name, local in reversed(contents.tensors.items())}
-        return Outline(
-            contents.stage.number,
-            tuple((name, local.shape, first[local]) for name, local in contents.tensors.items()),
-            frozenset(name for name, local in contents.tensors.items() if not local.owner.requires_grad),
-            frozenset(name for name, local in contents.tensors.items() if not local.is_parameter),
-            frozenset((*contents.values, *contents.transient)),
-            contents.stage.traced,
-        )
-
-
-@dataclass
-class Match:
-    catalog: Catalog
-    names: dict[Outline, dict[str, str]]  # for each stage: from its names to the checkpoint's, for what is loaded
-    missing: list[str]
-    unexpected: list[str]
+    own = [contents.outline()._replace(has_global_names=inventory.has_global_names) for contents in inventory.stages]
+    outlines = team.reduce(lambda: own, distinct)
+    return outlines, list(map(outlines.index, own))
 
 
 @collector_paused()
-def match(source: Source, parts: list[Catalog], outlines: list[Outline], strict: bool, trainable_only: bool) -> Match:
-    edits = source.edits
+def match(source: Source, found: Found, outlines: list[Outline], *, strict: bool, trainable_only: bool) -> Fit:
     # Stages that count their layers from zero cannot serve as the reference; the checkpoint is theirs instead.
-    reference = source.reference or (None if _collide(outlines) else _union(outlines))
-    catalog = with_dtype(
-        assembled(parts, edits, reference, prefixes=bool(source.reference)), edits.dtype, edits.keep_dtype
-    )
-    names: dict[Outline, dict[str, str]] = {}
-    missing: dict[str, None] = {}
-    traced = any(outline.traced for outline in outlines)
-    spelled = stage_spellings(outlines, catalog.model)
-    for outline, spelling in zip(outlines, spelled, strict=True):
-        tied = {first: Tensor(shape, DTYPES["uint8"], []) for _, shape, first in outline.tensors}
-        wanted = {
-            spelling[name]: tied[first]
-            for name, _, first in outline.tensors
-            if is_selected(spelling[name], edits) and not (trainable_only and name in outline.frozen)
-        }
-        catalog = with_ties_of(catalog, wanted)
-        require_shapes(catalog, wanted, "the model")
-        names[outline] = {own: name for own, name in spelling.items() if name in wanted and name in catalog.model}
-        # The tracer makes every buffer persistent.
-        optional = {spelling[name] for name in outline.buffers} if outline.traced else set()
-        missing |= {name: None for name in wanted if name not in catalog.model and name not in optional}
-
-    known = {name for spelling in spelled for name in spelling.values()}.union(*(o.others for o in outlines))
-    unexpected = [name for name in catalog.model if name not in known and not matches(name, edits.exclude)]
-    if not any(names.values()) or (strict and (missing or (unexpected and not traced))):
-        frozen = {own[name] for outline, own in zip(outlines, spelled, strict=True) for name in outline.frozen}
-        if missing and not unexpected and frozen.issuperset(missing) and any(names.values()):
-            raise UnshardError(
-                f"The checkpoint lacks {counted(len(missing), 'tensor')} that the model does not train: "
-                f"{listed(missing)}. If it was saved with trainable_only=True, pass that here too; or strict=False."
-            )
-        raise _mismatch(list(missing), unexpected, any(names.values()))
+    like = source.edits.reference
+    source = source.with_edits(reference=like or whole_model(outlines), adapts_prefix=bool(like), must_fit=False)
+    catalog, tied = _with_omitted_ties(source.plain(found), like, found, outlines)
+    result = fit(catalog, outlines, source.edits, trainable_only=trainable_only)
+    result = replace(result, unexpected=[name for name in result.unexpected if name not in tied])
+    result.require_shapes("the model", source.edits)
+    missing, unexpected, traced = result.missing, result.unexpected, any(outline.traced for outline in outlines)
+    # The tracer drops what is unused, but not from the plain model.
+    surplus = [name for name in unexpected if not traced or (like is not None and name not in like)]
+    excused = excuses(result, outlines, found, source.edits) if missing or surplus else set()
+    if not any(result.names) or (strict and not excused.issuperset((*missing, *surplus))):
+        is_staged = any(outline.stage is not None for outline in outlines)
+        raise result.error(_describe_mismatch(result, may_be_tied=is_staged and like is None))
     if missing:
         notice(f"Not in the checkpoint, and left as they were: {listed(missing)}.")
     if unexpected:
         notice(f"Not loaded, since the model lacks them: {listed(unexpected)}.")
-    return Match(catalog, names, list(missing), unexpected)
+    return result
 
 
-def stage_spellings(outlines: list[Outline], plain: Collection[str]) -> list[dict[str, str]]:
-    """For each stage: from its names to the plain model's, which differ where stages count their layers from zero."""
-    names = [[name for name, *_ in outline.tensors] for outline in outlines]
-    if not _collide(outlines):
-        return [{name: name for name in own} for own in names]
-    return spellings([(None, own) for own in names], plain, prefixes=False)
+def _with_omitted_ties(
+    catalog: Catalog, like: Skeleton | None, found: Found, outlines: list[Outline]
+) -> tuple[Catalog, set[str]]:
+    """No stage shows a tie between stages, so the reference or the config beside the checkpoint has to.
+
+    Also returns the names that the checkpoint has those weights by, which no stage need have.
+    """
+    wanted = [name for outline in outlines for name in outline.skeleton]
+    groups = like.tie_groups() if like else []
+    if len(outlines) > 1 and not groups and any(name not in catalog.model for name in wanted):
+        ties = omitted_ties(catalog.model, documents_of(found).get(CONFIG))
+        groups = [[first, *(name for name in ties if ties[name] == first)] for first in set(ties.values())]
+    model, used = dict(catalog.model), set[str]()
+    for names in groups:
+        held, needed = [name for name in names if name in catalog.model], set(names).intersection(wanted)
+        if held and needed:
+            model |= {name: model[held[0]] for name in needed if name not in model}
+            used.update(held)
+    return replace(catalog, model=model), used
 
 
-def _collide(outlines: list[Outline]) -> bool:
-    return len(_union(outlines)) < sum(len(outline.tensors) for outline in outlines)
-
-
-def _union(outlines: list[Outline]) -> Reference:
-    return {name: Tensor(shape, DTYPES["uint8"], []) for outline in outlines for name, shape, _ in outline.tensors}
-
-
-def _mismatch(missing: list[str], unexpected: list[str], some_match: bool) -> UnshardError:
+def _describe_mismatch(result: Fit, *, may_be_tied: bool) -> str:
+    """`strict=False` is never advised: it leaves layers random, or drops trained ones."""
+    missing, unexpected, some_match = result.missing, result.unexpected, any(result.names)
+    if some_match and not unexpected and result.frozen == set(missing):
+        return (
+            f"The checkpoint lacks {counted(len(missing), 'tensor')} that the model does not train: "
+            f"{listed(missing)}. If it was saved with trainable_only=True, load the model that training started from, "
+            "and then this one with trainable_only=True."
+        )
     lines = ["The checkpoint does not fit the model." if some_match else "No name of the checkpoint is in the model."]
-    lines += [f"The checkpoint lacks {counted(len(missing), 'tensor')}: {listed(missing)}."] * bool(missing)
-    lines += [f"The model lacks {counted(len(unexpected), 'tensor')}: {listed(unexpected)}."] * bool(unexpected)
+    if missing:
+        lines.append(f"The checkpoint lacks {counted(len(missing), 'tensor')}: {listed(missing)}.")
+    if unexpected:
+        lines.append(f"The model lacks {counted(len(unexpected), 'tensor')}: {listed(unexpected)}.")
     try:
         strip, add = best_prefix(unexpected, missing)
-    except UnshardError:
+    except AmbiguityError:
         strip = add = ""
     if strip or add:
-        lines.append(f"They differ by a prefix: pass rename={{r'^{re.escape(strip)}': {add!r}}}.")
-    else:
-        lines.append(f"Match the names with rename= or like={', or pass strict=False' * some_match}.")
-    return UnshardError(" ".join(lines))
+        return " ".join([*lines, f"They differ by a prefix: pass rename={{r'^{re.escape(strip)}': {add!r}}}."])
+    lines.append("Build the model as it was saved, and check that no stage's or rank's file is missing.")
+    if missing and unexpected:
+        lines.append(f"If those are the same tensors, match the names with {flag('rename')}.")
+    if missing and may_be_tied:
+        lines.append(f"If they are tied to weights of another stage, pass {flag('like')} with the plain model.")
+    return " ".join(lines)

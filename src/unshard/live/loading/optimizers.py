@@ -1,15 +1,17 @@
 """Matching saved optimizer state to the running optimizers, by parameter name."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 from unshard.catalog import Catalog, OptimizerState, Shape, Tensor
 from unshard.catalog.catalog import Parameter
-from unshard.edits.parts import trusted_optimizers
-from unshard.errors import UnshardError
+from unshard.edits.parts import lacks_moments, trusted_optimizers
+from unshard.errors import MismatchError, UnshardError
+from unshard.live.loading.step_counts import carry_step_count, require_step_counts
 from unshard.live.model.inventory import Inventory
 from unshard.live.model.local import Local
 from unshard.live.model.optimizers import NOT_RESTORED, LiveOptimizer
-from unshard.live.model.restore_plan import Restoration
+from unshard.live.model.restore_plan import RestorePlan
 from unshard.messages import listed
 
 # Hyperparameters that tell one kind of optimizer from another.
@@ -31,12 +33,12 @@ def restore_optimizers(
     names: dict[Local, list[str]],
     catalog: Catalog,
     strict: bool,
-    into: Restoration,
+    into: RestorePlan,
 ) -> list[str]:
     """`names` are the checkpoint's names for each tensor that is loaded. Returns what will not be exact."""
     saved = trusted_optimizers(catalog)
     if not saved:
-        raise UnshardError("The checkpoint holds no optimizer state. Load it without the optimizer.")
+        raise MismatchError("The checkpoint holds no optimizer state. Load it without the optimizer.")
     inexact, trained, moved = [], set[Local](), False
     for number, optimizer in enumerate(optimizers):
         members = optimizer.members(inventory)
@@ -52,10 +54,15 @@ def restore_optimizers(
 
         if lacking := [names[p][0] for p in _flat(loaded) if p not in found and p.owner.requires_grad]:
             if strict and all(candidate.ordered for candidate in candidates):
-                raise UnshardError(
+                raise MismatchError(
                     f"The saved optimizer did not train {listed(lacking)}. Pass strict=False to start them afresh."
                 )
             inexact.append(f"{listed(lacking)} have no saved optimizer state, and start afresh.")
+        # An optimizer that unshard saved before its first step is restored exactly. Others may have lost their state.
+        is_empty = lacks_moments(candidates[0]) and not catalog.info.versions
+        stateless = [p for p in _flat(loaded) if p in found and not found[p].state and p.owner.requires_grad]
+        if emptied := [names[p][0] for p in stateless if is_empty or optimizer.has_state(p)]:
+            inexact.append(f"The saved optimizer state of {listed(emptied)} is empty, so they start afresh.")
         for index, group in enumerate(loaded):
             groups = [saved_group for p in group if p in found and (saved_group := found[p].group) is not None]
             # DCP keeps only one stage's list of names, and a stage may have none of a group's parameters.
@@ -67,11 +74,15 @@ def restore_optimizers(
                 optimizer.restore_settings(index, _agreed(groups, optimizer.settings(index), index), into)
             elif group:
                 inexact.append(f"The hyperparameters of group {index} are not in the checkpoint, and stay as they are.")
-            states = [
-                (names[p][0], p, found[p].state if p in found else {}, catalog.model[names[p][0]].dtype == p.dtype)
-                for p in group
-            ]
+            states = []
+            for p in group:
+                name = names[p][0]
+                state = optimizer.translated(index, name, p, found[p].state if p in found else {}, into)
+                states.append((name, p, state, catalog.model[name].dtype == p.dtype))
+            require_step_counts(optimizer, {name: state for name, _, state, _ in states}, groups[0] if groups else {})
             optimizer.restore_states(index, states, into)
+            if groups:
+                into.commits.append(partial(carry_step_count, optimizer, index, groups[0]))
         into.commits.append(optimizer.restored)
 
     if moved:
@@ -88,7 +99,7 @@ def _flat(groups: list[list[Local]]) -> list[Local]:
 
 
 def _by_key(optimizer: OptimizerState) -> dict[Parameter, _Saved]:
-    """In the order of the groups."""
+    """The result is in the order of the groups."""
     groups = {key: group for group in optimizer.groups for key in group["params"]}
     return {key: _Saved(optimizer.state.get(key, {}), groups.get(key)) for key in optimizer.parameters}
 
@@ -109,7 +120,7 @@ def _by_name(candidates: list[OptimizerState], names: dict[Local, list[str]], ca
 
 def _require_fit(saved: OptimizerState, members: list[list[Local]], inventory: Inventory, same_count: bool) -> None:
     def refusal(problem: str) -> UnshardError:
-        return UnshardError(
+        return MismatchError(
             f"The checkpoint's optimizer state is keyed by position, and does not fit: {problem}. Build the optimizer "
             "as the run that saved it did, load, and save with unshard.save, which records names."
         )
@@ -135,19 +146,19 @@ def _fits(shapes: list[Shape], parameter: Shape) -> bool:
 
 
 def _agreed(saved: list[dict[str, Any]], live: dict[str, Any], index: int) -> dict[str, Any]:
-    """The hyperparameters that all of a group's parameters were saved with."""
+    """Returns the hyperparameters that all of a group's parameters were saved with."""
     first, *others = {id(group): group for group in saved}.values()
     telling = _KIND | _STOCK_KIND if "maximize" in first and "maximize" in live else _KIND
     if (telling & first.keys()) != (telling & live.keys()):
         theirs, ours = sorted(first.keys() - live.keys() - {"params"}), sorted(live.keys() - first.keys())
-        raise UnshardError(
+        raise MismatchError(
             f"The checkpoint is from another kind of optimizer: it has {listed(theirs)}, and this one has "
             f"{listed(ours)}. Use the same kind, or load without it."
         )
     for group in others:
         shared = [key for key in group if key in first and key not in NOT_RESTORED]
         if keys := [key for key in shared if not isinstance(group[key], Tensor) and group[key] != first[key]]:
-            raise UnshardError(
+            raise MismatchError(
                 f"The optimizer's group {index} joins parameters that were saved with different {listed(keys)}, such "
                 f"as {first['params'][0]!r} and {group['params'][0]!r}. Group the parameters as they were saved."
             )

@@ -1,62 +1,68 @@
-"""Replicas are compared by fingerprint, and each is assigned to one of its holders, so that the work is spread."""
+"""Checksums by which replicas are compared where they are, without being moved.
 
-from collections.abc import Iterable
-from typing import Any
+On the CPU that is CRC32. A device computes a fingerprint: the sum, modulo 2**64, of its 32-bit words times fixed random
+numbers, for each row of words. Rows that differ anywhere have equal sums with a chance of at most 2**-32. Only the sums
+go to the host, eight bytes for a row of 256 KiB.
+"""
 
-from unshard.catalog import Catalog, Held, Piece, Tensor
-from unshard.catalog.operations import DRIFTED, Replicas
-from unshard.live.saving.description import Description
-from unshard.messages import listed
-from unshard.notices import notice
+from collections.abc import Iterable, Iterator
+from functools import cache
 
+import numpy
+import torch
+from zlib_ng.zlib_ng import crc32
 
-def _comparable(source: Any) -> list[Held] | None:
-    """The copies of a `Replicas`, where each is one rank's memory."""
-    if not isinstance(source, Replicas):
-        return None
-    sources = [piece.source for copy in source.inputs for piece in copy.pieces]
-    held = [one for one in sources if isinstance(one, Held)]
-    return held if len(held) == len(sources) == len(source.inputs) else None
+from unshard.live.model.device import Bus, as_bytes, as_read, blocks_of, to_host, to_host_array
 
-
-def replicated(tensor: Tensor) -> Iterable[Held]:
-    for _, source in tensor.pieces:
-        if not isinstance(source, Held):
-            yield from _comparable(source) or ()
+TINY = 64  # up to this many bytes, such as a step count's, a fingerprint is the CRC32
+_CRC_BLOCK = 4 << 20
+_FINGERPRINT_BLOCK = 16 << 20  # its products take twice as much of the device's memory
+_ROW = 1 << 16
 
 
-class Settler:
-    """Replaces replicas by one of their copies. Those that it cannot compare are left to the engine."""
+def checksum(view: torch.Tensor) -> int:
+    """Returns the CRC32 of the elements in row-major order, with one block on the host at a time."""
+    if view.device.type == "cpu" and view.is_contiguous():
+        return crc32(as_bytes(as_read(view)).numpy())
+    crc = 0
+    for box in blocks_of(view, _CRC_BLOCK):
+        crc = crc32(as_bytes(to_host(view[box.slices])).numpy(), crc)
+    return crc
 
-    def __init__(self, fingerprints: list[dict[int, int]], descriptions: list[Description]) -> None:
-        self._fingerprints, self._descriptions = fingerprints, descriptions
-        self._load = [0] * len(descriptions)
-        self._drifted: list[str] = []
 
-    def settle(self, catalog: Catalog) -> Catalog:
-        if not any(self._fingerprints):
-            return catalog
-        for tensor in {tensor for _, tensor in catalog.tensors()}:
-            for box, source in tensor.pieces:
-                if isinstance(source, Held):
-                    self._load[source.rank] += box.size * tensor.dtype.itemsize
-        catalog = catalog.map_tensors(lambda t: Tensor(t.shape, t.dtype, [self._piece(p, t) for p in t.pieces]))
-        if self._drifted:
-            notice(DRIFTED.format(listed(self._drifted)))
-        return catalog
+def fingerprints(views: Iterable[tuple[int, torch.Tensor]]) -> dict[int, int]:
+    """Is for the caller's thread, and waits for each device once. The results do not depend on the device."""
+    sums: dict[torch.device, list[tuple[int, torch.Tensor]]] = {}
+    found = {}
+    for key, view in views:
+        found[key] = 0
+        blocks = (view[box.slices] for box in blocks_of(view, _FINGERPRINT_BLOCK))
+        own = [as_read(view)] if view.nbytes <= TINY else [part for block in blocks for part in _row_sums(block)]
+        sums.setdefault(view.device, []).extend((key, as_bytes(part)) for part in own)
+    for parts in sums.values():
+        values, at = to_host_array(torch.cat([part for _, part in parts])), 0
+        for key, part in parts:
+            found[key] = crc32(values[at : at + len(part)].tobytes(), found[key])
+            at += len(part)
+    return found
 
-    def _piece(self, piece: Piece, tensor: Tensor) -> Piece:
-        copies, replicas = _comparable(piece.source), piece.source
-        if not copies or not isinstance(replicas, Replicas):
-            return piece
-        prints = [self._fingerprints[rank][key] for rank, key in copies]
-        if len(set(prints)) > 1:
-            if not replicas.may_differ and not all(
-                key in self._descriptions[rank].follows_rank_0 for rank, key in copies
-            ):
-                raise replicas.refusal(next(index for index, crc in enumerate(prints) if crc != prints[0]))
-            self._drifted.append(replicas.name)
-            copies = copies[:1]
-        chosen = min(copies, key=lambda held: self._load[held.rank])
-        self._load[chosen.rank] += piece.box.size * tensor.dtype.itemsize
-        return Piece(piece.box, chosen)
+
+def _row_sums(block: torch.Tensor) -> Iterator[torch.Tensor]:
+    data = as_bytes(as_read(block))
+    if len(data) % 4 or data.storage_offset() % 4:
+        data = torch.cat([data, data.new_zeros(4)])[: len(data) + -len(data) % 4]
+    words = data.view(torch.int32)
+    factors, rest = _factors(block.device), len(words) % _ROW
+    if len(words) > rest:
+        yield (words[: len(words) - rest].view(-1, _ROW) * factors).sum(1)
+    if rest:
+        yield (words[-rest:] * factors[:rest]).sum(0, keepdim=True)
+
+
+@cache
+def _factors(device: torch.device) -> torch.Tensor:
+    values = torch.from_numpy(numpy.random.PCG64(0).random_raw(_ROW).view("int64"))
+    with torch.inference_mode(False):
+        factors = torch.empty_like(values, device=device)
+    Bus([device]).write(factors, values)
+    return factors

@@ -1,33 +1,24 @@
 """What this rank has of a running model, under plain names."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 
+from unshard.catalog import Skeleton
 from unshard.catalog.names import without_wrappers
-from unshard.errors import UnshardError
+from unshard.edits.fit import Outline
+from unshard.errors import UnshardError, UnsupportedError, UsageError, reworded
 from unshard.live.model import adapters
-from unshard.live.model.adapters import modules
-from unshard.live.model.adapters.base import Adapter, Stage
+from unshard.live.model.adapters import graphs, modules
+from unshard.live.model.adapters.base import Adapter
 from unshard.live.model.local import Local, whole
+from unshard.live.model.optimizers import LiveOptimizer
+from unshard.live.model.walk import Stage, StandIn, Walk
 from unshard.messages import numbered
-
-if TYPE_CHECKING:
-    from unshard.live.model.optimizers import LiveOptimizer
-
-# Attributes that mark a plain-looking tensor as a part of a larger one.
-_SHARD_MARKS = {
-    "ds_id": "a ZeRO-3 placeholder; pass the DeepSpeed engine",
-    "dist_layout": "a ColossalAI shard; pass the boosted model",
-    "_is_flat_param": "an FSDP flat parameter; pass the FullyShardedDataParallel wrapper",
-    "_fsdp_flattened": "a part of an FSDP flat parameter; pass the FullyShardedDataParallel wrapper",
-    "quant_state": "quantized",
-}
 
 
 @dataclass
@@ -45,21 +36,37 @@ class StageContents:
     values: dict[str, ExtraState] = field(default_factory=dict)
     transient: dict[str, torch.Tensor] = field(default_factory=dict)  # buffers that are not persistent
 
+    def outline(self) -> Outline:
+        return Outline(
+            Skeleton.of(self.tensors),
+            self.stage.number,
+            frozenset(name for name, local in self.tensors.items() if not local.owner.requires_grad),
+            frozenset(name for name, local in self.tensors.items() if self.stage.traced and not local.is_parameter),
+            frozenset((*self.values, *self.transient)),
+            self.stage.traced,
+        )
 
-class Inventory:
-    """Adapters add to the public attributes while the modules are walked."""
+    def unread_parameters(self) -> frozenset[str]:
+        """Names the parameters that no graph reads, which are the tracer's copies of tied weights."""
+        return graphs.unread_parameters(unwrap(self.stage.module)) if self.stage.traced else frozenset()
+
+    def targets(self, names: Mapping[str, str]) -> dict[str, Local]:
+        """Returns the tensors to fill, by the source's names. `names` leads from this stage's own to those."""
+        unread = self.unread_parameters()
+        read = {self.tensors[own] for own in names if own not in unread} if unread else set()
+        # A further name that the tracer left on a tensor belongs to another stage's copy, which may differ by now.
+        return {
+            name: self.tensors[own] for own, name in names.items() if own not in unread or self.tensors[own] not in read
+        }
+
+
+class Inventory(Walk):
+    """Making one walks the model. It runs no collective, and none of a wrapper's hooks."""
 
     def __init__(self, model: Any, *, alone: bool = False) -> None:
+        super().__init__()
         self.model = model
         self._adapters = adapters.active()
-        self.claimed: dict[int, dict[str, Local]] = {}  # by id of a module: tensors that an adapter describes
-        self.hidden: set[int] = set()  # ids of tensors, or of modules with all below them, that are not to be listed
-        self.broadcast_buffers: set[int] = set()  # ids of buffers for which rank 0's values count
-        self.fused: set[int] = set()  # ids of parameters whose gradients are applied during the backward pass
-        self.optimizers: list[LiveOptimizer] = []  # those inside the model, which go along with the one that is passed
-        self.after_load: list[Callable[[], None]] = []
-        self.mesh: dict[str, int] = {}
-        self.device_type: str | None = None
         self._locals: dict[object, Local] = {}
         self.stages = [StageContents(stage) for stage in stages_of(model)]
         if alone:
@@ -76,12 +83,16 @@ class Inventory:
         for contents in self.stages:
             yield from contents.tensors.items()
 
-    def note_mesh(self, mesh: dict[str, int], device_type: str) -> None:
-        if not self.mesh or prod(mesh.values()) > prod(self.mesh.values()):
-            self.mesh, self.device_type = mesh, device_type
+    @property
+    def devices(self) -> list[torch.device]:
+        """The accelerators that this rank computes on, in order."""
+        found = {view.device for _, local in self for _, view in local.regions}
+        found = {device for device in found if device.type not in ("cpu", "meta")}
+        if not found and self.device_type not in (None, "cpu"):  # the weights are offloaded
+            found = {torch.empty(0, device=self.device_type).device}
+        return sorted(found, key=lambda device: device.index or 0)
 
     def local(self, name: str, tensor: torch.Tensor) -> Local:
-        """The same `Local` for the same tensor, so that ties show."""
         if id(tensor) not in self._locals:
             self._locals[id(tensor)] = local_of(name, tensor, self._adapters)
         return self._locals[id(tensor)]
@@ -106,14 +117,12 @@ class Inventory:
         for name, child in modules.children(module):
             self._walk(child, f"{prefix}{name}.", contents)
         if modules.has_own_state_dict(module) and not any(id(inside) in self.claimed for inside in module.modules()):
-            self._ask(module, prefix, contents)
+            self._list_own_state_dict(module, prefix, contents)
 
-    def _ask(self, module: nn.Module, prefix: str, contents: StageContents) -> None:
+    def _list_own_state_dict(self, module: nn.Module, prefix: str, contents: StageContents) -> None:
         """Lists what the module's own `state_dict` gives, in place of what was found inside it."""
         state = module.state_dict(keep_vars=True)
-        shells = [
-            path for path, inside in module.named_modules() if "module" in inside._modules and self._is_shell(inside)
-        ]
+        shells = [path for path, inside in module.named_modules() if self._is_shell(inside)]
         real = {id(local.owner) for name, local in contents.tensors.items() if name.startswith(prefix)}
         contents.tensors = {name: local for name, local in contents.tensors.items() if not name.startswith(prefix)}
         stands_in = False
@@ -133,7 +142,8 @@ class Inventory:
             self.after_load.append(lambda: _load_stand_ins(module, state))
 
     def _is_shell(self, module: nn.Module) -> bool:
-        return any(adapter.inner(module) is not None for adapter in self._adapters)
+        has_child = "module" in dict(modules.children(module))
+        return has_child and any(adapter.inner(module) is not None for adapter in self._adapters)
 
     def _require_whole(self, *, modules_only: bool) -> None:
         stages = [contents.stage for contents in self.stages]
@@ -143,7 +153,7 @@ class Inventory:
         else:
             sharded = len(stages) < stages[0].total or not all(local.is_whole for _, local in self)
         if sharded:
-            raise UnshardError(
+            raise UsageError(
                 "alone=True is refused: the model is sharded, so this rank has only a part of it. Make the call on "
                 "all ranks, without alone=True."
             )
@@ -153,7 +163,7 @@ def local_of(name: str, tensor: torch.Tensor, among: list[Adapter] | None = None
     try:
         return _first(among or adapters.active(), lambda adapter: adapter.local(tensor)) or whole(_checked(tensor))
     except UnshardError as error:
-        raise UnshardError(f"{name!r} cannot be used: {error.args[0]}.") from None
+        raise reworded(error, f"{name!r} cannot be used: {error.message}.") from None
 
 
 def _load_stand_ins(module: nn.Module, state: dict[str, Any]) -> None:
@@ -165,15 +175,16 @@ def _load_stand_ins(module: nn.Module, state: dict[str, Any]) -> None:
 def _checked(tensor: torch.Tensor) -> torch.Tensor:
     """A tensor that no adapter knows must be whole and ordinary."""
     if nn.parameter.is_lazy(tensor):
-        raise UnshardError("it belongs to a lazy module; run a forward pass first")
-    for mark, meaning in _SHARD_MARKS.items():
+        raise UsageError("it belongs to a lazy module; run a forward pass first")
+    for mark, meaning in modules.SHARD_MARKS.items():
         if (value := getattr(tensor, mark, None)) is not None and value is not False:
-            raise UnshardError(f"it is {meaning}")
-    if tensor.layout != torch.strided or tensor.is_quantized or not modules.uses_storage(tensor):
+            raise UnsupportedError(f"it is {meaning}")
+    values = modules.unwrapped(tensor)
+    if tensor.layout != torch.strided or tensor.is_quantized or not modules.uses_storage(values):
         kind = type(tensor).__name__ if tensor.layout == torch.strided else tensor.layout
-        raise UnshardError(f"it is a {kind} of {tensor.dtype}, which unshard does not know how to read")
-    if tensor.numel() and not tensor.is_meta and not tensor.untyped_storage().nbytes():
-        raise UnshardError("it is a placeholder whose memory has been freed; pass the wrapper that manages it")
+        raise UnsupportedError(f"it is a {kind} of {tensor.dtype}, which unshard does not know how to read")
+    if tensor.numel() and not tensor.is_meta and not values.untyped_storage().nbytes():
+        raise UsageError("it is a placeholder whose memory has been freed; pass the wrapper that manages it")
     return tensor
 
 
@@ -182,13 +193,14 @@ def _first(among: list[Adapter], ask: Callable[[Adapter], Any]) -> Any:
 
 
 def stages_of(model: Any) -> list[Stage]:
+    model = model.stands_for if isinstance(model, StandIn) else model
     if isinstance(model, list | tuple) and model:
         return [stage for item in model for stage in stages_of(item)]
     if stages := _first(adapters.active(), lambda adapter: adapter.stages(model)):
         return stages
     if isinstance(model, nn.Module):
         return [Stage(model)]
-    raise UnshardError(
+    raise UsageError(
         "Expected a module, a pipeline stage, a list of those or a schedule, and got an object of type "
         f"{type(model).__name__}."
     )
@@ -197,17 +209,46 @@ def stages_of(model: Any) -> list[Stage]:
 def require_all_stages(numbers: Collection[int | None], total: int) -> None:
     """`numbers` are those of all ranks' stages."""
     if None not in numbers and (missing := [number for number in range(total) if number not in numbers]):
-        raise UnshardError(
+        raise UsageError(
             f"No rank passed {numbered('stage', missing)}. Pass the schedule, or a list of all its stages."
         )
 
 
 def unwrap(model: Any) -> nn.Module:
-    """The module inside DDP, torch.compile, a pipeline stage and other shells. Its tensors are as sharded as before."""
+    """Takes DDP, torch.compile, a pipeline stage and other shells off a model. It involves no other rank.
+
+        unshard.unwrap(model).generate(tokens)
+
+    Args:
+        model: A module in any nesting of wrappers, or a pipeline of which this rank has one stage.
+
+    Returns:
+        The module itself, not a copy. Its tensors are as sharded as before.
+    """
     stages = stages_of(model)
     if len(stages) > 1:
-        raise UnshardError(f"This rank has {len(stages)} stages, so no one module. Unwrap each, or use unshard.gather.")
+        raise UsageError(f"This rank has {len(stages)} stages, so no one module. Unwrap each, or use unshard.gather.")
     module, active = stages[0].module, adapters.active()
     while (inner := _first(active, lambda adapter: adapter.inner(module))) is not None:  # noqa: B023
         module = inner
     return module
+
+
+def _unwrap_optimizers(optimizer: Any) -> list[LiveOptimizer]:
+    if optimizer is None:
+        return []
+    if isinstance(optimizer, LiveOptimizer):
+        return [optimizer]
+    if isinstance(optimizer, list | tuple):
+        return [found for item in optimizer for found in _unwrap_optimizers(item)]
+    for adapter in adapters.active():
+        if (found := adapter.optimizers(optimizer)) is not None:
+            return _unwrap_optimizers(found)
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise UsageError(f"Expected an optimizer or a list of them, and got a {type(optimizer).__name__}.")
+    return [LiveOptimizer(optimizer)]
+
+
+def optimizers_of(optimizer: Any, inventory: Inventory) -> list[LiveOptimizer]:
+    """Returns those that the user passed, and with them those inside the model."""
+    return [] if optimizer is None else _unwrap_optimizers([optimizer, *inventory.optimizers])

@@ -1,18 +1,16 @@
-"""What one rank has of a tensor, and its memory as the engine sees it."""
+"""What one rank has of a tensor, and of its gradient."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from unshard.catalog import Array, Box, DType, Shape
+from unshard.catalog import Box, DType, Shape
 from unshard.catalog.dtypes import dtype_named
-from unshard.errors import UnshardError
-
-_SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
-
+from unshard.errors import UnsupportedError
+from unshard.live.model.adapters.modules import unwrapped
 
 Regions = list[tuple[Box, torch.Tensor]]
 
@@ -45,6 +43,7 @@ class Local:
     master: torch.Tensor | None = None
     # For a gradient that `regions_of(owner.grad)` does not describe.
     find_gradient: Callable[[], Gradient | None] | None = None
+    is_flat: bool = False  # `owner` is an FSDP flat parameter, which holds other tensors too
     tie: Hashable = None  # equal on the stages whose copies the framework trains as one weight
 
     @property
@@ -89,12 +88,12 @@ def gradient_of(local: Local) -> Gradient | None:
 
 
 def attached_gradient(local: Local) -> Gradient | None:
-    """`owner.grad`, which is laid out like its parameter."""
+    """Describes `owner.grad`, which is laid out like its parameter."""
     if not local.is_parameter or (grad := local.owner.grad) is None:
         return None
     dense = grad.detach().to_dense() if grad.is_sparse else grad
     if (regions := local.regions_of(dense)) is None:
-        raise UnshardError(f"it is a {grad.layout} tensor of shape {list(grad.shape)}, unlike its parameter")
+        raise UnsupportedError(f"it is a {grad.layout} tensor of shape {list(grad.shape)}, unlike its parameter")
     return Gradient(regions, grad.dtype, store=partial(_store_sparse, local.owner, dense) if grad.is_sparse else None)
 
 
@@ -110,38 +109,10 @@ def _store_sparse(parameter: torch.Tensor, dense: torch.Tensor) -> None:
 
 
 def plain(tensor: torch.Tensor) -> torch.Tensor:
-    """The same memory, outside autograd and without a subclass's behaviour."""
-    tensor = tensor.detach()
+    """Returns the same memory, outside autograd and without a subclass's behaviour."""
+    tensor = unwrapped(tensor).detach()
     return tensor if type(tensor) is torch.Tensor else tensor.as_subclass(torch.Tensor)
 
 
 def torch_dtype(dtype: DType) -> torch.dtype:
     return getattr(torch, dtype.name)
-
-
-def as_array(view: torch.Tensor) -> "Array | None":
-    """The same memory in the engine's raw dtype, where numpy can reach it."""
-    if view.device.type != "cpu" or view.is_conj() or view.is_neg():
-        return None
-    return view.view(_SAME_WIDTH[view.element_size()]).numpy().view(dtype_named(view.dtype).raw)
-
-
-def as_tensor(array: Array, dtype: torch.dtype) -> torch.Tensor:
-    """The same memory as a contiguous array in the raw dtype."""
-    data: Any = array.reshape(-1).view("u1")
-    return torch.from_numpy(data).view(dtype).reshape(array.shape)
-
-
-def on_cpu(view: torch.Tensor) -> torch.Tensor:
-    """Contiguous and with its bits as they read. A copy only where that is needed."""
-    return view.resolve_conj().resolve_neg().to("cpu").contiguous()
-
-
-def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """Of a contiguous tensor. gloo refuses several dtypes, so only bytes travel."""
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
-
-
-def copy_out(view: torch.Tensor, out: Array) -> None:
-    array = as_array(view)
-    out[...] = as_array(on_cpu(view)) if array is None else array

@@ -11,11 +11,11 @@ import torch
 
 from unshard.catalog import Box, Shape
 from unshard.catalog.box import flat_range
-from unshard.errors import UnshardError
-from unshard.live.model.inventory import Inventory
+from unshard.errors import MismatchError, UnsupportedError, UsageError
 from unshard.live.model.local import Local, Regions, plain
 from unshard.live.model.optimizers import LiveOptimizer
-from unshard.live.model.restore_plan import Restoration
+from unshard.live.model.restore_plan import RestorePlan
+from unshard.live.model.walk import Walk
 from unshard.messages import counted
 
 
@@ -35,10 +35,10 @@ class MasteredOptimizer(LiveOptimizer):
         self._working = working
         self._masters: list[dict[torch.Tensor, None]] = []
 
-    def members(self, inventory: Inventory) -> list[list[Local]]:
-        mastered = {id(local.owner): local for _, local in inventory if local.master is not None}
+    def members(self, walk: Walk) -> list[list[Local]]:
+        mastered = {id(local.owner): local for _, local in walk if local.master is not None}
         if strangers := sum(id(parameter) not in mastered for group in self._working for parameter in group):
-            raise UnshardError(
+            raise UsageError(
                 f"The optimizer has {counted(strangers, 'parameter')} that the model lacks. Pass the engine or "
                 "the boosted model that it trains."
             )
@@ -50,21 +50,24 @@ class MasteredOptimizer(LiveOptimizer):
         state = super().state_of(_stepped(parameter))
         for kind, value in state.items():
             if isinstance(value, torch.Tensor) and value.numel() > 1:
-                raise UnshardError(
+                raise UnsupportedError(
                     f"The optimizer's {kind!r} does not have one value per element, so it cannot be told apart by "
                     "parameter. Save without the optimizer."
                 )
         return state
 
+    def states_in(self, number: int) -> list[dict[str, Any]]:
+        return [state for master in self._masters[number] if (state := self.optimizer.state.get(master))]
+
     def restore_states(
-        self, number: int, saved: list[tuple[str, Local, dict[str, Any], bool]], into: Restoration
+        self, number: int, saved: list[tuple[str, Local, dict[str, Any], bool]], into: RestorePlan
     ) -> None:
         stepped = [(name, _stepped(local), values, same_dtype) for name, local, values, same_dtype in saved]
         firsts: dict[torch.Tensor, tuple[str, set[str]]] = {}
         for name, local, values, _ in stepped:
             first, kinds = firsts.setdefault(local.owner, (name, set(values)))
             if kinds != set(values):
-                raise UnshardError(
+                raise MismatchError(
                     f"The optimizer keeps one state for {first!r} and {name!r}, and their saved states are of "
                     "different kinds, or one is absent. Give them separate parameter groups, or load without it."
                 )

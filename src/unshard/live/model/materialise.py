@@ -6,27 +6,43 @@ from typing import Any
 import torch
 from torch import nn
 
-from unshard.errors import UnshardError
-from unshard.live.model.inventory import Inventory, local_of, unwrap
-from unshard.live.model.local import as_bytes, on_cpu
-from unshard.messages import listed
-from unshard.notices import notice
+from unshard.errors import UsageError
+from unshard.live.model import adapters
+from unshard.live.model.device import as_bytes, as_read, assign
+from unshard.live.model.inventory import Inventory, StageContents, local_of, unwrap
+from unshard.messages import listed, notice
 
 # Memory is filled with this before `init` runs, to see what it leaves untouched. As floats it is NaN.
 _POISON = 0xFF
 
 
 def unfilled(inventory: Inventory, loaded: Sequence[Collection[str]]) -> list[str]:
-    """The meta tensors that no checkpoint will fill. `loaded` are the names that one will, for each stage."""
+    """Lists the meta tensors that no checkpoint will fill. `loaded` are the names that one will, for each stage."""
     return [name for name, tensor in _not_loaded(inventory, loaded) if tensor.is_meta]
 
 
 def require_init(inventory: Inventory, loaded: Sequence[Collection[str]], init: Any) -> None:
-    if init is None and (names := unfilled(inventory, loaded)):
-        raise UnshardError(
+    if init is None and (names := unfilled(inventory, loaded)) and not _initialisers(inventory):
+        raise UsageError(
             f"{listed(names)} would stay uninitialised: on the meta device, and not in the checkpoint. Build that "
             "part on a real device, or pass load an init= function that takes the model and fills them."
         )
+
+
+def _initialisers(inventory: Inventory) -> list[Callable[[Collection[torch.Tensor]], None]]:
+    """Some frameworks can give chosen tensors the values that they have in a new model."""
+    found = (one.initialiser(contents.stage.module) for contents in inventory.stages for one in adapters.active())
+    return list(filter(None, found))
+
+
+def _computed(contents: StageContents) -> dict[str, torch.Tensor]:
+    """Returns the tensors that no state dict has: buffers that are not persistent, and plain attributes."""
+    tensors = dict(contents.transient)
+    for path, module in contents.stage.module.named_modules():
+        for name, value in vars(module).items():
+            if type(value) is torch.Tensor and not value.requires_grad:
+                tensors[f"{path}.{name}".lstrip(".")] = value
+    return tensors
 
 
 def materialise(
@@ -46,17 +62,20 @@ def materialise(
     device = _usable(device or inventory.device_type or "cpu")
     stages = [contents.stage.module for contents in inventory.stages]
     for name, tensor in on_meta:
-        _give_memory(tensor, device)
+        _give_memory(tensor, "cpu" if id(tensor) in inventory.offloaded else device)
         for view in _views(name, tensor) if name in waiting else ():
-            view.copy_(torch.full((view.element_size(),), _POISON, dtype=torch.uint8).view(view.dtype)[0])
-    if init is not None:
-        with torch.no_grad():
+            assign(view, torch.full((view.element_size(),), _POISON, dtype=torch.uint8).view(view.dtype)[0])
+    with torch.no_grad():
+        for fill in _initialisers(inventory) if init is None and waiting else ():
+            fill([tensor for name, tensor in on_meta if name in waiting])
+        if init is not None:
             for module in stages:
                 init(unwrap(module))
     inventory = Inventory(inventory.model)
     left = [name for name, tensor in _not_loaded(inventory, loaded) if name in waiting and _is_untouched(name, tensor)]
     if left:
-        raise UnshardError(f"init= left {listed(left)} uninitialised. Fill them there, and load into a new model.")
+        whose = "init=" if init else "The model's own initialisation"
+        raise UsageError(f"{whose} left {listed(left)} uninitialised. Fill them in init=, and load into a new model.")
     return inventory
 
 
@@ -64,9 +83,9 @@ def _usable(device: Any) -> torch.device:
     try:
         found = torch.empty(0, device=device).device
     except (AssertionError, ImportError, RuntimeError, TypeError) as error:
-        raise UnshardError(f"device={device!r} cannot be used: {str(error).splitlines()[0][:200]}") from error
+        raise UsageError(f"device={device!r} cannot be used: {str(error).splitlines()[0][:200]}") from error
     if found.type == "meta":
-        raise UnshardError("device='meta' has no memory to load into. Give a real device.")
+        raise UsageError("device='meta' has no memory to load into. Give a real device.")
     return found
 
 
@@ -74,19 +93,16 @@ def _not_loaded(inventory: Inventory, loaded: Sequence[Collection[str]]) -> Iter
     for contents, names in zip(inventory.stages, loaded, strict=True):
         filled = {local for name, local in contents.tensors.items() if name in names}
         yield from ((name, local.owner) for name, local in contents.tensors.items() if local not in filled)
-        yield from contents.transient.items()
-        for path, module in contents.stage.module.named_modules():
-            for name, value in vars(module).items():  # tensors that are neither parameters nor buffers
-                if type(value) is torch.Tensor and not value.requires_grad:
-                    yield f"{path}.{name}".lstrip("."), value
+        yield from _computed(contents).items()
 
 
 def _give_memory(tensor: torch.Tensor, device: Any) -> None:
     # Zeros, so that a load that fails halfway leaves no stray memory in the model.
-    replacement = torch.zeros_like(tensor.detach(), device=device)
+    replacement = torch.empty_like(tensor.detach(), device=device)  # unlike zeros_like, it keeps torchao's wrapper
+    replacement.zero_()
     if isinstance(tensor, nn.Parameter):
         replacement = nn.Parameter(replacement, tensor.requires_grad)
-    vars(replacement).update(vars(tensor))
+    vars(replacement).update(vars(tensor) | vars(replacement))  # a wrapper keeps its new memory among these
     torch.utils.swap_tensors(tensor, replacement)
 
 
@@ -98,7 +114,7 @@ def _is_untouched(name: str, tensor: torch.Tensor) -> bool:
     if tensor.is_meta:
         return True
     for view in _views(name, tensor):
-        poisoned = (as_bytes(on_cpu(view)).view(-1, view.element_size()) == _POISON).all(dim=1)
+        poisoned = (as_bytes(as_read(view)).view(-1, view.element_size()) == _POISON).all(dim=1)
         # An integer of all ones is -1, which may well be meant, so only a whole tensor of them counts.
         if poisoned.any() if view.is_floating_point() else poisoned.all():
             return True

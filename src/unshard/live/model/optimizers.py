@@ -7,17 +7,28 @@ import torch
 
 from unshard.catalog import Tensor
 from unshard.catalog.values import leaves, map_leaves
-from unshard.errors import UnshardError
-from unshard.live.model import adapters
-from unshard.live.model.inventory import Inventory, local_of
+from unshard.errors import MismatchError, UnsupportedError, UsageError
+from unshard.live.model.adapters.modules import storage_kind
+from unshard.live.model.device import assign
 from unshard.live.model.local import Local, torch_dtype
-from unshard.live.model.restore_plan import Restoration
+from unshard.live.model.restore_plan import RestorePlan
+from unshard.live.model.state import restore
+from unshard.live.model.walk import Walk
 from unshard.messages import counted
 
 # State with one value per parameter, even where the parameter has no dimensions either.
 _SCALARS = ("step", "mu_product", "eta", "mu")
 # A group's members, and how its step is computed on this hardware, are the running job's choice.
 NOT_RESTORED = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+
+
+def is_stock(optimizer: Any) -> bool:
+    kinds = (kind for kind in type(optimizer).__mro__ if kind is not torch.optim.Optimizer)
+    return any(kind.__module__.startswith("torch.optim.") for kind in kinds)
+
+
+def _has_tensors(tree: Any) -> bool:
+    return any(True for _ in leaves(tree, Tensor))
 
 
 class LiveOptimizer:
@@ -33,24 +44,24 @@ class LiveOptimizer:
         return self.optimizer.param_groups
 
     def holds(self, parameter: torch.Tensor) -> bool:
-        """Whether this rank keeps that parameter's state."""
+        """Says whether this rank keeps that parameter's state."""
         return True
 
-    def members(self, inventory: Inventory) -> list[list[Local]]:
-        """Each group's parameters, in the order that an optimizer of the plain model would have them."""
+    def members(self, walk: Walk) -> list[list[Local]]:
+        """Returns each group's parameters, in the order that an optimizer of the plain model would have them."""
         by_owner: dict[int, dict[Local, None]] = {}
-        for _, local in inventory:
+        for _, local in walk:
             by_owner.setdefault(id(local.owner), {})[local] = None
         members = []
         for group in self.groups:
             if strangers := sum(id(parameter) not in by_owner for parameter in group["params"]):
-                raise UnshardError(
+                raise UsageError(
                     f"The optimizer has {counted(strangers, 'parameter')} that the model lacks. Build it after "
                     "wrapping the model, and pass a model that holds all of them, such as an nn.ModuleDict."
                 )
             members.append([local for parameter in group["params"] for local in by_owner[id(parameter)]])
-        if any(getattr(local.owner, "_is_flat_param", False) for group in members for local in group):
-            order = {local: index for index, (_, local) in reversed(list(enumerate(inventory)))}
+        if any(local.is_flat for group in members for local in group):
+            order = {local: index for index, (_, local) in reversed(list(enumerate(walk)))}
             members = [sorted(group, key=order.__getitem__) for group in members]
         return members
 
@@ -60,29 +71,55 @@ class LiveOptimizer:
     def state_of(self, parameter: Local) -> dict[str, Any]:
         """Tensors that are laid out like the parameter come as `Local`s."""
         state = self.optimizer.state.get(parameter.owner, {})
+        self._require_readable(state)
         return {
             kind: (isinstance(value, torch.Tensor) and kind not in _SCALARS and parameter.alike(value)) or value
             for kind, value in state.items()
         }
 
-    def restore_settings(self, number: int, saved: Mapping[str, Any], into: Restoration) -> None:
+    def states_in(self, number: int) -> list[dict[str, Any]]:
+        """Returns the states that this rank keeps for a group, as the optimizer's own dicts."""
+        return [state for owner in self.groups[number]["params"] if (state := self.optimizer.state.get(owner))]
+
+    def has_state(self, parameter: Local) -> bool:
+        return bool(getattr(self.optimizer, "state", {}).get(parameter.owner))
+
+    def _require_readable(self, state: Mapping[str, Any]) -> None:
+        for kind, value in state.items():
+            if isinstance(value, torch.Tensor) and (name := storage_kind(value)):
+                raise UnsupportedError(
+                    f"{type(self.optimizer).__name__} keeps {kind!r} in the class {name}, whose values only its own "
+                    "code can compute, as with quantized state. Nothing was changed. Pass the model without the "
+                    "optimizer, and keep that with torch.distributed.checkpoint."
+                )
+
+    def restore_settings(self, number: int, saved: Mapping[str, Any], into: RestorePlan) -> None:
         group = self.groups[number]
-        settings = {key: value for key, value in saved.items() if key not in NOT_RESTORED}
-        settings = map_leaves(settings, lambda v: into.new_tensor("param_groups", v) if isinstance(v, Tensor) else v)
+        settings = {
+            key: restore("param_groups", value, into, root=f"optimizer.{key}") if _has_tensors(value) else value
+            for key, value in saved.items()
+            if key not in NOT_RESTORED
+        }
 
         def commit() -> None:
             for key, value in settings.items():
                 if isinstance(group.get(key), torch.Tensor):  # a compiled step holds on to it
-                    group[key].copy_(torch.as_tensor(value))
+                    assign(group[key], torch.as_tensor(value))
                 else:
                     group[key] = tuple(value) if type(group.get(key)) is tuple and type(value) is list else value
 
         into.commits.append(commit)
 
+    def translated(
+        self, number: int, name: str, parameter: Local, values: dict[str, Any], into: RestorePlan
+    ) -> dict[str, Any]:
+        """Returns a parameter's saved state in this optimizer's own terms."""
+        return values
+
     def restore_states(
-        self, number: int, saved: list[tuple[str, Local, dict[str, Any], bool]], into: Restoration
+        self, number: int, saved: list[tuple[str, Local, dict[str, Any], bool]], into: RestorePlan
     ) -> None:
-        """For one group: each parameter's name, itself, its saved state, and whether its dtype is as saved."""
+        """Takes, for one group, each parameter's name, itself, its saved state, and whether its dtype is as saved."""
         group = self.groups[number]
         states: dict[torch.Tensor, dict[str, Any]] = {}
         for name, parameter, values, same_dtype in saved:
@@ -90,10 +127,11 @@ class LiveOptimizer:
             if not self.holds(parameter.owner) or (not parameter.owner.numel() and 0 not in parameter.shape):
                 continue
             if parameter.owner in states and states[parameter.owner].keys() != values.keys():
-                raise UnshardError(
+                raise MismatchError(
                     f"{name!r} shares an FSDP flat parameter with others whose saved optimizer state is of another "
                     "kind, or absent. Wrap the model with use_orig_params=True."
                 )
+            self._require_readable(self.optimizer.state.get(parameter.owner, {}))
             state = states.setdefault(parameter.owner, {})
             device = parameter.owner.device
             for kind, value in values.items():
@@ -105,7 +143,7 @@ class LiveOptimizer:
                     assert target is not None
                     into.fills.append((label, value, target))
                 elif kind not in state:
-                    on_cpu = kind in _SCALARS and not (group.get("fused") or group.get("capturable"))
+                    on_cpu = kind in _SCALARS and not self._has_scalars_on_device(group, kind, into)
                     state[kind] = self._other(label, parameter, kind, value, "cpu" if on_cpu else device, into)
 
         def commit() -> None:
@@ -116,6 +154,12 @@ class LiveOptimizer:
 
         into.commits.append(commit)
 
+    def _has_scalars_on_device(self, group: Mapping[str, Any], kind: str, into: RestorePlan) -> bool:
+        """torch's optimizers go by their settings, which may not be the saved ones. Any other's go where they were."""
+        if group.get("fused") or group.get("capturable") or isinstance(self.optimizer, torch.optim.ASGD):
+            return True
+        return not is_stock(self.optimizer) and f"optimizer.{kind}" in into.devices
+
     def _elementwise(self, parameter: Local, kind: str, saved: Tensor, same_dtype: bool) -> torch.Tensor:
         """Reuses the memory of the present state. New state follows the parameter where that has changed its dtype."""
         present = self.optimizer.state.get(parameter.owner, {}).get(kind)
@@ -125,15 +169,15 @@ class LiveOptimizer:
             torch_dtype(saved.dtype) if same_dtype or not saved.dtype.is_floating else parameter.torch_dtype
         )
 
-    def _other(self, label: str, parameter: Local, kind: str, saved: Any, device: Any, into: Restoration) -> Any:
+    def _other(self, label: str, parameter: Local, kind: str, saved: Any, device: Any, into: RestorePlan) -> Any:
         present = self.optimizer.state.get(parameter.owner, {}).get(kind)
         if isinstance(saved, Tensor) and isinstance(present, torch.Tensor) and tuple(present.shape) == saved.shape:
-            into.fills.append((label, saved, local_of(label, present)))
+            into.fill_tensor(label, saved, present)
             return present
         if type(parameter.owner) is not torch.nn.Parameter or not parameter.is_whole:
             for _, tensor in leaves(saved, Tensor):
                 if tensor.shape:
-                    raise UnshardError(
+                    raise UnsupportedError(
                         f"{label!r} is {tensor} and its parameter is {list(parameter.shape)}, so how to shard it is "
                         "not known. Take one optimizer step before loading, which makes the state."
                     )
@@ -144,21 +188,3 @@ class LiveOptimizer:
     def restored(self) -> None:
         """Lets the optimizer bring older state up to date, as its `load_state_dict` does."""
         self.optimizer.__setstate__({"state": self.optimizer.state, "param_groups": self.optimizer.param_groups})
-
-
-def live_optimizers(optimizer: Any) -> list[LiveOptimizer]:
-    if optimizer is None:
-        return []
-    if isinstance(optimizer, list | tuple):
-        return [found for item in optimizer for found in live_optimizers(item)]
-    for adapter in adapters.active():
-        if (found := adapter.optimizers(optimizer)) is not None:
-            return found
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise UnshardError(f"Expected an optimizer or a list of them, and got a {type(optimizer).__name__}.")
-    return [LiveOptimizer(optimizer)]
-
-
-def optimizers_of(optimizer: Any, inventory: Inventory) -> list[LiveOptimizer]:
-    """Those that the user passed, and with them those inside the model."""
-    return [] if optimizer is None else live_optimizers(optimizer) + inventory.optimizers

@@ -7,17 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from unshard.live.model import state
 from unshard.live.model.adapters.modules import own_tensors
-
-
-@contextmanager
-def kept_rng() -> Iterator[None]:
-    saved = state.rng_state()
-    try:
-        yield
-    finally:
-        state.set_rng_state(saved)
+from unshard.live.model.device import assign, to_device
 
 
 @contextmanager
@@ -60,9 +51,8 @@ class _Buffers:
             memory = _memory(tensor)
             if memory.shape != value.shape:  # an observer resizes its statistics
                 tensor.data = value
-            elif not torch.equal(memory, value.to(memory)):
-                with torch.inference_mode(memory.is_inference()):
-                    memory.copy_(value)
+            elif not torch.equal(memory, to_device(value, memory.device).to(memory.dtype)):
+                assign(memory, value)
 
 
 def _has_values(tensor: torch.Tensor) -> bool:
@@ -70,5 +60,5 @@ def _has_values(tensor: torch.Tensor) -> bool:
 
 
 def _memory(tensor: Any) -> torch.Tensor:
-    """Through `data`, so that a backward pass that is still to come sees no change."""
+    """Goes through `data`, so that a backward pass that is still to come sees no change."""
     return (tensor.to_local() if hasattr(tensor, "to_local") else tensor).data

@@ -1,4 +1,4 @@
-"""The plain model's names, shapes and ties, from whatever the user passes as `like=`."""
+"""What a call knows about a model apart from its weights: the plain model in `like=`, and the configs."""
 
 import os
 from collections.abc import Mapping
@@ -6,31 +6,63 @@ from typing import Any
 
 import torch
 
-from unshard.api.source import read_reference
-from unshard.catalog import Reference, Tensor
-from unshard.catalog.dtypes import dtype_named
-from unshard.live.model.inventory import Inventory
-from unshard.live.model.local import Local
-from unshard.storage import Storage
+from unshard.api.source import Reference, read_config, read_reference
+from unshard.catalog import Skeleton
+from unshard.edits.configs import Configs
+from unshard.edits.settings import Edits
+from unshard.live.model import adapters
+from unshard.live.model.inventory import Inventory, stages_of, unwrap
+from unshard.live.model.rng import kept_rng
+from unshard.options import Options
+from unshard.storage import Location, Storage
 
 
-def reference_from(like: Any, storage: Storage) -> Reference | None:
+def reference_from(like: Any, storage: Storage) -> Reference:
     """`like` is a checkpoint, a module, a state dict, or a function that builds a module."""
     if like is None:
-        return None
+        return Reference()
     if isinstance(like, str | os.PathLike):
-        return read_reference(storage.locate(like))[0]
+        return read_reference(like, storage)
     if isinstance(like, Mapping):
-        return {
-            name: Tensor(tuple(t.shape), dtype_named(t.dtype), []) for name, t in like.items() if torch.is_tensor(t)
-        }
-    if not isinstance(like, torch.nn.Module) and callable(like):
-        with torch.random.fork_rng(devices=[]):
-            like = like()
-    return skeleton(dict(Inventory(like)))
+        return Reference(_of_state_dict({name: value for name, value in like.items() if torch.is_tensor(value)}))
+    module = build_module(like)
+    configs = configs_of(module)
+    return Reference(Skeleton.of(dict(Inventory(module)), ordered=True), configs.own, running=configs.running)
 
 
-def skeleton(tensors: Mapping[str, Local]) -> Reference:
-    """Names, shapes and ties."""
-    made = {local: Tensor(local.shape, local.dtype, []) for local in tensors.values()}
-    return {name: made[local] for name, local in tensors.items()}
+def configs_of(model: Any) -> Configs:
+    module = unwrap(stages_of(model)[0].module)
+    return next((found for adapter in adapters.active() if (found := adapter.configs(module))), Configs())
+
+
+def has_added_tokens(model: Any) -> bool:
+    module = unwrap(stages_of(model)[0].module)
+    return any(adapter.has_added_tokens(module) for adapter in adapters.active())
+
+
+def edits_of_job(model: Any, options: Options, storage: Storage, like: Any = None) -> tuple[Edits, list[Location]]:
+    """Returns the edits for taking a running model, and the folders where its tokenizer may be."""
+    own, given = configs_of(model), read_config(options.check().config, storage)
+    reference = reference_from(options.like if like is None else like, storage)
+    configs = Configs(given.documents, own.own, reference.documents, running=own.running or reference.running)
+    return Edits(options, reference.skeleton, configs=configs), [*given.folders, *reference.folders]
+
+
+def _of_state_dict(tensors: dict[str, torch.Tensor]) -> Skeleton:
+    """Tied entries are different objects with the same memory. On the meta device they still share a storage."""
+    first: dict[object, str] = {}
+    ties = {}
+    for name, tensor in tensors.items():
+        if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and tensor.numel():
+            view = tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+            if first.setdefault(view, name) != name:
+                ties[name] = first[view]
+    shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+    return Skeleton(shapes, ties, ordered=list(shapes) != sorted(shapes))
+
+
+def build_module(module_or_function: Any) -> Any:
+    if isinstance(module_or_function, torch.nn.Module) or not callable(module_or_function):
+        return module_or_function
+    with kept_rng():  # initialising it must not change what training draws next
+        return module_or_function()

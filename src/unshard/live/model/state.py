@@ -1,7 +1,6 @@
 """The user's other state, between live values and a catalog's."""
 
 import copy
-import random
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
@@ -14,10 +13,9 @@ from unshard.catalog import DType, Tensor
 from unshard.catalog.dtypes import dtype_named
 from unshard.catalog.values import TorchDevice, fully_read, leaves, map_leaves
 from unshard.containers.document import encode
-from unshard.errors import UnshardError
-from unshard.live.model.inventory import local_of
+from unshard.errors import MismatchError, UsageError
 from unshard.live.model.local import Local, torch_dtype
-from unshard.live.model.restore_plan import Restoration
+from unshard.live.model.restore_plan import RestorePlan
 from unshard.messages import listed
 
 
@@ -27,7 +25,7 @@ def is_stateful(value: Any) -> bool:
 
 def checked_entries(argument: str, entries: Any) -> Mapping[Any, Any]:
     if entries is not None and not isinstance(entries, Mapping):
-        raise UnshardError(f'{argument}= takes a dict, as in {argument}={{"scheduler": scheduler}}.')
+        raise UsageError(f'{argument}= takes a dict, as in {argument}={{"scheduler": scheduler}}.')
     return entries or {}
 
 
@@ -39,9 +37,9 @@ def require_same_scheduler(label: str, live: Any, saved: Any) -> None:
         optional = {"verbose", *(key for key, value in own.items() if isinstance(value, dict) and not value)}
         differing = [key for key in (own.keys() ^ saved.keys()) - optional if not str(key).startswith("_")]
         if differing:
-            raise UnshardError(
+            raise MismatchError(
                 f"{label} was saved by another kind of scheduler than this {type(live).__name__}: only one of them has "
-                f"{listed(sorted(map(str, differing)))}. Use the same kind, leave it out, or pass strict=False."
+                f"{listed(sorted(map(str, differing)))}. Use the same kind, or leave it out."
             )
 
 
@@ -73,12 +71,12 @@ def _is_numeral(key: Any) -> bool:
     return isinstance(key, str) and re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", key) is not None
 
 
-def described(label: str, tree: Any, describe: Callable[[str, torch.Tensor | Local], Tensor]) -> Any:
-    """A copy that later changes do not reach, but for the tensors' memory. Refuses any type that would not survive."""
+def describe(label: str, tree: Any, describe_tensor: Callable[[str, torch.Tensor | Local], Tensor]) -> Any:
+    """Returns a copy that later changes do not reach, but for the tensors' memory. It refuses types that are lost."""
 
     def change(value: Any) -> Any:
         if isinstance(value, torch.Tensor | Local):
-            return describe(label, value)
+            return describe_tensor(label, value)
         if isinstance(value, torch.dtype):
             return dtype_named(value)
         if isinstance(value, torch.device):
@@ -92,7 +90,7 @@ def described(label: str, tree: Any, describe: Callable[[str, torch.Tensor | Loc
     try:
         result = map_leaves(_without_defaultdicts(tree), change)
     except RecursionError:
-        raise UnshardError(f"{label} contains itself, so it cannot be saved.") from None
+        raise UsageError(f"{label} contains itself, so it cannot be saved.") from None
     encode(result, lambda _: 0, label)
     return result
 
@@ -104,8 +102,12 @@ def _without_defaultdicts(tree: Any) -> Any:
     return tree
 
 
-def restored(label: str, tree: Any, into: Restoration, template: Any = None) -> Any:
-    """Live values, whose tensors `into` will fill. A tensor that is sharded in `template` is sharded the same way."""
+def restore(label: str, tree: Any, into: RestorePlan, template: Any = None, root: str | None = None) -> Any:
+    """Returns live values, whose tensors `into` will fill.
+
+    They are sharded as in `template`, and on its accelerator. Otherwise they go where `into.devices` has the paths
+    below `root`, and else to the CPU.
+    """
     present = dict(leaves(template, torch.Tensor))
     made: dict[Tensor, torch.Tensor] = {}
     for path, saved in leaves(tree, Tensor):
@@ -114,9 +116,12 @@ def restored(label: str, tree: Any, into: Restoration, template: Any = None) -> 
             continue
         if type(present.get(path)).__name__ == "DTensor" and tuple(present[path].shape) == saved.shape:
             made[saved] = torch.empty_like(present[path], dtype=torch_dtype(saved.dtype))
-            into.fills.append((name, saved, local_of(name, made[saved])))
+            into.fill_tensor(name, saved, made[saved])
         else:
-            made[saved] = into.new_tensor(name, saved)
+            device = into.devices.get(f"{root}.{path}" if path else str(root), "cpu")
+            if path in present and present[path].device.type not in ("cpu", "meta"):
+                device = present[path].device
+            made[saved] = into.new_tensor(name, saved, device)
 
     def change(value: Any) -> Any:
         if isinstance(value, TorchDevice):
@@ -124,37 +129,3 @@ def restored(label: str, tree: Any, into: Restoration, template: Any = None) -> 
         return made[value] if isinstance(value, Tensor) else torch_dtype(value) if isinstance(value, DType) else value
 
     return map_leaves(tree, change)
-
-
-def _accelerator() -> tuple[str, Any] | None:
-    """Its name and its module, if this process has used one."""
-    device = torch.accelerator.current_accelerator()
-    module = device and torch.get_device_module(device)
-    return (device.type, module) if device and getattr(module, "is_initialized", lambda: True)() else None
-
-
-def rng_state() -> dict[str, Any]:
-    version, words, gauss = random.getstate()
-    generator, keys, *rest = numpy.random.get_state()
-    state = {
-        "torch": torch.get_rng_state(),
-        "python": (version, torch.tensor(words, device="cpu"), gauss),
-        "numpy": (generator, torch.from_numpy(numpy.asarray(keys, "int64")), *rest),
-    }
-    if accelerator := _accelerator():
-        state[accelerator[0]] = accelerator[1].get_rng_state()
-    return state
-
-
-def set_rng_state(state: dict[str, Any]) -> list[str]:
-    """Returns the devices whose generators are in only one of the checkpoint and this process."""
-    version, words, gauss = state["python"]
-    random.setstate((version, tuple(words.tolist()), gauss))
-    generator, keys, *rest = state["numpy"]
-    numpy.random.set_state((generator, keys.numpy().astype("uint32"), *rest))
-    torch.set_rng_state(state["torch"])
-    saved = set(state) - {"python", "numpy", "torch"}
-    accelerator = _accelerator()
-    if accelerator and accelerator[0] in saved:
-        accelerator[1].set_rng_state(state[accelerator[0]])
-    return sorted(saved ^ ({accelerator[0]} if accelerator else set()))

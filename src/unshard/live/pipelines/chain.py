@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from unshard.errors import UnshardError
+from unshard.errors import UsageError
 from unshard.live.model.inventory import unwrap
-from unshard.live.pipelines.relay import Inputs, Outputs
+from unshard.live.pipelines.relay import Arguments, Outputs
 from unshard.messages import listed
 
 
@@ -33,17 +33,17 @@ class Chain:
     def __init__(self, signatures: list[Signature]) -> None:
         self._signatures = signatures
 
-    def inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
+    def inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         """Named as the first stage names them, so that a mask reaches later stages however it was passed."""
         if unknown := [name for name in kwargs if not any(signature.accepts(name) for signature in self._signatures)]:
-            raise UnshardError(f"No stage takes the argument {listed(unknown)}.")
+            raise UsageError(f"No stage takes the argument {listed(unknown)}.")
         return dict(**dict(zip(self._names(len(args)), args, strict=True)), **kwargs)
 
     def _names(self, count: int) -> list[str]:
         positional = self._signatures[0].positional
         return positional[:count] + [f"#{place}" for place in range(len(positional), count)]
 
-    def run(self, number: int, module: nn.Module, inputs: Inputs, outputs: Outputs) -> Any:
+    def run(self, number: int, module: nn.Module, inputs: Arguments, outputs: Outputs) -> Any:
         signature = self._signatures[number]
         if number:
             previous = outputs[number - 1]
@@ -59,5 +59,5 @@ class Chain:
     def consumers(self, number: int) -> set[int]:
         return {number + 1}
 
-    def result(self, inputs: Inputs, outputs: Outputs) -> Any:
+    def result(self, inputs: Arguments, outputs: Outputs) -> Any:
         return outputs[len(self._signatures) - 1]

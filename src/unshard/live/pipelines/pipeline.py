@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from unshard.errors import UnshardError
+from unshard.errors import UsageError
 from unshard.live.model.inventory import stages_of
 from unshard.live.pipelines.weights import prepare_copy
 from unshard.live.ranks.team import Team
@@ -29,7 +29,7 @@ class Pipeline:
     def only_module(self) -> nn.Module:
         first, *others = self.modules
         if others:
-            raise UnshardError("A list of modules does not say how to call them. Pass the schedule, or into=.")
+            raise UsageError("A list of modules does not say how to call them. Pass the schedule, or into=.")
         return first
 
     def reattach(self) -> None:
@@ -51,7 +51,7 @@ class Pipeline:
             return {id(parameter) for module in pipeline.modules for parameter in module.parameters()}
 
         if type(new) is not type(self) or (new.modules != self.modules and parameters(new) != parameters(self)):
-            raise UnshardError(
+            raise UsageError(
                 "The new pipeline must be of the same framework and be built on the same modules, or training would go "
                 "on from other weights. To move the weights, use attach(new, detach(old, into=...))."
             )
@@ -62,4 +62,4 @@ class Pipeline:
 
 def refuse_optimizer(optimizer: Any) -> None:
     if optimizer is not None:
-        raise UnshardError("optimizer= goes only with another sharded model for a TorchRec pipeline. Leave it out.")
+        raise UsageError("optimizer= goes only with another sharded model for a TorchRec pipeline. Leave it out.")

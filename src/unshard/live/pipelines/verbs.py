@@ -1,50 +1,68 @@
 """`detach`, `attach`, `detached` and `switch`"""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, Unpack
 
 import torch
 from torch import nn
 
-from unshard.edits.options import refuse_unknown
-from unshard.errors import UnshardError
+from unshard.errors import UsageError
 from unshard.live.model.adapters import wrapper_state
 from unshard.live.model.inventory import Inventory, stages_of
-from unshard.live.model.preserve import in_eval_mode, kept_buffers, kept_rng
+from unshard.live.model.preserve import in_eval_mode, kept_buffers
+from unshard.live.model.rng import kept_rng
 from unshard.live.pipelines.pipeline import Pipeline
-from unshard.live.ranks.team import DEFAULT_TIMEOUT, Team, TeamOptions, team_options
-from unshard.live.saving.gather import GatherOptions, gather
+from unshard.live.ranks.team import Team
+from unshard.live.saving.gather import gather
+from unshard.options import GatherOptions, Options, TeamOptions, declared
 
 Into = nn.Module | Callable[[], nn.Module] | None
 
 
 def detach(pipeline: Any, *, into: Into = None, everywhere: bool = True, **options: Unpack[GatherOptions]) -> Any:
-    """A module that is called like the plain model, while the weights stay where they are. With `into`, a plain copy.
+    """Takes a model out of its pipeline, so that it is called like the plain model. All ranks must call it.
 
-    Without `everywhere`, only a schedule's last stage gets the output, and only rank 0 gets a copy.
+        logits = unshard.detach(schedule)(tokens)
+
+    Args:
+        pipeline: A schedule, its stages, a TorchRec train pipeline, or any other running model.
+        into: A plain module or a function that builds one, to get a copy as from `gather`. Without it, the weights stay
+            where they are, and all ranks must call the result together.
+        everywhere: With False, only a schedule's last stage gets the output, and only rank 0 gets a copy.
+        **options: `group`, `timeout` and `alone`; with `into`, also those of `gather`.
+
+    Returns:
+        The module, or None on the ranks that get no copy. `attach` puts the model back.
     """
     if into is not None:
         return gather(pipeline, into=into, everywhere=everywhere, **options)
-    team, found = _begin("detach", pipeline, options, everywhere)
-    model = found.detach(team, everywhere, options.get("timeout", DEFAULT_TIMEOUT))
+    team, found, timeout = _begin("detach", pipeline, options, everywhere)
+    model = found.detach(team, everywhere, timeout)
     found.keep_model()
     return model
 
 
 def attach(pipeline: Any, model: Any = None, *, optimizer: Any = None, **options: Unpack[TeamOptions]) -> None:
-    """Puts `model` into the pipeline, or the original back.
+    """Puts a model into a pipeline, or the original back. All ranks must call it.
 
-    The weights of a plain model are copied in place. A TorchRec pipeline swaps to a sharded model, and trains it with
-    `optimizer`, or else with the one that it has.
+        unshard.attach(schedule, edited_copy)
+
+    Args:
+        pipeline: What `detach` was given.
+        model: A plain model, the same on every rank, whose weights are copied in place. A TorchRec pipeline also takes
+            another sharded model, and swaps to it. By default the original goes back.
+        optimizer: For such a swap, the optimizer to train with. By default it is the pipeline's own.
+        **options: `group`, `timeout` and `alone`.
     """
-    refuse_unknown(options, TeamOptions.__annotations__)
-    team = Team.assemble("attach", **options, about="pipeline" if model is None else "pipeline, model")
+    team = Team.assemble(
+        "attach", Options(TeamOptions, options), about="pipeline" if model is None else "pipeline, model"
+    )
 
     def check() -> Pipeline:
         if not isinstance(model, nn.Module | None):
-            raise UnshardError(f"attach takes a module, and got a {type(model).__name__}.")
+            raise UsageError(f"attach takes a module, and got a {type(model).__name__}.")
         return _pipeline_of(pipeline, team)
 
     found = team.step(check)
@@ -59,21 +77,38 @@ def attach(pipeline: Any, model: Any = None, *, optimizer: Any = None, **options
 def detached(
     pipeline: Any, *, into: Into = None, everywhere: bool = True, **options: Unpack[GatherOptions]
 ) -> Iterator[Any]:
-    """As `detach`, in eval mode and without gradients. Whatever the block does, training goes on as if it had not run.
+    """Detaches a model for an evaluation, after which training goes on as if it had not run. All ranks must enter.
 
-    Leaving the block involves no other rank.
+        with unshard.detached(schedule) as model:
+            logits = model(tokens)
+
+    The block runs in eval mode and without gradients. Leaving it involves no other rank.
+
+    Args:
+        pipeline: As in `detach`, like `into`, `everywhere` and `options`.
+
+    Yields:
+        What `detach` returns.
     """
     with ExitStack() as undo:
         undo.enter_context(kept_rng())
+        if "torchrec.distributed" in sys.modules:
+            from unshard.live.pipelines.adapters.torchrec import without_progress
+
+            undo.enter_context(without_progress(pipeline))
         if into is not None:
             model = gather(pipeline, into=into, everywhere=everywhere, **options)
         else:
-            team, found = _begin("detached", pipeline, options, everywhere)
+            team, found, timeout = _begin("detached", pipeline, options, everywhere)
             undo.enter_context(kept_buffers(found.modules))
             if found.is_attached:
                 undo.callback(found.reattach)
-            model = found.detach(team, everywhere, options.get("timeout", DEFAULT_TIMEOUT))
+            model = found.detach(team, everywhere, timeout)
             undo.enter_context(wrapper_state.kept(found.modules, team.ranks))
+            if "torch.distributed.fsdp" in sys.modules:
+                from unshard.live.pipelines.adapters.fsdp1 import only_through_wrappers
+
+                undo.enter_context(only_through_wrappers(found.modules))
         if model is not None:
             undo.enter_context(in_eval_mode(model))
         with torch.no_grad():
@@ -81,13 +116,24 @@ def detached(
 
 
 def switch(old: Any, new: Any, batches: Iterable[Any] | None = None, **options: Unpack[TeamOptions]) -> Iterator[Any]:
-    """Moves training to another pipeline over the same model. Returns the batches in flight, then the rest."""
-    refuse_unknown(options, TeamOptions.__annotations__)
-    team = Team.assemble("switch", **options)
+    """Moves training to another pipeline over the same model. All ranks must call it.
+
+        batches = unshard.switch(old, new, batches)
+
+    Args:
+        old: The pipeline that has been training.
+        new: One of the same framework, built on the same modules.
+        batches: The iterator that `old` has been drawing from.
+        **options: `group`, `timeout` and `alone`.
+
+    Returns:
+        An iterator over the batches that `old` had in flight, and then the rest.
+    """
+    team = Team.assemble("switch", Options(TeamOptions, options))
 
     def check() -> tuple[Pipeline, Pipeline]:
         if not isinstance(batches, Iterable | None):
-            raise UnshardError(f"switch takes the iterator of the batches, and got a {type(batches).__name__}.")
+            raise UsageError(f"switch takes the iterator of the batches, and got a {type(batches).__name__}.")
         source, target = _pipeline_of(old, team), _pipeline_of(new, team)
         source.check_switch(target, batches)
         return source, target
@@ -96,14 +142,12 @@ def switch(old: Any, new: Any, batches: Iterable[Any] | None = None, **options: 
     return team.step(lambda: source.switch(target, () if batches is None else batches))
 
 
-def _begin(verb: str, pipeline: Any, options: Any, everywhere: bool) -> tuple[Team, Pipeline]:
-    refuse_unknown(options, GatherOptions.__annotations__)
-    rest = dict(options)
-    shared = team_options(rest)
-    if rest:
-        raise UnshardError(f"{next(iter(rest))}= applies to a copy of the model. Pass into= too, or leave it out.")
-    team = Team.assemble(verb, **shared, about="" if everywhere else "everywhere=False")
-    return team, team.step(lambda: _pipeline_of(pipeline, team))
+def _begin(verb: str, pipeline: Any, given: Mapping[str, Any], everywhere: bool) -> tuple[Team, Pipeline, float]:
+    options = Options(GatherOptions, given)
+    for name in (name for name in given if name not in declared(TeamOptions)):
+        raise UsageError(f"{name}= applies to a copy of the model. Pass into= too, or leave it out.")
+    team = Team.assemble(verb, options, about="" if everywhere else "everywhere=False")
+    return team, team.step(lambda: _pipeline_of(pipeline, team)), options.timeout
 
 
 def _pipeline_of(held: Any, team: Team) -> Pipeline:

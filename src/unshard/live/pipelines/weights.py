@@ -2,39 +2,57 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import nn
 
-from unshard.errors import UnshardError
-from unshard.live.loading.matching import Outline, stage_spellings
+from unshard.catalog import Catalog, Held, Shape
+from unshard.catalog.catalog import RUNNING_JOB
+from unshard.catalog.operations.replicas import Gap
+from unshard.edits.fit import Fit, Outline, fit
+from unshard.edits.settings import Edits
+from unshard.errors import MismatchError, RankError, UsageError
+from unshard.live.loading.fill import fill, plan_fills
+from unshard.live.loading.matching import outlines_of_job
 from unshard.live.model.inventory import Inventory, StageContents
 from unshard.live.model.local import Local
-from unshard.live.ranks.memory import Holdings
+from unshard.live.model.restore_plan import Fill
+from unshard.live.ranks.memory import RankMemory
 from unshard.live.ranks.team import Team
-from unshard.messages import listed
-from unshard.notices import notice
+from unshard.messages import listed, notice
+from unshard.results import Info
+
+_MISFIT = "The model does not fit the pipeline, and nothing was changed: {}."
+_Checksums = dict[str, tuple[Shape, list[int]]]
 
 
 def prepare_copy(team: Team, plain: nn.Module, running: Any) -> Callable[[], None]:
-    """Collective. Checks everything, and returns the action that copies."""
+    """Is collective. It checks everything, and returns the action that copies."""
     given, inventory = team.step(lambda: (Inventory(plain).stages[0], Inventory(running)))
-    prints = team.reduce(lambda: _fingerprints(team, given), _same_on_all_ranks)
-    own = [Outline.of(contents) for contents in inventory.stages]
-    names = team.reduce(lambda: own, lambda outlines: _matched(outlines, given, prints))
-    pairs = [
-        (name, contents.tensors[own_name], given.tensors[name])
-        for contents, outline in zip(inventory.stages, own, strict=True)
-        for own_name, name in names[outline].items()
-    ]
-    team.step(lambda: _check_memory(pairs))
+    memory = RankMemory(team)
+    memory.compare(lambda: _checksums(memory, given), _require_same_on_all_ranks)
+    outlines, own = outlines_of_job(team, inventory)
+    reader = memory.reader()
+
+    def plan() -> list[Fill]:
+        found = fit_model(memory, given, outlines)
+        if found.unexpected and team.rank == 0:
+            notice(f"Not attached, since the traced stages lack them: {listed(found.unexpected)}.")
+        fills = []
+        for contents, index in zip(inventory.stages, own, strict=True):
+            targets = contents.targets(found.names[index])
+            _require_memory(targets)
+            fills += plan_fills(targets, found.catalog.model, Edits(), reader, _tie_is_broken)
+        if cast := [name for name, source, target in fills if source.dtype != target.dtype]:
+            notice(f"Cast to the pipeline's dtypes: {listed(cast, 3)}.")
+        return fills
+
+    fills = team.step(plan)
 
     def run() -> None:
+        fill(fills, reader)
         with torch.no_grad():
-            for _, target, source in pairs:
-                for box, view in target.regions:
-                    view.copy_(source.regions[0][1][box.slices])
             for name, entry in (item for contents in inventory.stages for item in contents.values.items()):
                 if name in given.values:
                     entry.set(copy.deepcopy(given.values[name].get()))
@@ -44,72 +62,52 @@ def prepare_copy(team: Team, plain: nn.Module, running: Any) -> Callable[[], Non
     return run
 
 
-def refuse_misfit(reason: str) -> NoReturn:
-    raise UnshardError(f"The model does not fit the pipeline, and nothing was changed: {reason}.")
-
-
-def require_same_names(missing: list[str], unexpected: list[str]) -> None:
-    if missing or unexpected:
-        refuse_misfit(
-            f"only the pipeline has {listed(missing) or 'nothing'}, and only the model has "
-            f"{listed(unexpected) or 'nothing'}. Pass a model of the class that the pipeline was built from"
+def fit_model(memory: RankMemory, given: StageContents, outlines: list[Outline]) -> Fit:
+    """Refuses a model whose names or shapes are not the pipeline's. The tracer may have dropped what is unused."""
+    catalog = Catalog(Info(RUNNING_JOB), {name: memory.add(local) for name, local in given.tensors.items()})
+    found = fit(catalog, outlines, Edits())
+    if found.missing or (found.unexpected and not any(outline.traced for outline in outlines)):
+        reason = (
+            f"only the pipeline has {listed(found.missing) or 'nothing'}, and only the model has "
+            f"{listed(found.unexpected) or 'nothing'}. Pass a model of the class that the pipeline was built from"
         )
+        raise found.error(_MISFIT.format(reason))
+    for name, shape in found.misshapen.items():
+        raise misfit(
+            f"{name!r} is {list(found.catalog.model[name].shape)} in the model and {list(shape)} in the pipeline"
+        )
+    return found
 
 
-def require_same_shape(name: str, given: tuple[int, ...], own: tuple[int, ...]) -> None:
-    if given != own:
-        refuse_misfit(f"{name!r} is {list(given)} in the model and {list(own)} in the pipeline")
+def misfit(reason: str) -> MismatchError:
+    return MismatchError(_MISFIT.format(reason))
 
 
-def _fingerprints(team: Team, given: StageContents) -> dict[str, Any]:
-    holdings = Holdings(team)
+def _tie_is_broken(name: str, first: str, other: str, gap: Gap) -> MismatchError:
+    return misfit(f"the pipeline ties {first!r} and {other!r}, whose values differ {gap}")
+
+
+def _checksums(memory: RankMemory, given: StageContents) -> _Checksums:
     keys = {}
     for name, local in given.tensors.items():
         if not local.is_whole or len(local.regions) > 1:
-            refuse_misfit(f"its {name!r} is sharded. Pass a plain model, such as detach(..., into=) gives")
-        keys[name] = [source.key for source in holdings.describe(name, local).sources()]  # type: ignore[union-attr]
-    found = holdings.fingerprints(holdings.views)
+            raise misfit(f"its {name!r} is sharded. Pass a plain model, such as detach(..., into=) gives")
+        keys[name] = [held.key for held in memory.add_source(name, local).sources() if isinstance(held, Held)]
+    found = memory.checksums(memory.views)
     return {name: (given.tensors[name].shape, [found[key] for key in own]) for name, own in keys.items()}
 
 
-def _same_on_all_ranks(prints: list[dict[str, Any]]) -> dict[str, Any]:
-    for other in prints:
-        if names := [name for name in prints[0] | other if prints[0].get(name) != other.get(name)]:
-            raise UnshardError(
+def _require_same_on_all_ranks(by_rank: list[_Checksums]) -> list[None]:
+    first = by_rank[0]
+    for other in by_rank:
+        if names := [name for name in first | other if first.get(name) != other.get(name)]:
+            raise RankError(
                 f"The ranks passed different models to attach: {listed(names)} differ. Nothing was changed. Make the "
                 "same edit on every rank."
             )
-    return prints[0]
+    return [None] * len(by_rank)
 
 
-def _matched(found: list[list[Outline]], given: StageContents, prints: dict[str, Any]) -> dict[Outline, dict[str, str]]:
-    """For each stage: from its names to the plain model's."""
-    outlines = sorted(dict.fromkeys(o for own in found for o in own), key=lambda outline: outline.stage or 0)
-    names = dict(zip(outlines, stage_spellings(outlines, given.tensors), strict=True))
-    used = {name for spelling in names.values() for name in spelling.values()}
-    unused = [name for name in given.tensors if name not in used]
-    traced = any(outline.traced for outline in outlines)
-    # The tracer makes buffers of constants and of those that are not persistent, and drops what is unused.
-    missing = [
-        name
-        for outline, spelling in names.items()
-        for own, name in spelling.items()
-        if name not in given.tensors and not (traced and own in outline.buffers)
-    ]
-    require_same_names(missing, [] if traced and not missing else unused)
-    for outline in outlines:
-        spelling = names[outline] = {own: name for own, name in names[outline].items() if name in given.tensors}
-        for own, shape, first in (entry for entry in outline.tensors if entry[0] in spelling):
-            require_same_shape(spelling[own], given.tensors[spelling[own]].shape, shape)
-            if first in spelling and prints[spelling[own]] != prints[spelling[first]]:
-                refuse_misfit(f"the pipeline ties {spelling[first]!r} and {spelling[own]!r}, whose values differ")
-    if unused:
-        notice(f"Not attached, since the traced stages lack them: {listed(unused)}.")
-    return names
-
-
-def _check_memory(pairs: list[tuple[str, Local, Local]]) -> None:
-    if empty := [name for name, target, _ in pairs if any(view.is_meta for _, view in target.regions)]:
-        raise UnshardError(f"The pipeline has no memory for {listed(empty)}. Call to_empty on its modules first.")
-    if cast := [name for name, target, source in pairs if target.dtype != source.dtype]:
-        notice(f"Cast to the pipeline's dtypes: {listed(cast, 3)}.")
+def _require_memory(targets: dict[str, Local]) -> None:
+    if empty := [name for name, local in targets.items() if any(view.is_meta for _, view in local.regions)]:
+        raise UsageError(f"The pipeline has no memory for {listed(empty)}. Call to_empty on its modules first.")

@@ -1,63 +1,136 @@
 """Waiting for all ranks to call a verb, through the process group's store, so that absentees can be named.
 
-Calls are numbered in the store and not on each rank, so a rank that missed one is not out of step for good. A call's
-verdict is set once, by the last rank to arrive or the first to give up, so all ranks that came agree on it.
+Meetings are numbered in the store and not on each rank, so a rank that missed one is not out of step for good. A
+meeting's verdict is set once, by the last rank to arrive or the first to give up, so all ranks that came agree on it.
+
+torchrun's store outlives a restart, and with it the arrivals of processes that are dead. So a meeting with a newcomer,
+a rank that has no connections yet, is held again: the second is opened while the newcomer lives, so no dead are in it.
 """
 
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from unshard.errors import UnshardError
+from unshard.errors import RankError
+from unshard.live.ranks import interface
+from unshard.live.ranks.threads import Threads
 from unshard.messages import numbered
+
+_STORE_SECONDS = 10  # for which the store may be silent, even if `timeout` is less
 
 
 class Arrival(NamedTuple):
     number: int
     reconnect: bool  # some rank has no working connections
+    store_address: str | None
 
 
-def arrive(store: Any, ranks: Sequence[int], rank: int, verb: str, timeout: float, *, connected: bool) -> Arrival:
-    """`ranks` are the global ranks of the group, and `rank` is this one's place among them."""
-    try:
-        number, verdict = _await_verdict(store, len(ranks), rank, timeout, connected)
-    except RuntimeError as error:
-        raise UnshardError(
-            f"unshard.{verb} lost the job's store, which rank 0 or its launcher hosts, so rank 0 has probably ended. "
-            "See its log."
-        ) from error
-    if verdict["absent"] is not None:
-        absent = numbered("rank", (ranks[index] for index in verdict["absent"])) if verdict["absent"] else "a rank"
-        raise UnshardError(
-            f"unshard.{verb} waited {timeout:g} s, and {absent} did not call it. All ranks must; to call it on one "
-            "rank only, pass alone=True. If they are only slow, raise timeout=."
-        )
-    return Arrival(number, verdict["reconnect"])
+class _Verdict(NamedTuple):
+    absent: list[int] | None = None  # places in the group
+    has_newcomer: bool = False
+    calls: list[str] | None = None  # where they differ
+    store_address: str | None = None
 
 
-def _await_verdict(store: Any, size: int, rank: int, timeout: float, connected: bool) -> tuple[int, dict[str, Any]]:
-    number = int(store.compare_set("call", "", "0"))
-
-    def decide(absent: list[int] | None) -> None:
-        store.compare_set("call", str(number), str(number + 1))
-        verdict = {"absent": absent, "reconnect": store.check([f"{number}/reconnect"])}
-        store.compare_set(f"{number}/verdict", "", json.dumps(verdict))
-
-    if not connected:
-        store.set(f"{number}/reconnect", "")
-    store.set(f"{number}/rank/{rank}", "")
-    if store.add(f"{number}/count", 1) == size:
-        decide(None)
-        for key in ("count", "verdict", "reconnect"):
-            store.delete_key(f"{number - 1}/{key}")
+def pauses() -> Iterator[float]:
+    """Paces a loop that polls the store, and yields the seconds since it began."""
     started = time.monotonic()
-    while not store.check([f"{number}/verdict"]):
-        waited = time.monotonic() - started
-        if waited > timeout:
-            decide([other for other in range(size) if not store.check([f"{number}/rank/{other}"])])
-        else:
-            time.sleep(min(0.0002 + waited / 20, 0.2))
-    verdict = json.loads(store.get(f"{number}/verdict"))
-    store.delete_key(f"{number}/rank/{rank}")
-    return number, verdict
+    while True:
+        yield (waited := time.monotonic() - started)
+        time.sleep(min(0.0002 + waited / 20, 0.2))
+
+
+class Meeting:
+    """`ranks` are the global ranks of the group, and `rank` is this one's place among them. All make one `call`."""
+
+    def __init__(self, store: Any, ranks: Sequence[int], rank: int, verb: str, call: str, timeout: float) -> None:
+        self._store, self._ranks, self._rank = store, ranks, rank
+        self._verb, self._call, self._timeout = verb, call, timeout
+        self._last_answer = time.monotonic()
+
+    def attend(self, *, connected: bool) -> Arrival:
+        """A call to the store never returns once its machine is gone, so another thread makes them."""
+        threads = Threads()
+        arrival = threads.start(lambda: self._attend(connected))
+        threads.close()
+        try:
+            while time.monotonic() - self._last_answer < max(self._timeout, _STORE_SECONDS):
+                try:
+                    return arrival.result(1)
+                except TimeoutError:
+                    continue
+        except RuntimeError as error:
+            raise self._lost_store("has probably ended") from error
+        finally:
+            self._timeout = 0  # an interrupted rank gives up
+        raise self._lost_store("is frozen, or its machine is cut off from this one")
+
+    def _lost_store(self, how: str) -> RankError:
+        return RankError(
+            f"unshard.{self._verb} lost the job's store, which rank 0 or its launcher hosts, so rank 0 {how}. "
+            "See its log.",
+            ranks=[0],
+        )
+
+    def _attend(self, connected: bool) -> Arrival:
+        number, verdict = self._hold(is_newcomer=not connected)
+        reconnect = verdict.has_newcomer
+        while verdict.has_newcomer and verdict.absent is None:
+            number, verdict = self._hold(store_address=interface.address_of(self._store))
+        if verdict.absent is not None:
+            absent = [self._ranks[place] for place in verdict.absent]
+            who = numbered("rank", absent) if absent else "a rank"
+            raise RankError(
+                f"unshard.{self._verb} waited {self._timeout:g} s, and {who} did not call it. All ranks must; to call "
+                "it on one rank only, pass alone=True. If they are only slow, raise timeout=.",
+                ranks=absent,
+            )
+        if calls := verdict.calls:
+            others = [place for place, call in enumerate(calls) if call != calls[0]]
+            raise RankError(
+                f"The ranks disagree: rank {self._ranks[0]} called {calls[0]}, and rank {self._ranks[others[0]]} "
+                f"called {calls[others[0]]}. All ranks must make the same calls in the same order.",
+                ranks=[self._ranks[place] for place in others],
+            )
+        return Arrival(number, reconnect, verdict.store_address)
+
+    def _hold(self, *, is_newcomer: bool = False, store_address: str | None = None) -> tuple[int, _Verdict]:
+        store, size = self._store, len(self._ranks)
+        number = int(store.compare_set("meeting", "", "0"))
+        if is_newcomer:
+            store.set(f"{number}/newcomer", "")
+        if store_address:
+            store.set(f"{number}/address", store_address)
+        store.set(f"{number}/rank/{self._rank}", self._call)
+        if store.compare_set(f"{number}/call", "", self._call).decode() != self._call:
+            store.set(f"{number}/differ", "")
+        if store.add(f"{number}/count", 1) >= size:
+            self._decide(number, self._judge(number))
+            for key in ("count", "call", "verdict"):
+                store.delete_key(f"{number - 1}/{key}")
+        for waited in pauses():
+            if store.check([f"{number}/verdict"]):
+                break
+            self._last_answer = time.monotonic()
+            if waited > self._timeout:
+                absent = [place for place in range(size) if not store.check([f"{number}/rank/{place}"])]
+                self._decide(number, _Verdict(absent))
+        verdict = _Verdict(*json.loads(store.get(f"{number}/verdict")))
+        store.delete_key(f"{number}/rank/{self._rank}")
+        return number, verdict
+
+    def _judge(self, number: int) -> _Verdict:
+        store = self._store
+        if store.check([f"{number}/newcomer"]):
+            return _Verdict(has_newcomer=True)
+        if store.check([f"{number}/differ"]):
+            # Without a wait, since a rank that has given up meanwhile has taken its key away.
+            calls = (store.compare_set(f"{number}/rank/{place}", "", "") for place in range(len(self._ranks)))
+            return _Verdict(calls=[call.decode() for call in calls])
+        has_address = store.check([f"{number}/address"])
+        return _Verdict(store_address=store.get(f"{number}/address").decode() if has_address else None)
+
+    def _decide(self, number: int, verdict: _Verdict) -> None:
+        self._store.compare_set("meeting", str(number), str(number + 1))
+        self._store.compare_set(f"{number}/verdict", "", json.dumps(verdict))

@@ -1,113 +1,187 @@
-"""The live memory that a rank has described to the others, and rank 0's way of reading it from them."""
+"""The ranks' live tensors as the engine's `Memory`: any rank can read and write a region of any other's."""
 
-import threading
-from collections.abc import Callable, Iterable
-from contextlib import suppress
-from typing import TypeVar
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from itertools import count
+from typing import Any, NamedTuple, TypeVar
 
 import torch
-from zlib_ng.zlib_ng import crc32
 
-from unshard import limits
 from unshard.catalog import Array, Box, Held, Piece, Tensor
+from unshard.catalog.dtypes import dtype_named
 from unshard.engine import Budget, Reader
-from unshard.errors import UnshardError
-from unshard.live.model.local import Local, as_array, as_bytes, as_tensor, copy_out, on_cpu
-from unshard.live.ranks.team import LostRank, Team
+from unshard.errors import UsageError
+from unshard.live.model import device
+from unshard.live.model.checksums import TINY, checksum, fingerprints
+from unshard.live.model.local import Local, Regions, torch_dtype
+from unshard.live.ranks.requests import Requests
+from unshard.live.ranks.team import Team
 
 T = TypeVar("T")
-_BLOCK = 4 << 20  # a round trip to another rank costs more than a read from a file
-_REQUEST = 2 + 2 * limits.DIMENSIONS  # the key, or -1 to stop; the number of dimensions; the box
-_TAG = 1
+U = TypeVar("U")
+
+BLOCK = 4 << 20  # a round trip to another rank costs more than a read from a file
 _UPLOADING = 192 << 20
 
 
-class Holdings:
+class _Access(NamedTuple):
+    key: int
+    box: Box
+    writes: bool
+
+    @property
+    def purpose(self) -> str:
+        return "write to its tensor" if self.writes else "read its tensor"
+
+
+class RankMemory:
+    """This rank's tensors, by the keys of the `Held` sources that it has handed out."""
+
     def __init__(self, team: Team) -> None:
         self.team = team
         self.views: dict[int, torch.Tensor] = {}
+        self.bus = device.Bus()
+        self.mixed_sizes = frozenset[int]()  # of tensors that may have one replica on the CPU and another on a device
+        self.last_checksums: dict[int, int] = {}
+        self._compared: dict[bool, set[int]] = {False: set(), True: set()}  # sizes, by whether they are on a device
+        self._in_parts: dict[int, Tensor] = {}  # copies that are not in one run of memory
+        self._keys = count()
         self._tensors: dict[Local, Tensor] = {}
         self._boxes: dict[Box, Box] = {}  # layers are cut alike, and one object is pickled once
-        self._locks = [threading.Lock() for _ in range(team.size if team.rank == 0 else 0)]
 
-    def describe(self, name: str, local: Local) -> Tensor:
+    @cached_property
+    def _requests(self) -> Requests:
+        """Is made by the first `step`. It refers back, so that only the garbage collector then frees the tensors."""
+        return Requests(self.team, self._handle)
+
+    def add(self, local: Local) -> Tensor:
+        """Returns the tensor, with the pieces that this rank has. It is the same object each time, so ties show."""
         if local not in self._tensors:
             pieces = []
             for box, view in local.regions:
-                if view.is_meta:
-                    raise UnshardError(
-                        f"{name!r} is on the meta device, and has no values. Load or initialise it first."
-                    )
-                pieces.append(Piece(self._boxes.setdefault(box, box), Held(self.team.rank, len(self.views))))
-                self.views[len(self.views)] = view
+                self.views[key := next(self._keys)] = view
+                pieces.append(Piece(self._boxes.setdefault(box, box), Held(self.team.rank, key)))
+            self.bus.follow(view.device for _, view in local.regions)
             self._tensors[local] = Tensor(local.shape, local.dtype, pieces)
         return self._tensors[local]
 
-    def fingerprints(self, keys: Iterable[int]) -> dict[int, int]:
-        """CRC32s, so that replicas are compared without being sent."""
+    def add_source(self, name: str, local: Local) -> Tensor:
+        """Works like `add`, for a tensor whose values will be read."""
+        if any(view.is_meta for _, view in local.regions):
+            raise UsageError(f"{name!r} is on the meta device, and has no values. Load or initialise it first.")
+        return self.add(local)
+
+    def replace_by(self, copies: Mapping[int, Regions]) -> None:
+        """From now on only these keys can be read, and give the copies."""
+        self.views = {}
+        for key, regions in copies.items():
+            if len(regions) == 1:
+                self.views[key] = regions[0][1]
+            if len(regions) <= 1:
+                continue
+            parts = {next(self._keys): region for region in regions}
+            self.views |= {part: view for part, (_, view) in parts.items()}
+            pieces = [Piece(box, Held(self.team.rank, part)) for part, (box, _) in parts.items()]
+            self._in_parts[key] = Tensor(regions[-1][0].end, dtype_named(regions[0][1].dtype), pieces)
+
+    def checksums(self, keys: Iterable[int]) -> dict[int, int]:
+        """Lets replicas be compared without being sent, or leaving their devices. It is for the work of `compare`."""
         found = {}
-        for key in keys:
-            view, crc = self.views[key], 0
-            for box in Box.whole(tuple(view.shape)).blocks(_BLOCK // view.element_size()):
-                crc = crc32(as_bytes(on_cpu(view[box.slices])).numpy(), crc)
-            found[key] = crc
-        return found
 
-    def pulling(self, work: Callable[[Reader], T], memory: int | None = None, *, remote: bool = False) -> T:
-        """A step in which every rank can read its own memory, and rank 0 that of all ranks, a block at a time."""
+        def for_fingerprints() -> Iterator[tuple[int, torch.Tensor]]:
+            for key in keys:
+                view = self._view(key)
+                is_on_device = device.has_streams(view.device)
+                if view.nbytes > TINY:
+                    self._compared[is_on_device].add(view.nbytes)
+                if is_on_device or view.nbytes in self.mixed_sizes:
+                    yield key, view
+                else:
+                    found[key] = checksum(view)
 
-        def run() -> T:
-            try:
-                # The memory is at hand, so only what is written may be remote.
-                budget = Budget.of(memory or (_UPLOADING if remote else None), threads=2)
-                block = min(_BLOCK, (memory or 16 * _BLOCK) // 16)
-                return work(Reader(budget._replace(block=block, large_block=block), self._fetch, self._lend))
-            finally:
-                self._stop_all() if self.team.rank == 0 else self._serve()
+        self.last_checksums = fingerprints(for_fingerprints()) | found
+        return self.last_checksums
 
-        return self.team.step(run)
+    def compare(self, work: Callable[[], T], answer: Callable[[list[T]], Sequence[U]]) -> U:
+        """Works like `Team.exchange`. Where a CRC32 might meet a device's fingerprint, `work` is run again."""
 
-    def _lend(self, held: Held) -> "Array | None":
-        return as_array(self.views[held.key]) if held.rank == self.team.rank else None
+        def answer_if_comparable(results: list[tuple[T, dict[bool, set[int]]]]) -> list[tuple[frozenset[int], Any]]:
+            on_cpu, on_device = ({size for _, sizes in results for size in sizes[kind]} for kind in (False, True))
+            if mixed := frozenset(on_cpu & on_device) - self.mixed_sizes:
+                return [(mixed, None)] * len(results)
+            return [(mixed, reply) for reply in answer([result for result, _ in results])]
 
-    def _fetch(self, held: Held, box: Box, out: Array) -> None:
+        while True:
+            mixed, reply = self.team.exchange(lambda: (work(), self._compared), answer_if_comparable)
+            if not mixed:
+                return reply
+            self.mixed_sizes |= mixed
+
+    def reader(self, memory: int | None = None, *, uploads: bool = False) -> Reader:
+        budget = Budget.of(memory or (_UPLOADING if uploads else None), threads=2)
+        block = min(BLOCK, (memory or 16 * BLOCK) // 16)
+        return Reader(budget._replace(block=block, large_block=block), self)
+
+    def step(self, work: Callable[[], T], clients: Collection[int] = (0,)) -> T:
+        """Works like `Team.step`, while the ranks in `clients` can reach the memory of all others."""
+        self.bus.follow()
+        return self._requests.step(work, clients)
+
+    def lend(self, held: Held) -> "Array | None":
+        view = self.views.get(held.key) if held.rank == self.team.rank else None
+        return None if view is None else device.as_array(view)
+
+    def read(self, held: Held, box: Box, out: Array) -> None:
         if held.rank == self.team.rank:
-            copy_out(self.views[held.key][box.slices], out)
+            self._read_own(held.key, box, out)
             return
         data = out if out.flags.c_contiguous else out.copy(order="C")
-        status = torch.zeros(1, dtype=torch.uint8, device="cpu")
-        with self._locks[held.rank]:
-            self._request(held.rank, [held.key, len(box.shape), *box.offset, *box.shape])
-            self.team.receive(held.rank, status, _TAG)
-            if status:
-                raise UnshardError(f"Rank {self.team.ranks[held.rank]} could not read its own tensor. See its log.")
-            self.team.receive(held.rank, as_tensor(data.reshape(-1).view("u1"), torch.uint8), _TAG)
+        self._requests.ask(held.rank, _Access(held.key, box, writes=False), reply=_as_bytes(data))
         if data is not out:
             out[...] = data
 
-    def _request(self, rank: int, numbers: list[int]) -> None:
-        self.team.send(rank, torch.tensor(numbers + [0] * (_REQUEST - len(numbers)), device="cpu"), _TAG)
+    def write(self, held: Held, box: Box, data: Array) -> None:
+        request = _Access(held.key, box, writes=True)
+        if held.rank == self.team.rank:
+            self._handle(request, _as_bytes(data))
+        else:
+            self._requests.ask(held.rank, request, payload=_as_bytes(data))
 
-    def _stop_all(self) -> None:
-        for rank in range(1, self.team.size):
-            with suppress(LostRank):  # the end of the step reports it
-                self._request(rank, [-1])
+    def _handle(self, request: _Access, payload: torch.Tensor) -> torch.Tensor | None:
+        key, box, writes = request
+        if not writes:
+            return device.as_bytes(self._on_host(key, box))
+        with self._writing(key, box) as view:
+            self.bus.write(view[box.slices], payload.view(view.dtype).view(box.shape))
+        return None
 
-    def _serve(self) -> None:
-        request = torch.zeros(_REQUEST, dtype=torch.int64, device="cpu")
-        failure = None
-        while True:
-            self.team.receive(0, request, _TAG)
-            key, dims, *numbers = request.tolist()
-            if key < 0:
-                break
-            try:
-                box = Box(tuple(numbers[:dims]), tuple(numbers[dims : 2 * dims]))
-                data = as_bytes(on_cpu(self.views[key][box.slices]))
-            except Exception as error:
-                failure = error
-            self.team.send(0, torch.tensor([failure is not None], dtype=torch.uint8, device="cpu"), _TAG)
-            if failure is None:
-                self.team.send(0, data, _TAG)
-        if failure:
-            raise failure
+    def _read_own(self, key: int, box: Box, out: Array) -> None:
+        if key not in self._in_parts:
+            self.bus.read(self._view(key)[box.slices], out)
+            return
+        for (place, part), overlap in self._in_parts[key].overlapping(box):
+            assert isinstance(part, Held)
+            self._read_own(part.key, overlap.within(place), out[overlap.within(box).slices])
+
+    def _on_host(self, key: int, box: Box) -> torch.Tensor:
+        if key in self._in_parts:
+            dtype = torch_dtype(self._in_parts[key].dtype)
+        elif (view := self._view(key)).device.type == "cpu":
+            return device.to_host(view[box.slices])
+        else:
+            dtype = view.dtype
+        self._read_own(key, box, device.to_host_array(result := torch.empty(box.shape, dtype=dtype, device="cpu")))
+        return result
+
+    def _view(self, key: int) -> torch.Tensor:
+        return self.views[key]
+
+    @contextmanager
+    def _writing(self, key: int, box: Box) -> Iterator[torch.Tensor]:
+        yield self._view(key)
+
+
+def _as_bytes(array: Array) -> torch.Tensor:
+    """Returns the same memory if it is contiguous, and otherwise a copy."""
+    return torch.from_numpy((array if array.flags.c_contiguous else array.copy()).reshape(-1).view("u1"))

@@ -5,9 +5,9 @@ can, a range at a time, so every reader works unchanged and checksums are checke
 """
 
 import socket
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,54 +15,62 @@ import torch
 from zlib_ng.zlib_ng import crc32
 
 from unshard.api.source import Source
-from unshard.discovery.steps import Found
-from unshard.errors import DamageError, UnshardError
-from unshard.formats.sharded.reader import MANIFEST, commit_time
-from unshard.live.ranks.team import LostRank, Team
+from unshard.discovery.found import Found
+from unshard.errors import AccessDenied, RankError
+from unshard.formats.sharded.reader import MANIFEST, read_stamp
+from unshard.live.ranks.requests import Requests
+from unshard.live.ranks.team import Team
 from unshard.messages import numbered
 from unshard.storage import File, Location, Stat
 
-_REQUEST_TAG, _REPLY_TAG = 2, 3
-_STOP = -1
 _MOST_DEPTH = 3
 _MOST_BYTES = 4 << 20  # of one reply
 
 
-class _Entry(NamedTuple):
+class _Listed(NamedTuple):
     stat: Stat
-    version: float = 0  # of a manifest, which an interrupted overwrite leaves older on some nodes
+    version: tuple[int, float] = (0, 0)  # of a manifest, which an interrupted overwrite leaves older on some nodes
+
+
+class _FileRange(NamedTuple):
+    number: int
+    start: int
+    size: int
+
+    @property
+    def purpose(self) -> str:
+        return "read its part of the checkpoint"
 
 
 class _Shared(NamedTuple):
     number: int
-    entry: _Entry
+    entry: _Listed
     holders: list[int]  # one rank for each distinct listing that has it
 
 
 @contextmanager
-def found_together(team: Team, source: Source) -> Iterator[Found]:
-    """Collective, on leaving too."""
+def find_together(team: Team, source: Source) -> Iterator[Found]:
+    """Entering and leaving are collective. The files can be read inside the block."""
     root = source.locations[0]
     local = team.size > 1 and len(source.locations) == 1 and not root.is_remote
-    # The ranks of one machine see the same, so a file server need answer only one of them.
-    looks = team.exchange(lambda: (socket.gethostname(), root.identity()), _firsts) and local
-    own = team.step(lambda: _listing(root, _MOST_DEPTH) if looks else {})
-    if team.reduce(lambda: _digest(own) if looks else None, lambda digests: len(set(digests) - {None}) <= 1):
-        team.reduce(lambda: _sample(root, own) if looks else None, partial(_require_same, team, root))
+    looks = looks_for_its_machine(team, root) and local
+    own, is_shared = team.step_and_reduce(
+        lambda: _listing(root, _MOST_DEPTH) if looks else {},
+        lambda listing: (_digest(listing), _sample(root, listing)) if looks else None,
+        partial(_are_alike, team, root),
+    )
+    if is_shared:
         yield team.step(source.find)
         return
-    own = team.step(lambda: own if looks else _listing(root, _MOST_DEPTH))
-    peers = _Peers(team, root, own, team.reduce(lambda: own, _pooled))
-    server = threading.Thread(target=peers.serve, name="unshard-peer", daemon=True)
-    server.start()
-    try:
-        source.locations = [_PooledLocation(peers, "")]
-        yield team.step(source.find)
-    finally:
-        # Whatever ends the block ends it on all ranks, after their last read.
-        with suppress(LostRank):
-            peers.request((team.rank + 1) % team.size, _STOP, 0, 0)
-        server.join(10)
+    own, pool = team.step_and_reduce(lambda: own if looks else _listing(root, _MOST_DEPTH), dict, _pooled)
+    peers = _Peers(team, root, own, pool)
+    with peers.requests.serving():
+        yield team.step(replace(source, locations=[_PooledLocation(peers, "")]).find)
+
+
+def looks_for_its_machine(team: Team, folder: Location) -> bool:
+    """The ranks of one machine see the same, so a file server need answer only one of them."""
+    return team.exchange(lambda: ("" if folder.is_remote else socket.gethostname(), folder.identity()), _firsts)
 
 
 def _firsts(keys: list[Any]) -> list[bool]:
@@ -70,98 +78,87 @@ def _firsts(keys: list[Any]) -> list[bool]:
     return [first[key] == rank for rank, key in enumerate(keys)]
 
 
-def _sample(root: Location, listing: dict[str, _Entry]) -> int:
-    """Of the largest file. Copies on several nodes may have the same names and sizes, and be of different steps."""
+def _sample(root: Location, listing: dict[str, _Listed]) -> int:
+    """Checksums some of the largest file: copies on several nodes may be alike in size, and of different steps."""
     files = {name: entry.stat.size for name, entry in listing.items() if not entry.stat.is_folder and "/" not in name}
     if not files:
         return 0
     name = max(files, key=files.__getitem__)
-    file, size = (root / name if name else root).open(), min(files[name], 16 << 10)
-    return crc32(file.read((files[name] - size) // 2, size) + file.read(files[name] - size, size))
+    with suppress(AccessDenied):
+        file, size = (root / name if name else root).open(), min(files[name], 16 << 10)
+        return crc32(file.read((files[name] - size) // 2, size) + file.read(files[name] - size, size))
+    return 0
 
 
-def _require_same(team: Team, root: Location, samples: list[int | None]) -> None:
-    if others := [team.ranks[rank] for rank, sample in enumerate(samples) if sample not in (None, samples[0])]:
-        raise UnshardError(
+def _are_alike(team: Team, root: Location, seen: list[tuple[int, int] | None]) -> bool:
+    """Takes the digest of each listing, and its sample. Equal listings must be of equal files."""
+    if len({own[0] for own in seen if own}) > 1:
+        return False
+    if others := [team.ranks[rank] for rank, own in enumerate(seen) if own not in (None, seen[0])]:
+        raise RankError(
             f"{root.name!r} is not the same on {numbered('rank', others)} as on rank {team.ranks[0]}. Give all "
-            "ranks the same checkpoint; a node's copy may be stale."
+            "ranks the same checkpoint; a node's copy may be stale.",
+            path=root,
+            ranks=others,
         )
+    return True
 
 
-def _digest(listing: dict[str, _Entry]) -> int:
+def _digest(listing: dict[str, _Listed]) -> int:
     return crc32(repr([(name, e.stat.is_folder or e.stat.size, e.version) for name, e in listing.items()]).encode())
 
 
-def _listing(location: Location, depth: int, name: str = "", stat: Stat | None = None) -> dict[str, _Entry]:
+def _listing(location: Location, depth: int, name: str = "", stat: Stat | None = None) -> dict[str, _Listed]:
     if (stat := stat or location.stat()) is None:
         return {}
-    version = commit_time(location.parent) or 0 if location.name == MANIFEST and not stat.is_folder else 0
-    found = {name: _Entry(stat, version)}
-    children = location.children() if stat.is_folder and depth else {}
+    found, children = {name: _Listed(stat)}, {}
+    with suppress(AccessDenied):  # a neighbour, such as lost+found; discovery reports it if it may be a checkpoint
+        if location.name == MANIFEST and (stamp := read_stamp(location.parent)):
+            found[name] = _Listed(stat, (stamp.order.sequence if stamp.order else 0, stamp.time or 0))
+        children = location.children() if stat.is_folder and depth else {}
     for child, child_stat in children.items():
         found |= _listing(location / child, depth - 1, f"{name}/{child}".lstrip("/"), child_stat)
     return found
 
 
-def _pooled(listings: list[dict[str, _Entry]]) -> dict[str, _Shared]:
+def _pooled(listings: list[dict[str, _Listed]]) -> dict[str, _Shared]:
     pool: dict[str, _Shared] = {}
     for rank, listing in {_digest(listing): (rank, listing) for rank, listing in enumerate(listings)}.values():
         for name, entry in listing.items():
             known = pool.setdefault(name, _Shared(len(pool), entry, []))
             if _recency(entry) > _recency(known.entry):
                 known = pool[name] = _Shared(known.number, entry, [])
-            known.holders.extend([rank] * (_recency(entry) == _recency(known.entry)))
+            if _recency(entry) == _recency(known.entry):
+                known.holders.append(rank)
     return pool
 
 
-def _recency(entry: _Entry) -> tuple[float, int]:
+def _recency(entry: _Listed) -> tuple[tuple[int, float], int]:
     return entry.version, 0 if entry.stat.is_folder else entry.stat.size
 
 
 class _Peers:
-    def __init__(self, team: Team, root: Location, own: dict[str, _Entry], pool: dict[str, _Shared]) -> None:
+    def __init__(self, team: Team, root: Location, own: dict[str, _Listed], pool: dict[str, _Shared]) -> None:
         self.team, self.root, self.pool = team, root, pool
         self.visible = {name for name, entry in own.items() if _recency(entry) == _recency(pool[name].entry)}
         self.files: dict[str, File] = {}
         self._names = list(pool)
-        self._locks = [threading.Lock() for _ in range(team.size)]
+        self.requests = Requests(team, self._handle)
 
     def on_disk(self, name: str) -> Location:
         return self.root / name if name else self.root
-
-    def request(self, rank: int, number: int, start: int, size: int) -> None:
-        self.team.send(rank, torch.tensor([self.team.rank, number, start, size], device="cpu"), _REQUEST_TAG)
 
     def read(self, name: str, start: int, buffer: memoryview) -> None:
         number, _, holders = self.pool[name]
         rank = holders[self.team.rank % len(holders)]
         for at in range(0, len(buffer), _MOST_BYTES):
-            part = buffer[at : at + _MOST_BYTES]
-            reply = torch.empty(len(part) + 1, dtype=torch.uint8, device="cpu")
-            with self._locks[rank]:
-                self.request(rank, number, start + at, len(part))
-                self.team.receive(rank, reply, _REPLY_TAG)
-            if reply[-1]:
-                raise DamageError(
-                    f"Rank {self.team.ranks[rank]} cannot read its {self.on_disk(name)}. Check that disk."
-                )
-            part[:] = reply[:-1].numpy().data
+            part = torch.frombuffer(buffer[at : at + _MOST_BYTES], dtype=torch.uint8)
+            self.requests.ask(rank, _FileRange(number, start + at, len(part)), reply=part)
 
-    def serve(self) -> None:
-        request = torch.zeros(4, dtype=torch.int64, device="cpu")
-        with suppress(LostRank):
-            while True:
-                self.team.receive_from_any(request, _REQUEST_TAG)
-                rank, number, start, size = request.tolist()
-                if number == _STOP:
-                    return
-                reply = torch.zeros(size + 1, dtype=torch.uint8, device="cpu")  # the last byte tells of a failure
-                try:
-                    self.on_disk(self._names[number]).open().read_into(start, reply[:-1].numpy().data)
-                except UnshardError:
-                    reply[-1] = 1
-                with suppress(LostRank):
-                    self.team.send(rank, reply, _REPLY_TAG)
+    def _handle(self, request: _FileRange, _: torch.Tensor) -> torch.Tensor:
+        reply = torch.empty(request.size, dtype=torch.uint8, device="cpu")
+        self.on_disk(self._names[request.number]).open().read_into(request.start, reply.numpy().data)
+        return reply
 
 
 class _PeerFile(File):
@@ -174,7 +171,7 @@ class _PeerFile(File):
 
 
 class _PooledLocation(Location):
-    """Read-only."""
+    """A path in the pooled view, which is only for reading."""
 
     def __init__(self, peers: _Peers, relative: str) -> None:
         super().__init__(peers.on_disk(relative).path)
@@ -198,7 +195,10 @@ class _PooledLocation(Location):
 
     def children(self) -> dict[str, Stat]:
         paths = ((name.rpartition("/"), shared) for name, shared in sorted(self.peers.pool.items()) if name)
-        return {name: shared.entry.stat for (above, _, name), shared in paths if above == self.relative}
+        found = {name: shared.entry.stat for (above, _, name), shared in paths if above == self.relative}
+        if not found:
+            self.peers.on_disk(self.relative).children()  # a folder that is denied must not pass for an empty one
+        return found
 
     def open(self) -> File:
         stat = self.stat()

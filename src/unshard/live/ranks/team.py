@@ -1,55 +1,32 @@
 """The ranks that take part in one verb, and exchanges among them that cannot hang on a failure.
 
 unshard talks over gloo connections of its own, so it never interleaves with the job's collectives, and works beside
-NCCL. Every exchange passes through rank 0. A rank that raises says so in place of its message, and one that dies closes
-its connection; either way rank 0 knows who it was, and tells the others.
+NCCL. Rank 0 decides. If a rank raises, dies or falls silent, every other raises an error that names it.
 """
 
 import pickle
 import re
+import weakref
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from datetime import timedelta
-from typing import Any, TypedDict, TypeVar
-from weakref import WeakKeyDictionary
+from typing import Any, TypeGuard, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from unshard.errors import DamageError, UnshardError
+from unshard.errors import LostRank, RankError, UnshardError, UsageError, reworded
 from unshard.live.ranks import c10d
-from unshard.live.ranks.meeting import arrive
-from unshard.messages import numbered
+from unshard.live.ranks.exchange import Message, ask_parent, collect, distribute, runs_of
+from unshard.live.ranks.link import EXCHANGE
+from unshard.live.ranks.meeting import Meeting
+from unshard.live.ranks.network import Network
+from unshard.live.ranks.tree import Node
+from unshard.options import Options
 
 T = TypeVar("T")
 U = TypeVar("U")
 
-DEFAULT_TIMEOUT = 600.0
-# Once all have arrived, a rank may work or wait for as long as it takes: a peer's death ends the wait by itself.
-_PATIENCE = timedelta(days=1)
-_CONNECT_SECONDS = 120
-
-
-class TeamOptions(TypedDict, total=False):
-    group: Any  # the process group whose ranks call the verb; by default all
-    timeout: float  # seconds to wait for the other ranks to arrive
-    alone: bool  # only this rank calls the verb
-
-
-class LostRank(UnshardError):
-    """A rank died."""
-
-
-@dataclass
-class _Lane:
-    """A set of connections. Background work has its own, so that it can go on beside other verbs."""
-
-    gloo: Any
-    broken: bool = False
-
-
-_lanes: WeakKeyDictionary[Any, dict[bool, _Lane]] = WeakKeyDictionary()
+# Background work has a network of its own, so that it can go on beside other verbs.
+_networks_of: weakref.WeakKeyDictionary[Any, dict[bool, Network]] = weakref.WeakKeyDictionary()
 
 
 def is_distributed() -> bool:
@@ -59,114 +36,108 @@ def is_distributed() -> bool:
 class Team:
     """`rank` counts within the team. Messages name global ranks."""
 
-    def __init__(self, ranks: Sequence[int], rank: int, lane: _Lane | None, *, alone: bool = False) -> None:
+    def __init__(self, ranks: Sequence[int], rank: int, network: Network | None, *, alone: bool = False) -> None:
         self.ranks, self.rank, self.size = ranks, rank, len(ranks)
         self.alone = alone  # other ranks exist, and take no part
-        self._lane = lane
+        self.node = Node.of(rank, self.size)
+        self._network = network
+        self._loss: UnshardError | None = None
+
+    @property
+    def network(self) -> Network:
+        assert self._network is not None
+        return self._network
 
     @staticmethod
-    def assemble(
-        verb: str,
-        group: Any = None,
-        timeout: float | timedelta = DEFAULT_TIMEOUT,
-        alone: bool = False,
-        *,
-        about: str = "",
-        background: bool = False,
-    ) -> "Team":
+    def solo() -> "Team":
+        return Team([0], 0, None)
+
+    @staticmethod
+    def assemble(verb: str, options: Options | None = None, *, about: str = "", background: bool = False) -> "Team":
         """Waits for all ranks. They must agree on `verb` and `about`."""
-        timeout = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-        if not isinstance(timeout, int | float):
-            raise UnshardError(f"timeout= takes seconds, and got {timeout!r}.")
+        options = options or Options()
+        group, timeout = options.group, options.timeout
         if not is_distributed():
-            return Team([0], 0, None)
-        if alone:
+            return Team.solo()
+        if options.alone:
             return Team([dist.get_rank()], 0, None, alone=dist.get_world_size() > 1)
         group = dist.group.WORLD if group is None else group
         if not isinstance(group, dist.ProcessGroup) or (rank := dist.get_rank(group)) < 0:
-            raise UnshardError(f"group= takes a process group that rank {dist.get_rank()} is in, and got {group!r}.")
+            raise UsageError(f"group= takes a process group that rank {dist.get_rank()} is in, and got {group!r}.")
         ranks = dist.get_process_group_ranks(group)
         if len(ranks) == 1:
             return Team(ranks, 0, None)
-        store, lanes = c10d.store_of(group), _lanes.setdefault(group, {})
-        connected = all(kind in lanes and not lanes[kind].broken for kind in (False, background))
-        arrival = arrive(store, ranks, rank, verb, timeout, connected=connected)
-        try:
-            for kind in (False, True) if arrival.reconnect else ():
-                # A background save that is still running keeps its old connections.
-                prefix = f"{arrival.number}/gloo/{kind}"
-                lanes[kind] = _Lane(c10d.private_gloo_group(store, prefix, rank, len(ranks), _CONNECT_SECONDS))
-        except RuntimeError as error:
-            raise UnshardError(f"The ranks cannot connect over gloo. Check GLOO_SOCKET_IFNAME. {error}") from error
-        team = Team(ranks, rank, lanes[False])
-        team.exchange(lambda: f"unshard.{verb}({about}{', background=True' * background})", team._require_same_call)
-        return Team(ranks, rank, lanes[True]) if background else team
+        store, networks = c10d.store_of(group), _networks_of.setdefault(group, {})
+        call = f"unshard.{verb}({about}{', background=True' if background else ''})"
+        if old := networks.get(background):
+            old.end_open_call()
+        arrival = Meeting(store, ranks, rank, verb, call, timeout).attend(connected=bool(old and not old.is_broken))
+        if arrival.reconnect:
+            if old:
+                old.close()
+            networks[background] = Network(store, ranks, rank, arrival, timeout)
+            weakref.finalize(group, networks[background].close, idle_links=False)  # which also runs at exit
+        network = networks[background]
+        network.timeout = timeout
+        team = Team(ranks, rank, network)
+        for neighbour in team.node.neighbours if arrival.reconnect else ():
+            network.link(neighbour).start(lambda: None)  # now, since only a connected rank can show that it lives
+        return team
 
-    def _require_same_call(self, calls: list[str]) -> list[None]:
-        if others := [rank for rank, call in enumerate(calls) if call != calls[0]]:
-            raise UnshardError(
-                f"The ranks disagree: rank {self.ranks[0]} called {calls[0]}, and rank {self.ranks[others[0]]} called "
-                f"{calls[others[0]]}. All ranks must make the same calls in the same order."
-            )
-        return [None] * self.size
+    def end_before_next_call(self, end: Callable[[], None]) -> None:
+        """Is for a call that goes on after it has returned. The next one needs the links, and first runs `end`."""
+        if self._network:
+            self._network.end_open_call = end
 
     def exchange(self, work: Callable[[], T], answer: Callable[[list[T]], Sequence[U]]) -> U:
         """Each rank runs `work`; rank 0 passes all results to `answer`; each rank gets its item of what that returns.
 
-        If any of this raises, or a rank has died, every rank raises.
+        If any of this raises, or a rank is lost, every rank raises. Ranks with equal results may share one object.
         """
-        if self._lane is None:
+        if self._network is None:
             return answer([work()])[0]
+        if self._loss:
+            raise self._loss
+        network, node = self._network, self.node
         failure: BaseException | None = None
-        try:
-            result = work()
-            message = b"" if self.rank == 0 else pickle.dumps((None, result))
-        except BaseException as error:
-            failure = error
-            message = pickle.dumps((self._report(error), None))
-        if self.rank == 0:
-            return self._lead(failure, None if failure else result, answer)
-        try:
-            self._send_bytes(0, message)
-            report, reply = pickle.loads(self._receive_bytes(0))
-        except LostRank as error:
-            report = error
-        if failure or report:
-            raise failure or report
-        return reply
-
-    def _lead(self, failure: BaseException | None, own: Any, answer: Callable[[list[Any]], Sequence[U]]) -> U:
-        results, reports, lost = [own], [self._report(failure)] if failure else [], []
-        for rank in range(1, self.size):
+        with network.watched():
             try:
-                report, result = pickle.loads(self._receive_bytes(rank))
-            except LostRank:
-                lost.append(rank)
-                continue
-            results.append(result)
-            reports += [report] if report else []
-        report = self._lost(lost) if lost else reports[0] if reports else None
-        if report is None:
-            try:
-                replies = answer(results)
-                distinct = {id(reply): reply for reply in replies[1:]}
-                pickles = {key: pickle.dumps((None, reply)) for key, reply in distinct.items()}
+                result = work()
+                own = Message([(pickle.dumps(result) if self.rank else b"", 1)])
             except BaseException as error:
-                failure, report = error, self._report(error, own_fault=False)
-        for rank in range(1, self.size):
-            with suppress(LostRank):  # the next exchange finds it
-                self._send_bytes(rank, pickle.dumps((report, None)) if report else pickles[id(replies[rank])])
-        if report:
-            raise report if lost or not failure else failure
-        return replies[0]
+                failure, own = error, Message([], self._report(error))
+            try:
+                verdict = collect(network, node, own)
+                if node.parent is not None:
+                    verdict = ask_parent(network, node.parent, verdict)
+                elif not verdict.error:
+                    try:
+                        replies = answer([result, *_unpickled(verdict)])
+                        verdict = _pickled(replies)
+                    except BaseException as error:
+                        failure, verdict = error, Message([], self._report(error, own_fault=False))
+                distribute(network, node, self.rank, verdict)
+            except BaseException:  # such as Ctrl-C: the others must not wait for the rest of this round
+                network.close()
+                raise
+        if verdict.is_loss:
+            self._loss = verdict.error
+            network.close()
+        if verdict.error:
+            raise verdict.error if verdict.is_loss else _to_raise(failure, verdict.error)
+        return pickle.loads(verdict.runs[0][0]) if self.rank else replies[0]
+
+    def portable(self, error: BaseException) -> UnshardError:
+        """Returns what another rank raises for this one's exception: one of unshard's keeps its kind and fields."""
+        if _is_ours(error):
+            return error
+        return RankError(f"{type(error).__name__}: {error}", ranks=[self.ranks[self.rank]])
 
     def _report(self, error: BaseException, *, own_fault: bool = True) -> UnshardError:
-        """What the other ranks raise."""
-        known = isinstance(error, UnshardError)
-        text = error.args[0] if known else f"{type(error).__name__}: {error}"
-        if not isinstance(error, LostRank) and (own_fault or not known):
-            text = f"On rank {self.ranks[self.rank]}: {text}"
-        return DamageError(text) if isinstance(error, DamageError) else UnshardError(text)
+        report = self.portable(error)
+        if isinstance(error, LostRank) or (report is error and not own_fault):
+            return report
+        return reworded(report, f"On rank {self.ranks[self.rank]}: {report.message}")
 
     def step(self, work: Callable[[], T]) -> T:
         """Runs `work` on every rank, and returns this rank's result once all have succeeded."""
@@ -174,8 +145,21 @@ class Team:
         self.exchange(lambda: kept.append(work()), lambda _: [None] * self.size)
         return kept[0]
 
+    def step_and_reduce(
+        self, work: Callable[[], T], tell: Callable[[T], Any], combine: Callable[[list[Any]], U]
+    ) -> tuple[T, U]:
+        """Is a `step`, and in the same round a `reduce` of what each rank has to `tell` about its result."""
+        kept: list[T] = []
+
+        def work_and_tell() -> Any:
+            kept.append(work())
+            return tell(kept[0])
+
+        combined = self.reduce(work_and_tell, combine)
+        return kept[0], combined
+
     def gather(self, work: Callable[[], T]) -> list[T]:
-        """Every rank's result on rank 0, and an empty list on the others."""
+        """Returns every rank's result on rank 0, and an empty list on the others."""
         return self.exchange(work, lambda results: [results, *([[]] * (self.size - 1))])
 
     def scatter(self, work: Callable[[], Sequence[T]]) -> T:
@@ -190,49 +174,40 @@ class Team:
         """Every rank gets what rank 0 makes of all results."""
         return self.exchange(work, lambda results: [combine(results)] * self.size)
 
-    def send(self, rank: int, data: torch.Tensor, tag: int = 0) -> None:
-        """`data` is contiguous and on the CPU. Use inside a step, which reports a `LostRank` to everyone."""
-        self._wait(rank, lambda gloo: gloo.send([data], rank, tag))
+    def send(self, rank: int, data: torch.Tensor) -> None:
+        """`data` is contiguous bytes on the CPU. Use inside a step, which reports a `LostRank` to everyone."""
+        link = self.network.link(rank)
+        link.run(link.send, data, EXCHANGE)
 
-    def receive(self, rank: int, data: torch.Tensor, tag: int = 0) -> None:
-        self._wait(rank, lambda gloo: gloo.recv([data], rank, tag))
+    def receive(self, rank: int, data: torch.Tensor) -> None:
+        link = self.network.link(rank)
+        link.run(link.receive, data, EXCHANGE)
 
-    def receive_from_any(self, data: torch.Tensor, tag: int) -> None:
-        self._wait(None, lambda gloo: gloo.recv_anysource([data], tag))
 
-    def _wait(self, rank: int | None, start: Callable[[Any], Any]) -> None:
-        assert self._lane is not None
-        try:
-            start(self._lane.gloo).wait(_PATIENCE)
-        except RuntimeError as error:
-            self._lane.broken = True
-            raise self._lost([] if rank is None else [rank]) from error
+def _unpickled(message: Message) -> list[Any]:
+    """Returns the values of all ranks but rank 0, whose own never travels."""
+    return [value for pickled, count in message.runs[1:] for value in [pickle.loads(pickled)] * count]
 
-    def _lost(self, ranks: list[int]) -> LostRank:
-        who = numbered("rank", (self.ranks[rank] for rank in ranks)) if ranks else "a rank"
-        return LostRank(f"The connection to {who} is lost: the process has died or left. See its log.")
 
-    def _send_bytes(self, rank: int, data: bytes) -> None:
-        self.send(rank, torch.tensor([len(data)], device="cpu"))
-        self.send(rank, torch.frombuffer(bytearray(data), dtype=torch.uint8))
+def _pickled(replies: Sequence[Any]) -> Message:
+    distinct = {id(reply): reply for reply in replies[1:]}
+    pickles = {key: pickle.dumps(reply) for key, reply in distinct.items()}
+    return Message(runs_of([b"", *(pickles[id(reply)] for reply in replies[1:])]))
 
-    def _receive_bytes(self, rank: int) -> bytearray:
-        size = torch.zeros(1, dtype=torch.int64, device="cpu")
-        self.receive(rank, size)
-        data = bytearray(int(size))
-        self.receive(rank, torch.frombuffer(data, dtype=torch.uint8))
-        return data
+
+def _to_raise(own: BaseException | None, report: UnshardError) -> BaseException:
+    """The user's own exception passes through. Where ranks fail in different ways, all raise the first one's kind."""
+    return report if own is None or (_is_ours(own) and type(own) is not type(report)) else own
+
+
+def _is_ours(error: BaseException) -> TypeGuard[UnshardError]:
+    """A user's subclass may not survive pickling."""
+    return isinstance(error, UnshardError) and type(error).__module__.startswith("unshard.")
 
 
 def last_name(path: Any) -> str:
-    """What all ranks must agree on in a path. The folders above it, and a node's number, may differ."""
+    """Returns what all ranks must agree on in a path. The folders above it, and a node's number, may differ."""
     if isinstance(path, list | tuple):
         return ", ".join(map(last_name, path))
     name = str(path).partition("?")[0].rstrip("/").rpartition("/")[2]
     return repr(re.sub(r"(?i)(node|host|machine|disk)([-_]?)[0-9]+", r"\1\2N", name))
-
-
-def team_options(options: dict[str, Any]) -> TeamOptions:
-    """Takes them out of a verb's options."""
-    taken: Any = {key: options.pop(key) for key in TeamOptions.__annotations__ if key in options}
-    return taken

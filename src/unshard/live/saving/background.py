@@ -6,15 +6,14 @@ import sys
 import threading
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
+from importlib import import_module
 
-import torch
-
-from unshard.errors import UnshardError
-from unshard.live.ranks.memory import Holdings
-from unshard.notices import logger
-
-_ALIGNMENT = 64
+from unshard.errors import RankError, UnshardError, reworded
+from unshard.live.model.snapshot import SnapshotBuffer
+from unshard.live.ranks.memory import RankMemory
+from unshard.messages import logger
 
 
 class _Save(Future[None]):
@@ -40,17 +39,26 @@ class _Save(Future[None]):
 @dataclass
 class _Process:
     pending: _Save | None = None
-    # Kept from one save to the next: touching new memory takes several times as long as copying into it.
-    arena: torch.Tensor | None = None
+    buffer: SnapshotBuffer = field(default_factory=SnapshotBuffer)
 
 
 _process = _Process()
 
 
+def _forget_after_fork() -> None:
+    """A forked child has no thread that could finish its parent's save, so it must not wait for that."""
+    global _process
+    _process = _Process()
+
+
+os.register_at_fork(after_in_child=_forget_after_fork)
+
+
 def wait() -> None:
     """Waits for the save in progress, and raises its failure unless that has been seen."""
     if _process.pending and (error := _process.pending.unnoticed_failure()):
-        raise UnshardError(f"The background save before this call failed. {error}") from error
+        message = f"The background save before this call failed. {error}"
+        raise (reworded(error, message) if isinstance(error, UnshardError) else RankError(message)) from error
 
 
 def join() -> None:
@@ -59,26 +67,14 @@ def join() -> None:
         Future.exception(_process.pending)
 
 
-def snapshot(holdings: Holdings, keys: Collection[int]) -> None:
-    """Replaces the holdings by copies on the CPU of those that will be read."""
-    views = {key: holdings.views[key] for key in sorted(keys)}
-    sizes = [-(-view.numel() * view.element_size() // _ALIGNMENT) * _ALIGNMENT for view in views.values()]
-    devices = {view.device for view in views.values() if view.device.type != "cpu"}
-    if _process.arena is None or len(_process.arena) < sum(sizes):
-        _process.arena = None
-        with torch.inference_mode(False):
-            _process.arena = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu", pin_memory=bool(devices))
-    copies = {}
-    for (key, view), memory in zip(views.items(), _process.arena[: sum(sizes)].split(sizes or [0]), strict=False):
-        copies[key] = memory.view(view.dtype)[: view.numel()].view(view.shape).copy_(view, non_blocking=True)
-    for device in devices:
-        torch.accelerator.synchronize(device)
-    holdings.views = copies
+def snapshot(memory: RankMemory, keys: Collection[int]) -> None:
+    """Replaces the rank's tensors by copies on the CPU of those that will be read."""
+    memory.replace_by(_process.buffer.copy({key: memory.views[key] for key in sorted(keys)}, memory.bus))
 
 
 def start(work: Callable[[], None]) -> Future[None]:
     if _process.pending is None:
-        atexit.register(_fail_at_exit)
+        _prepare_for_exit()
     future = _process.pending = _Save()
     future.set_running_or_notify_cancel()
 
@@ -94,6 +90,15 @@ def start(work: Callable[[], None]) -> Future[None]:
     # The interpreter waits for a thread that is not a daemon before it exits.
     threading.Thread(target=run, name="unshard-save", daemon=False).start()
     return future
+
+
+def _prepare_for_exit() -> None:
+    atexit.register(_fail_at_exit)
+    # Thread pools refuse work once their exit hook has run, and the drivers of stores need them. These hooks run before
+    # those of `atexit`, the last one first, so ours must be registered after the one that this import registers.
+    import_module("concurrent.futures.thread")
+    with suppress(AttributeError, RuntimeError):  # the second means that the exit has begun
+        threading._register_atexit(join)  # type: ignore[attr-defined]
 
 
 def _fail_at_exit() -> None:

@@ -8,17 +8,23 @@ from typing import Any, NamedTuple
 
 import torch
 
-from unshard.catalog import Catalog, Held, Info, OptimizerState, Origin, Tensor
+from unshard.catalog import Catalog, Held, OptimizerState, Origin, Tensor
 from unshard.catalog.catalog import RUNNING_JOB
 from unshard.catalog.names import is_running_statistic
 from unshard.catalog.values import leaves
+from unshard.edits.configs import Documents
+from unshard.edits.hf.tied_head import is_table
+from unshard.edits.peft import plain_name
+from unshard.errors import UnsupportedError
 from unshard.live.model import state
 from unshard.live.model.inventory import Inventory, StageContents
 from unshard.live.model.local import Local
 from unshard.live.model.optimizers import LiveOptimizer
-from unshard.live.ranks.memory import Holdings
-from unshard.messages import listed
-from unshard.notices import notice
+from unshard.live.model.reference import configs_of, has_added_tokens
+from unshard.live.model.rng import rng_state
+from unshard.live.ranks.memory import RankMemory
+from unshard.messages import listed, notice
+from unshard.results import Info
 
 
 @dataclass
@@ -39,18 +45,22 @@ class Description(NamedTuple):
     traced: bool
     follows_rank_0: set[int]  # keys of buffers that DDP overwrites with rank 0's
     node: tuple[str, str]
-    unused: Sequence[frozenset[str]]  # for each part, as in `Stage`
+    unused: Sequence[frozenset[str]]  # for each part, the parameters that no graph reads
+    buffers: frozenset[str] = frozenset()
+    is_replica: bool = False  # DDP keeps all of its parameters equal to every other rank's
+    has_optimizer: bool | None = None  # None on a rank that has nothing to train
+    configs: Documents | None = None  # rank 0's, which a reused plan must still have
 
 
-def describe(contents: Contents, holdings: Holdings) -> Description:
-    inventory, team = contents.inventory, holdings.team
+def describe(contents: Contents, memory: RankMemory) -> Description:
+    inventory, team = contents.inventory, memory.team
 
     def tensor(name: str, value: torch.Tensor | Local) -> Tensor:
-        return holdings.describe(name, value if isinstance(value, Local) else inventory.local(name, value))
+        return memory.add_source(name, value if isinstance(value, Local) else inventory.local(name, value))
 
     def saved(label: str, entries: Mapping[Any, Any]) -> dict[Any, Any]:
         values = {key: value.state_dict() if state.is_stateful(value) else value for key, value in entries.items()}
-        return state.described(label, values, tensor)
+        return state.describe(label, values, tensor)
 
     members = [optimizer.members(inventory) for optimizer in contents.optimizers]
     parts = []
@@ -63,10 +73,21 @@ def describe(contents: Contents, holdings: Holdings) -> Description:
         part.model = {name: tensor(name, local) for name, local in wanted.items()}
         if moving := [name for name in stage.tensors if name not in wanted and is_running_statistic(name)]:
             notice(f"trainable_only=True leaves out {listed(moving, 2)}, which change in training mode too.")
+        tables = [name for name in stage.tensors if name not in wanted and is_table(plain_name(name) or "")]
+        if tables and team.rank == 0 and has_added_tokens(inventory.model):
+            notice(
+                f"trainable_only=True leaves out {listed(tables, 2)}, whose rows for added tokens are not in the base "
+                "either. Save the whole model too, or use PEFT's save_pretrained, which keeps them."
+            )
         if not contents.trainable_only:
             part.model_values = {
-                name: state.described(name, entry.get(), tensor) for name, entry in stage.values.items()
+                name: state.describe(name, entry.get(), tensor) for name, entry in stage.values.items()
             }
+            if cut := [path for path, own in leaves(part.model_values, Tensor) if own.is_partial]:
+                raise UnsupportedError(
+                    f"{listed(cut, 3)} is sharded, and a module's extra state is taken whole from one rank. Make it a "
+                    "buffer, or return its full_tensor()."
+                )
         states = [_optimizer_state(*pair, stage, tensor) for pair in zip(contents.optimizers, members, strict=True)]
         part.optimizers = [one for one in states if one.parameters or len(inventory.stages) == 1]
         parts.append(part)
@@ -76,28 +97,52 @@ def describe(contents: Contents, holdings: Holdings) -> Description:
     sharded = {key for key, value in extra.items() if any(t.is_partial for _, t in leaves(value, Tensor))}
     parts[0].extra = {key: value for key, value in extra.items() if team.rank == 0 or key in sharded}
     parts[0].per_rank = [saved("per_rank", contents.per_rank)]
-    parts[0].rng = [saved("rng", state.rng_state())] if contents.rng else []
+    parts[0].rng = [saved("rng", rng_state(inventory.devices))] if contents.rng else []
+    parts[0].devices = _devices_of(parts, memory)
     buffers = [tensor(name, local) for name, local in inventory if id(local.owner) in inventory.broadcast_buffers]
+    trains = any(local.owner.requires_grad for _, local in inventory)
     return Description(
         parts,
         inventory.stages[0].stage.total,
         any(stage.stage.traced for stage in inventory.stages),
         {source.key for buffer in buffers for source in buffer.sources() if isinstance(source, Held)},
         (socket.gethostname(), os.environ.get("GROUP_RANK", "")),
-        [stage.stage.unused for stage in inventory.stages],
+        [stage.unread_parameters() for stage in inventory.stages],
+        frozenset(name for name, local in inventory if not local.is_parameter),
+        all(id(local.owner) in inventory.replicated for _, local in inventory if local.is_parameter),
+        bool(contents.optimizers) if trains else None,
+        None if team.rank else configs_of(inventory.model).own,
     )
+
+
+def _devices_of(parts: list[Catalog], memory: RankMemory) -> dict[str, str]:
+    """Notes the state that is on an accelerator. The weights are wherever the model that loads them is."""
+    if all(view.is_cpu for view in memory.views.values()):
+        return {}
+    states = (own for part in parts for optimizer in part.optimizers for own in optimizer.state.values())
+    groups = (group for part in parts for optimizer in part.optimizers for group in optimizer.groups)
+    trees = [("extra", parts[0].extra), ("per_rank", parts[0].per_rank[0])]
+    trees += [("model", part.model_values) for part in parts] + [("optimizer", own) for own in (*states, *groups)]
+    return {
+        path: memory.views[held.key].device.type
+        for root, tree in trees
+        for path, tensor in leaves(tree, Tensor, root)
+        for held in tensor.sources()
+        if isinstance(held, Held) and not memory.views[held.key].is_cpu
+    }
 
 
 def _optimizer_state(
     optimizer: LiveOptimizer, members: list[list[Local]], stage: StageContents, tensor: Callable[[str, Any], Tensor]
 ) -> OptimizerState:
     names = {local: name for name, local in reversed(stage.tensors.items())}
-    result = OptimizerState({}, ordered=stage.stage.total == 1)
+    traced = stage.stage.traced
+    result = OptimizerState({}, ordered=stage.stage.total == 1 and not traced, shuffled=traced)
     for number, group in enumerate(members):
         own = [local for local in group if local in names]
-        settings = state.described("param_groups", optimizer.settings(number), tensor)
+        settings = state.describe("param_groups", optimizer.settings(number), tensor)
         result.groups.append({**settings, "params": [names[local] for local in own]})
         for local in own:
             if values := optimizer.state_of(local):
-                result.state[names[local]] = state.described(f"the state of {names[local]}", values, tensor)
+                result.state[names[local]] = state.describe(f"the state of {names[local]}", values, tensor)
     return result

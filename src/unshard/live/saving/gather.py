@@ -1,157 +1,175 @@
-"""`state_dict` and `gather`: the whole model on rank 0, which pulls it from the others a block at a time."""
+"""`state_dict` and `gather`: the whole model on rank 0, which reads it from the others a block at a time."""
 
 import copy
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cache
 from typing import Any, TypeVar, Unpack
 
-import torch
 from torch import nn
 
-from unshard.catalog import Box, Catalog
-from unshard.edits.fill import with_ties_of
-from unshard.edits.naming import is_selected
-from unshard.edits.options import EditOptions, Edits, refuse_unknown
-from unshard.edits.steps import require_shapes
+from unshard.catalog import DType, Shape
+from unshard.edits.fit import Fit, fit
+from unshard.edits.settings import Edits
 from unshard.engine import Reader
-from unshard.errors import UnshardError
-from unshard.live.loading.fill import fill, roundings, untangled
+from unshard.errors import RankError, UsageError
+from unshard.live.loading.fill import fill, plan_fills, roundings
 from unshard.live.model import state
-from unshard.live.model.inventory import Inventory
-from unshard.live.model.local import as_bytes, on_cpu
+from unshard.live.model.inventory import Inventory, local_of, stages_of
 from unshard.live.model.materialise import materialise
-from unshard.live.model.reference import reference_from, skeleton
-from unshard.live.model.restore_plan import Restoration
-from unshard.live.ranks.memory import Holdings
-from unshard.live.ranks.team import LostRank, Team, TeamOptions, team_options
-from unshard.live.saving.description import Contents
-from unshard.live.saving.job_catalog import Census, take_census
-from unshard.messages import listed
-from unshard.notices import give, notice, reported
+from unshard.live.model.reference import build_module, edits_of_job
+from unshard.live.model.restore_plan import RestorePlan
+from unshard.live.ranks.broadcast import broadcast
+from unshard.live.ranks.memory import RankMemory
+from unshard.live.ranks.team import Team
+from unshard.live.saving.description import Contents, Description, describe
+from unshard.live.saving.job_catalog import JobCatalog, catalog_of_job
+from unshard.messages import emit_notices, listed, notice, notices_on_success
+from unshard.options import GatherOptions, Options, flag
 from unshard.storage import Storage
 
 M = TypeVar("M", bound=nn.Module)
-_BLOCK = 16 << 20
-
-
-class GatherOptions(EditOptions, TeamOptions, total=False):
-    like: Any  # the plain model: a module, a function that builds one, or a checkpoint
-
-
-def _census(verb: str, model: Any, options: dict[str, Any], about: str) -> tuple[Holdings, Census | None]:
-    refuse_unknown(options, GatherOptions.__annotations__)
-    team = Team.assemble(verb, **team_options(options), about=about)
-    holdings = Holdings(team)
-    return holdings, take_census(
-        holdings,
-        lambda: Contents(Inventory(model, alone=team.alone)),
-        lambda: Edits.parse(options),
-        lambda: reference_from(options.get("like"), Storage()),
-    )
 
 
 def state_dict(model: Any, *, everywhere: bool = False, **options: Unpack[GatherOptions]) -> dict[str, Any] | None:
-    """A copy of the whole model's state: plain names, on the CPU. None except on rank 0, unless `everywhere`."""
-    with reported():
-        holdings, census = _census("state_dict", model, dict(options), "everywhere=True" * everywhere)
-        team, into = holdings.team, Restoration()
-        tree = census and census.catalog.model | census.catalog.model_values
+    """Copies the whole state of a running model to the CPU, under its plain names. All ranks must call it.
+
+        weights = unshard.state_dict(model)
+
+    Args:
+        model: A module in any wrappers, a pipeline stage or a list of them, a schedule, or a DeepSpeed engine.
+        everywhere: Every rank gets the result, not only rank 0.
+        **options: `convert`'s for names and dtypes, such as `include`; and `group`, `timeout` and `alone`.
+
+    Returns:
+        A state dict that the plain model loads, or None on the ranks that get none.
+    """
+    with notices_on_success():
+        memory, checked = _begin("state_dict", everywhere, options)
+        job = catalog_of_model(memory, model, lambda: edits_of_job(model, checked, Storage())[0])
+        team, into = memory.team, RestorePlan(local_of)
+        tree = job and job.catalog.model | job.catalog.model_values
         if everywhere:
             tree = team.broadcast(lambda: tree)
 
-        def read(reader: Reader) -> dict[str, Any] | None:
-            result = None if tree is None else state.restored("", tree, into)
-            if team.rank == 0:
-                fill(into.fills, reader)
+        def read() -> dict[str, Any] | None:
+            result = None if tree is None else state.restore("", tree, into)
+            if job:
+                fill(into.fills, reader := memory.reader())
                 reader.finish()
             return result
 
-        result = holdings.pulling(read)
-        if everywhere:
-            _spread(team, [view for *_, local in into.fills for _, view in local.regions])
+        result = memory.step(read)
+        if everywhere and team.size > 1:
+            broadcast(memory, [local for *_, local in into.fills])
         return result
 
 
 def gather(
     model: Any, *, into: M | Callable[[], M], everywhere: bool = False, **options: Unpack[GatherOptions]
 ) -> M | None:
-    """An ordinary module with the model's weights. None except on rank 0, unless `everywhere`.
+    """Copies the weights of a running model into an ordinary module. All ranks must call it.
 
-    `into` is a module, or a function that builds one, which is called only where the result is wanted.
+        plain = unshard.gather(model, into=Net)
+
+    Args:
+        model: The running model, as `state_dict` takes it.
+        into: A plain module, which may be on the meta device; or a function that builds one, which is called only on
+            the ranks that get the result. It also serves as `like`.
+        everywhere: Every rank gets the result, not only rank 0.
+        **options: As in `state_dict`.
+
+    Returns:
+        The filled module, or None on the ranks that get none.
     """
-    with reported():
-        holdings, census = _census("gather", model, dict(options), "everywhere=True" * everywhere)
-        team = holdings.team
-        module = team.step(lambda: _built(into, holdings) if everywhere or team.rank == 0 else None)
-        values: dict[str, Any] = {}
-
-        def read(reader: Reader) -> None:
-            if census and module is not None:
-                values.update(_read_into(module, census, Edits.parse(options), reader))
-
-        holdings.pulling(read)
+    with notices_on_success():
+        memory, checked = _begin("gather", everywhere, options)
+        team, build = memory.team, cache(lambda: _plain_module(into))
+        job = catalog_of_model(memory, model, lambda: _edits_for(build(), model, checked, team))
+        module = team.step(lambda: _unshared(build(), memory) if everywhere or team.rank == 0 else None)
+        values = memory.step(lambda: _read_into(module, job, memory.reader()) if job and module is not None else {})
         if everywhere and team.size > 1:
             assert module is not None
-            _copy_from_rank_0(team, module, values)
+            _copy_module_to_all(memory, module, values)
         return module
 
 
-def _built(into: Any, holdings: Holdings) -> Any:
-    if not isinstance(into, nn.Module) and callable(into):
-        with torch.random.fork_rng(devices=[]):  # initialising it must not change what training draws next
-            into = into()
-    if not isinstance(into, nn.Module):
-        raise UnshardError(f"into= takes a module or a function that builds one, and gave a {type(into).__name__}.")
+def _begin(verb: str, everywhere: bool, given: Mapping[str, Any]) -> tuple[RankMemory, Options]:
+    options = Options(GatherOptions, given)
+    return RankMemory(Team.assemble(verb, options, about="everywhere=True" if everywhere else "")), options
+
+
+def catalog_of_model(memory: RankMemory, model: Any, edits: Callable[[], Edits]) -> JobCatalog | None:
+    def own() -> Description:
+        return describe(Contents(Inventory(model, alone=memory.team.alone)), memory)
+
+    return catalog_of_job(memory, own, edits, spread=False)
+
+
+def _edits_for(into: nn.Module, model: Any, options: Options, team: Team) -> Edits:
+    """Ties are compared later, since those of `into` count."""
+    edits = replace(edits_of_job(model, options, Storage())[0], broken_ties="keep")
+    # Bare modules on several ranks may be replicas, which a model with more layers would take for its stages.
+    is_clear = team.size == 1 or stages_of(model)[0].number is not None or options.trim_padding
+    if edits.reference is not None or not is_clear or options.keep_names:
+        return edits
+    return replace(edits_of_job(model, options, Storage(), into)[0], broken_ties="keep", must_fit=False)
+
+
+def _plain_module(into: Any) -> nn.Module:
+    module = build_module(into)
+    if not isinstance(module, nn.Module):
+        raise UsageError(f"into= takes a module or a function that builds one, and gave a {type(module).__name__}.")
+    if not all(local.is_whole and type(local.owner).__name__ != "DTensor" for _, local in Inventory(module)):
+        raise UsageError("into= must be a plain module, and this one is sharded. Build another.")
+    return module
+
+
+def _unshared(into: nn.Module, memory: RankMemory) -> Any:
     inventory = Inventory(into)
-    if not all(local.is_whole and type(local.owner).__name__ != "DTensor" for _, local in inventory):
-        raise UnshardError("into= must be a plain module, and this one is sharded. Build another.")
-    live = {view.untyped_storage().data_ptr() for view in holdings.views.values()}
+    live = {view.untyped_storage().data_ptr() for view in memory.views.values()}
     if any(view.untyped_storage().data_ptr() in live for _, local in inventory for _, view in local.regions):
         notice("into= shares memory with the running model, so the result is a copy of it.")
         return copy.deepcopy(into)
     return into
 
 
-def _read_into(module: nn.Module, census: Census, edits: Edits, reader: Reader) -> dict[str, Any]:
+def _read_into(module: nn.Module, job: JobCatalog, reader: Reader) -> dict[str, Any]:
     """Returns the values of the state dict that are not tensors."""
     inventory = Inventory(module)
-    contents = inventory.stages[0]
-    catalog = with_ties_of(census.catalog, skeleton(contents.tensors))
-    kept = _checked_names(catalog, contents.tensors, contents.transient, census.traced, edits)
-    require_shapes(catalog, skeleton(contents.tensors), "into=")
-    inventory = materialise(inventory, [set(contents.tensors) - set(kept)], "cpu", None)
-    contents = inventory.stages[0]
-    fills = untangled(contents.tensors, catalog.model, edits, reader)
-    give(roundings(fills))
-    others = Restoration()
-    values = state.restored("", {n: v for n, v in catalog.model_values.items() if n in contents.values}, others)
+    # Fitted without the options, so that what they leave out is named too.
+    found = fit(job.catalog, [inventory.stages[0].outline()], Edits())
+    _require_fit(found, job.edits)
+    inventory = materialise(inventory, found.names, "cpu", None)
+    contents, catalog = inventory.stages[0], found.catalog
+    fills = plan_fills(contents.tensors, catalog.model, job.edits, reader)
+    emit_notices(roundings(fills))
+    others = RestorePlan(local_of)
+    values = state.restore("", {n: v for n, v in catalog.model_values.items() if n in contents.values}, others)
     fill(fills + others.fills, reader)
     reader.finish()
     _finish(inventory, values)
     return values
 
 
-def _checked_names(
-    catalog: Catalog, wanted: Iterable[str], transient: Iterable[str], traced: bool, edits: Edits
-) -> list[str]:
-    """Returns the names that keep the values of `into`."""
-    missing = [name for name in wanted if name not in catalog.model]
-    known = {*wanted, *transient}
-    unexpected = [name for name in catalog.model if name not in known]
-    lacking = [] if traced else [name for name in missing if is_selected(name, edits)]
-    if lacking or (unexpected and (not traced or missing)):
-        raise UnshardError(
+def _require_fit(found: Fit, edits: Edits) -> None:
+    missing, unexpected, traced = found.missing, found.unexpected, edits.traced
+    if (not traced and any(map(edits.selects, missing))) or (unexpected and (not traced or missing)):
+        advice = "Build into= as the model that was trained."
+        if missing and unexpected:
+            advice += f" If those are the same tensors, match the names with {flag('rename')}."
+        if missing and edits.reference is None:
+            advice += f" If the ranks hold stages, pass the schedule, or {flag('like')} with the plain model."
+        raise found.error(
             f"The model does not fit into=. Only into= has: {listed(missing) or 'nothing'}. Only the running model "
-            f"has: {listed(unexpected) or 'nothing'}. If stages number their layers from zero, pass --like with the "
-            "plain model; otherwise use --rename or --exclude."
+            f"has: {listed(unexpected) or 'nothing'}. {advice}"
         )
+    found.require_shapes("into=", edits)
     if missing:
-        notice(
-            f"{listed(missing)} keep the values of into=: {'the tracer dropped them' if traced else 'not selected'}."
-        )
+        why = "the tracer dropped them" if traced else "not selected"
+        notice(f"{listed(missing)} keep the values of into=: {why}.")
     if unexpected:
         notice(f"Left out, since into= lacks them: {listed(unexpected)}.")
-    return missing
 
 
 def _finish(inventory: Inventory, values: dict[str, Any]) -> None:
@@ -161,34 +179,18 @@ def _finish(inventory: Inventory, values: dict[str, Any]) -> None:
         action()
 
 
-def _copy_from_rank_0(team: Team, module: nn.Module, values: dict[str, Any]) -> None:
-    def layout(inventory: Inventory) -> list[tuple[str, str]]:
-        return [(name, str(tensor)) for name, tensor in skeleton(dict(inventory)).items()]
+def _copy_module_to_all(memory: RankMemory, module: nn.Module, values: dict[str, Any]) -> None:
+    def layout(inventory: Inventory) -> list[tuple[str, Shape, DType]]:
+        return [(name, local.shape, local.dtype) for name, local in inventory]
 
+    team = memory.team
     expected, values = team.broadcast(lambda: (layout(Inventory(module)), values))
 
     def prepare() -> Inventory:
         if layout(own := Inventory(module)) != expected:
-            raise UnshardError("into= is not the same model as on rank 0. Build the same on all ranks.")
-        return materialise(own, [{name for name, _ in expected}], "cpu", None)
+            raise RankError("into= is not the same model as on rank 0. Build the same on all ranks.")
+        return materialise(own, [{name for name, *_ in expected}], "cpu", None)
 
     inventory = team.step(prepare)
-    _spread(team, [view for _, local in inventory for _, view in local.regions])
+    broadcast(memory, [local for _, local in inventory])
     team.step(lambda: _finish(inventory, values))
-
-
-def _spread(team: Team, views: list[torch.Tensor]) -> None:
-    """Gives every rank the values that rank 0 has in these tensors."""
-
-    def copy_all() -> None:
-        for view in views:
-            for box in Box.whole(tuple(view.shape)).blocks(_BLOCK // view.element_size()):
-                block = on_cpu(view[box.slices])
-                if team.rank:
-                    team.receive(0, as_bytes(block))
-                    view[box.slices].copy_(block)
-                for rank in range(1, team.size) if team.rank == 0 else ():
-                    with suppress(LostRank):  # the others must still get all blocks; the end of the step reports it
-                        team.send(rank, as_bytes(block))
-
-    team.step(copy_all)

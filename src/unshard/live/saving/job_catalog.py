@@ -3,24 +3,29 @@
 Each rank describes what it has, and the descriptions are merged as the files of a checkpoint would be.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
-from unshard.catalog import Catalog, Reference
+from unshard.catalog import Catalog, Held
 from unshard.catalog.collector import collector_paused
 from unshard.catalog.coverage import Prover
-from unshard.catalog.operations.arithmetic import with_dtype
-from unshard.containers.entries import find_step
-from unshard.edits.naming import is_selected
-from unshard.edits.options import Edits
-from unshard.edits.steps import assembled, fitted
-from unshard.errors import UnshardError
-from unshard.live.model.checksums import Settler, replicated
+from unshard.catalog.operations.replicas import Gap, Replicas
+from unshard.discovery.steps import find_step
+from unshard.edits.replicas import Settler, keys_to_compare
+from unshard.edits.settings import Edits
+from unshard.edits.steps import apply_edits
+from unshard.edits.ties import without_copy
+from unshard.errors import DamageError, RankError, UnshardError, UsageError
 from unshard.live.model.inventory import require_all_stages
-from unshard.live.ranks.memory import Holdings
-from unshard.live.saving.description import Contents, Description, describe
+from unshard.live.ranks.copies import refuse_copies
+from unshard.live.ranks.memory import RankMemory
+from unshard.live.saving.description import Description
+from unshard.live.saving.packing import Packed, pack, unpack
+from unshard.messages import listed, notice, numbered
+from unshard.options import Choice, flag
 from unshard.version import __version__
 
 IN_FLIGHT = (
@@ -29,84 +34,141 @@ IN_FLIGHT = (
 )
 
 
-@dataclass
-class Census:
+class JobCatalog(NamedTuple):
     catalog: Catalog
-    traced: bool
+    edits: Edits  # as they were applied
 
 
 @collector_paused()
-def take_census(
-    holdings: Holdings,
-    contents: Callable[[], Contents],
-    edits: Callable[[], Edits],
-    reference: Callable[[], Reference | None],
-) -> Census | None:
-    """Collective; None except on rank 0. The arguments are functions so that their errors reach all ranks."""
-    team, merger = holdings.team, Merger(edits, reference)
-    keys = team.exchange(lambda: describe(contents(), holdings), merger.merge)
-    others = [None] * (team.size - 1)
-    return team.exchange(lambda: holdings.fingerprints(set(keys)), lambda found: [merger.settle(found), *others])
+def catalog_of_job(
+    memory: RankMemory, describe: Callable[[], Description], edits: Callable[[], Edits], *, spread: bool
+) -> JobCatalog | None:
+    """Is collective, and returns None except on rank 0. The arguments are functions, so all ranks hear their errors.
+
+    Of equal replicas the first is kept, or to `spread` the writing, that of the rank with the least to write.
+    """
+    team, merger = memory.team, Merger(edits, memory.team.ranks)
+    keys = team.exchange(lambda: pack(describe()) if team.size > 1 else Packed(describe()), merger.merge)
+
+    def settle(checksums: list[dict[int, int]]) -> list[tuple[JobCatalog | None, bool]]:
+        job = merger.settle(checksums, spread=spread)
+        return [(None if rank else job, merger.refused is not None) for rank in range(team.size)]
+
+    job, is_refused = memory.compare(lambda: memory.checksums(keys), settle)
+    if is_refused:
+        memory.step(lambda: refuse_copies(merger.refused, memory.reader()) if merger.refused else None)
+    return job
 
 
 class Merger:
-    """Rank 0's side of a census."""
+    """Rank 0's side of `catalog_of_job`."""
 
-    def __init__(self, edits: Callable[[], Edits], reference: Callable[[], Reference | None]) -> None:
-        self._edits, self._reference = edits, reference
+    def __init__(self, make_edits: Callable[[], Edits], ranks: Sequence[int] = ()) -> None:
+        self._make_edits, self._ranks = make_edits, ranks
+        self._drifted: dict[str, dict[str, None]] = {}  # for each warning, its names
+        self.refused: Replicas | None = None  # the first copies that differ and must not
 
-    def merge(self, descriptions: list[Description]) -> list[list[int]]:
-        """Returns, for each rank, the keys of its holdings that others have too."""
-        self._descriptions, self._catalog = descriptions, _merged(descriptions, self._edits(), self._reference())
-        keys: list[list[int]] = [[] for _ in descriptions]
-        for _, tensor in self._catalog.tensors():
-            for rank, key in replicated(tensor):
-                keys[rank].append(key)
-        return keys
+    def merge(self, everyone: list[Packed]) -> list[list[int]]:
+        """Returns, for each rank, the keys of its memory that others have copies of."""
+        self._require_all_optimizers([packed.own.has_optimizer for packed in everyone])
+        self._edits = replace(self._make_edits(), traced=any(packed.own.traced for packed in everyone))
+        # A reference is matched with each rank's own names and shapes.
+        self._descriptions = descriptions = unpack(everyone, pooling=self._edits.reference is None)
+        _mention_tracing(descriptions, self._edits)
+        self._catalog = _merge(descriptions, self._edits)
+        return keys_to_compare((tensor for _, tensor in self._catalog.tensors()), len(descriptions))
 
-    def settle(self, fingerprints: list[dict[int, int]]) -> Census:
-        catalog, edits = Settler(fingerprints, self._descriptions).settle(self._catalog), self._edits()
-        traced = any(description.traced for description in self._descriptions)
-        return Census(with_dtype(catalog, edits.dtype, edits.keep_dtype), traced)
+    def _require_all_optimizers(self, given: list[bool | None]) -> None:
+        if any(given) and False in given:
+            ranks = [self._ranks[place] for place, has in enumerate(given) if has is False]
+            raise RankError(
+                f"Other ranks passed an optimizer, and {numbered('rank', ranks)} none. Pass it on every rank that "
+                "trains.",
+                ranks=ranks,
+            )
+
+    def settle(self, checksums: list[dict[int, int]], *, spread: bool = True) -> JobCatalog:
+        catalog, settler = self._catalog, Settler(checksums, self._when_different, spread=spread)
+        if any(checksums):
+            for tensor in {tensor for _, tensor in catalog.tensors()}:
+                settler.count_load(tensor)
+            catalog = catalog.map_tensors(settler.settle)
+        for warning, names in self._drifted.items():
+            notice(warning.format(listed(names)))
+        return JobCatalog(catalog, self._edits)
+
+    def _when_different(self, replicas: Replicas, copies: list[Held], different: list[int]) -> Choice:
+        holders = [self._descriptions[held.rank] for held in copies]
+        if replicas.may_differ or all(
+            held.key in own.follows_rank_0 for held, own in zip(copies, holders, strict=True)
+        ):
+            self._drifted.setdefault(replicas.warning, {})[replicas.name] = None
+        elif self.refused is None:
+            same_layers = all(own.parts[0].origin.stage == holders[0].parts[0].origin.stage for own in holders)
+            if same_layers and all(replicas.name in own.buffers for own in holders):
+                replicas = replace(replicas, complaint=_buffers_differ)
+            elif len({held.rank for held in copies}) == len(copies) and all(own.is_replica for own in holders):
+                replicas = replace(replicas, complaint=_out_of_step)
+            self.refused = replicas
+        return "first"
 
 
-def _merged(descriptions: list[Description], edits: Edits, reference: Reference | None) -> Catalog:
+def _buffers_differ(name: str, first: str, other: str, gap: Gap) -> UnshardError:
+    return DamageError(
+        f"The copies of {name!r} in {first} and {other} differ {gap}. It is a buffer, which no optimizer keeps equal. "
+        f"If each rank keeps its own, choose with {flag('replicas', f'{name}=first')} (or last, or mean)."
+    )
+
+
+def _out_of_step(name: str, first: str, other: str, gap: Gap) -> UnshardError:
+    return DamageError(
+        f"The copies of {name!r} in {first} and {other} differ {gap}. DDP should keep them equal, so look for a step "
+        "that some ranks skip, a call of model.module that bypasses DDP, or a change made on only one rank. To take "
+        f"the lowest rank's model as it is, pass {flag('replicas', '*=first')}."
+    )
+
+
+def _mention_tracing(descriptions: list[Description], edits: Edits) -> None:
+    may_not_fit = any(own.traced and (own.buffers or any(own.unused)) for own in descriptions)
+    if may_not_fit and edits.reference is None and edits.broken_ties != "keep":
+        notice(
+            "The tracer keeps buffers that are not persistent, and drops unused names and all ties, so the result may "
+            f"not fit the plain model. Pass {flag('like')} with that model to get exactly its names."
+        )
+
+
+def _merge(descriptions: list[Description], edits: Edits) -> Catalog:
     parts = _without_stale_copies(descriptions)
     require_all_stages({part.origin.stage for part in parts}, descriptions[0].stages)
     per_rank, rng = [s for part in parts for s in part.per_rank], [s for part in parts for s in part.rng]
     extra_first = parts[0].extra
     parts.sort(key=lambda part: part.origin.stage or 0)
-    catalog = assembled(parts, edits, reference)
-    if reference is not None:
-        wanted = {name: tensor for name, tensor in reference.items() if is_selected(name, edits)}
-        lenient = any(description.traced for description in descriptions)
-        catalog = fitted(
-            catalog, {name: t for name, t in wanted.items() if name in catalog.model} if lenient else wanted
-        )
+    catalog = apply_edits(parts, edits)
     if catalog.optimizer_problem:
         raise catalog.optimizer_problem
     if not catalog.model:
-        raise UnshardError("The model has no tensors to take. With trainable_only=True, some must require gradients.")
+        raise UsageError("The model has no tensors to take. With trainable_only=True, some must require gradients.")
     prover = Prover()
     for name, tensor in catalog.tensors():
         if tensor.is_partial:
-            raise UnshardError(
-                f"The ranks that called have only a part of {name!r}. Call it on all ranks that share it."
-            )
+            raise UsageError(f"The ranks that called have only a part of {name!r}. Call it on all ranks that share it.")
         prover.prove(name, tensor)
     versions = {"unshard": __version__, "torch": str(torch.__version__)}
     nodes = len({description.node for description in descriptions})
     info = replace(
         parts[0].info, world_size=len(descriptions), step=find_step(extra_first), nodes=nodes, versions=versions
     )
-    return replace(catalog, info=info, per_rank=per_rank, rng=rng, plain=True)
+    devices = {path: kind for description in descriptions for path, kind in description.parts[0].devices.items()}
+    return replace(catalog, info=info, per_rank=per_rank, rng=rng, devices=devices, plain=True)
 
 
 def _without_stale_copies(descriptions: list[Description]) -> list[Catalog]:
     """The tracer leaves a stage an untrained copy of a tied weight, under the name that another stage trains it by."""
     held = [pair for description in descriptions for pair in zip(description.parts, description.unused, strict=True)]
+    parts = []
     for part, unused in held:
-        for name in unused & part.model.keys():
+        for name in sorted(unused & part.model.keys()):
             if any(name in other.model and name not in idle for other, idle in held):
-                del part.model[name]
-    return [part for part, _ in held]
+                part = without_copy(part, name)
+        parts.append(part)
+    return parts

@@ -1,82 +1,122 @@
 """`save`"""
 
-import copy
-import json
 import os
-import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
-from typing import Any, Unpack
+from typing import Any, Literal, Unpack, overload
 
 import torch
 
-from unshard.api.source import PathLike
 from unshard.catalog import Catalog, Held, Tensor
 from unshard.catalog.collector import collector_paused
-from unshard.discovery.run import prune
-from unshard.edits.options import Edits, parse_size, refuse_unknown
-from unshard.edits.parts import Part
-from unshard.edits.peft import LoraConfig
-from unshard.engine import Reader
-from unshard.errors import UnshardError
-from unshard.formats.layout import Layout
+from unshard.edits.settings import Edits
+from unshard.engine import Reader, write_files
+from unshard.errors import UsageError
+from unshard.formats.base import FileFormat, Layout
+from unshard.formats.sharded import FORMAT as SHARDED
 from unshard.formats.sharded.writer import Plan, ShardFiles, Share
 from unshard.live.model import state
-from unshard.live.model.inventory import Inventory, stages_of, unwrap
-from unshard.live.model.optimizers import optimizers_of
-from unshard.live.model.reference import reference_from
-from unshard.live.ranks.memory import Holdings
-from unshard.live.ranks.team import Team, last_name, team_options
-from unshard.live.saving import background as backstage
-from unshard.live.saving import sharded as save_sharded
-from unshard.live.saving.description import Contents
-from unshard.live.saving.gather import GatherOptions
-from unshard.live.saving.job_catalog import IN_FLIGHT, take_census
-from unshard.notices import notice, reported
-from unshard.output.destination import Destination, Format, format_for
-from unshard.storage import Storage
+from unshard.live.model.inventory import Inventory, optimizers_of
+from unshard.live.model.reference import edits_of_job
+from unshard.live.ranks.memory import RankMemory
+from unshard.live.ranks.team import Team, last_name
+from unshard.live.saving import background as saves_in_background
+from unshard.live.saving import sharded
+from unshard.live.saving.description import Contents, Description, describe
+from unshard.live.saving.job_catalog import IN_FLIGHT, catalog_of_job
+from unshard.live.saving.reservation import Reservation
+from unshard.live.saving.reuse import Assignment, PlanReuse
+from unshard.messages import emit_notices, held_notices, notice, notices_on_success
+from unshard.options import Options, Part, PathLike, SaveOptions
+from unshard.output.destination import Destination
+from unshard.storage import Location, Storage
+
+State = Mapping[str, Any] | None
 
 
+@overload
 def save(
     path: PathLike,
     model: Any,
     optimizer: Any = None,
     *,
-    extra: Mapping[str, Any] | None = None,
-    per_rank: Mapping[str, Any] | None = None,
-    to: Format | None = None,
+    extra: State = None,
+    per_rank: State = None,
+    keep: int | None = None,
+    background: Literal[True],
+    trainable_only: bool = False,
+    **options: Unpack[SaveOptions],
+) -> Future[None]: ...
+@overload
+def save(
+    path: PathLike,
+    model: Any,
+    optimizer: Any = None,
+    *,
+    extra: State = None,
+    per_rank: State = None,
+    keep: int | None = None,
+    background: Literal[False] = False,
+    trainable_only: bool = False,
+    **options: Unpack[SaveOptions],
+) -> None: ...
+@overload
+def save(
+    path: PathLike,
+    model: Any,
+    optimizer: Any = None,
+    *,
+    extra: State = None,
+    per_rank: State = None,
+    keep: int | None = None,
+    background: bool,
+    trainable_only: bool = False,
+    **options: Unpack[SaveOptions],
+) -> Future[None] | None: ...
+def save(
+    path: PathLike,
+    model: Any,
+    optimizer: Any = None,
+    *,
+    extra: State = None,
+    per_rank: State = None,
     keep: int | None = None,
     background: bool = False,
     trainable_only: bool = False,
-    overwrite: bool = False,
-    sync: bool = True,
-    max_shard_size: int | str | None = None,
-    memory: int | str | None = None,
-    storage_options: Mapping[str, Any] | None = None,
-    **options: Unpack[GatherOptions],
+    **options: Unpack[SaveOptions],
 ) -> Future[None] | None:
-    """Saves a running model, all of it or nothing. With `background`, returns a Future once it has a snapshot.
+    """Saves a running model, all of it or nothing. All ranks must call it.
 
-    The format follows from `path`: `.safetensors` and `.pt` are plain files, which rank 0 streams; anything else is a
-    sharded folder, which all ranks write. `extra` is rank 0's further state, and `per_rank` each rank's own.
+        unshard.save("run/step-2000", model, optimizer, extra={"step": 2000}, keep=3)
+
+    Args:
+        path: A path or a URL. With `.safetensors` or `.pt` it is a plain file, which rank 0 streams. Anything else is
+            a sharded folder, which all ranks write, unless `to` names another format.
+        model: A module in any wrappers, a pipeline stage or a list of them, a schedule, or a DeepSpeed engine.
+        optimizer: One optimizer or a list of them.
+        extra: Further state, as rank 0 has it: plain values, tensors, and objects with a `state_dict`.
+        per_rank: The same, for state of which each rank has its own.
+        keep: After the commit, only this many checkpoints of the same series stay.
+        background: Return once a snapshot is in host memory, and write it while training goes on.
+        trainable_only: Save only the parameters that require gradients.
+        **options: `convert`'s for writing, names and dtypes; and `group`, `timeout` and `alone`.
+
+    Returns:
+        With `background`, a future whose `result()` waits for the commit and raises any failure. Otherwise None.
     """
-    refuse_unknown(options, GatherOptions.__annotations__)
-    rest = dict(options)
-    backstage.join()
-    team = Team.assemble("save", **team_options(rest), about=last_name(path), background=background)
-    job = _Job(Holdings(team), Storage(storage_options), keep)
+    checked = Options(SaveOptions, options)
+    saves_in_background.join()
+    team = Team.assemble("save", checked, about=last_name(path), background=background)
+    saver = _Saver(RankMemory(team), checked, keep)
 
     def contents() -> Contents:
-        backstage.wait()
+        saves_in_background.wait()
         if keep is not None and (type(keep) is not int or keep < 1):
-            raise UnshardError(f"keep= is how many checkpoints stay, 1 or more, and is {keep!r}.")
-        location = job.storage.locate(path)
+            raise UsageError(f"keep= is how many checkpoints stay, 1 or more, and is {keep!r}.")
+        location = saver.storage.locate(path)
         if background and not location.is_remote:  # the working directory may change meanwhile
             location = location.at(os.path.abspath(location.path))
-        shard_size = parse_size("--max-shard-size", max_shard_size)
-        job.memory = parse_size("--memory", memory)
-        job.destination = Destination(location, format_for(location, to, "sharded"), overwrite, sync, shard_size)
         inventory = Inventory(model, alone=team.alone)
         found = Contents(
             inventory,
@@ -85,123 +125,152 @@ def save(
             state.checked_entries("per_rank", per_rank),
             trainable_only=trainable_only,
         )
-        job.prepare(found)
+        saver.prepare(Destination.of(location, checked.check(), "sharded"), found)
         return found
 
-    with reported(), collector_paused():
-        census = take_census(
-            job.holdings, contents, lambda: _edits(rest, model), lambda: reference_from(rest.get("like"), job.storage)
-        )
-        share = team.scatter(lambda: job.assign(census.catalog, model) if census else [])
-        team.step(lambda: job.lay_out(share))
-    if not background:
-        job.write()
-        return None
-    pulled = team.scatter(job.reads)
-    team.step(lambda: backstage.snapshot(job.holdings, pulled | job.reads()[team.rank]))
-    return backstage.start(job.write)
+    try:
+        with notices_on_success(), collector_paused():
+            saver.agree_on_plan(lambda: describe(contents(), saver.memory), model)
+        if background:
+            saver.snapshot()
+            return saves_in_background.start(saver.write)
+    except BaseException:
+        saver.release()
+        raise
+    saver.write()
+    return None
 
 
-class _Job:
+class _Saver:
+    """The steps of one save, in their order."""
+
     destination: Destination
-    memory: int | None = None
+    reader: Reader
     part: Part = "model"
     plan: Plan | Layout | None = None  # on rank 0
     shards: ShardFiles | None = None
+    reservation: Reservation | None = None
+    config_folders: Sequence[Location] = ()
+    clients: set[int]  # the ranks that read from others
 
-    def __init__(self, holdings: Holdings, storage: Storage, keep: int | None) -> None:
-        self.holdings, self.storage, self.keep = holdings, storage, keep
+    def __init__(self, memory: RankMemory, options: Options, keep: int | None) -> None:
+        self.memory, self.options, self.keep = memory, options, keep
+        self.storage = Storage(options.storage_options)
 
-    def prepare(self, contents: Contents) -> None:
-        team, kind = self.holdings.team, self.destination.format
+    def prepare(self, destination: Destination, contents: Contents) -> None:
+        self.destination = destination
+        self.reader = self.memory.reader(self.options.memory, uploads=destination.location.is_remote)
+        team, kind = self.memory.team, self.destination.format
         self.part = "all" if contents.optimizers or contents.extra or contents.per_rank else "model"
-        contents.rng = kind == "sharded" or (kind == "torch" and self.part == "all")
-        if self.part == "all" and kind in ("safetensors", "hf"):
-            raise UnshardError(
-                f"The format {kind!r} holds only a model. Save the optimizer and other state to a .pt file or a folder."
+        contents.rng = kind is SHARDED or self.part == "all"
+        if self.part == "all" and not kind.holds_state:
+            raise UsageError(
+                f"The format {kind.name!r} holds only a model. Save the optimizer and other state to a .pt file or a "
+                "folder."
             )
-        if self.keep is not None and kind in ("hf", "dcp"):
-            raise UnshardError(f"keep= prunes sharded folders and single files, not the format {kind!r}.")
+        if self.keep is not None and not kind.read_stamp:
+            raise UsageError(f"keep= prunes sharded folders and single files, not the format {kind.name!r}.")
         if team.alone and any(optimizer.is_sharded for optimizer in contents.optimizers):
-            raise UnshardError("alone=True is refused: the optimizer's state is sharded. Call save on all ranks.")
-        sharded = contents.inventory.stages[0].stage.total > 1 or not all(t.is_whole for _, t in contents.inventory)
-        if sharded and any(isinstance(value, torch.optim.Optimizer) for value in contents.extra.values()):
-            raise UnshardError("extra= would keep only rank 0's part of an optimizer. Pass it after the model.")
+            raise UsageError("alone=True is refused: the optimizer's state is sharded. Call save on all ranks.")
+        is_sharded = contents.inventory.stages[0].stage.total > 1 or not all(t.is_whole for _, t in contents.inventory)
+        if is_sharded and any(isinstance(value, torch.optim.Optimizer) for value in contents.extra.values()):
+            raise UsageError("extra= would keep only rank 0's part of an optimizer. Pass it after the model.")
         if team.rank == 0:
             self.destination.require_free()
             self.destination.mention_surprises()
 
-    def assign(self, catalog: Catalog, model: Any) -> Sequence[Share | None]:
-        """On rank 0."""
+    def agree_on_plan(self, describe_own: Callable[[], Description], model: Any) -> None:
+        """`describe_own` calls `prepare`."""
+        memory, team, reuse = self.memory, self.memory.team, PlanReuse(self.memory, self.options)
+
+        def edits() -> Edits:
+            found, self.config_folders = edits_of_job(model, self.options, self.storage)
+            return self.for_format(found)
+
+        share: Share | None
+        if recalled := reuse.recall(describe_own, lambda: self.destination.format is SHARDED):
+            self.plan, share, self.clients = recalled
+        else:
+            with held_notices() as notices:
+                job = catalog_of_job(memory, lambda: reuse.description, edits, spread=True)
+                share, self.clients = team.scatter(lambda: self.assign(job.catalog) if job else [])
+            emit_notices(notices)
+            if share and not isinstance(self.plan, Layout):
+                reuse.remember(Assignment(self.plan, share, self.clients), notices)
+        team.step(lambda: self.lay_out(share))
+
+    def for_format(self, edits: Edits) -> Edits:
+        """A job resumes from a sharded folder with each stage's copy of a tied weight. A config can untie a head."""
+        if self.destination.format is SHARDED:
+            return replace(edits, broken_ties="keep")
+        return replace(edits, broken_ties="mention", for_hf=True) if self.destination.format.takes_config else edits
+
+    def assign(self, catalog: Catalog) -> Sequence[tuple[Share | None, set[int]]]:
+        """Runs on rank 0, and returns each rank's share with the ranks that read from others."""
         if count := catalog.info.batches_in_flight:
             notice(IN_FLIGHT.format(count))
-        ranks = self.holdings.team.size
-        if self.destination.format != "sharded":
-            self.plan = self._layout(catalog, model)
-            return [None] * ranks
-        self.plan = save_sharded.plan(catalog, ranks, self.destination.max_shard_size)
-        return self.plan.shares
+        ranks = self.memory.team.size
+        if self.destination.format is not SHARDED:
+            self.plan = self._layout(catalog)
+            return [(None, {0})] * ranks
+        self.plan, clients = sharded.plan(catalog, ranks, self.destination.max_shard_size)
+        return [(share, clients) for share in self.plan.shares]
 
     def lay_out(self, share: Share | None) -> None:
         self.shards = None if share is None else ShardFiles(share)
 
-    def reads(self) -> list[set[int]]:
-        """For each rank, the keys of its holdings that go into this rank's files."""
-        writes = self.plan if isinstance(self.plan, Layout) else self.shards
-        keys: list[set[int]] = [set() for _ in range(self.holdings.team.size)]
-        for segment in (segment for file in (writes.files if writes else ()) for segment in file.segments):
-            for source in segment.sources() if isinstance(segment, Tensor) else ():
-                if isinstance(source, Held):
-                    keys[source.rank].add(source.key)
-        return keys
+    def snapshot(self) -> None:
+        """Copies all of this rank's memory that any rank will read."""
+        team, writes = self.memory.team, self.plan if isinstance(self.plan, Layout) else self.shards
+        segments = (segment for file in (writes.files if writes else ()) for segment in file.segments)
+        sources = (source for segment in segments if isinstance(segment, Tensor) for source in segment.sources())
+        keys: dict[int, set[int]] = {}
+        for held in (source for source in sources if isinstance(source, Held)):
+            keys.setdefault(held.rank, set()).add(held.key)
+        own = keys.pop(team.rank, set())
 
-    def _layout(self, catalog: Catalog, model: Any) -> Layout:
+        def by_holder(wanted: list[dict[int, set[int]]]) -> list[set[int]]:
+            return [
+                {key for client in self.clients for key in wanted[client].get(rank, ())} for rank in range(team.size)
+            ]
+
+        if self.clients:
+            own |= team.exchange(lambda: keys, by_holder)
+        team.step(lambda: saves_in_background.snapshot(self.memory, own))
+
+    def _layout(self, catalog: Catalog) -> Layout:
         if self.part == "model":
             catalog = replace(catalog, per_rank=[])
-        if self.destination.format != "hf":
-            return self.destination.layout(catalog, self.part)
-        with tempfile.TemporaryDirectory() as folder:
-            module: Any = unwrap(stages_of(model)[0].module)
-            # With the base model's config, from_pretrained would accept unmerged adapters and ignore them.
-            if not any(".lora_" in name for name in catalog.model):
-                _write_configs(module.get_base_model() if hasattr(module, "get_base_model") else module, folder)
-            return self.destination.layout(catalog, self.part, [Storage().locate(folder)])
+        if isinstance(self.destination.format, FileFormat):
+            # The file's header holds its place in the run, so that is settled before the layout.
+            self.reservation = Reservation(self.destination, self.keep)
+            self.reservation.begin_alone(catalog.info.step)
+            return self.destination.lay_out(catalog, self.part, order=self.reservation.order)
+        return self.destination.lay_out(catalog, self.part, self.config_folders)
 
     def write(self) -> None:
-        destination, plan = self.destination, self.plan
-        if self.shards:
-            planned = plan if isinstance(plan, Plan) else None
-            keeper = save_sharded.write(self.holdings, self.shards, planned, destination, self.memory)
+        try:
+            if self.shards:
+                planned = self.plan if isinstance(self.plan, Plan) else None
+                self.reservation = reservation = Reservation(self.destination, self.keep)
+                sharded.write(
+                    self.memory, self.reader, self.shards, planned, self.clients, self.destination, reservation
+                )
+            else:
+                self.memory.step(self._write_layout)
+        finally:
+            self.release()
+        # No rank returns before the claims are released, so that its next call finds the run at rest.
+        self.memory.team.step(lambda: self.reservation.prune() if self.reservation else None)
+
+    def _write_layout(self) -> None:
+        if not isinstance(layout := self.plan, Layout):
+            return
+        if self.reservation and (claim := self.reservation.claim):
+            self.reservation.guarded(lambda: write_files(layout.files, lambda _, size: claim.create(size), self.reader))
         else:
+            self.destination.write(layout, self.reader)
 
-            def stream(reader: Reader) -> None:
-                if isinstance(plan, Layout):
-                    destination.write(plan, reader)
-
-            self.holdings.pulling(stream, self.memory, remote=destination.location.is_remote)
-            keeper = plan is not None
-        if keep := self.keep:
-            self.holdings.team.step(
-                lambda: prune(destination.location, keep, sync=destination.sync) if keeper else None
-            )
-
-
-def _edits(options: Mapping[str, Any], model: Any) -> Edits:
-    """A PEFT model has the adapter's config with it, which for files lies beside them."""
-    edits = Edits.parse(options)
-    configs = list(getattr(unwrap(stages_of(model)[0].module), "peft_config", {}).values()) if edits.merge_lora else []
-    if len(configs) != 1:
-        return edits
-    config = json.loads(json.dumps(configs[0].to_dict(), default=list))
-    return replace(edits, lora=LoraConfig.parse(config, "The model's peft_config"))
-
-
-def _write_configs(module: Any, folder: str) -> None:
-    """Those of a transformers model."""
-    if hasattr(getattr(module, "config", None), "save_pretrained"):
-        config = copy.deepcopy(module.config)
-        # fully_shard gives the module a class of its own, named after the real one.
-        config.architectures = [next(c for c in type(module).__mro__ if not c.__name__.startswith("FSDP")).__name__]
-        config.save_pretrained(folder)
-    if hasattr(getattr(module, "generation_config", None), "to_json_file"):
-        module.generation_config.to_json_file(f"{folder}/generation_config.json")
+    def release(self) -> None:
+        if self.reservation:
+            self.reservation.release()

@@ -1,90 +1,105 @@
 """Writing a sharded folder from all ranks at once.
 
-1. Each rank writes its files, under names that no earlier checkpoint in the folder has.
-2. When all have, the manifest is put in place. That is the commit. Where nodes have their own disks, each gets one.
-3. Only then go the files that it replaced.
+1. The manifest is claimed, as `reservation` describes.
+2. Each rank writes its files, under names that no earlier checkpoint in the folder has.
+3. When all have, the manifest is put in place. That is the commit. Where nodes have their own disks, each gets one.
+4. Only then go the files that it replaced.
 
 So at any moment the manifest that a reader finds describes files that are all there.
 """
 
 import os
-import time
-from collections.abc import Iterator
 from contextlib import suppress
 
-from unshard.catalog import Box, Catalog, Held, Source, Tensor
+from unshard.catalog import Box, Catalog, Held, Piece, PieceSource, Tensor
 from unshard.catalog.collector import collector_paused
-from unshard.discovery.run import remove_outdated
+from unshard.catalog.held import HeldPieces
 from unshard.engine import Reader, write_files
+from unshard.engine.plan import bytes_by_rank
 from unshard.errors import UnshardError
-from unshard.formats.sharded.reader import MANIFEST
-from unshard.formats.sharded.writer import STATE_FOLDER, Plan, Receipt, ShardFiles
-from unshard.live.ranks.memory import Holdings
-from unshard.live.ranks.team import Team
-from unshard.output.destination import Destination
-from unshard.storage import Location
+from unshard.formats.sharded.places import WrittenShare
+from unshard.formats.sharded.removal import sweep
+from unshard.formats.sharded.writer import OWN_FILES, Division, Plan, ShardFiles
+from unshard.live.ranks.memory import RankMemory
+from unshard.live.saving.reservation import Reservation
+from unshard.output.destination import Destination, earlier_output
 
 
-def plan(catalog: Catalog, ranks: int, max_shard_size: int | None) -> Plan:
-    generation = int.from_bytes(os.urandom(4))  # not from `random`, whose state is being saved
-    return Plan(catalog, _by_writer, ranks, generation, max_shard_size)
+def plan(catalog: Catalog, ranks: int, max_shard_size: int | None) -> tuple[Plan, set[int]]:
+    """Returns which rank writes what, and the ranks that must read from others to do so."""
+    clients = set()
 
+    def divide(tensor: Tensor) -> Division:
+        if isinstance(tensor.pieces, HeldPieces):
+            return Division(tensor.pieces.ranks, tensor.tiling.boxes, tensor.pieces.keys)
+        return Division.of(by_writer(tensor, piece) for piece in tensor.pieces if piece.box.size)
 
-def _by_writer(tensor: Tensor) -> Iterator[tuple[int, Box, Source]]:
-    """Each piece goes to the rank that has it; or to rank 0, which can read from all."""
-    for box, source in tensor.pieces:
+    def by_writer(tensor: Tensor, piece: Piece) -> tuple[int, Box, PieceSource | int]:
+        """Each piece goes to the rank that has it, or most of what it is computed from."""
+        box, source = piece
         if isinstance(source, Held):
-            yield source.rank, box, source
-        else:
-            origins = Tensor.of(box.shape, tensor.dtype, source).sources()
-            ranks = {origin.rank for origin in origins if isinstance(origin, Held)}
-            yield ranks.pop() if len(ranks) == 1 else 0, box, source
+            return source.rank, box, source if source.corner else source.key
+        sizes = bytes_by_rank(tensor.alone(piece))
+        writer = max(sorted(sizes), key=sizes.__getitem__, default=0)
+        if len(sizes) > 1:
+            clients.add(writer)
+        return writer, box, source
+
+    return Plan(catalog, divide, ranks, new_generation(), max_shard_size), clients
+
+
+def new_generation() -> int:
+    return int.from_bytes(os.urandom(4))  # not from `random`, whose state is being saved
 
 
 def write(
-    holdings: Holdings, own: ShardFiles, planned: Plan | None, destination: Destination, memory: int | None
-) -> bool:
-    """`planned` is rank 0's. Returns whether this rank looks after the folder that it sees."""
-    team, folder, sync = holdings.team, destination.location, destination.sync
+    memory: RankMemory,
+    reader: Reader,
+    own: ShardFiles,
+    planned: Plan | None,
+    clients: set[int],
+    destination: Destination,
+    reservation: Reservation,
+) -> None:
+    """`planned` is rank 0's."""
+    team, folder, sync = memory.team, destination.location, destination.sync
 
-    def write_own(reader: Reader) -> Receipt:
-        return own.receipt(write_files(own.files, lambda name, size: (folder / name).create(size, sync=sync), reader))
+    def write_own() -> WrittenShare:
+        return own.written(write_files(own.files, lambda name, size: (folder / name).create(size, sync=sync), reader))
 
-    def manifest(receipts: list[Receipt]) -> list[tuple[bytes, set[str]] | None]:
+    def manifest(results: list[tuple[WrittenShare, bool]]) -> list[bytes | None]:
         assert planned is not None
-        names = {MANIFEST, *(file["name"] for receipt in receipts for file in receipt.files)}
-        commit = planned.manifest(receipts, time.time()), names
-        return [commit if keeper else None for keeper in keepers]
+        text = planned.manifest([written for written, _ in results], reservation.order)
+        return [text if commits else None for _, commits in results]
+
+    def commit() -> None:
+        if reservation.claim and text:
+            reservation.claim.write(text)
+
+    def remove_replaced() -> None:
+        if reservation.claim and destination.overwrite:
+            of_other_formats = [name for name in earlier_output(folder.afresh()) if not OWN_FILES.fullmatch(name)]
+            folder.remove(reversed(of_other_formats), sync=sync)
+            sweep(folder, sync=sync, committed=own.generation)
 
     try:
-        receipt = holdings.pulling(write_own, memory, remote=folder.is_remote)
-        keepers = _keepers(team, folder, planned)
-        with collector_paused():
-            commit = team.exchange(lambda: receipt, manifest)
+        reservation.begin_together(team, own.generation, planned.step if planned else None)
+        written = reservation.guarded(lambda: memory.step(write_own, clients))
     except BaseException:
         with suppress(UnshardError):
             folder.remove([file.name for file in own.files], sync=False)
             folder.remove_if_empty()
         raise
-    team.step(lambda: (folder / MANIFEST).write(commit[0], sync=sync) if commit else None)
-    team.step(lambda: remove_outdated(folder.at(folder.path), commit[1], sync=sync) if commit else None)
-    return commit is not None
-
-
-def _keepers(team: Team, folder: Location, planned: Plan | None) -> list[bool]:
-    """For rank 0: which ranks are the lowest that write to their disk. Every rank has a file in the state folder."""
-
-    def seen(marks: list[str]) -> list[int]:
-        present = (folder.at(folder.path) / STATE_FOLDER).children()
-        return [rank for rank, mark in enumerate(marks) if mark in present]
-
-    def ask() -> list[list[str] | None]:
-        assert planned is not None
-        marks = [share.file_name(0, is_weight=False).removeprefix(f"{STATE_FOLDER}/") for share in planned.shares]
-        shared = {0, *seen(marks)}  # on a shared disk, no other rank has to list it
-        return [None if rank in shared else marks for rank in range(team.size)]
-
-    marks = team.scatter(ask)
-    return team.gather(
-        lambda: team.rank == 0 or (marks is not None and min(seen(marks), default=team.rank) == team.rank)
-    )
+    # Once a rank has reported its files, they may be committed without it, so it no longer removes them by itself.
+    try:
+        with collector_paused():
+            text = team.exchange(lambda: (written, reservation.claim is not None), manifest)
+        team.step(lambda: reservation.guarded(commit))
+    except UnshardError:
+        # Only the manifest tells whether the commit happened after all, and on another disk it may have.
+        if reservation.claim and reservation.has_one_disk:
+            reservation.release()
+            with suppress(UnshardError):
+                sweep(folder, sync=False)
+        raise
+    team.step(remove_replaced)

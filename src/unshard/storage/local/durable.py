@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from unshard.errors import UnshardError
+from unshard.errors import AccessDenied, StorageError
 from unshard.messages import sized
 from unshard.storage.base import Sink
 
@@ -19,6 +19,12 @@ _ADVICE = {
     errno.EACCES: "Check the permissions.",
     errno.EROFS: "Write elsewhere.",
 }
+# How a mounted bucket answers a rename, or a write that is out of order.
+_UNFIT_MOUNT = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ESPIPE, errno.EINVAL)
+_MOUNT_ADVICE = (
+    "unshard needs a file system that can rename files and write them out of order, which a mounted bucket such as "
+    "Mountpoint for S3 cannot. Give the bucket's URL instead, as in s3://bucket/path."
+)
 
 
 @contextmanager
@@ -27,7 +33,10 @@ def reporting(verb: str, what: object) -> Iterator[None]:
         yield
     except OSError as error:
         advice = _ADVICE.get(error.errno or 0, "Check the path and the disk, and try again.")
-        raise UnshardError(f"Cannot {verb} {what}: {error.strerror or error}. {advice}") from error
+        if verb == "write" and error.errno in _UNFIT_MOUNT:
+            advice = _MOUNT_ADVICE
+        kind = AccessDenied if isinstance(error, PermissionError) else StorageError
+        raise kind(f"Cannot {verb} {what}: {error.strerror or error}. {advice}", path=what) from error
 
 
 def partial_path(path: str) -> str:
@@ -81,18 +90,23 @@ def lock(descriptor: int, path: str) -> None:
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
-        raise UnshardError(f"Another process is writing {path}. Wait for it, or write elsewhere.") from None
+        raise _busy(path) from None
     except OSError:
         pass  # this file system has no locks
+
+
+def _busy(path: str) -> StorageError:
+    return StorageError(f"Another process is writing {path}. Wait for it, or write elsewhere.", path=path)
 
 
 def require_space(folder: str, size: int, path: str) -> None:
     disk = os.statvfs(folder or ".")
     free = (disk.f_bavail if os.geteuid() else disk.f_bfree) * disk.f_frsize
     if disk.f_blocks and free < size:
-        raise UnshardError(
+        raise StorageError(
             f"No space left for {path}: it needs {sized(size)} and the disk has {sized(free)}. "
-            "Free some space, or write elsewhere."
+            "Free some space, or write elsewhere.",
+            path=path,
         )
 
 
@@ -105,20 +119,26 @@ def _reserve(descriptor: int, size: int) -> None:
 
 
 class LocalSink(Sink):
-    """Writes beside the path, and renames."""
+    """Writes beside the path, and renames. With `claimed`, it writes to that file, which must still exist."""
 
-    def __init__(self, path: str, size: int, *, sync: bool) -> None:
+    def __init__(self, path: str, size: int, *, sync: bool, claimed: str | None = None) -> None:
         self._path = path
-        self._partial = partial_path(self._path)
+        self._partial = claimed or partial_path(self._path)
         self._sync = sync
         self._descriptor: int | None = None
         self._made: list[str] = []
         self._owned = False
         try:
             with reporting("write", path):
-                self._made = make_folders(os.path.dirname(self._path), sync=sync)
-                self._descriptor = os.open(self._partial, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666)
-                lock(self._descriptor, path)
+                if claimed:
+                    self._descriptor = os.open(claimed, os.O_WRONLY | os.O_NOFOLLOW)
+                else:
+                    self._made = make_folders(os.path.dirname(self._path), sync=sync)
+                    self._descriptor = os.open(self._partial, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+                    lock(self._descriptor, path)
+                    # Another writer may have committed this very file between the opening and the lock.
+                    if not os.path.samestat(os.fstat(self._descriptor), os.stat(self._partial)):
+                        raise _busy(path)
                 self._owned = True
                 if os.fstat(self._descriptor).st_size:
                     os.ftruncate(self._descriptor, 0)

@@ -8,9 +8,10 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import PurePosixPath
 
-from unshard.errors import DamageError, UnshardError
-from unshard.storage.base import File, Location, Sink, Staging, Stat
-from unshard.storage.local.durable import LocalSink, reporting, sync_folder
+from unshard.errors import AccessDenied, DamageError, StorageError
+from unshard.storage.base import CLAIMS, Claims, File, Location, Sink, Staging, Stat
+from unshard.storage.local.claims import LocalClaims
+from unshard.storage.local.durable import LocalSink, partial_path, reporting, sync_folder
 from unshard.storage.local.staging import LocalStaging, pending_changes
 
 
@@ -40,7 +41,9 @@ class OpenFiles:
         version = (found.st_size, found.st_ino, found.st_mtime_ns)
         with self._lock:
             if self._versions.setdefault(path, version) != version:
-                raise UnshardError(f"{path} changed while it was being read. Wait until it is written, and try again.")
+                raise StorageError(
+                    f"{path} changed while it was being read. Wait until it is written, and try again.", path=path
+                )
             self._descriptors[path] = descriptor
             if len(self._descriptors) > self._most:
                 del self._descriptors[next(iter(self._descriptors))]
@@ -65,7 +68,9 @@ class LocalFile(File):
             with reporting("read", self):
                 raise
         if len(buffer):
-            raise DamageError(f"{self} is truncated: it ends before byte {start + 1:,}. Copy or download it again.")
+            raise DamageError(
+                f"{self} is truncated: it ends before byte {start + 1:,}. Copy or download it again.", path=self
+            )
 
 
 class LocalLocation(Location):
@@ -78,6 +83,9 @@ class LocalLocation(Location):
 
     def at(self, path: str) -> "LocalLocation":
         return LocalLocation(path, self._open_files, self._files)
+
+    def afresh(self) -> "LocalLocation":
+        return LocalLocation(self.path, OpenFiles(), {})
 
     @property
     def name(self) -> str:
@@ -109,21 +117,33 @@ class LocalLocation(Location):
             return Stat(modes.S_ISDIR(found.st_mode), found.st_size, found.st_mtime)
         return None
 
+    def is_link(self) -> bool:
+        return os.path.islink(self.path)
+
     def children(self) -> dict[str, Stat]:
         names = {name.partition("/")[0] for name in self._changes()}
         with reporting("list", self), suppress(FileNotFoundError, NotADirectoryError):
             names.update(os.listdir(self.path))
-        # A dangling symlink counts as an empty file, so that a checkpoint that needs it is refused.
-        found = {name: self._child(name).stat() for name in sorted(names)}
+        # A symlink that dangles or is denied counts as an empty file, so that a checkpoint that needs it is refused.
+        found = {name: self._stat_of(name) for name in sorted(names)}
         dangling = {name for name in names if not found[name] and os.path.islink(os.path.join(self.path, name))}
         return {name: stat or Stat(False, 0, 0) for name, stat in found.items() if stat or name in dangling}
+
+    def _stat_of(self, name: str) -> Stat | None:
+        try:
+            return self._child(name).stat()
+        except AccessDenied:
+            if os.path.islink(os.path.join(self.path, name)):
+                return None
+            raise
 
     def open(self) -> File:
         if self.path not in self._files:
             stat = self.stat()
             if stat is None or stat.is_folder:
-                raise DamageError(f"{self} is missing. Copy the whole checkpoint, with all of its files.")
-            self._files[self.path] = LocalFile(self, stat.size, self._open_files)
+                raise DamageError(f"{self} is missing. Copy the whole checkpoint, with all of its files.", path=self)
+            # Threads must agree on one object, or each would read the whole of a checksum that they share.
+            self._files.setdefault(self.path, LocalFile(self, stat.size, self._open_files))
         return self._files[self.path]
 
     def identity(self) -> object:
@@ -146,6 +166,9 @@ class LocalLocation(Location):
 
     def stage(self, names: Sequence[str], old: Sequence[str], *, sync: bool) -> Staging:
         return LocalStaging(self.path, sync=sync)
+
+    def claims(self) -> Claims:
+        return LocalClaims(self, partial_path(self.path + CLAIMS))
 
     def remove(self, names: Iterable[str], *, sync: bool) -> None:
         names = list(names)

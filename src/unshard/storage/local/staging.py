@@ -12,7 +12,8 @@ import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 
-from unshard.errors import parsing
+from unshard.errors import Malformed, parsing
+from unshard.forms import decode_json
 from unshard.storage.base import Staging, stays_inside
 from unshard.storage.local.durable import (
     PARTIAL,
@@ -65,12 +66,7 @@ class LocalStaging(Staging):
                     sync_folder(os.path.dirname(self._folder))
                 return
             journal = json.dumps({"new": new, "old": old}).encode()
-            sink = LocalSink(os.path.join(self.path, _JOURNAL), len(journal), sync=self._sync)
-            try:
-                sink.write(0, journal)
-                sink.commit()
-            finally:
-                sink.discard()
+            LocalSink(os.path.join(self.path, _JOURNAL), len(journal), sync=self._sync).commit_with(journal)
             self._follow_journal()
 
     def close(self) -> None:
@@ -116,7 +112,7 @@ class LocalStaging(Staging):
 
 
 def pending_changes(folder: str) -> dict[str, str | None]:
-    """For a folder whose commit was interrupted: where each new file still is, and None for each outdated one."""
+    """Tells, after an interrupted commit, where each new file still is. Each outdated one has None."""
     new, old = _read_journal(folder)
     changes: dict[str, str | None] = dict.fromkeys(set(old) - set(new))
     staged = {name: os.path.join(folder, PARTIAL, name) for name in new}
@@ -128,7 +124,7 @@ def _read_journal(folder: str) -> tuple[list[str], list[str]]:
     if not os.path.exists(path):
         return [], []
     with reporting("read", path), parsing(path), open(path, "rb") as file:
-        journal = json.load(file)
+        journal = decode_json(file.read(), {"new": [str], "old": [str]})
         if not all(map(stays_inside, journal["new"] + journal["old"])):
-            raise ValueError("it names a file outside the folder")
+            raise Malformed("it names a file outside the folder")
         return journal["new"], journal["old"]

@@ -14,10 +14,11 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
 from unshard.errors import DamageError, UnshardError
-from unshard.storage.base import File, Location, Sink, Staging, Stat
-from unshard.storage.remote.ranges import Recent, held
+from unshard.storage.base import Claims, File, Location, Sink, Staging, Stat
+from unshard.storage.remote.claims import RemoteClaims
+from unshard.storage.remote.ranges import RecentRanges, held
 from unshard.storage.remote.staging import RemoteStaging, unfinished_files
-from unshard.storage.remote.store import Entry, Store
+from unshard.storage.remote.store import ObjectInfo, Store
 from unshard.storage.threads import at_once
 
 _PAGE = 8 << 10
@@ -32,16 +33,16 @@ class Connection:
 
     store: Store
     files: dict[str, "RemoteFile"] = field(default_factory=dict)
-    recent: Recent = field(default_factory=Recent)
+    recent: RecentRanges = field(default_factory=RecentRanges)
     # For a family of names and an end of their files: the file that was read there last, and how far from that end.
-    habits: dict[tuple[str, bool], tuple[str, int]] = field(default_factory=dict)
+    usual_reads: dict[tuple[str, bool], tuple[str, int]] = field(default_factory=dict)
 
 
 @dataclass
 class _Seen:
     """What a location and those derived from it have found. That a file is absent is never remembered."""
 
-    folders: defaultdict[str, dict[str, Entry]] = field(default_factory=lambda: defaultdict(dict))
+    folders: defaultdict[str, dict[str, ObjectInfo]] = field(default_factory=lambda: defaultdict(dict))
     families: dict[str, list[str]] = field(default_factory=dict)
     lookups: Counter[str] = field(default_factory=Counter)  # by folder
 
@@ -64,6 +65,9 @@ class RemoteLocation(Location):
     def at(self, path: str) -> "RemoteLocation":
         return RemoteLocation(self.connection, path.split("://", 1)[-1].rstrip("/"))
 
+    def afresh(self) -> "RemoteLocation":
+        return RemoteLocation(Connection(self.store), self.key)
+
     @property
     def parent(self) -> "RemoteLocation":
         return RemoteLocation(self.connection, self.store.parent(self.key), self._seen)
@@ -72,11 +76,11 @@ class RemoteLocation(Location):
         return RemoteLocation(self.connection, posixpath.join(self.key, posixpath.normpath(relative)), self._seen)
 
     @property
-    def _beside(self) -> dict[str, Entry]:
+    def _beside(self) -> dict[str, ObjectInfo]:
         """What is known in the folder that this is in, by key."""
         return self._seen.folders[posixpath.dirname(self.key)]
 
-    def _entry(self) -> Entry | None:
+    def _entry(self) -> ObjectInfo | None:
         if self.key not in self._beside:
             self._seen.lookups[folder := posixpath.dirname(self.key)] += 1
             if self._seen.lookups[folder] == _LOOKUPS_BEFORE_LISTING:
@@ -86,7 +90,7 @@ class RemoteLocation(Location):
             self._beside[self.key] = entry
         return entry
 
-    def _list(self) -> dict[str, Entry]:
+    def _list(self) -> dict[str, ObjectInfo]:
         entries = dict(sorted(self.store.entries(self.key).items()))
         by_key = self._seen.folders[self.key] = {posixpath.join(self.key, n): entry for n, entry in entries.items()}
         families: dict[str, list[str]] = {}
@@ -108,12 +112,12 @@ class RemoteLocation(Location):
         if self.key not in files:
             entry = self._entry()
             if entry is None or entry.stat.is_folder:
-                raise DamageError(f"{self} is missing. Copy the whole checkpoint, with all of its files.")
+                raise DamageError(f"{self} is missing. Copy the whole checkpoint, with all of its files.", path=self)
             files.setdefault(self.key, RemoteFile(self, entry))
         return files[self.key]
 
     def next_alike(self) -> list["RemoteFile"]:
-        """The files after this one whose names differ only in their numbers."""
+        """Returns the files after this one whose names differ only in their numbers."""
         family = self._seen.families.get(_family(self.key), [])
         first = bisect_right(family, _in_order(self.key), key=_in_order)
         known = [key for key in family[first : first + _FILES_AHEAD] if key in self._beside]
@@ -132,8 +136,11 @@ class RemoteLocation(Location):
     def stage(self, names: Sequence[str], old: Sequence[str], *, sync: bool) -> Staging:
         return RemoteStaging(self, self.store, self.key, names, old)
 
+    def claims(self) -> Claims:
+        return RemoteClaims(self, self.store, self.key)
+
     def remove(self, names: Iterable[str], *, sync: bool) -> None:
-        """In no particular order."""
+        """Removes them in no particular order."""
 
         def remove_one(name: str) -> None:
             file = self / name
@@ -159,7 +166,7 @@ def _in_order(key: str) -> tuple[int, str]:
     return len(key), key
 
 
-def _version(location: Location, entry: Entry | None) -> str | None:
+def _version(location: Location, entry: ObjectInfo | None) -> str | None:
     return f"{location} {entry.stat.size} {entry.tag}" if entry and entry.tag else None
 
 
@@ -167,7 +174,7 @@ class RemoteFile(File):
     is_remote = True
     location: RemoteLocation
 
-    def __init__(self, location: RemoteLocation, entry: Entry) -> None:
+    def __init__(self, location: RemoteLocation, entry: ObjectInfo) -> None:
         super().__init__(location, entry.stat.size)
         self.version = _version(location, entry)
         self._entry, self._recent = entry, location.connection.recent
@@ -195,10 +202,10 @@ class RemoteFile(File):
         return self._recent.get(self, start, size) if data is None else data
 
     def _fetch_end(self, needed: int, *, is_head: bool) -> None:
-        key, habits = self.location.key, self.location.connection.habits
-        last, usual = habits.get((_family(key), is_head), (key, 0))
+        key, usual_reads = self.location.key, self.location.connection.usual_reads
+        last, usual = usual_reads.get((_family(key), is_head), (key, 0))
         length = max(usual, needed + needed // 8, _PAGE)
-        habits[_family(key), is_head] = key, length
+        usual_reads[_family(key), is_head] = key, length
 
         def fetch(file: RemoteFile) -> None:
             size = min(length, file.size)

@@ -2,24 +2,40 @@
 
 import errno
 import posixpath
+import re
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, field
 from datetime import datetime
+from functools import partial
+from itertools import count
 from typing import Any, TypeVar
 
 import fsspec
+from fsspec.caching import ReadAheadCache
 
-from unshard.errors import UnshardError
+from unshard.errors import StorageError, UnshardError
 from unshard.storage.base import Sink, Stat
 from unshard.storage.local.durable import partial_path
-from unshard.storage.remote.store import DENIED, FOLDER, Entry, Store, Trouble, described
+from unshard.storage.remote.store import DENIED, FOLDER, Diagnosis, ObjectInfo, Store, described
 from unshard.storage.remote.urls import Route
 
 T = TypeVar("T")
 _TAGS = ("generation", "ETag", "etag", "blob_id", "sha", "Last-Modified")
 _TIMES = ("mtime", "LastModified", "last_modified", "updated", "created")
-_PASSING = (errno.EIO, errno.EBUSY, errno.EAGAIN, errno.ENETUNREACH, errno.EHOSTUNREACH)
+_TRANSIENT = (errno.EIO, errno.EBUSY, errno.EAGAIN, errno.ENETUNREACH, errno.EHOSTUNREACH)
+_HTTP_CLIENTS = ("aiohttp", "httpx", "requests")
+_OPEN_FILES = 64
+
+
+@dataclass
+class _Look:
+    """The last look-up of a file that is being read."""
+
+    began: int = 0
+    entry: ObjectInfo | None = None
+    lock: threading.Lock = field(default_factory=threading.Lock)
 
 
 class PlainStore(Store):
@@ -28,6 +44,9 @@ class PlainStore(Store):
         self.fs = fsspec.core.url_to_fs(route.url(path), **options)[0]
         # Only asynchronous drivers are sure to bear several threads.
         self._lock: AbstractContextManager[Any] = nullcontext() if self.fs.async_impl else threading.RLock()
+        self._fetchers: dict[tuple[str, ObjectInfo], Callable[[int, int], bytes]] = {}
+        self._looks: dict[str, _Look] = {}
+        self._clock = count(1)
 
     def native(self, path: str) -> str:
         query = self.route.after.partition("::")[0]
@@ -40,21 +59,21 @@ class PlainStore(Store):
 
         return self.attempt(verb, path, alone, attempts)
 
-    def entry(self, path: str) -> Entry | None:
-        def request() -> Entry | None:
-            self.fs.invalidate_cache()
-            try:
-                return _entry(self.fs.info(self.native(path)))
-            except (FileNotFoundError, NotADirectoryError) as error:
-                # The HTTP driver says this of every failure.
-                if isinstance(error.__cause__, Exception) and _status(error.__cause__) not in (None, 404):
-                    raise error.__cause__ from None
-                return None
+    def entry(self, path: str) -> ObjectInfo | None:
+        return self.call("read", path, lambda: self._look_up(path))
 
-        return self.call("read", path, request)
+    def _look_up(self, path: str) -> ObjectInfo | None:
+        self.fs.invalidate_cache()
+        try:
+            return _entry(self.fs.info(self.native(path)))
+        except (FileNotFoundError, NotADirectoryError) as error:
+            # The HTTP driver says this of every failure.
+            if isinstance(error.__cause__, Exception) and status_of(error.__cause__) not in (None, 404):
+                raise error.__cause__ from None
+            return None
 
-    def entries(self, folder: str) -> dict[str, Entry]:
-        def request() -> dict[str, Entry]:
+    def entries(self, folder: str) -> dict[str, ObjectInfo]:
+        def request() -> dict[str, ObjectInfo]:
             self.fs.invalidate_cache()
             with suppress(FileNotFoundError, NotADirectoryError):
                 found = {info["name"].rstrip("/"): info for info in self.fs.ls(self.native(folder), detail=True)}
@@ -64,62 +83,100 @@ class PlainStore(Store):
 
         return self.call("list", folder, request)
 
-    def read_into(self, path: str, entry: Entry, start: int, buffer: memoryview) -> None:
+    def read_into(self, path: str, entry: ObjectInfo, start: int, buffer: memoryview) -> None:
         def request() -> None:
             data = b""
-            with suppress(FileNotFoundError):
-                data = self.fs.cat_file(self.native(path), start=start, end=start + len(buffer))
+            with self._lock, suppress(FileNotFoundError):
+                data = self._fetcher(path, entry)(start, start + len(buffer))
             # No request can name a version here, so the version is looked at afterwards.
-            now = self.entry(path)
+            now = self._entry_since(path, next(self._clock))
             if now is None or now.stat.size != entry.stat.size or (now.tag and entry.tag and now.tag != entry.tag):
                 raise self.changed(path)
-            if len(data) > len(buffer):
-                raise UnshardError(f"The server of {self.url(path)} cannot send part of a file. Download it first.")
-            if len(data) < len(buffer):
-                raise ConnectionError(f"{len(data):,} of {len(buffer):,} bytes arrived")
-            buffer[:] = data
+            self.fill(path, buffer, data)
 
-        self.call("read", path, request)
+        self.attempt("read", path, request)
 
-    def create(self, path: str, size: int) -> Sink:
-        return _PlainSink(self, path)
+    def fill(self, path: str, buffer: memoryview, data: bytes) -> None:
+        if len(data) > len(buffer):
+            raise StorageError(
+                f"The server of {self.url(path)} cannot send part of a file. Download it first.", path=self.url(path)
+            )
+        if len(data) < len(buffer):
+            raise ConnectionError(f"{len(data):,} of {len(buffer):,} bytes arrived")
+        buffer[:] = data
+
+    def _fetcher(self, path: str, entry: ObjectInfo) -> Callable[[int, int], bytes]:
+        """Most drivers' `cat_file` opens the file for each range, and reads megabytes beyond it."""
+        if self.fs.async_impl:
+            return partial(self.fs.cat_file, self.native(path))
+        if (path, entry) not in self._fetchers:
+            if len(self._fetchers) == _OPEN_FILES:
+                del self._fetchers[next(iter(self._fetchers))]
+            file = self.fs.open(self.native(path), "rb")
+            if isinstance(getattr(file, "cache", None), ReadAheadCache):
+                self._fetchers[path, entry] = file.cache.fetcher
+            else:
+                file.close()
+                self._fetchers[path, entry] = partial(self.fs.cat_file, self.native(path))
+        return self._fetchers[path, entry]
+
+    def _entry_since(self, path: str, moment: int) -> ObjectInfo | None:
+        """One look-up answers all the threads whose reads had ended when it began."""
+        look = self._looks.setdefault(path, _Look())
+        with look.lock:
+            if look.began < moment:
+                with self._lock:
+                    began = next(self._clock)
+                    look.entry, look.began = self._look_up(path), began
+            return look.entry
+
+    def create(self, path: str, size: int, temporary: str | None = None) -> Sink:
+        return _PlainSink(self, path, temporary or partial_path(path))
 
     def copy(self, source: str, target: str, size: int) -> None:
         self.make_parent(target)
         self.rename(source, target)  # not every driver can copy
 
     def rename(self, source: str, target: str) -> None:
-        names = self.native(source), self.native(target)
         if type(self.fs).mv is fsspec.AbstractFileSystem.mv:  # which would take the names for globs
-            self.call("write", target, lambda: self.fs.cp_file(*names))
-            self.delete(source)
+            self.rename_by_copying(source, target)
         else:
-            self.call("write", target, lambda: self.fs.mv(*names))
+            self.call("write", target, lambda: self.fs.mv(self.native(source), self.native(target)))
+
+    def rename_by_copying(self, source: str, target: str) -> None:
+        self.call("write", target, lambda: self.fs.cp_file(self.native(source), self.native(target)))
+        self.delete(source)
 
     def make_parent(self, path: str) -> None:
         self.call("write", path, lambda: self.fs.makedirs(self.native(posixpath.dirname(path)), exist_ok=True))
 
     def delete(self, path: str) -> None:
+        def request() -> None:
+            with suppress(FileNotFoundError):  # another process was quicker
+                self.fs.rm_file(self.native(path))
+
         if self.entry(path):
-            self.call("remove", path, lambda: self.fs.rm_file(self.native(path)))
+            self.call("remove", path, request)
 
     def delete_folder(self, path: str) -> None:
         with suppress(UnshardError):
             if "/" in path and not self.entries(path):  # never a bucket
                 self.call("remove", path, lambda: self.fs.rmdir(self.native(path)), 1)
 
-    def _diagnose(self, error: Exception) -> Trouble:
-        status = _status(error)
+    def _diagnose(self, error: Exception) -> Diagnosis:
+        status = status_of(error)
         if isinstance(error, PermissionError) or status in (401, 403):
-            return Trouble(described(error), DENIED)
+            return Diagnosis(described(error), DENIED)
         if isinstance(error, NotImplementedError):
-            return Trouble("its driver cannot do that", "Use another file system.")
-        passing = (
+            return Diagnosis("its driver cannot do that", "Use another file system.")
+        transient = (
             isinstance(error, ConnectionError | TimeoutError)
-            or getattr(error, "errno", None) in _PASSING
-            or (status in (408, 429) or status >= 500 if status else type(error).__module__.startswith("aiohttp"))
+            or getattr(error, "errno", None) in _TRANSIENT
+            or (status in (408, 429) or status >= 500 if status else type(error).__module__.startswith(_HTTP_CLIENTS))
         )
-        return Trouble(described(error), None if passing else "Check the URL and the storage options.")
+        return Diagnosis(
+            described(error), None if transient else "Check the URL and the storage options.", _wait_of(error)
+        )
 
 
 class _PlainSink(Sink):
@@ -127,8 +184,8 @@ class _PlainSink(Sink):
 
     ordered = True
 
-    def __init__(self, store: PlainStore, path: str) -> None:
-        self._store, self._path, self._partial = store, path, partial_path(path)
+    def __init__(self, store: PlainStore, path: str, temporary: str) -> None:
+        self._store, self._path, self._partial = store, path, temporary
         self._file: Any = None
 
     def write(self, start: int, data: bytes | memoryview) -> None:
@@ -154,7 +211,7 @@ class _PlainSink(Sink):
                 self._store.delete(self._partial)
 
 
-def _entry(info: Mapping[str, Any]) -> Entry:
+def _entry(info: Mapping[str, Any]) -> ObjectInfo:
     if info["type"] == "directory":
         return FOLDER
     time = next((info[key] for key in _TIMES if info.get(key)), None)
@@ -162,10 +219,19 @@ def _entry(info: Mapping[str, Any]) -> Entry:
     tag = next((info[key] for key in _TAGS if info.get(key)), None)
     # A listing and a single look-up may give one time as different types.
     tag = tag or (time if seconds is None else f"{seconds:.6f}")
-    return Entry(Stat(False, int(info.get("size") or 0), seconds or 0), tag and str(tag))
+    return ObjectInfo(Stat(False, int(info.get("size") or 0), seconds or 0), tag and str(tag))
 
 
-def _status(error: Exception) -> int | None:
-    """Of an HTTP reply."""
-    found = (getattr(error, name, None) for name in ("status", "status_code", "code"))
+def status_of(error: Exception) -> int | None:
+    """Returns the status of an HTTP reply."""
+    holders = (error, getattr(error, "response", None))
+    found = (getattr(holder, name, None) for holder in holders for name in ("status", "status_code", "code"))
     return next((status for status in found if isinstance(status, int) and status), None)
+
+
+def _wait_of(error: Exception) -> float:
+    """Returns the seconds that a reply asks its client to wait."""
+    headers = getattr(error, "headers", None) or getattr(getattr(error, "response", None), "headers", None) or {}
+    found = re.fullmatch(r"(\d+)", headers.get("Retry-After", ""))
+    found = found or re.search(r"\br=0;\s*t=(\d+)", headers.get("RateLimit", ""))
+    return float(found[1]) if found else 0

@@ -71,7 +71,7 @@ def held(file: Fetchable, start: int, size: int) -> memoryview | None:
     return _within(*runs[index - 1], start, size) if index else None
 
 
-class Recent:
+class RecentRanges:
     """The metadata that was fetched last: a few ranges for each file, and a few megabytes in all."""
 
     def __init__(self) -> None:

@@ -11,37 +11,39 @@ from typing import Any, TypeVar
 
 import fsspec
 
-from unshard.errors import UnshardError
+from unshard.errors import StorageError, UsageError
 from unshard.storage.base import Sink, Stat
 from unshard.storage.remote.event_loop import event_loop
-from unshard.storage.remote.store import DENIED, FOLDER, Entry, Store, Trouble, described
-from unshard.storage.remote.upload import Upload, copy_object
+from unshard.storage.remote.store import DENIED, FOLDER, Diagnosis, ObjectInfo, described
+from unshard.storage.remote.upload import S3Requests, Upload, copy_object
 from unshard.storage.remote.urls import Route
 
 T = TypeVar("T")
 _DEFAULTS = {"max_pool_connections": 64, "retries": {"total_max_attempts": 1}, "read_timeout": 30}
 _SLOWEST = 50_000  # bytes a second. Below this a request counts as stalled: no time-out of the driver covers sending.
-_PASSING_CODES = ("RequestTimeout", "SlowDown", "InternalError", "IncompleteBody", "BadDigest", "OperationAborted")
+_TRANSIENT_CODES = ("RequestTimeout", "SlowDown", "InternalError", "IncompleteBody", "BadDigest", "OperationAborted")
 
 
-class S3Store(Store):
+class S3Store(S3Requests):
     def __init__(self, route: Route, options: Mapping[str, Any]) -> None:
         super().__init__(route, options)
         options = {**fsspec.config.conf.get("s3", {}), **options}
         config = {**_DEFAULTS, **(options.get("config_kwargs") or {})}
         self.fs = fsspec.filesystem("s3", **{**options, "config_kwargs": config, "loop": event_loop()})
         self.fs.retries = 1
+        self.object_metadata = self.fs.s3_additional_kwargs.get("Metadata", {})
         self._patience = 4 * (config["read_timeout"] or 3600)
 
     def send(self, method: str, path: str, nbytes: int = 0, /, **fields: Any) -> Any:
-        """One attempt at a request about an object, which moves `nbytes`."""
         bucket, key = self.split(path)
         return self._wait(self.fs._call_s3(method, Bucket=bucket, Key=key, **fields), nbytes)
 
     def split(self, path: str) -> tuple[str, str]:
         bucket, key, _ = self.fs.split_path(path)
         if "?versionId=" in path:
-            raise UnshardError(f"{self.url(path)} names an object's version. Copy that to a key of its own.")
+            raise UsageError(
+                f"{self.url(path)} names an object's version. Copy that to a key of its own.", path=self.url(path)
+            )
         return bucket, key
 
     def parent(self, path: str) -> str:
@@ -55,7 +57,7 @@ class S3Store(Store):
         finally:
             future.cancel()  # after Ctrl-C
 
-    def entry(self, path: str) -> Entry | None:
+    def entry(self, path: str) -> ObjectInfo | None:
         key = self.split(path)[1]
         head = self.attempt("read", path, lambda: self._head(path)) if key else {}
         if head and head["ContentLength"]:
@@ -70,7 +72,7 @@ class S3Store(Store):
         return _entry(head, 0) if head and "directory" not in head.get("ContentType", "") else None
 
     def _head(self, path: str) -> dict[str, Any] | None:
-        """Empty where there is no object, and None where the store will not say."""
+        """The result is empty where there is no object, and None where the store will not say."""
         try:
             return self.send("head_object", path)
         except OSError as error:
@@ -89,14 +91,17 @@ class S3Store(Store):
         yield (page := self._list(folder, Prefix=prefix, Delimiter="/"))
         while page.get("IsTruncated"):
             if not (token := page.get("NextContinuationToken")):
-                raise UnshardError(f"The store lists only part of {self.url(folder)}. It must support ListObjectsV2.")
+                raise StorageError(
+                    f"The store lists only part of {self.url(folder)}. It must support ListObjectsV2.",
+                    path=self.url(folder),
+                )
             yield (page := self._list(folder, Prefix=prefix, Delimiter="/", ContinuationToken=token))
 
-    def entries(self, folder: str) -> dict[str, Entry]:
+    def entries(self, folder: str) -> dict[str, ObjectInfo]:
         key = self.split(folder)[1]
         prefix = key and f"{key}/"
-        files: dict[str, Entry] = {}
-        folders: dict[str, Entry] = {}
+        files: dict[str, ObjectInfo] = {}
+        folders: dict[str, ObjectInfo] = {}
         for page in self._pages(folder, prefix):
             files |= {item["Key"][len(prefix) :]: _entry(item, item["Size"]) for item in page.get("Contents", [])}
             folders |= {item["Prefix"][len(prefix) : -1]: FOLDER for item in page.get("CommonPrefixes", [])}
@@ -104,7 +109,7 @@ class S3Store(Store):
         found = files | folders | {name: entry for name, entry in files.items() if entry.stat.size}
         return {name: entry for name, entry in found.items() if name not in ("", ".", "..")}
 
-    def read_into(self, path: str, entry: Entry, start: int, buffer: memoryview) -> None:
+    def read_into(self, path: str, entry: ObjectInfo, start: int, buffer: memoryview) -> None:
         bucket, key = self.split(path)
         span = f"{start}-{start + len(buffer) - 1}"
         fields = {"Bucket": bucket, "Key": key, "Range": f"bytes={span}"}
@@ -133,7 +138,7 @@ class S3Store(Store):
 
         self.attempt("read", path, lambda: self._wait(download(), len(buffer)))
 
-    def create(self, path: str, size: int) -> Sink:
+    def create(self, path: str, size: int, temporary: str | None = None) -> Sink:
         return Upload(self, path, size)
 
     def copy(self, source: str, target: str, size: int) -> None:
@@ -146,6 +151,22 @@ class S3Store(Store):
 
         self.attempt("remove", path, request)
 
+    def delete_version(self, path: str, entry: ObjectInfo) -> None:
+        def request() -> None:
+            try:
+                self.send("delete_object", path, IfMatch=f'"{entry.tag}"')
+            except Exception as error:
+                if reply_of(error)[0] in (404, 409, 412):
+                    return
+                if self._diagnose(error).advice is None:
+                    raise
+                self.delete(path)  # this store, or this release of the driver, knows no such condition
+
+        if entry.tag:
+            self.attempt("remove", path, request)
+        else:
+            self.delete(path)
+
     def abort_uploads(self, folder: str, names: Sequence[str]) -> None:
         key = self.split(folder)[1]
         prefix, wanted = key and f"{key}/", set(names)
@@ -154,46 +175,50 @@ class S3Store(Store):
                 if (name := upload["Key"][len(prefix) :]) in wanted:
                     self.send("abort_multipart_upload", f"{folder}/{name}", UploadId=upload["UploadId"])
 
-    def _diagnose(self, error: Exception) -> Trouble:
+    def _diagnose(self, error: Exception) -> Diagnosis:
         status, details = reply_of(error)
         if status is None:
             if "Credential" in type(error).__name__ or "Profile" in type(error).__name__:
                 advice = "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
-                return Trouble(described(error), advice)
-            return Trouble(described(error), None if _is_passing(error) else "Check the URL and the storage options.")
+                return Diagnosis(described(error), advice)
+            return Diagnosis(
+                described(error), None if _is_transient(error) else "Check the URL and the storage options."
+            )
         code = details.get("Code") or "no reason"
         # A store's own words on a refusal can quote the request, with its key and signature.
         if status in (401, 403) or "Token" in code or "Authorization" in code:
-            return Trouble(f"access is denied ({code})", DENIED)
+            return Diagnosis(f"access is denied ({code})", DENIED)
         if code == "NoSuchBucket":
-            return Trouble("the bucket does not exist", "Check its name and the endpoint, or create it.")
+            return Diagnosis("the bucket does not exist", "Check its name and the endpoint, or create it.")
         reason = f"the store replied {status} {code} ({details.get('Message') or 'no more'})"
-        passing = (status >= 500 and status not in (501, 507)) or status in (200, 408, 429) or code in _PASSING_CODES
-        return Trouble(reason, None if passing else "Check the URL, the endpoint and the storage options.")
+        transient = (
+            (status >= 500 and status not in (501, 507)) or status in (200, 408, 429) or code in _TRANSIENT_CODES
+        )
+        return Diagnosis(reason, None if transient else "Check the URL, the endpoint and the storage options.")
 
 
 def reply_of(error: BaseException) -> tuple[int | None, dict[str, str]]:
-    """The status and the details of the reply behind an error, if there was one."""
+    """Returns the status and the details of the reply behind an error, if there was one."""
     reply = getattr(error.__cause__, "response", None) or getattr(error, "response", None)
     if not isinstance(reply, dict):
         return None, {}
     return reply.get("ResponseMetadata", {}).get("HTTPStatusCode"), reply.get("Error", {})
 
 
-def _is_passing(error: Exception) -> bool:
+def _is_transient(error: Exception) -> bool:
     import aiohttp
     from botocore import exceptions, parsers
 
     broken = (exceptions.HTTPClientError, exceptions.ConnectionError, exceptions.IncompleteReadError)
     garbled = (exceptions.FlexibleChecksumError, parsers.ResponseParserError)
-    passing = (ConnectionError, TimeoutError, aiohttp.ClientError, *broken, *garbled)
-    return isinstance(error, passing) and not isinstance(error, exceptions.SSLError)
+    transient = (ConnectionError, TimeoutError, aiohttp.ClientError, *broken, *garbled)
+    return isinstance(error, transient) and not isinstance(error, exceptions.SSLError)
 
 
 def _tag(reply: Mapping[str, Any]) -> str | None:
     return reply.get("ETag", "").strip('"') or None
 
 
-def _entry(reply: Mapping[str, Any], size: int) -> Entry:
+def _entry(reply: Mapping[str, Any], size: int) -> ObjectInfo:
     modified = reply.get("LastModified")
-    return Entry(Stat(False, size, modified.timestamp() if modified else 0), _tag(reply))
+    return ObjectInfo(Stat(False, size, modified.timestamp() if modified else 0), _tag(reply))

@@ -14,11 +14,12 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from unshard.errors import UnshardError, parsing
+from unshard.errors import Malformed, StorageError, UnshardError, parsing, reworded
+from unshard.forms import decode_json
 from unshard.storage.base import Location, Staging, stays_inside
 from unshard.storage.local.durable import PARTIAL
 from unshard.storage.local.staging import NOTES
-from unshard.storage.remote.store import Entry, Store
+from unshard.storage.remote.store import ObjectInfo, Store
 from unshard.storage.threads import at_once
 
 _PLAN = "plan"
@@ -58,7 +59,9 @@ class RemoteStaging(Staging):
     def require_own(self) -> None:
         """A second writer shows in the plan."""
         if not self._is_own():
-            raise UnshardError(f"Another process is writing {self._folder}. Wait for it, or write elsewhere.")
+            raise StorageError(
+                f"Another process is writing {self._folder}. Wait for it, or write elsewhere.", path=self._folder
+            )
 
     def commit(self, new: Sequence[str], old: Sequence[str]) -> None:
         if not self._plan.direct:
@@ -66,8 +69,9 @@ class RemoteStaging(Staging):
             try:
                 self._replace(new, old)
             except UnshardError as error:
-                raise UnshardError(
-                    f"{error.args[0]} {self._folder} may hold no checkpoint until the same command has run again."
+                raise reworded(
+                    error,
+                    f"{error.message} {self._folder} may hold no checkpoint until the same command has run again.",
                 ) from None
         self._done = True
 
@@ -75,7 +79,9 @@ class RemoteStaging(Staging):
         def place(name: str) -> None:
             source = f"{self._stage}/{name}"
             if (entry := self._store.entry(source)) is None:
-                raise UnshardError(f"{self._store.url(source)} was removed by another process.")
+                raise StorageError(
+                    f"{self._store.url(source)} was removed by another process.", path=self._store.url(source)
+                )
             self._store.copy(source, posixpath.join(self._key, name), entry.stat.size)
 
         if list(old) != list(new[-1:]):  # a single file, with no index, is replaced in one step
@@ -107,22 +113,22 @@ class RemoteStaging(Staging):
         return names
 
 
-def unfinished_files(store: Store, folder: str, entries: Mapping[str, Entry]) -> list[str]:
-    """The names that a write into `folder`, running or killed, may have taken before its index."""
+def unfinished_files(store: Store, folder: str, entries: Mapping[str, ObjectInfo]) -> list[str]:
+    """Returns the names that a write into `folder`, running or killed, may have taken before its index."""
     plan = _read_plan(store, folder, entries)
     return plan.names if plan and plan.direct and plan.names[-1] not in entries else []
 
 
-def _read_plan(store: Store, folder: str, entries: Mapping[str, Entry]) -> _Plan | None:
+def _read_plan(store: Store, folder: str, entries: Mapping[str, ObjectInfo]) -> _Plan | None:
     path = posixpath.join(folder, PARTIAL, _PLAN)
     if PARTIAL not in entries or (entry := store.entry(path)) is None:
         return None
     with parsing(store.url(path)):
         if not 0 < entry.stat.size < 1 << 26:
-            raise ValueError("it is not of a plan's size")
+            raise Malformed("it is not of a plan's size")
         text = bytearray(entry.stat.size)
         store.read_into(path, entry, 0, memoryview(text))
-        plan = _Plan(*json.loads(text))
+        plan = _Plan(*decode_json(text, ([str], bool, str)))
         if not plan.names or not all(map(stays_inside, plan.names)):
-            raise ValueError("it names a file outside the folder")
+            raise Malformed("it names a file outside the folder")
         return plan

@@ -7,28 +7,31 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from unshard.errors import UnshardError
+from unshard.errors import AccessDenied, StorageError, UnshardError
+from unshard.messages import logger, printable
 from unshard.storage.base import Sink, Stat
 from unshard.storage.remote.urls import Route, without_secrets
 
 T = TypeVar("T")
 PAUSES = (0.1, 0.2, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0)  # seconds before each further attempt, at most
+_LONGEST_WAIT, _SILENT_WAIT = 600, 5  # seconds, where a store limits the rate of requests
 DENIED = "Check the credentials, and that they may read, list and write there."
 
 
-class Entry(NamedTuple):
+class ObjectInfo(NamedTuple):
     stat: Stat
     tag: str | None = None  # changes with a file's content
 
 
-FOLDER = Entry(Stat(True, 0, 0))
+FOLDER = ObjectInfo(Stat(True, 0, 0))
 
 
-class Trouble(NamedTuple):
+class Diagnosis(NamedTuple):
     """Why a request failed."""
 
     reason: str
     advice: str | None = None  # None where another attempt may succeed
+    wait: float = 0  # the seconds that the store asked for before that attempt
 
 
 class Store(ABC):
@@ -38,34 +41,39 @@ class Store(ABC):
         self.route, self._options = route, options
 
     @abstractmethod
-    def entry(self, path: str) -> Entry | None: ...
+    def entry(self, path: str) -> ObjectInfo | None: ...
 
     @abstractmethod
-    def entries(self, folder: str) -> dict[str, Entry]: ...
+    def entries(self, folder: str) -> dict[str, ObjectInfo]: ...
 
     @abstractmethod
-    def read_into(self, path: str, entry: Entry, start: int, buffer: memoryview) -> None:
+    def read_into(self, path: str, entry: ObjectInfo, start: int, buffer: memoryview) -> None:
         """Fails unless the file is still the one that `entry` describes."""
 
     @abstractmethod
-    def create(self, path: str, size: int) -> Sink: ...
+    def create(self, path: str, size: int, temporary: str | None = None) -> Sink:
+        """A store whose files do not appear whole writes to `temporary` first, by default beside `path`."""
 
     @abstractmethod
     def copy(self, source: str, target: str, size: int) -> None:
-        """Within the store. The target appears whole."""
+        """Copies within the store. The target appears whole."""
 
     @abstractmethod
     def delete(self, path: str) -> None:
         """Does nothing where there is no file."""
 
+    def delete_version(self, path: str, entry: ObjectInfo) -> None:
+        """Leaves a file that is no longer the one that `entry` describes, if the store can be asked to."""
+        self.delete(path)
+
     def delete_folder(self, path: str) -> None:  # noqa: B027
-        """Only if it is empty. Never raises."""
+        """Removes it only if it is empty. Never raises."""
 
     def abort_uploads(self, folder: str, names: Sequence[str]) -> None:  # noqa: B027
-        """Those that a killed process began. Never raises."""
+        """Aborts those that a killed process began. Never raises."""
 
     @abstractmethod
-    def _diagnose(self, error: Exception) -> Trouble: ...
+    def _diagnose(self, error: Exception) -> Diagnosis: ...
 
     def parent(self, path: str) -> str:
         return posixpath.dirname(path)
@@ -83,16 +91,21 @@ class Store(ABC):
             except (UnshardError, MemoryError):
                 raise
             except Exception as error:
-                trouble = self._diagnose(error)
+                diagnosis = self._diagnose(error)
             # Outside the handler, so that no traceback shows the driver's own words, which may hold credentials.
-            if trouble.advice or not pauses:
-                reason = without_secrets(trouble.reason, self.route, self._options)[:300].rstrip(". ")
-                raise UnshardError(f"Cannot {verb} {self.url(path)}: {reason}. {trouble.advice or advice}")
-            time.sleep(pauses.pop(0) * random.SystemRandom().uniform(0.5, 1))  # leaves a job's own generator alone
+            if diagnosis.advice or not pauses:
+                reason = without_secrets(diagnosis.reason, self.route, self._options)[:300].rstrip(". ")
+                raise (AccessDenied if diagnosis.advice == DENIED else StorageError)(
+                    f"Cannot {verb} {self.url(path)}: {reason}. {diagnosis.advice or advice}", path=self.url(path)
+                )
+            if (wait := min(diagnosis.wait, _LONGEST_WAIT)) > _SILENT_WAIT:  # said at once, unlike a notice
+                logger.warning("The store limits requests for %s. Waiting %.0f s.", printable(self.url(path)), wait)
+            time.sleep(wait + pauses.pop(0) * random.SystemRandom().uniform(0.5, 1))  # leaves a job's generator alone
 
     def changed(self, path: str) -> UnshardError:
-        return UnshardError(
-            f"{self.url(path)} changed while it was being read. Wait until it is written, and try again."
+        return StorageError(
+            f"{self.url(path)} changed while it was being read. Wait until it is written, and try again.",
+            path=self.url(path),
         )
 
 

@@ -3,18 +3,18 @@
 import mmap
 import threading
 import uuid
-from collections.abc import Callable
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from unshard.errors import UnshardError
+from unshard.errors import StorageError, UnshardError, UnsupportedError, UsageError
 from unshard.messages import sized
+from unshard.options import flag
 from unshard.storage.base import Sink
 from unshard.storage.buffers import Body, mapped
-from unshard.storage.threads import Allowance, at_once
-
-if TYPE_CHECKING:
-    from unshard.storage.remote.s3 import S3Store
+from unshard.storage.remote.store import Store
+from unshard.storage.threads import UploadMemory, at_once
 
 MOST_PARTS = 10_000
 LEAST_PART, MOST_PART = 5 << 20, 5 << 30
@@ -23,15 +23,31 @@ _COPIED_PART = 1 << 30
 _MARK = "unshard-upload"
 
 
+class S3Requests(Store):
+    """What uploads need of an S3 store."""
+
+    object_metadata: Mapping[str, str]  # what the user wants on every object
+
+    @abstractmethod
+    def send(self, method: str, path: str, nbytes: int = 0, /, **fields: Any) -> Any:
+        """Makes one attempt at a request about an object, which moves `nbytes`."""
+
+    @abstractmethod
+    def split(self, path: str) -> tuple[str, str]:
+        """Returns the bucket and the key."""
+
+
 def part_size(size: int, memory: int, name: str) -> int:
     """All parts but the last are alike, as some stores demand. `memory` is the uploads' half of --memory."""
     least = max(LEAST_PART, -(-size // MOST_PARTS))
     if least > MOST_PART:
-        raise UnshardError(f"{name} would have {sized(size)}, more than one object can hold. Write a folder instead.")
+        raise UnsupportedError(
+            f"{name} would have {sized(size)}, more than one object can hold. Write a folder instead."
+        )
     if (needed := min(least, size)) > memory:
-        raise UnshardError(
+        raise UsageError(
             f"An upload to {name} must hold {sized(needed)} at a time. "
-            f"Raise --memory to {-(-2 * needed // 10**6)}MB or more."
+            f"Raise {flag('memory')} to {-(-2 * needed // 10**6)}MB or more."
         )
     return max(least, min(_USUAL_PART, memory // 4))
 
@@ -39,7 +55,7 @@ def part_size(size: int, memory: int, name: str) -> int:
 class _Multipart:
     """One multipart upload, from the store's point of view."""
 
-    def __init__(self, store: "S3Store", path: str) -> None:
+    def __init__(self, store: S3Requests, path: str) -> None:
         self._store, self._path = store, path
         self._mark = uuid.uuid4().hex
         self._tags: dict[int, str] = {}
@@ -47,7 +63,7 @@ class _Multipart:
         self.stopped = False
 
     def begin(self) -> None:
-        metadata = {**self._store.fs.s3_additional_kwargs.get("Metadata", {}), _MARK: self._mark}
+        metadata = {**self._store.object_metadata, _MARK: self._mark}
         attempts = 0
 
         def request() -> None:
@@ -69,7 +85,7 @@ class _Multipart:
     def send_part(self, number: int, data: mmap.mmap) -> None:
         def request() -> Any:
             if self.stopped:
-                raise UnshardError(f"The upload to {self._store.url(self._path)} was stopped.")
+                raise StorageError(f"The upload to {self._store.url(self._path)} was stopped.")
             fields = {"UploadId": self._id, "PartNumber": number, "Body": Body(data, len(data))}
             return self._store.send("upload_part", self._path, len(data), **fields)
 
@@ -119,22 +135,22 @@ class _Multipart:
 
 
 class Upload(Sink):
-    """Holds the part that is being filled and those on their way, all within its allowance."""
+    """Holds the part that is being filled and those on their way, all within the memory for uploads."""
 
     ordered = True
 
-    def __init__(self, store: "S3Store", path: str, size: int) -> None:
+    def __init__(self, store: S3Requests, path: str, size: int) -> None:
         self._store, self._path, self._size = store, path, size
         self._multipart = _Multipart(store, path)
         self._buffer, self._held = mapped(0), 0
         self._position = 0
         self._senders: list[threading.Thread] = []
         self._failures: list[BaseException] = []
-        self.draw_on(Allowance(max(4 * _USUAL_PART, 2 * size // MOST_PARTS)))
+        self.draw_on(UploadMemory(max(4 * _USUAL_PART, 2 * size // MOST_PARTS)))
 
-    def draw_on(self, allowance: Allowance) -> None:
-        self._allowance = allowance
-        self._part = part_size(self._size, allowance.total, self._store.url(self._path))
+    def draw_on(self, upload_memory: UploadMemory) -> None:
+        self._upload_memory = upload_memory
+        self._part = part_size(self._size, upload_memory.total, self._store.url(self._path))
 
     def write(self, start: int, data: bytes | memoryview) -> None:
         assert start == self._position and start + len(data) <= self._size
@@ -149,7 +165,7 @@ class Upload(Sink):
 
     def _begin_part(self) -> None:
         size = min(self._part, self._size - self._position)
-        self._allowance.take(size)
+        self._upload_memory.take(size)
         self._held = size
         self._raise_failure()
         self._buffer = mapped(size)
@@ -168,7 +184,7 @@ class Upload(Sink):
                 self._failures.append(error)
             finally:
                 buffer.close()
-                self._allowance.give(size)
+                self._upload_memory.release(size)
 
         self._in_background(send)
 
@@ -204,7 +220,7 @@ class Upload(Sink):
     def _release(self) -> None:
         held, self._held = self._held, 0
         self._buffer.close()
-        self._allowance.give(held)
+        self._upload_memory.release(held)
 
     def discard(self) -> None:
         self._multipart.stopped = True
@@ -214,7 +230,7 @@ class Upload(Sink):
         self._multipart.abort()
 
 
-def copy_object(store: "S3Store", source: str, target: str, size: int) -> None:
+def copy_object(store: S3Requests, source: str, target: str, size: int) -> None:
     origin = dict(zip(("Bucket", "Key"), store.split(source), strict=True))
     if size <= _COPIED_PART:
         store.attempt("write", target, lambda: store.send("copy_object", target, size, CopySource=origin))

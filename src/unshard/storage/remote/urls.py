@@ -26,12 +26,12 @@ class Route(NamedTuple):
     after: str  # a query, or the further links of a chain
 
     def url(self, path: str) -> str:
-        """With the credentials: never for a message."""
+        """Includes the credentials, so it is never for a message."""
         return f"{self.before}{self.scheme}://{self.login}{path}{self.after}"
 
 
 def split_url(text: str) -> tuple[Route, str] | None:
-    """None for a local path."""
+    """Returns None for a local path."""
     match = _URL.fullmatch(text)
     if match is None or match["scheme"] in ("file", "local"):
         return None
@@ -43,7 +43,7 @@ def split_url(text: str) -> tuple[Route, str] | None:
 
 
 def without_secrets(text: str, route: Route, options: Mapping[str, Any]) -> str:
-    """For text that a driver or a server wrote."""
+    """Cleans text that a driver or a server wrote."""
     environment = {name: value for name, value in os.environ.items() if name.startswith(_ENVIRONMENTS)}
     password = route.login.removesuffix("@").split(":", 1)[-1]
     secrets = {password, unquote(password), *re.findall(r"=([^&]{8,})", route.after), *_secrets([options, environment])}

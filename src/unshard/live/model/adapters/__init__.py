@@ -1,4 +1,4 @@
-"""One small adapter per wrapper. Private names of torch and the frameworks are touched only here."""
+"""One small adapter per wrapper. They hold the private names of torch and the frameworks that the walk needs."""
 
 import sys
 from importlib import import_module
@@ -13,12 +13,15 @@ _ADAPTERS = {
     "torchrec": "torchrec.distributed",
     "deepspeed": "deepspeed",
     "colossalai": "colossalai",
+    "megatron": "megatron.core",
     "pipelining": "torch.distributed.pipelining",
     "fsdp1": "torch.distributed.fsdp",
     "fsdp2": "torch.distributed.fsdp",
     "dtensor": "torch.distributed.tensor",
     "sharded_tensor": "torch.distributed._shard.sharded_tensor",
     "zero_redundancy": "torch.distributed.optim",
+    "float8": "torchao.float8",
+    "transformers": "transformers.modeling_utils",
     "shells": "torch",
 }
 

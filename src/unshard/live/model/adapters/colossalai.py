@@ -9,13 +9,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from unshard.errors import UnshardError
-from unshard.live.model.adapters.base import Adapter, Stage
+from unshard.errors import UnshardError, UnsupportedError, UsageError, reworded
+from unshard.live.model.adapters.base import Adapter
 from unshard.live.model.adapters.colossalai_shards import Placement, is_marked, placement_of
-from unshard.live.model.inventory import Inventory
+from unshard.live.model.device import assign
 from unshard.live.model.local import Gradient, Local, Regions, attached_gradient, plain
 from unshard.live.model.masters import MasteredOptimizer, run_regions
-from unshard.live.model.optimizers import LiveOptimizer, live_optimizers
+from unshard.live.model.walk import Stage, Walk
 
 _CLASSES = {
     "ModelWrapper": "interface.model",
@@ -53,7 +53,7 @@ class _MixedPrecision:
 
     def update_working_copies(self) -> None:
         for parameter, master in self.optimizer.working_to_master_map.items():
-            plain(parameter).copy_(plain(master))
+            assign(plain(parameter), plain(master))
 
 
 class _Zero:
@@ -82,13 +82,14 @@ class _Zero:
         return Local(placement.shape, regions(master), parameter, regions_of, master=master, find_gradient=gradient)
 
     def update_working_copies(self) -> None:
-        """Collective."""
+        """Is collective."""
         from colossalai.zero.low_level._utils import all_gather_into_flat_tensor_nd
 
         optimizer = self.optimizer
         for parameter in (parameter for group in self.working for parameter in group):
             padded = optimizer._working_param_to_padded_working_param[parameter]
-            run = plain(optimizer.working_to_master_param[id(parameter)]).to(padded.device, padded.dtype, copy=True)
+            master = plain(optimizer.working_to_master_param[id(parameter)])
+            assign(run := torch.empty(master.shape, dtype=padded.dtype, device=padded.device), master)
             all_gather_into_flat_tensor_nd(padded, run, optimizer.param_to_pg[parameter])
 
 
@@ -112,10 +113,10 @@ def _placement(name: str, parameter: Any, module: nn.Module) -> Placement:
     try:
         return placement_of(parameter, module)
     except UnshardError as error:
-        raise UnshardError(f"{name!r} of a {type(module).__name__} cannot be used: {error.args[0]}.") from None
+        raise reworded(error, f"{name!r} of a {type(module).__name__} cannot be used: {error.message}.") from None
 
 
-def _claim(wrapper: Any, inventory: Inventory) -> None:
+def _claim(wrapper: Any, walk: Walk) -> None:
     """Describes the parameters of which the wrapper knows more than they do: their masters, and ties across stages."""
     masters = _masters_of(_optimizer_of(wrapper))
     groups = {id(p): number for number, group in enumerate(masters.working if masters else ()) for p in group}
@@ -130,14 +131,14 @@ def _claim(wrapper: Any, inventory: Inventory) -> None:
                 placement = _placement(name, parameter, module)
                 mastered = masters and key in groups and masters.local(parameter, placement, groups[key])
                 made[key] = replace(mastered or placement.local(parameter), tie=ties.get(key))
-            inventory.claimed.setdefault(id(module), {})[name] = made[key]
+            walk.claimed.setdefault(id(module), {})[name] = made[key]
     if masters:
-        inventory.after_load.append(masters.update_working_copies)
+        walk.after_load.append(masters.update_working_copies)
 
 
-def _claim_fused(layer: nn.Module, inventory: Inventory) -> None:
+def _claim_fused(layer: nn.Module, walk: Walk) -> None:
     """A claim, even of nothing, also keeps the layer's own `state_dict` from being called, which would gather it."""
-    claimed = inventory.claimed.setdefault(id(layer), {})
+    claimed = walk.claimed.setdefault(id(layer), {})
     for name, parameter in layer._parameters.items():
         if parameter is not None and name not in claimed and hasattr(parameter, "shard_fn"):
             claimed[name] = _placement(name, parameter, layer).local(parameter)
@@ -153,32 +154,32 @@ class _ColossalAI(Adapter):
         wrapper: Any = module
         return wrapper.module if _is(wrapper, "ModelWrapper") else None
 
-    def prepare(self, module: nn.Module, inventory: Inventory) -> None:
+    def prepare(self, module: nn.Module, walk: Walk) -> None:
         wrapper: Any = module
         if _is(wrapper, "GeminiDDP"):
-            raise UnshardError(
+            raise UnsupportedError(
                 "A running Gemini model is not supported. Call booster.save_model, and give its files to unshard."
             )
         if _is(wrapper, "ModelWrapper"):
             getattr(wrapper, "_force_wait_all_gather", lambda: None)()
-            _claim(wrapper, inventory)
+            _claim(wrapper, walk)
         if _is(module, "ParallelModule"):
-            _claim_fused(module, inventory)
+            _claim_fused(module, walk)
 
     def local(self, tensor: torch.Tensor) -> Local | None:
         if _is(tensor, "LazyTensor"):
-            raise UnshardError("it is one of ColossalAI's lazy tensors; boost or materialize the model first")
+            raise UsageError("it is one of ColossalAI's lazy tensors; boost or materialize the model first")
         return placement_of(tensor).local(tensor) if is_marked(tensor) else None
 
     def gradient_ranks(self, module: nn.Module) -> Collection[int]:
         wrapper: Any = module
         return dist.get_process_group_ranks(wrapper.dp_group) if _is(wrapper, "HybridParallelModule") else ()
 
-    def optimizers(self, optimizer: Any) -> list[LiveOptimizer] | None:
+    def optimizers(self, optimizer: Any) -> list[Any] | None:
         if not _is(optimizer, "OptimizerWrapper"):
             return None
         masters = _masters_of(optimizer)
-        return [MasteredOptimizer(optimizer.optim, masters.working)] if masters else live_optimizers(optimizer.optim)
+        return [MasteredOptimizer(optimizer.optim, masters.working)] if masters else [optimizer.optim]
 
 
 ADAPTER = _ColossalAI()

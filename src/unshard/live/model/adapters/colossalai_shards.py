@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from unshard.catalog import Box, Shape
 from unshard.catalog.placement import Cut, local_places
-from unshard.errors import UnshardError
+from unshard.errors import UnsupportedError
 from unshard.live.model.local import Local, Regions, plain
 
 _MARKS = ("dist_layout", "shard_fn", "_padding_dim", "ep_group", "dist_spec")
@@ -18,7 +18,7 @@ class Placement(NamedTuple):
     places: list[tuple[Box, Box]]  # each region of the rank's tensor, and its place in the whole
 
     def placed(self, regions: Regions) -> Regions:
-        """From regions of the rank's tensor to regions of the whole."""
+        """Maps regions of the rank's tensor to regions of the whole."""
         return [
             (shared.within(own).moved(target.offset), view[shared.within(box).slices])
             for box, view in regions
@@ -43,7 +43,9 @@ def placement_of(tensor: Any, module: Any = None) -> Placement:
     """`module` is the layer that has it."""
     shape = tuple(tensor.shape)
     if hasattr(tensor, "ep_group") or hasattr(tensor, "dist_spec"):
-        raise UnshardError("it is an expert or a legacy ColoTensor of ColossalAI; save with booster.save_model instead")
+        raise UnsupportedError(
+            "it is an expert or a legacy ColoTensor of ColossalAI; save with booster.save_model instead"
+        )
     if hasattr(tensor, "dist_layout"):
         placement = _by_layout(tensor.dist_layout, shape)
     elif hasattr(tensor, "shard_fn"):
@@ -65,7 +67,7 @@ def _by_layout(layout: Any, own_shape: Shape) -> Placement:
     shape = tuple(layout.global_shape)
     expected, places = local_places(shape, cuts)
     if expected != own_shape:
-        raise UnshardError(f"its shard is {list(own_shape)} where its layout gives {list(expected)}")
+        raise UnsupportedError(f"its shard is {list(own_shape)} where its layout gives {list(expected)}")
     return Placement(shape, places)
 
 
@@ -83,4 +85,4 @@ def _by_function(shard: Any, own_shape: Shape, split_sizes: list[int] | None) ->
             runs = [(start, stop - start) for start, stop in zip(starts, [*starts[1:], len(kept)], strict=True)]
             places = [(own.along(dim, start, size), own.along(dim, kept[start], size)) for start, size in runs]
             return Placement(own.along(dim, 0, length).shape, places)
-    raise UnshardError("it is sharded by a function of its own; save with booster.save_model instead")
+    raise UnsupportedError("it is sharded by a function of its own; save with booster.save_model instead")

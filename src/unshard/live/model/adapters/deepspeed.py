@@ -7,13 +7,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from unshard.errors import UnshardError
+from unshard.errors import UnsupportedError, UsageError
 from unshard.live.model.adapters.base import UNREDUCED, Adapter
 from unshard.live.model.adapters.deepspeed_masters import masters_of, refresh_partitioned, untrained
-from unshard.live.model.inventory import Inventory
 from unshard.live.model.local import Local
 from unshard.live.model.masters import MasteredOptimizer
-from unshard.live.model.optimizers import LiveOptimizer, live_optimizers
+from unshard.live.model.walk import Walk
 
 
 def _is_engine(value: Any) -> bool:
@@ -50,25 +49,25 @@ def _uses_muon(optimizer: Any) -> bool:
     return any(group.get("use_muon") for group in optimizer.param_groups)
 
 
-def _claim(engine: Any, inventory: Inventory) -> None:
+def _claim(engine: Any, walk: Walk) -> None:
     if feature := _unsupported(engine):
-        raise UnshardError(
+        raise UnsupportedError(
             f"A running DeepSpeed engine with {feature} is not supported. Call engine.save_checkpoint, and give that "
             "folder to unshard."
         )
     masters = masters_of(engine.optimizer)
     made = {id(local.owner): local for local in masters.locals()} if masters else {}
-    inventory.claimed[id(engine.module)] = {}
+    walk.claimed[id(engine.module)] = {}
     for module in engine.module.modules():
         for name, parameter in module._parameters.items():
             if parameter is not None:
                 if id(parameter) not in made:
-                    made[id(parameter)] = untrained(name, parameter, inventory)
-                inventory.claimed.setdefault(id(module), {})[name] = made[id(parameter)]
+                    made[id(parameter)] = untrained(name, parameter, walk)
+                walk.claimed.setdefault(id(module), {})[name] = made[id(parameter)]
     if masters:
-        inventory.after_load.append(masters.update_working_copies)
+        walk.after_load.append(masters.update_working_copies)
     if engine.zero_optimization_partition_weights():
-        inventory.after_load.append(lambda: refresh_partitioned(engine))
+        walk.after_load.append(lambda: refresh_partitioned(engine))
 
 
 class _Optimizer(MasteredOptimizer):
@@ -84,12 +83,12 @@ class _DeepSpeed(Adapter):
         engine: Any = module
         return engine.module if _is_engine(engine) else None
 
-    def prepare(self, module: nn.Module, inventory: Inventory) -> None:
+    def prepare(self, module: nn.Module, walk: Walk) -> None:
         if _is_engine(module):
-            _claim(module, inventory)
-        engine = None if id(module) in inventory.claimed else _engine_around(module)
+            _claim(module, walk)
+        engine = None if id(module) in walk.claimed else _engine_around(module)
         if engine is not None and (_unsupported(engine) or masters_of(engine.optimizer)):
-            raise UnshardError(
+            raise UsageError(
                 "This module has only working copies of what DeepSpeed trains, so pass the DeepSpeed engine. If "
                 "training is over and the module's own values are meant, call engine.destroy() first."
             )
@@ -97,9 +96,9 @@ class _DeepSpeed(Adapter):
     def local(self, tensor: torch.Tensor) -> Local | None:
         """Only the engine leads to the masters, and a load that missed them would be undone by the next step."""
         if hasattr(tensor, "ds_id"):
-            raise UnshardError("it is a ZeRO-3 placeholder; pass the DeepSpeed engine")
+            raise UsageError("it is a ZeRO-3 placeholder; pass the DeepSpeed engine")
         if getattr(tensor, "_hp_mapping", None) is not None:
-            raise UnshardError("it is a working copy of a master that ZeRO trains; pass the DeepSpeed engine")
+            raise UsageError("it is a working copy of a master that ZeRO trains; pass the DeepSpeed engine")
         return None
 
     def gradient_ranks(self, module: nn.Module) -> Collection[int]:
@@ -122,16 +121,16 @@ class _DeepSpeed(Adapter):
                 return f"DeepSpeed's gradients are out of reach with {obstacle}. Train without it to edit them."
         return None if engine.is_gradient_accumulation_boundary() else UNREDUCED
 
-    def optimizers(self, optimizer: Any) -> list[LiveOptimizer] | None:
+    def optimizers(self, optimizer: Any) -> list[Any] | None:
         if _is_engine(optimizer):
             if optimizer.basic_optimizer is None:
-                raise UnshardError("This DeepSpeed engine has no optimizer. Pass it only as the model.")
-            return live_optimizers(optimizer.optimizer)
+                raise UsageError("This DeepSpeed engine has no optimizer. Pass it only as the model.")
+            return [optimizer.optimizer]
         if (masters := masters_of(optimizer)) is None:
             return None
         devices = getattr(optimizer, "subgroup_to_device", {}).values()
         if _uses_muon(optimizer) or any(device != "cpu" for device in devices):
-            raise UnshardError(
+            raise UnsupportedError(
                 "DeepSpeed's optimizer state is not supported with Muon or a partial offload. Pass only the model, or "
                 "use engine.save_checkpoint."
             )

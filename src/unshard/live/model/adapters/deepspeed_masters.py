@@ -11,10 +11,11 @@ import torch
 import torch.distributed as dist
 
 from unshard.catalog import Box, Shape
-from unshard.errors import UnshardError
-from unshard.live.model.inventory import Inventory
+from unshard.errors import UnsupportedError, UsageError
+from unshard.live.model.device import assign
 from unshard.live.model.local import Gradient, Local, Regions, attached_gradient, plain, whole
 from unshard.live.model.masters import run_regions
+from unshard.live.model.walk import Walk
 
 FindGradient = Callable[[], Gradient | None]
 
@@ -41,7 +42,7 @@ class Masters(ABC):
 def _in_flat(parameter: Any, shape: Shape, master: Any, first: int, run: slice, find: FindGradient | None) -> Local:
     """`master[run]` are the parameter's elements from `first` on."""
     if master.numel() < run.stop:
-        raise UnshardError("DeepSpeed has moved its masters away. Call engine.reload_states() first.")
+        raise UsageError("DeepSpeed has moved its masters away. Call engine.reload_states() first.")
 
     def regions_of(other: torch.Tensor) -> Regions | None:
         return run_regions(shape, first, plain(other)[run]) if other.shape == master.shape else None
@@ -50,9 +51,11 @@ def _in_flat(parameter: Any, shape: Shape, master: Any, first: int, run: slice, 
 
 
 def _place(parameter: Any, flat: torch.Tensor, master: torch.Tensor, rank: int) -> tuple[int, slice]:
-    """For `_in_flat`, where `master` is one rank's part of the buffer that the parameter is a view of."""
+    """Returns the place that `_in_flat` takes, where `master` is one rank's part of the buffer that the parameter is a
+    view of.
+    """
     if parameter.numel() and parameter.untyped_storage().data_ptr() != flat.untyped_storage().data_ptr():
-        raise UnshardError(
+        raise UsageError(
             "A parameter is no longer a part of DeepSpeed's flat buffer, so its master cannot be found. Do not move or "
             "replace parameters after deepspeed.initialize."
         )
@@ -77,7 +80,7 @@ class _Unfused(Masters):
     def update_working_copies(self) -> None:
         for local in self.locals():
             for box, view in local.regions:
-                plain(local.owner)[box.slices].copy_(view)
+                assign(plain(local.owner)[box.slices], view)
 
     def _gradient(self, parameter: Any) -> Gradient | None:
         return self._scaled(attached_gradient(whole(parameter)))
@@ -148,7 +151,7 @@ class _Zero2(Masters):
             self._starts[group] = {start: index for index, start in enumerate(starts)}
         index = self._starts[group].get(run.start)
         if index is None or (tensor := tensors[index]).numel() != run.stop - run.start:
-            raise UnshardError("this release of DeepSpeed lays it out in a way that unshard does not know")
+            raise UnsupportedError("this release of DeepSpeed lays it out in a way that unshard does not know")
         is_whole = tuple(tensor.shape) == shape
         regions = [(Box.whole(shape), plain(tensor))] if is_whole else run_regions(shape, first, tensor)
         return self._scaled(Gradient(regions, tensor.dtype))
@@ -188,12 +191,12 @@ def _first_element(parameter: Any) -> int:
     return dist.get_rank(parameter.ds_process_group) * parameter.partition_numel()
 
 
-def untrained(name: str, parameter: Any, inventory: Inventory) -> Local:
-    """A parameter without a master."""
+def untrained(name: str, parameter: Any, walk: Walk) -> Local:
+    """Describes a parameter without a master."""
     if not hasattr(parameter, "ds_id"):
-        return inventory.local(name, parameter)
+        return walk.local(name, parameter)
     if hasattr(parameter.ds_tensor, "ds_quant_scale"):
-        raise UnshardError(f"ZeRO-3 keeps a {name!r} quantized. Turn zero_quantized_nontrainable_weights off.")
+        raise UnsupportedError(f"ZeRO-3 keeps a {name!r} quantized. Turn zero_quantized_nontrainable_weights off.")
     shape = tuple(parameter.ds_shape)
     return Local(shape, run_regions(shape, _first_element(parameter), parameter.ds_tensor), parameter, lambda _: None)
 
@@ -219,12 +222,12 @@ _KINDS: dict[str, type[Masters]] = {
 
 
 def masters_of(optimizer: Any) -> Masters | None:
-    """None for an optimizer that steps the model's own parameters."""
+    """Returns None for an optimizer that steps the model's own parameters."""
     kind = type(optimizer)
     if not any(base.__name__ in _KINDS and base.__module__.startswith("deepspeed.") for base in kind.__mro__):
         return None
     if kind.__name__ not in _KINDS:
-        raise UnshardError(
+        raise UnsupportedError(
             f"DeepSpeed's {kind.__name__} is not supported in a running job. Call engine.save_checkpoint, and give "
             "that folder to unshard."
         )

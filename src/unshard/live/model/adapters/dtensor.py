@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,16 +10,15 @@ from torch.distributed.tensor import DTensor, Partial
 
 from unshard.catalog import Box, Shape
 from unshard.catalog.placement import Cut, in_shard_order, local_places
-from unshard.errors import UnshardError
+from unshard.errors import UnsupportedError, UsageError
 from unshard.live.model.adapters.base import Adapter
+from unshard.live.model.adapters.modules import unwrapped
 from unshard.live.model.local import Gradient, Local, plain
-
-if TYPE_CHECKING:
-    from unshard.live.model.inventory import Inventory
+from unshard.live.model.walk import Walk
 
 
 def places_of(spec: Any, *, terms: bool = False) -> tuple[Shape, list[tuple[Box, Box]]]:
-    """As `local_places`, for a `DTensorSpec`. With `terms`, the values may be one term of a sum or a mean."""
+    """Works like `local_places`, for a `DTensorSpec`. With `terms`, the values may be one term of a sum or a mean."""
     shape, coordinate = tuple(spec.shape), spec.mesh.get_coordinate()
     if coordinate is None:
         return (0,), []
@@ -29,7 +28,7 @@ def places_of(spec: Any, *, terms: bool = False) -> tuple[Shape, list[tuple[Box,
             factor = int(getattr(placement, "split_factor", 1))
             cuts[axis] = Cut(placement.dim, spec.mesh.size(axis), coordinate[axis], factor)
         elif not (placement.is_replicate() or (terms and _adds_up(placement))) and spec.mesh.size(axis) > 1:
-            raise UnshardError(f"it is a DTensor with the placement {placement}; redistribute it first")
+            raise UnsupportedError(f"it is a DTensor with the placement {placement}; redistribute it first")
     axes = [axis for entry in getattr(spec, "shard_order", None) or () for axis in entry.mesh_dims]
     return local_places(shape, in_shard_order(cuts, axes))
 
@@ -40,12 +39,12 @@ def _adds_up(placement: Any) -> bool:
 
 def _regions(tensor: DTensor, *, terms: bool = False) -> list[tuple[Box, torch.Tensor]]:
     expected, places = places_of(tensor._spec, terms=terms)
-    local = tensor._local_tensor
+    local = unwrapped(tensor._local_tensor)
     local = local.wait() if hasattr(local, "wait") else local  # the result of a collective may still be on its way
     if type(local) not in (torch.Tensor, nn.Parameter):
-        raise UnshardError(f"its shard is a {type(local).__name__}, whose values only its own code can compute")
+        raise UnsupportedError(f"its shard is a {type(local).__name__}, whose values only its own code can compute")
     if tuple(local.shape) != expected and (local.numel() or places):
-        raise UnshardError(f"its shard is {list(local.shape)} where its placements give {list(expected)}")
+        raise UnsupportedError(f"its shard is {list(local.shape)} where its placements give {list(expected)}")
     return [(target, plain(local)[region.slices]) for region, target in places]
 
 
@@ -54,7 +53,7 @@ def _gradient(parameter: DTensor) -> Gradient | None:
     if (grad := parameter.grad) is None:
         return None
     if not isinstance(grad, DTensor):
-        raise UnshardError("it is a plain tensor, and its parameter is a DTensor")
+        raise UsageError("it is a plain tensor, and its parameter is a DTensor")
     mesh, term, terms, scale = grad.device_mesh, 0, 1, 1
     placements: Any = grad.placements
     for axis, position in enumerate(mesh.get_coordinate() or ()):
@@ -73,10 +72,10 @@ class _DTensors(Adapter):
     def gradient_ranks(self, module: nn.Module) -> Collection[int]:
         return [rank for mesh in _meshes(module) for rank in mesh.mesh.flatten().tolist()]
 
-    def prepare(self, module: nn.Module, inventory: "Inventory") -> None:
+    def prepare(self, module: nn.Module, walk: Walk) -> None:
         for mesh in _meshes(module):
             names = mesh.mesh_dim_names or [f"dim{axis}" for axis in range(mesh.ndim)]
-            inventory.note_mesh(dict(zip(names, mesh.shape, strict=True)), mesh.device_type)
+            walk.note_mesh(dict(zip(names, mesh.shape, strict=True)), mesh.device_type)
 
     def local(self, tensor: torch.Tensor) -> Local | None:
         if not isinstance(tensor, DTensor):

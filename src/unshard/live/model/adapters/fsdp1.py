@@ -4,7 +4,7 @@ A parameter's part of that run is a few boxes, so nothing is gathered and none o
 """
 
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,13 +13,11 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 
 from unshard.catalog import Box, Shape
 from unshard.catalog.box import flat_range
-from unshard.errors import UnshardError
+from unshard.errors import UnsupportedError, UsageError
 from unshard.live.model.adapters.base import UNREDUCED, Adapter
 from unshard.live.model.adapters.dtensor import places_of
 from unshard.live.model.local import Local, plain
-
-if TYPE_CHECKING:
-    from unshard.live.model.inventory import Inventory
+from unshard.live.model.walk import Walk
 
 
 class _FullyShardedDataParallel(Adapter):
@@ -43,23 +41,23 @@ class _FullyShardedDataParallel(Adapter):
         flat = wrapper._handle.flat_param
         return UNREDUCED if flat.grad is not None and flat.grad.shape != flat._sharded_size else None
 
-    def prepare(self, module: nn.Module, inventory: "Inventory") -> None:
+    def prepare(self, module: nn.Module, walk: Walk) -> None:
         if not isinstance(module, FullyShardedDataParallel) or module._handle is None:
             return
         handle: Any = module._handle
         flat = handle.flat_param
         if handle._training_state.name == "SUMMON_FULL_PARAMS":
-            raise UnshardError("The model is inside summon_full_params. Call unshard outside of it.")
+            raise UsageError("The model is inside summon_full_params. Call unshard outside of it.")
         # A forward pass without a backward leaves a gathered copy, which would hide a load.
         if hasattr(flat, "_full_param_padded") and not handle.needs_unshard():
             handle.reshard(True)
             handle.post_reshard()
-        inventory.hidden.add(id(flat))
+        walk.hidden.add(id(flat))
         made = {}
         for index, (name, owner, _) in enumerate(flat._param_infos):
-            made[id(owner), name] = inventory.claimed.setdefault(id(owner), {})[name] = _local(handle, index)
+            made[id(owner), name] = walk.claimed.setdefault(id(owner), {})[name] = _local(handle, index)
         for name, owner, _, first_name, first_owner, _ in flat._shared_param_infos:
-            inventory.claimed.setdefault(id(owner), {})[name] = made[id(first_owner), first_name]
+            walk.claimed.setdefault(id(owner), {})[name] = made[id(first_owner), first_name]
 
 
 def _local(handle: Any, index: int) -> Local:
@@ -88,7 +86,7 @@ def _local(handle: Any, index: int) -> Local:
         def in_flat(other: torch.Tensor) -> list[tuple[Box, torch.Tensor]] | None:
             return regions(plain(other)[start : start + count]) if other.shape == shard.shape else None
 
-        return Local(shape, regions(shard[start : start + count]), flat, in_flat)
+        return Local(shape, regions(shard[start : start + count]), flat, in_flat, is_flat=True)
 
     parameter = flat._params[index]
 
@@ -109,7 +107,7 @@ def _whole_and_corner(flat: Any, index: int) -> tuple[Shape, Shape]:
         return shape, (0,) * len(shape)
     places = places_of(spec)[1] if hasattr(spec, "placements") else None
     if places is None or len(places) > 1:
-        raise UnshardError(f"{flat._fqns[index]!r} is sharded under FSDP in a way that unshard does not know.")
+        raise UnsupportedError(f"{flat._fqns[index]!r} is sharded under FSDP in a way that unshard does not know.")
     return tuple(spec.shape), places[0][1].offset if places else (0,) * len(shape)
 
 

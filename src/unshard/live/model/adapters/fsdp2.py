@@ -1,15 +1,13 @@
 """`fully_shard`. Its parameters are DTensors, except while it holds a gathered copy."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from unshard.live.model.adapters.base import UNREDUCED, Adapter
 from unshard.live.model.adapters.wrapper_state import parameter_groups
-
-if TYPE_CHECKING:
-    from unshard.live.model.inventory import Inventory
+from unshard.live.model.walk import Walk
 
 
 def _is_accumulating(group: Any) -> bool:
@@ -30,10 +28,12 @@ class _FullyShard(Adapter):
             return None
         return UNREDUCED if any(map(_is_accumulating, parameter_groups(module._get_fsdp_state()))) else None
 
-    def prepare(self, module: nn.Module, inventory: "Inventory") -> None:
+    def prepare(self, module: nn.Module, walk: Walk) -> None:
         # A forward pass without a backward leaves gathered copies, which would hide the shards and any load.
         if isinstance(module, FSDPModule):
             module.reshard()
+            for group in parameter_groups(module._get_fsdp_state()):
+                walk.offloaded.update(id(one.sharded_param) for one in group.fsdp_params if one.offload_to_cpu)
 
 
 ADAPTER = _FullyShard()

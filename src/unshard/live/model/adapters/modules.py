@@ -5,9 +5,18 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
+# Attributes that mark a plain-looking tensor as a part of a larger one.
+SHARD_MARKS = {
+    "ds_id": "a ZeRO-3 placeholder; pass the DeepSpeed engine",
+    "dist_layout": "a ColossalAI shard; pass the boosted model",
+    "_is_flat_param": "an FSDP flat parameter; pass the FullyShardedDataParallel wrapper",
+    "_fsdp_flattened": "a part of an FSDP flat parameter; pass the FullyShardedDataParallel wrapper",
+    "quant_state": "quantized",
+}
+
 
 def own_tensors(module: nn.Module) -> Iterator[tuple[str, torch.Tensor, bool]]:
-    """Parameters and buffers, each with whether it belongs in a state dict."""
+    """Gives the parameters and buffers, each with whether it belongs in a state dict."""
     for name, tensor in (*module._parameters.items(), *module._buffers.items()):
         if tensor is not None:
             yield name, tensor, name not in module._non_persistent_buffers_set
@@ -23,12 +32,26 @@ def has_extra_state(module: nn.Module) -> bool:
 
 
 def has_own_state_dict(module: nn.Module) -> bool:
-    """Whether its state dict may be something other than its parameters and buffers under their names."""
+    """Says whether its state dict may be something other than its parameters and buffers under their names."""
     kind = type(module)
     overrides = kind.state_dict is not nn.Module.state_dict or "state_dict" in vars(module)
     return overrides or kind._save_to_state_dict is not nn.Module._save_to_state_dict or bool(module._state_dict_hooks)
 
 
+def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns the weight inside torchao's wrapper for float8 training, which is cast only when it is gathered."""
+    kind = type(tensor)
+    is_wrapper = kind.__name__ == "WeightWithDynamicFloat8CastTensor" and kind.__module__.startswith("torchao.")
+    return vars(tensor)["_tensor"] if is_wrapper else tensor
+
+
+def storage_kind(tensor: torch.Tensor) -> str | None:
+    """Names the subclass of a tensor, or of a DTensor's shard, that has no storage of its own."""
+    tensor = unwrapped(getattr(tensor, "_local_tensor", tensor))
+    is_known = uses_storage(tensor) or type(tensor).__module__.startswith(("torch.", "torchrec.", "colossalai."))
+    return None if is_known else type(tensor).__name__
+
+
 def uses_storage(tensor: torch.Tensor) -> bool:
-    """False for a subclass that only wraps other tensors, such as a quantized one."""
+    """This is false for a subclass that only wraps other tensors, such as a quantized one."""
     return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__

@@ -3,18 +3,16 @@
 from functools import partial
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch.distributed.pipelining import Pipe
 from torch.distributed.pipelining.schedules import _PipelineSchedule
 from torch.distributed.pipelining.stage import _PipelineStage, _PipelineStageBase
 
-from unshard.errors import UnshardError
-from unshard.live.model.adapters.base import Adapter, Stage
-from unshard.live.model.inventory import unwrap
+from unshard.errors import UsageError
+from unshard.live.model.adapters.base import Adapter
 from unshard.live.model.preserve import kept_buffers
-from unshard.live.pipelines.adapters.traced import unread_parameters
-from unshard.live.pipelines.relay import Relay
+from unshard.live.model.rng import kept_rng
+from unshard.live.model.walk import Stage
 
 
 def pipeline_stages(model: Any) -> list[Any] | None:
@@ -29,20 +27,22 @@ class _Pipelining(Adapter):
     def stages(self, model: Any) -> list[Stage] | None:
         if isinstance(model, Pipe):
             if dist.is_initialized() and dist.get_world_size() > 1:
-                raise UnshardError(
+                raise UsageError(
                     "A Pipe does not know which of its stages this rank trained, and the others are stale. "
                     "Pass the schedule, or the stage from build_stage."
                 )
             modules = list(map(model.get_stage_module, range(model.num_stages)))
-            return [Stage(m, n, len(modules), traced=True, unused=unread_parameters(m)) for n, m in enumerate(modules)]
-        stages = model.stands_for if isinstance(model, Relay) else pipeline_stages(model)
-        return None if stages is None else list(map(_described, stages))
+            return [Stage(m, n, len(modules), traced=True) for n, m in enumerate(modules)]
+        stages = pipeline_stages(model)
+        divisor = None
+        if isinstance(model, _PipelineSchedule):
+            divisor = model._n_microbatches if model.scale_grads else 1
+        return None if stages is None else [_described(stage)._replace(divisor=divisor) for stage in stages]
 
 
 def _described(stage: Any) -> Stage:
     traced, guard = isinstance(stage, _PipelineStage), partial(keep_buffers_while_inferring, stage)
-    unused = unread_parameters(unwrap(stage.submod)) if traced else frozenset()
-    return Stage(stage.submod, stage.stage_index, stage.num_stages, stage.group_size, traced, unused, after_load=guard)
+    return Stage(stage.submod, stage.stage_index, stage.num_stages, stage.group_size, traced, after_load=guard)
 
 
 def keep_buffers_while_inferring(stage: Any) -> None:
@@ -51,7 +51,7 @@ def keep_buffers_while_inferring(stage: Any) -> None:
 
     def harmless(*args: Any, **kwargs: Any) -> Any:
         # The run that is taken up made this pass long ago, so it must not draw random numbers either.
-        with kept_buffers([stage.submod]), torch.random.fork_rng(devices=[stage.device] * (stage.device.type != "cpu")):
+        with kept_buffers([stage.submod]), kept_rng():
             return prepare(stage, *args, **kwargs)
 
     stage._prepare_forward_infra = harmless

@@ -2,17 +2,14 @@
 
 import sys
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch.distributed as dist
 from torch import nn
 
-from unshard.errors import UnshardError
+from unshard.errors import UsageError
 from unshard.live.model.adapters.base import Adapter
-
-if TYPE_CHECKING:
-    from unshard.live.model.inventory import Inventory
-    from unshard.live.model.optimizers import LiveOptimizer
+from unshard.live.model.walk import Walk
 
 # By module and class, so that none of them has to be imported.
 _MODULE_SHELLS = (
@@ -22,6 +19,8 @@ _MODULE_SHELLS = (
     ("torch.distributed.algorithms._checkpoint.checkpoint_wrapper", "ActivationWrapper", "_checkpoint_wrapped_module"),
     ("lightning.fabric.wrappers", "_FabricModule", "_forward_module"),
     ("lightning_fabric.wrappers", "_FabricModule", "_forward_module"),
+    ("opacus.grad_sample.gsm_base", "AbstractGradSampleModule", "_module"),
+    ("opacus.distributed", "DifferentiallyPrivateDistributedDataParallel", "module"),
 )
 _OPTIMIZER_SHELLS = (
     ("accelerate.optimizer", "AcceleratedOptimizer", "optimizer"),
@@ -29,6 +28,7 @@ _OPTIMIZER_SHELLS = (
     ("lightning_fabric.wrappers", "_FabricOptimizer", "optimizer"),
     ("lightning.pytorch.core.optimizer", "LightningOptimizer", "optimizer"),
     ("pytorch_lightning.core.optimizer", "LightningOptimizer", "optimizer"),
+    ("opacus.optimizers.optimizer", "DPOptimizer", "original_optimizer"),
 )
 # DDP's communication hooks that take the optimizer's step themselves.
 _STEPPING_HOOKS = ("hook_then_optimizer_wrapper", "hook_with_zero_fn", "hook_with_zero_interleaved_fn")
@@ -56,25 +56,35 @@ class _Shells(Adapter):
         is_ddp = isinstance(module, nn.parallel.DistributedDataParallel)
         return dist.get_process_group_ranks(module.process_group) if is_ddp else ()  # type: ignore[arg-type]
 
-    def prepare(self, module: nn.Module, inventory: "Inventory") -> None:
+    def gradient_problem(self, module: nn.Module) -> str | None:
+        parameters = module._parameters.values()
+        if any(
+            getattr(p, "grad_sample", None) is not None and getattr(p, "summed_grad", 0) is None for p in parameters
+        ):
+            return (
+                "Opacus computes the gradients anew from those of the samples when it steps, so an edit would be lost. "
+                "Make it in a hook from optimizer.attach_step_hook."
+            )
+        return None
+
+    def prepare(self, module: nn.Module, walk: Walk) -> None:
         hook = vars(module).get("_hf_hook")
         if any(getattr(one, "offload", False) for one in getattr(hook, "hooks", [hook])):
-            raise UnshardError(
+            raise UsageError(
                 f"Accelerate has offloaded the weights of a {type(module).__name__}, and left placeholders. Call "
                 "accelerate.hooks.remove_hook_from_submodules(model) first, which brings them back."
             )
-        inventory.fused.update(map(id, _stepped_in_backward(module)))
-        if isinstance(module, nn.parallel.DistributedDataParallel) and module.broadcast_buffers:
-            ignored = module.parameters_to_ignore
-            inventory.broadcast_buffers.update(
-                id(b) for name, b in module.module.named_buffers() if name not in ignored
-            )
+        walk.fused.update(map(id, _stepped_in_backward(module)))
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            inner, ignored = module.module, module.parameters_to_ignore
+            if module.broadcast_buffers:
+                walk.broadcast_buffers.update(id(b) for name, b in inner.named_buffers() if name not in ignored)
+            if dist.is_initialized() and module.process_group is dist.group.WORLD:
+                walk.replicated.update(id(p) for name, p in inner.named_parameters() if name not in ignored)
 
-    def optimizers(self, optimizer: Any) -> "list[LiveOptimizer] | None":
-        from unshard.live.model.optimizers import live_optimizers
-
+    def optimizers(self, optimizer: Any) -> list[Any] | None:
         inner = _inside(optimizer, _OPTIMIZER_SHELLS)
-        return None if inner is None else live_optimizers(inner)
+        return None if inner is None else [inner]
 
 
 ADAPTER = _Shells()

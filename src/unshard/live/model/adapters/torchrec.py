@@ -1,7 +1,7 @@
 """TorchRec: `DistributedModelParallel`, its train pipelines and its optimizers."""
 
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 from torchrec.distributed import DistributedModelParallel
@@ -9,15 +9,12 @@ from torchrec.distributed.fp_embeddingbag import ShardedFeatureProcessedEmbeddin
 from torchrec.distributed.train_pipeline.postproc import PipelinedPostproc
 from torchrec.distributed.types import ShardedModule
 
-from unshard.errors import UnshardError
+from unshard.errors import UnsupportedError
 from unshard.live.model.adapters import torchrec_optimizers, torchrec_queue, torchrec_tables
-from unshard.live.model.adapters.base import Adapter, Stage
+from unshard.live.model.adapters.base import Adapter
 from unshard.live.model.adapters.torchrec_fused import FusedTables
-from unshard.live.model.optimizers import LiveOptimizer
-from unshard.notices import notice
-
-if TYPE_CHECKING:
-    from unshard.live.model.inventory import Inventory
+from unshard.live.model.walk import Stage, Walk
+from unshard.messages import notice
 
 
 class _TorchRec(Adapter):
@@ -34,37 +31,37 @@ class _TorchRec(Adapter):
     def is_sharded(self, module: nn.Module) -> bool:
         return isinstance(module, ShardedModule)
 
-    def prepare(self, module: nn.Module, inventory: "Inventory") -> None:
+    def prepare(self, module: nn.Module, walk: Walk) -> None:
         if isinstance(module, DistributedModelParallel):
-            torchrec_optimizers.add_dense_in_backward(module, inventory)
+            torchrec_optimizers.add_dense_in_backward(module, walk)
         elif isinstance(module, torchrec_tables.COLLECTIONS):
-            _add_tables(module, inventory)
+            _add_tables(module, walk)
         elif isinstance(module, ShardedModule) and type(module) is not ShardedFeatureProcessedEmbeddingBagCollection:
-            raise UnshardError(
+            raise UnsupportedError(
                 f"unshard does not know how a {type(module).__name__} is sharded. Save this model with "
                 "torch.distributed.checkpoint."
             )
 
-    def optimizers(self, optimizer: Any) -> list[LiveOptimizer] | None:
+    def optimizers(self, optimizer: Any) -> list[Any] | None:
         return torchrec_optimizers.unpacked(optimizer)
 
 
-def _add_tables(collection: Any, inventory: "Inventory") -> None:
-    if id(collection) in inventory.claimed:  # it is in the model under two names
+def _add_tables(collection: Any, walk: Walk) -> None:
+    if id(collection) in walk.claimed:  # it is in the model under two names
         return
     tables = torchrec_tables.tables_of(collection)
-    inventory.claimed[id(collection)] = {table.path: table.local for table in tables}
-    inventory.hidden.add(id(collection))
+    walk.claimed[id(collection)] = {table.path: table.local for table in tables}
+    walk.hidden.add(id(collection))
     fused = [table for table in tables if table.is_fused]
-    inventory.hidden.update(id(table.parameter) for table in fused)
-    inventory.fused.update(id(table.local.owner) for table in fused)
+    walk.hidden.update(id(table.parameter) for table in fused)
+    walk.fused.update(id(table.local.owner) for table in fused)
     if fused:
-        inventory.optimizers.append(FusedTables(fused, torchrec_queue.is_looked_up_ahead(collection)))
+        walk.optimizers.append(FusedTables(fused, torchrec_queue.is_looked_up_ahead(collection)))
     for kernel in torchrec_tables.kernels_of(collection):
         # Rows that are cached on the device are newer than the table before a flush, and older after a load.
         kernel.flush()
-        inventory.after_load.append(kernel.purge)
-    inventory.after_load.append(partial(_mention_old_batches, collection))
+        walk.after_load.append(kernel.purge)
+    walk.after_load.append(partial(_mention_old_batches, collection))
 
 
 def _mention_old_batches(collection: Any) -> None:

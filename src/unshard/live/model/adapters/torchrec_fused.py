@@ -6,23 +6,21 @@ the unsharded model. Row-wise state is `[rows, column shards]`, since each colum
 
 from collections.abc import Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy
 import torch
 from torchrec.optim import RowWiseAdagrad
 
 from unshard.catalog import Box, Tensor
-from unshard.errors import UnshardError
+from unshard.errors import MismatchError, UnshardError
 from unshard.live.model.adapters.torchrec_tables import Table
+from unshard.live.model.device import assign
 from unshard.live.model.local import Local
 from unshard.live.model.optimizers import LiveOptimizer
-from unshard.live.model.restore_plan import Restoration
-from unshard.messages import listed
-from unshard.notices import notice
-
-if TYPE_CHECKING:
-    from unshard.live.model.inventory import Inventory
+from unshard.live.model.restore_plan import RestorePlan
+from unshard.live.model.walk import Walk
+from unshard.messages import listed, notice
 
 _STOCK: dict[str, Any] = {
     "SGD": torch.optim.SGD,
@@ -55,7 +53,7 @@ class FusedTables(LiveOptimizer):
     def groups(self) -> list[dict[str, Any]]:
         return [kernel.fused_optimizer.param_groups[0] for kernel in self._kernels]
 
-    def members(self, inventory: "Inventory") -> list[list[Local]]:
+    def members(self, walk: Walk) -> list[list[Local]]:
         return list(self._members.values())
 
     def settings(self, number: int) -> dict[str, Any]:
@@ -75,7 +73,7 @@ class FusedTables(LiveOptimizer):
         steps = int(table.shards[0].kernel.emb_module.iter)
         return {"step": torch.tensor(float(max(steps - self._ahead, 0)), device="cpu"), **state} if state else {}
 
-    def restore_settings(self, number: int, saved: Mapping[str, Any], into: Restoration) -> None:
+    def restore_settings(self, number: int, saved: Mapping[str, Any], into: RestorePlan) -> None:
         group, batched = self.groups[number], self._kernels[number].emb_module
         rates = {key: into.new_tensor(key, v) if isinstance(v, Tensor) else v for key, v in saved.items()}
         settings = {key: saved[key] for key in ("eps", "weight_decay") if key in saved}
@@ -88,7 +86,7 @@ class FusedTables(LiveOptimizer):
         into.commits.append(commit)
 
     def restore_states(
-        self, number: int, saved: list[tuple[str, Local, dict[str, Any], bool]], into: Restoration
+        self, number: int, saved: list[tuple[str, Local, dict[str, Any], bool]], into: RestorePlan
     ) -> None:
         for name, parameter, values, _ in saved:
             table = self._tables[parameter]
@@ -96,7 +94,7 @@ class FusedTables(LiveOptimizer):
             values = with_stock_names(values, kinds[0] if kinds else "momentum1")
             found = [kind for kind, value in values.items() if kind not in ("step", "iter") and value is not None]
             if values and set(found) != set(kinds):
-                raise UnshardError(
+                raise MismatchError(
                     f"The saved optimizer state of {name!r} is {listed(found) or 'empty'}, and its fused optimizer has "
                     f"{listed(kinds) or 'none'}. Use the same kind of optimizer, or load without it."
                 )
@@ -138,7 +136,7 @@ def _local(shape: tuple[int, ...], regions: list[tuple[Box, torch.Tensor]]) -> L
     return Local(shape, regions, regions[0][1], lambda _: None)
 
 
-def _restore(label: str, saved: Tensor | None, table: Table, kind: str, into: Restoration) -> None:
+def _restore(label: str, saved: Tensor | None, table: Table, kind: str, into: RestorePlan) -> None:
     target = _state(table, kind)
     if saved is None:
         into.commits.append(partial(_clear, target))
@@ -155,7 +153,7 @@ def _clear(state: Local) -> None:
         view.zero_()
 
 
-def restore_row_wise(label: str, saved: Tensor, target: Local, into: Restoration) -> None:
+def restore_row_wise(label: str, saved: Tensor, target: Local, into: RestorePlan) -> None:
     """`saved` is `[rows, column shards]`, or as TorchRec writes it: one column shard's rows after another's."""
     rows, count = target.shape
     flat = len(saved.shape) == 1
@@ -184,17 +182,17 @@ def restore_row_wise(label: str, saved: Tensor, target: Local, into: Restoration
 
 
 def _set_to_mean(view: torch.Tensor, shares: list[tuple[torch.Tensor, float]]) -> None:
-    view.copy_(torch.stack([part * share for part, share in shares]).sum(0))
+    assign(view, torch.stack([part * share for part, share in shares]).sum(0))
 
 
 def _other_kind(label: str, saved: Tensor, target: Local) -> UnshardError:
-    return UnshardError(
+    return MismatchError(
         f"{label!r} is {list(saved.shape)} in the checkpoint and {list(target.shape)} in the optimizer: only one of "
         "them keeps its state by row. Use the same kind of optimizer, or load without it."
     )
 
 
-def _restore_step(name: str, values: dict[str, Any], table: Table, into: Restoration) -> None:
+def _restore_step(name: str, values: dict[str, Any], table: Table, into: RestorePlan) -> None:
     saved = values.get("step", values.get("iter", 0))
     if "exp_avg" in values and "step" not in values:
         notice(f"The checkpoint has no step count for {name!r}, so its bias correction starts again.")

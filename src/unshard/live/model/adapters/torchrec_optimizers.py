@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,22 +10,20 @@ from torchrec.optim import CombinedOptimizer, KeyedOptimizerWrapper, OptimizerWr
 from torchrec.optim.fused import FusedOptimizer
 
 from unshard.catalog import Tensor
-from unshard.errors import UnshardError
+from unshard.errors import MismatchError
 from unshard.live.model.adapters.torchrec_fused import restore_row_wise, with_stock_names
 from unshard.live.model.local import Local, whole
-from unshard.live.model.optimizers import LiveOptimizer, live_optimizers
-from unshard.live.model.restore_plan import Restoration
-from unshard.notices import notice
-
-if TYPE_CHECKING:
-    from unshard.live.model.inventory import Inventory
+from unshard.live.model.optimizers import LiveOptimizer
+from unshard.live.model.restore_plan import RestorePlan
+from unshard.live.model.walk import Walk
+from unshard.messages import notice
 
 
-def unpacked(optimizer: Any) -> list[LiveOptimizer] | None:
+def unpacked(optimizer: Any) -> list[Any] | None:
     if isinstance(optimizer, FusedOptimizer):
         return []  # the inventory has it
     if inner := _inside(optimizer):
-        return live_optimizers(inner) + ([_Warmup(optimizer)] if isinstance(optimizer, WarmupOptimizer) else [])
+        return inner + ([_Warmup(optimizer)] if isinstance(optimizer, WarmupOptimizer) else [])
     if isinstance(optimizer, CombinedOptimizer):
         return []
     is_stock = type(optimizer).__module__.startswith(("torch.optim.", "torchrec.optim."))
@@ -39,7 +37,7 @@ def _inside(optimizer: Any) -> list[Any]:
 
 
 def nested(optimizer: Any) -> Iterator[Any]:
-    """The optimizer and all inside it."""
+    """Returns the optimizer and all inside it."""
     yield optimizer
     for inner in _inside(optimizer):
         yield from nested(inner)
@@ -49,41 +47,33 @@ def in_backward(parameter: torch.Tensor) -> list[Any]:
     return getattr(parameter, "_in_backward_optimizers", [])
 
 
-def add_dense_in_backward(model: nn.Module, inventory: "Inventory") -> None:
+def add_dense_in_backward(model: nn.Module, walk: Walk) -> None:
     """`apply_optimizer_in_backward` gives each parameter outside the tables a stock optimizer of its own."""
     for parameter in model.parameters():
-        if own := live_optimizers(in_backward(parameter)):
-            inventory.optimizers += own
-            inventory.fused.add(id(parameter))
+        if own := [one for one in in_backward(parameter) if not isinstance(one, FusedOptimizer)]:
+            walk.optimizers += own
+            walk.fused.add(id(parameter))
 
 
 class _Stock(LiveOptimizer):
     """A stock optimizer, which may list TorchRec's placeholders, or be given the state of a table that was fused."""
 
-    def members(self, inventory: "Inventory") -> list[list[Local]]:
-        listed = {id(local.owner) for _, local in inventory}
-        fused = inventory.hidden - listed
+    def members(self, walk: Walk) -> list[list[Local]]:
+        listed = {id(local.owner) for _, local in walk}
+        fused = walk.hidden - listed
         groups = [{"params": [p for p in group["params"] if id(p) not in fused]} for group in self.groups]
-        return LiveOptimizer(SimpleNamespace(param_groups=groups)).members(inventory)
+        return LiveOptimizer(SimpleNamespace(param_groups=groups)).members(walk)
 
     def state_of(self, parameter: Local) -> dict[str, Any]:
         return super().state_of(parameter) if parameter.regions or 0 in parameter.shape else {}
 
-    def restore_states(
-        self, number: int, saved: list[tuple[str, Local, dict[str, Any], bool]], into: Restoration
-    ) -> None:
-        translated = [
-            (name, p, self._translated(number, name, p, values, into), same) for name, p, values, same in saved
-        ]
-        super().restore_states(number, translated, into)
-
-    def _translated(
-        self, number: int, name: str, parameter: Local, values: dict[str, Any], into: Restoration
+    def translated(
+        self, number: int, name: str, parameter: Local, values: dict[str, Any], into: RestorePlan
     ) -> dict[str, Any]:
         group = self.groups[number]
         if any(key.endswith(".momentum1") for key in values):
             if not {"lr_decay", "betas"} & group.keys():
-                raise UnshardError(
+                raise MismatchError(
                     f"The saved state of {name!r} is that of a fused Adagrad or Adam. Give the table the same kind of "
                     "optimizer, or load without it."
                 )
@@ -98,7 +88,7 @@ class _Stock(LiveOptimizer):
             restore_row_wise(f"{name}.sum", total, whole(rows), into)
             return values | {"sum": rows}
         if parameter.shape[1] > 1 and by_row == (total.shape == parameter.shape):
-            raise UnshardError(
+            raise MismatchError(
                 f"'{name}.sum' is {list(total.shape)} in the checkpoint: only one of the two optimizers keeps its "
                 "state by row. Use the same kind of optimizer, or load without it."
             )
@@ -108,13 +98,13 @@ class _Stock(LiveOptimizer):
 class _Warmup(LiveOptimizer):
     """How far a `WarmupOptimizer` has come, as the settings of a group without parameters."""
 
-    def members(self, inventory: "Inventory") -> list[list[Local]]:
+    def members(self, walk: Walk) -> list[list[Local]]:
         return [[]]
 
     def settings(self, number: int) -> dict[str, Any]:
         return {"warmup": list(self.optimizer._get_warmup_state())}
 
-    def restore_settings(self, number: int, saved: Mapping[str, Any], into: Restoration) -> None:
+    def restore_settings(self, number: int, saved: Mapping[str, Any], into: RestorePlan) -> None:
         if "warmup" not in saved:
             notice("The checkpoint does not say how far the WarmupOptimizer had come, so its schedule stays as it is.")
             return
@@ -126,7 +116,7 @@ class _Warmup(LiveOptimizer):
         into.commits.append(commit)
 
     def restore_states(
-        self, number: int, saved: list[tuple[str, Local, dict[str, Any], bool]], into: Restoration
+        self, number: int, saved: list[tuple[str, Local, dict[str, Any], bool]], into: RestorePlan
     ) -> None:
         pass
 

@@ -10,10 +10,9 @@ import torch
 from torchrec.distributed.train_pipeline.runtime_forwards import BaseForward
 from torchrec.distributed.train_pipeline.train_pipelines import TrainPipeline
 
-from unshard.errors import UnshardError
+from unshard.errors import UnsupportedError
 from unshard.live.model.adapters.torchrec_fused import set_lookups
 from unshard.live.model.adapters.torchrec_tables import COLLECTIONS, kernels_of
-from unshard.live.model.inventory import unwrap
 
 # What `switch` has handed to a pipeline, and the pipeline has not drawn yet. The loader is ahead by these too.
 _handed_over: WeakKeyDictionary[Any, list[deque[Any]]] = WeakKeyDictionary()
@@ -35,7 +34,7 @@ def count_in_flight(pipeline: Any) -> int:
 
 
 def is_pipelined(module: Any) -> bool:
-    """Whether calling it would ignore its input, and use a queued batch."""
+    """Says whether calling it would ignore its input, and use a queued batch."""
     return isinstance(vars(module).get("forward"), BaseForward)
 
 
@@ -59,32 +58,32 @@ def require_replayable(pipeline: Any) -> None:
         reason = "free_features_storage_early=True has freed their features"
     else:
         return
-    raise UnshardError(
+    raise UnsupportedError(
         f"The batches in flight cannot be run again: {reason}. Let the pipeline finish them first, by calling "
         "progress(iter(())) until it stops."
     )
 
 
-def take(pipeline: Any) -> list[Any]:
-    """Empties a pipeline, and forgets the work that it has begun on its batches."""
+def take(pipeline: Any, model: torch.nn.Module) -> list[Any]:
+    """Empties a pipeline, and forgets the work that it has begun on its batches. `model` is unwrapped."""
     batches = queued(pipeline)
     torch.get_device_module(pipeline._device).synchronize()  # they may still be on their way to the device
     for context in getattr(pipeline, "contexts", ()):
         for name in getattr(context, "embedding_a2a_requests", ()):
-            for batched in counting_kernels(unwrap(pipeline).get_submodule(name)):
+            for batched in counting_kernels(model.get_submodule(name)):
                 set_lookups(batched, max(int(batched.iter) - 1, 0))
     pipeline.reset()
     return batches
 
 
 def counting_kernels(model: Any) -> list[Any]:
-    """The fused kernels. Each counts its lookups as optimizer steps."""
+    """Returns the fused kernels. Each counts its lookups as optimizer steps."""
     kernels = (kernel for module in model.modules() if isinstance(module, COLLECTIONS) for kernel in kernels_of(module))
     return [kernel.emb_module for kernel in kernels if hasattr(getattr(kernel, "emb_module", None), "iter_cpu")]
 
 
 def put_back(pipeline: Any, batches: list[Any], first_index: int) -> None:
-    """Into an empty pipeline that looks ahead. SemiSync goes by the index of a batch."""
+    """Puts batches into an empty pipeline that looks ahead. SemiSync goes by the index of a batch."""
     pipeline._next_index = first_index
     rest = deque(batches)
     source = _drained(rest, ())

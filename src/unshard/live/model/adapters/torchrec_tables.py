@@ -11,7 +11,7 @@ from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
 from torchrec.modules.embedding_configs import data_type_to_dtype
 
 from unshard.catalog import Box, Shape
-from unshard.errors import UnshardError
+from unshard.errors import UnsupportedError, UsageError
 from unshard.live.model.local import Local, plain, whole
 
 COLLECTIONS = (ShardedEmbeddingBagCollection, ShardedEmbeddingCollection)
@@ -45,7 +45,7 @@ def kernels_of(collection: Any) -> Iterator[Any]:
 def tables_of(collection: Any) -> list[Table]:
     for name, plan in collection.module_sharding_plan.items():
         if plan.compute_kernel not in ("dense", *_FUSED_KERNELS):
-            raise UnshardError(
+            raise UnsupportedError(
                 f"The table {name!r} uses the kernel {plan.compute_kernel!r}, which does not keep it as a tensor. Save "
                 "this model with torch.distributed.checkpoint."
             )
@@ -59,7 +59,9 @@ def tables_of(collection: Any) -> list[Table]:
 def _shards_in(kernel: Any) -> Iterator[tuple[str, Shard]]:
     tables = kernel.config.embedding_tables
     if type(kernel).__name__.startswith("Sharded"):
-        raise UnshardError(f"The table {tables[0].name!r} is fully sharded over replicas, which unshard cannot read.")
+        raise UnsupportedError(
+            f"The table {tables[0].name!r} is fully sharded over replicas, which unshard cannot read."
+        )
     states = kernel.emb_module.get_optimizer_state() if hasattr(kernel, "fused_optimizer") else []
     for table, weights, state in zip(
         tables, kernel.split_embedding_weights(), states or [{}] * len(tables), strict=True
@@ -67,9 +69,9 @@ def _shards_in(kernel: Any) -> Iterator[tuple[str, Shard]]:
         place = table.local_metadata
         box = Box(tuple(place.shard_offsets) if place else (0, 0), (table.local_rows, table.local_cols))
         if weights.is_meta:
-            raise UnshardError(f"The table {table.name!r} has no memory. Give DistributedModelParallel a real device.")
+            raise UsageError(f"The table {table.name!r} has no memory. Give DistributedModelParallel a real device.")
         if box.size and tuple(weights.shape) != box.shape:
-            raise UnshardError(f"The table {table.name!r} is quantized, which unshard cannot read.")
+            raise UnsupportedError(f"The table {table.name!r} is quantized, which unshard cannot read.")
         if box.size:
             yield table.name, Shard(box, plain(weights), kernel, state)
 

@@ -11,7 +11,7 @@ from torch import nn
 
 @contextmanager
 def kept(models: list[nn.Module], ranks: Sequence[int]) -> Iterator[None]:
-    """Around an evaluation that `ranks` take part in."""
+    """Goes around an evaluation that `ranks` take part in."""
     replicas = _instances(models, nn.parallel.DistributedDataParallel)
     flags = [ddp.require_forward_param_sync for ddp in replicas]
     try:
@@ -43,13 +43,13 @@ def reshard(models: list[nn.Module]) -> None:
 
 
 def parameter_groups(state: Any) -> list[Any]:
-    """Of a `fully_shard` state. Older releases have at most one."""
+    """Returns the groups of a `fully_shard` state. Older releases have at most one."""
     groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
     return list(filter(None, groups))
 
 
 def _end_forward(root: Any) -> None:
-    """Not `reset_iter_state`, which also drops the gradients that are being accumulated."""
+    """This avoids `reset_iter_state`, which also drops the gradients that are being accumulated."""
     for state in root._state_ctx.all_states:
         state._modules_to_run_forward.clear()
         for part in (state, *parameter_groups(state)):

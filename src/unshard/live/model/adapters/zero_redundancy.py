@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
-from unshard.errors import UnshardError
+from unshard.errors import UnsupportedError
 from unshard.live.model.adapters.base import Adapter
 from unshard.live.model.optimizers import LiveOptimizer
 
@@ -31,11 +31,11 @@ class _Partitioned(LiveOptimizer):
 
 
 class _ZeroRedundancy(Adapter):
-    def optimizers(self, optimizer: Any) -> list[LiveOptimizer] | None:
+    def optimizers(self, optimizer: Any) -> list[Any] | None:
         if not isinstance(optimizer, ZeroRedundancyOptimizer):
             return None
         if optimizer._overlap_with_ddp:
-            raise UnshardError("ZeroRedundancyOptimizer with overlap_with_ddp=True keeps its state out of reach.")
+            raise UnsupportedError("ZeroRedundancyOptimizer with overlap_with_ddp=True keeps its state out of reach.")
         return [_Partitioned(optimizer)]
 
 

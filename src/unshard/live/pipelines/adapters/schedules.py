@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from unshard.errors import UnshardError
+from unshard.errors import UsageError
 from unshard.live.model.adapters.pipelining import keep_buffers_while_inferring, pipeline_stages
 from unshard.live.model.inventory import require_all_stages
 from unshard.live.pipelines.adapters import traced
@@ -13,6 +13,7 @@ from unshard.live.pipelines.chain import Chain, Signature
 from unshard.live.pipelines.pipeline import Pipeline
 from unshard.live.pipelines.relay import Placement, Relay
 from unshard.live.ranks.team import Team
+from unshard.options import Options
 
 
 class _Facts(NamedTuple):
@@ -48,7 +49,7 @@ class Schedule(Pipeline):
             require_all_stages(known, first.num_stages)
             return [known[number] for number in range(first.num_stages)]
 
-        facts = Team.assemble("detach", first.group, timeout).reduce(describe, in_order)
+        facts = Team.assemble("detach", Options().but(group=first.group, timeout=timeout)).reduce(describe, in_order)
         if graph:
             graph.fixed_by = [name for stage in facts for name in stage.fixing]
         route = graph or Chain([stage.signature for stage in facts])
@@ -59,7 +60,7 @@ class Schedule(Pipeline):
 
     def _check(self) -> None:
         if not self._stages:
-            raise UnshardError("A Pipe is not a running pipeline. Pass the schedule, or take a copy with into=.")
+            raise UsageError("A Pipe is not a running pipeline. Pass the schedule, or take a copy with into=.")
         for stage in self._stages:
             if hasattr(stage, "pipe_info"):
                 traced.require_eval_mode(stage.submod)

@@ -1,6 +1,7 @@
 """Detaching from TorchRec's train pipelines, swapping their model, and switching between them."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -8,14 +9,15 @@ import torch
 from torch import nn
 from torchrec.distributed import DistributedModelParallel
 
-from unshard.errors import UnshardError
+from unshard.errors import UsageError
 from unshard.live.model.adapters import torchrec_queue as queue
 from unshard.live.model.adapters.torchrec_fused import set_lookups
+from unshard.live.model.inventory import unwrap
 from unshard.live.pipelines.adapters.torchrec_swap import prepare_swap
 from unshard.live.pipelines.pipeline import Pipeline, refuse_optimizer
 from unshard.live.pipelines.weights import prepare_copy
 from unshard.live.ranks.team import Team
-from unshard.notices import notice
+from unshard.messages import notice
 
 _swaps: WeakKeyDictionary[Any, list[Callable[[Any], None]]] = WeakKeyDictionary()  # how to undo each, in order
 _guarded: WeakSet[nn.Module] = WeakSet()
@@ -23,6 +25,29 @@ _guarded: WeakSet[nn.Module] = WeakSet()
 
 def pipeline_of(held: Any) -> Pipeline:
     return _TrainPipeline(held) if queue.is_pipeline(held) else _Model(held)
+
+
+@contextmanager
+def without_progress(held: Any) -> Iterator[None]:
+    """While training batches are queued, `progress` would run those first, whatever iterator it is given."""
+    if not queue.is_pipeline(held) or not (count := len(queue.queued(held))):
+        yield
+        return
+
+    def refuse(*_: Any, **__: Any) -> None:
+        raise UsageError(
+            f"progress() inside detached would use up the training batches in the pipeline's queue ({count}). Call the "
+            "model that detached gives on each validation batch instead."
+        )
+
+    own = vars(held).get("progress")
+    held.progress = refuse
+    try:
+        yield
+    finally:
+        del held.progress
+        if own is not None:
+            held.progress = own
 
 
 class _Model(Pipeline):
@@ -34,7 +59,7 @@ class _Model(Pipeline):
 
 def _ready_to_evaluate(model: nn.Module) -> nn.Module:
     if any(map(queue.is_pipelined, model.modules())):
-        raise UnshardError(
+        raise UsageError(
             "The model is attached to a train pipeline, and would compute with the embeddings of a queued batch. "
             "Detach that pipeline."
         )
@@ -118,21 +143,21 @@ class _TrainPipeline(Pipeline):
             return
         first_index = pipeline.contexts[0].index if pipeline.contexts else pipeline._next_index
         self._let_go()
-        batches = queue.take(pipeline)
+        batches = queue.take(pipeline, unwrap(pipeline))
         change()
         self.reattach()
         queue.put_back(pipeline, batches, first_index)
 
     def check_switch(self, new: Pipeline, batches: Iterable[Any] | None) -> None:
         if not isinstance(new, _TrainPipeline) or new.held._model is not self.held._model:
-            raise UnshardError(
+            raise UsageError(
                 "The new pipeline must be a TorchRec pipeline on the same model, or training would go on from other "
                 "weights. To change the model, use attach."
             )
         if new.held is not self.held and queue.queued(new.held):
-            raise UnshardError("The new pipeline has batches of its own in flight. Switch to one that is fresh.")
+            raise UsageError("The new pipeline has batches of its own in flight. Switch to one that is fresh.")
         if queue.queued(self.held) and not isinstance(batches, Iterator | None):
-            raise UnshardError(
+            raise UsageError(
                 f"switch got a {type(batches).__name__}, which would start from its first batch again. Pass the "
                 "iterator that the old pipeline has been drawing from."
             )
@@ -144,7 +169,7 @@ class _TrainPipeline(Pipeline):
             self.held._gradients.clear()
         self._let_go()
         new._let_go()
-        in_flight = queue.take(self.held)
+        in_flight = queue.take(self.held, unwrap(self.held))
         new.held.reset()
         new.reattach()
         # SemiSync clears gradients after its step and the others before theirs, so the last ones would count twice.

@@ -9,13 +9,14 @@ from torch import nn
 from torchrec.optim import CombinedOptimizer
 from torchrec.optim.fused import FusedOptimizer
 
-from unshard.errors import UnshardError
+from unshard.errors import MismatchError
 from unshard.live.model.adapters.torchrec_optimizers import in_backward, nested
 from unshard.live.model.adapters.torchrec_queue import is_pipelined
 from unshard.live.model.inventory import Inventory
-from unshard.live.pipelines.weights import refuse_misfit, require_same_names, require_same_shape
-from unshard.messages import listed
-from unshard.notices import notice
+from unshard.live.pipelines.weights import fit_model, misfit
+from unshard.live.ranks.memory import RankMemory
+from unshard.live.ranks.team import Team
+from unshard.messages import listed, notice
 
 Counterparts = dict[torch.Tensor, torch.Tensor]
 
@@ -40,14 +41,11 @@ def prepare_swap(pipeline: Any, model: nn.Module, optimizer: Any) -> Callable[[]
 
 
 def _require_fit(pipeline: Any, model: nn.Module) -> None:
-    own, given = dict(Inventory(pipeline)), dict(Inventory(model))
-    require_same_names([name for name in own if name not in given], [name for name in given if name not in own])
-    for name, local in own.items():
-        require_same_shape(name, given[name].shape, local.shape)
+    fit_model(RankMemory(Team.solo()), Inventory(model).stages[0], [Inventory(pipeline).stages[0].outline()])
     if model is not pipeline._model and any(map(is_pipelined, model.modules())):
-        refuse_misfit("it is attached to another pipeline. Detach that one first")
+        raise misfit("it is attached to another pipeline. Detach that one first")
     if getattr(pipeline, "_model_fwd", pipeline._model) is not pipeline._model:
-        refuse_misfit("custom_model_fwd would go on calling the old model. Build a new pipeline")
+        raise misfit("custom_model_fwd would go on calling the old model. Build a new pipeline")
 
 
 def _install(pipeline: Any, model: nn.Module, optimizer: Any) -> None:
@@ -61,14 +59,14 @@ def _stepped(model: nn.Module) -> dict[str, torch.Tensor]:
 
 
 def _counterparts(optimizer: Any, old: nn.Module, new: nn.Module) -> Counterparts:
-    """For each parameter that the optimizer steps in the old model, that of the same name in the new one."""
+    """Returns, for each parameter that the optimizer steps in the old model, that of the same name in the new one."""
     held = {parameter for group in optimizer.param_groups for parameter in group["params"]}
     before, after = _stepped(old), _stepped(new)
     if held.intersection(after.values()):  # it was built for both
         return {}
     shapes = [{name: parameter.shape for name, parameter in side.items()} for side in (before, after)]
     if differing := [name for name in before | after if shapes[0].get(name) != shapes[1].get(name)]:
-        raise UnshardError(
+        raise MismatchError(
             f"The pipeline's optimizer cannot train this model: {listed(differing)} are fused or sharded in another "
             "way. Nothing was changed. Pass optimizer=, built for the new model."
         )
@@ -78,7 +76,7 @@ def _counterparts(optimizer: Any, old: nn.Module, new: nn.Module) -> Counterpart
 
 
 def _retarget(optimizer: Any, counterparts: Counterparts) -> Callable[[], None]:
-    """In place, so that schedulers stay valid. The new parameters start from a copy of the state."""
+    """Works in place, so that schedulers stay valid. The new parameters start from a copy of the state."""
     parts = [inner for inner in nested(optimizer) if not isinstance(inner, CombinedOptimizer | FusedOptimizer)]
     original = {old: part.state[old] for part in parts for old in counterparts if old in part.state}
     _replace(parts, counterparts, {counterparts[old]: copy.deepcopy(state) for old, state in original.items()})

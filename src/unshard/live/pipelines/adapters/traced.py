@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from unshard.errors import UnshardError
+from unshard.errors import UnsupportedError, UsageError
+from unshard.live.model.adapters.graphs import nodes_in
 from unshard.live.model.adapters.trees import leaves_of
-from unshard.live.pipelines.relay import Inputs, Outputs
+from unshard.live.pipelines.relay import Arguments, Outputs
 from unshard.messages import listed
 
 _WAY_OUT = "Evaluate a plain copy instead: pass into= to detach."
@@ -17,21 +18,9 @@ _SIZES = ("size", "shape", "sizes", "repeats", "end", "length", "n", "steps", "s
 _PER_ROW = ("select", "unbind", "split", "chunk")  # a loop over the batch is unrolled into these
 
 
-def _nodes(module: nn.Module) -> Iterator[tuple[str, fx.Node]]:
-    """Of all graphs inside it, each with the path of its module."""
-    for path, inside in module.named_modules():
-        if isinstance(graph := getattr(inside, "graph", None), fx.Graph):
-            yield from ((path, node) for node in graph.nodes)
-
-
-def unread_parameters(module: nn.Module) -> frozenset[str]:
-    read = {f"{path}.{node.target}".lstrip(".") for path, node in _nodes(module) if node.op == "get_attr"}
-    return frozenset(name for name, _ in module.named_parameters() if name not in read)
-
-
 def _calls(module: nn.Module) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each operator's name, and its arguments by name."""
-    for _, node in _nodes(module):
+    """Returns each operator's name, and its arguments by name."""
+    for _, node in nodes_in(module):
         if schema := getattr(node.target, "_schema", None):
             given = dict(zip((argument.name for argument in schema.arguments), node.args, strict=False))
             yield schema.name.partition("::")[2], given | node.kwargs
@@ -39,7 +28,7 @@ def _calls(module: nn.Module) -> Iterator[tuple[str, dict[str, Any]]]:
 
 def require_eval_mode(module: nn.Module) -> None:
     if found := list(dict.fromkeys(name for name, arguments in _calls(module) if _trains(name, arguments))):
-        raise UnshardError(
+        raise UnsupportedError(
             f"The stages were traced in training mode, which has fixed how {listed(found)} behave: eval() does not "
             f"reach them. {_WAY_OUT}"
         )
@@ -55,7 +44,10 @@ def _trains(name: str, arguments: dict[str, Any]) -> bool:
 
 
 def _fixes(name: str, arguments: dict[str, Any], rows: int) -> bool:
-    """Whether a number in this call may have come from the batch size. A graph does not say, so this errs on yes."""
+    """Says whether a number in this call may have come from the batch size.
+
+    A graph does not say, so this errs on yes.
+    """
     if name == "div":
         return type(arguments.get("other")) in (int, float) and arguments["other"] == rows
     example = getattr(arguments.get("self"), "meta", {}).get("val")
@@ -84,12 +76,12 @@ class Graph:
     def fixing(self, module: nn.Module) -> list[str]:
         return [name for name, arguments in _calls(module) if self._rows and _fixes(name, arguments, self._rows)]
 
-    def inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
+    def inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         examples = {node.name: node.meta.get("val") for node in self._placeholders}
         values = leaves_of(args)
         inputs = dict(zip(examples, values, strict=False)) | {name.lower(): value for name, value in kwargs.items()}
         if len(inputs) < len(values) + len(kwargs) or inputs.keys() - examples.keys():
-            raise UnshardError(f"The stages were traced with the inputs {listed(examples)}, and no others. {_WAY_OUT}")
+            raise UsageError(f"The stages were traced with the inputs {listed(examples)}, and no others. {_WAY_OUT}")
         for name, value in inputs.items():
             self._require_like(name, value, examples[name])
         return inputs
@@ -97,7 +89,7 @@ class Graph:
     def _require_like(self, name: str, value: Any, example: Any) -> None:
         if not isinstance(example, torch.Tensor):
             if isinstance(value, torch.Tensor) or value != example:
-                raise UnshardError(f"Tracing has fixed {name!r} at {example!r}. {_WAY_OUT}")
+                raise UsageError(f"Tracing has fixed {name!r} at {example!r}. {_WAY_OUT}")
             return
         shape, traced = list(getattr(value, "shape", ())), list(example.shape)
         if shape == traced:
@@ -105,9 +97,9 @@ class Graph:
         only_batch = len(shape) == len(traced) and shape[1:] == traced[1:] and traced[0] == self._rows
         if not only_batch or self.fixed_by:
             cause = f" in {listed(dict.fromkeys(self.fixed_by))}" if only_batch else ""
-            raise UnshardError(f"{name!r} is {shape}, and tracing has fixed the shape {traced}{cause}. {_WAY_OUT}")
+            raise UsageError(f"{name!r} is {shape}, and tracing has fixed the shape {traced}{cause}. {_WAY_OUT}")
 
-    def run(self, number: int, module: nn.Module, inputs: Inputs, outputs: Outputs) -> Any:
+    def run(self, number: int, module: nn.Module, inputs: Arguments, outputs: Outputs) -> Any:
         node = self._stages[number]
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda source: self._value(source, inputs, outputs))
         # The first stage may have been given the model's own signature, with inputs nested as the model takes them.
@@ -117,15 +109,15 @@ class Graph:
         try:
             return module(*args, **kwargs)
         except RuntimeError as error:
-            raise UnshardError(f"Stage {number} failed: {error}. Tracing may have fixed a shape. {_WAY_OUT}") from error
+            raise UsageError(f"Stage {number} failed: {error}. Tracing may have fixed a shape. {_WAY_OUT}") from error
 
-    def _value(self, node: Any, inputs: Inputs, outputs: Outputs) -> Any:
+    def _value(self, node: Any, inputs: Arguments, outputs: Outputs) -> Any:
         if node.target is operator.getitem:
             return self._value(node.args[0], inputs, outputs)[node.args[1]]
         if node.op == "call_module":
             return outputs[self._stages.index(node)]
         if node.name not in inputs and isinstance(node.meta.get("val"), torch.Tensor):
-            raise UnshardError(f"The input {node.name!r} is missing. Call the model with the same input on every rank.")
+            raise UsageError(f"The input {node.name!r} is missing. Call the model with the same input on every rank.")
         return inputs.get(node.name, node.meta.get("val"))
 
     def consumers(self, number: int) -> set[int]:
@@ -133,7 +125,7 @@ class Graph:
         users = [user for node in direct for user in (node.users if node.target is operator.getitem else [node])]
         return {len(self._stages) - 1 if user is self._output else self._stages.index(user) for user in users}
 
-    def result(self, inputs: Inputs, outputs: Outputs) -> Any:
+    def result(self, inputs: Arguments, outputs: Outputs) -> Any:
         """The tracer has flattened the model's output."""
         values = leaves_of(fx.node.map_arg(self._output.args, lambda node: self._value(node, inputs, outputs)))
         return values[0] if len(values) == 1 else tuple(values)

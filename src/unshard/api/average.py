@@ -1,0 +1,93 @@
+"""`average`"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, Unpack
+
+from unshard.api.convert import plan_output
+from unshard.api.listing import last_checkpoints
+from unshard.api.source import Source
+from unshard.catalog import Catalog
+from unshard.discovery.found import Found
+from unshard.edits.average import average_models
+from unshard.edits.configs import CONFIG, differences, model_config
+from unshard.edits.layouts import in_one_layout
+from unshard.edits.parts import take_part
+from unshard.edits.steps import as_result, join_parts
+from unshard.errors import UnshardError, UsageError, reworded
+from unshard.messages import counted, notice, notices_on_success
+from unshard.options import AverageOptions, Options, PathLike, Sources, flag
+from unshard.results import Conversion
+from unshard.storage import Location
+
+
+def average(sources: PathLike | Sequence[Sources], dest: PathLike, **options: Unpack[AverageOptions]) -> Conversion:
+    """Writes the mean of several checkpoints of one model, whatever their formats and world sizes. It needs no torch.
+
+        unshard.average(["run/step-800", "run/step-900"], "mean.safetensors", weights=[1, 2])
+        unshard.average("run", "served/", last=5, dtype="bfloat16")
+
+    Args:
+        sources: A list of sources, each as `convert` takes it; or with `last`, the folder of a run.
+        dest: As in `convert`.
+        **options: `weights` has a positive number for each checkpoint, and need not sum to 1. `last` takes that many
+            of the run's checkpoints, in the order of saving. The others are `convert`'s, but for `part`.
+
+    Returns:
+        What was written, and the notices that were given. Dtypes, integers and booleans are the last checkpoint's.
+    """
+    checked = Options(AverageOptions, options).check()
+    given = _as_list(sources)
+    if checked.last and (len(given) != 1 or isinstance(given[0], list | tuple)):
+        raise UsageError(f"With {flag('last')}, give one folder, which holds the run's checkpoints.")
+    if not checked.last and len(given) < 2:
+        raise UsageError(f"Give two or more checkpoints, or a run's folder with {flag('last')}.")
+    count = checked.last or len(given)
+    weights = checked.weights or (1.0,) * count
+    if len(weights) != count:
+        raise UsageError(f"{flag('weights')} has {counted(len(weights), 'number')}, for {count} checkpoints.")
+    with notices_on_success() as notices:
+        origin = Source.of(given[-1], checked)
+        if checked.last:
+            groups = [[location] for location in last_checkpoints(origin.locations[0], count)]
+        else:
+            groups = [[origin.storage.locate(part) for part in _as_list(one)] for one in given]
+        if not all(groups):
+            raise UsageError("One of the sources is an empty list.")
+        origin = replace(origin, locations=[location for group in groups for location in group])
+        plan = plan_output(origin, dest, partial(_read_mean, groups, weights), weights)
+        plan.write()
+    return plan.result(notices)
+
+
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _read_mean(groups: list[list[Location]], weights: Sequence[float], origin: Source) -> tuple[Catalog, list[Found]]:
+    """The layout, the config and the tokenizer are those of the last checkpoint that has a config."""
+    options, dtype = origin.edits.options, origin.edits.dtype
+    if dtype and dtype.itemsize == 2:  # a dequantized weight must not be rounded before it is averaged
+        origin = origin.with_edits(options=options.but(dtype="float32"))
+    found, joined, labels = [], [], [str(group[0]) for group in groups]
+    for group, label in zip(groups, labels, strict=True):
+        source = replace(origin, locations=group)
+        try:
+            found.append(source.find())
+            joined.append(join_parts(found[-1].parts, source.edits_for(found[-1])))
+            take_part(joined[-1].catalog, "model")
+        except UnshardError as error:
+            raise error if label in error.message else reworded(error, f"{label}: {error.message}") from error.__cause__
+    catalogs, documents = [one.catalog for one in joined], [one.edits.configs.own for one in joined]
+    home = max((place for place, own in enumerate(documents) if model_config(own)), default=len(groups) - 1)
+    edits = replace(joined[home].edits, options=options)
+    if any(catalog.model.keys() != catalogs[home].model.keys() for catalog in catalogs):
+        catalogs = in_one_layout(catalogs, documents, edits, home)
+    model = average_models(catalogs, labels, weights, edits)
+    for own, label in zip(documents, labels, strict=True):
+        if changed := differences(model_config(own) or {}, model_config(documents[home]) or {}):
+            notice(f"{label} has another {CONFIG} than {labels[home]}: {changed}. Check that they belong in one mean.")
+    first = catalogs[home]
+    mean = Catalog(replace(first.info, step=None), model, catalogs[-1].model_values, configs=first.configs)
+    return as_result(joined[home]._replace(catalog=mean, edits=edits)), [found.pop(home), *found]

@@ -1,0 +1,160 @@
+"""How far pairs of tensors are apart, and which tensors of two checkpoints are the same under other names."""
+
+import math
+import threading
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy
+
+from unshard.catalog import Array, Box, DType, Shape, Tensor
+from unshard.catalog.dtypes import DTYPES
+from unshard.catalog.names import natural_order
+from unshard.catalog.operations.arithmetic import store
+from unshard.engine import Reader, for_each_block
+from unshard.results import Difference
+
+Tolerance = tuple[float, float] | None  # absolute and relative
+
+_CACHED = 1 << 15  # so many float64 of each operand stay in the processor's cache
+_SAMPLE = 1024
+
+
+@dataclass
+class _Tally:
+    elements: int = 0
+    largest: float = 0.0
+    distance: float = 0.0  # squared, as is the size of b
+    size: float = 0.0
+    is_cast: bool = True
+    equal_blocks: list[Box] = field(default_factory=list)  # whose size is worked out only if others differ
+
+    def add(self, other: "_Tally") -> None:
+        self.elements += other.elements
+        self.largest = float(numpy.maximum(self.largest, other.largest))
+        self.distance += other.distance
+        self.size += other.size
+        self.is_cast &= other.is_cast
+        self.equal_blocks += other.equal_blocks
+
+    @property
+    def relative(self) -> float:
+        if self.size:
+            return math.sqrt(self.distance / self.size)
+        return self.distance * math.inf if self.distance else 0.0
+
+
+def differences(
+    pairs: Mapping[str, tuple[Tensor, Tensor]], tolerance: Tolerance, reader: Reader
+) -> dict[str, Difference]:
+    """Returns those that differ, in their order."""
+    tallies, lock = {name: _Tally() for name, (a, b) in pairs.items() if _are_comparable(a, b)}, threading.Lock()
+
+    def compare(name: str, a: Tensor, box: Box) -> None:
+        b = pairs[name][1]
+        x, y = reader.read(a, box).reshape(-1), reader.read(b, box).reshape(-1)
+        tally = _Tally()
+        if a.dtype == b.dtype and (x == y).all():
+            tally.equal_blocks.append(box)
+        else:
+            for at in range(0, box.size, _CACHED):
+                tally.add(
+                    _tally(x[at : at + _CACHED], a.dtype, y[at : at + _CACHED], b.dtype, tolerance, tally.is_cast)
+                )
+        with lock:
+            tallies[name].add(tally)
+
+    def measure(name: str, b: Tensor, box: Box) -> None:
+        y = reader.read(b, box).reshape(-1)
+        size = sum(_size(_numbers(y[at : at + _CACHED], b.dtype)) for at in range(0, box.size, _CACHED))
+        with lock:
+            tallies[name].size += size
+
+    for_each_block(reader, [(name, pairs[name][0], pairs[name][0].box) for name in tallies], compare)
+    rest = [(name, pairs[name][1], box) for name, one in tallies.items() if one.elements for box in one.equal_blocks]
+    for_each_block(reader, rest, measure)
+    found = {}
+    for name, (a, b) in pairs.items():
+        if (tally := tallies.get(name)) is None:
+            found[name] = Difference(str(a), str(b))
+        elif a.dtype != b.dtype and not tolerance:
+            found[name] = Difference(str(a), str(b), None, None, tally.relative, tally.is_cast)
+        elif tally.elements:
+            found[name] = Difference(str(a), str(b), tally.elements, tally.largest, tally.relative, tally.is_cast)
+    return found
+
+
+def _are_comparable(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and (a.dtype == b.dtype or not (a.dtype.is_packed or b.dtype.is_packed))
+
+
+def _tally(raw_x: Array, x_type: DType, raw_y: Array, y_type: DType, tolerance: Tolerance, may_be_cast: bool) -> _Tally:
+    x, y = _numbers(raw_x, x_type), _numbers(raw_y, y_type)
+    with numpy.errstate(all="ignore"):
+        gaps = abs(x - y)
+        is_same = raw_x == raw_y if x_type == y_type else (x == y) | ((x != x) & (y != y))
+        if not numpy.isfinite(gaps.max()):
+            gaps[is_same] = 0  # an infinity or a NaN that both have
+        is_off = ~numpy.isclose(x, y, tolerance[1], tolerance[0], equal_nan=True) if tolerance else ~is_same
+        largest = gaps[is_off].max(initial=0) if tolerance else gaps.max()
+        is_cast = may_be_cast and x_type != y_type and bool(is_same.all() or _is_rounded(x, x_type, y, y_type))
+        return _Tally(int(numpy.count_nonzero(is_off)), float(largest), float(gaps @ gaps), _size(y), is_cast)
+
+
+def _is_rounded(x: Array, x_type: DType, y: Array, y_type: DType) -> bool:
+    """Says whether either is what a cast makes of the other."""
+    if not (x_type.is_floating and y_type.is_floating):
+        return False
+    ways = ((x, y, y_type), (y, x, x_type))
+    return any(numpy.array_equal(_rounded(source, dtype), result, equal_nan=True) for source, result, dtype in ways)
+
+
+def _rounded(numbers: Array, dtype: DType) -> Array:
+    store(numbers, raw := numpy.empty(numbers.shape, dtype.raw), dtype)
+    return _numbers(raw, dtype)
+
+
+def _size(numbers: Array) -> float:
+    """Returns the square of the L2 norm, without any infinities and NaNs, which would hide all else."""
+    with numpy.errstate(all="ignore"):
+        size = numpy.vdot(numbers, numbers).real
+        if not numpy.isfinite(size):
+            size = numpy.vdot(finite := numbers[numpy.isfinite(numbers)], finite).real
+    return float(size)
+
+
+def _numbers(raw: Array, dtype: DType) -> Array:
+    values = raw if dtype.is_packed else raw.view(dtype.numpy)
+    wide = {"c": "complex128", "i": "longdouble", "u": "longdouble"}.get(values.dtype.kind, "float64")
+    with numpy.errstate(invalid="ignore"):
+        return values.astype(wide)
+
+
+def pair_by_values(left: Mapping[str, Tensor], right: Mapping[str, Tensor], reader: Reader) -> dict[str, str] | None:
+    """Pairs all names by their tensors' shapes and first elements, or returns None. Comparing the pairs proves them."""
+    if Counter(tensor.shape for tensor in left.values()) != Counter(tensor.shape for tensor in right.values()):
+        return None
+    narrowest: dict[Shape, DType] = {}
+    for tensor in (*left.values(), *right.values()):
+        if tensor.dtype.is_floating:
+            known = narrowest.get(tensor.shape, DTYPES["float64"])
+            narrowest[tensor.shape] = min(known, tensor.dtype, key=lambda dtype: (dtype.itemsize, dtype.name))
+
+    def mark(tensor: Tensor) -> object:
+        if not tensor.nbytes:
+            return tensor.shape
+        raw = reader.read(tensor, next(tensor.box.blocks(_SAMPLE))).reshape(-1)
+        if tensor.dtype.is_floating:
+            raw = _rounded(_numbers(raw, tensor.dtype), narrowest[tensor.shape])
+        return tensor.shape, hash(raw.tobytes())
+
+    waiting: dict[object, list[str]] = {}
+    for name in sorted(right, key=natural_order, reverse=True):
+        waiting.setdefault(mark(right[name]), []).append(name)
+    pairs = {}
+    for name in sorted(left, key=natural_order):
+        if not (candidates := waiting.get(mark(left[name]))):
+            return None
+        pairs[name] = candidates.pop()
+    return {name: pairs[name] for name in left}

@@ -1,0 +1,178 @@
+"""Windows, reshapes and joins. They only move elements, so they give the same sources new boxes.
+
+The result's pieces therefore say which file or rank has each element, and are read as directly as the original's.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from math import prod
+from operator import add, mul
+
+from unshard.catalog.box import Box, Shape, dense_strides, flat_range, is_dense, reach
+from unshard.catalog.tensor import (
+    Array,
+    Deferred,
+    Held,
+    Inputs,
+    Operation,
+    Piece,
+    PieceSource,
+    Region,
+    Span,
+    Stored,
+    Tensor,
+)
+from unshard.errors import DamageError
+
+_WHOLE_ROWS_BYTES = 1 << 20  # up to here, reading rows whole is cheaper than reading a part of each
+
+
+def window(tensor: Tensor, box: Box) -> Tensor:
+    if box == tensor.box:
+        return tensor
+    if box.size and tensor.box.overlap(box) != box:
+        raise DamageError(f"The checkpoint asks for {box} of a tensor that is {tensor}. Its files do not agree.")
+    return _select(tensor, box, 0)
+
+
+def unstacked(tensor: Tensor, *index: int) -> Tensor:
+    """Returns `tensor[index]`, over the leading dimensions."""
+    shape = tensor.shape[len(index) :]
+    return _select(tensor, Box.whole(shape).from_corner(index + (0,) * len(shape)), len(index))
+
+
+def unflattened(flat: Tensor, start: int, shape: Shape) -> Tensor:
+    """Returns `flat[start : start + prod(shape)].view(shape)`."""
+    if len(flat.shape) != 1 or start < 0 or start + prod(shape) > flat.shape[0]:
+        raise DamageError(
+            f"The checkpoint places a tensor of shape {list(shape)} at element {start:,} of a buffer that is {flat}. "
+            "Its files do not agree."
+        )
+    run, strides, pieces = window(flat, Box((start,), (prod(shape),))), dense_strides(shape), []
+    for piece in run.pieces:
+        (first,), (stop,) = piece.box.offset, piece.box.end
+        for box in flat_range(shape, first, stop):
+            if isinstance(piece.source, Stored | Deferred):
+                skipped = (sum(map(mul, box.offset, strides)) - first) * flat.dtype.itemsize
+                pieces.append(Piece(box, in_file(piece.source, partial(_unflatten_stored, skipped, strides))))
+            else:
+                pieces.append(Piece(box, _Unflattened((run,), shape, corner=box.offset)))
+    return Tensor(shape, flat.dtype, pieces)
+
+
+def concatenated(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    first = tensors[0]
+    pieces: list[Piece] = []
+    length = 0
+    for tensor in tensors:
+        if tensor.dtype != first.dtype or tensor.box.along(dim, 0, 0) != first.box.along(dim, 0, 0):
+            raise DamageError(f"Shards that are {first} and {tensor} cannot be joined along dimension {dim}.")
+        corner = tensor.box.along(dim, length, 0).offset
+        pieces += [Piece(box.moved(corner), source) for box, source in tensor.pieces]
+        length += tensor.shape[dim]
+    return Tensor(first.box.along(dim, 0, length).shape, first.dtype, pieces)
+
+
+def placed(shape: Shape, local: Tensor, places: Sequence[tuple[Box, Box]]) -> Tensor:
+    """Returns a tensor of which only some regions are at hand.
+
+    Each place is a region of `local` and where that belongs.
+    """
+    pieces = [
+        Piece(box.moved(target.offset), source)
+        for region, target in places
+        for box, source in window(local, region).pieces
+    ]
+    return Tensor(shape, local.dtype, pieces)
+
+
+def _select(tensor: Tensor, box: Box, fixed: int) -> Tensor:
+    """Returns `box` of the tensor, without its first `fixed` dimensions."""
+    if stray := tensor.tiling.stray_box:
+        raise DamageError(f"A tensor that is {tensor} has a piece at {stray}. Its files do not belong together.")
+    pieces = []
+    for (place, source), overlap in tensor.overlapping(box) if box.size else ():
+        offset, shape = overlap.within(box)
+        part = _from_corner(source, overlap.within(place).offset, fixed, tensor.dtype.itemsize)
+        pieces.append(Piece(Box(offset[fixed:], shape[fixed:]), part))
+    return Tensor(box.shape[fixed:], tensor.dtype, pieces)
+
+
+def _from_corner(source: PieceSource, corner: Shape, fixed: int, itemsize: int) -> PieceSource:
+    """Returns the source of what a piece holds from `corner` on, without its first `fixed` dimensions."""
+    if not fixed and not any(corner):
+        return source
+    if isinstance(source, Stored | Deferred):
+        return in_file(source, partial(_narrow_stored, corner, fixed, itemsize))
+    if source.corner:
+        corner = tuple(map(add, source.corner, (0,) * (len(source.corner) - len(corner)) + corner))
+    return source._replace(corner=corner) if isinstance(source, Held) else replace(source, corner=corner)
+
+
+def _narrow_stored(corner: Shape, fixed: int, itemsize: int, stored: Stored) -> Stored:
+    skipped = sum(map(mul, corner, stored.strides)) * itemsize
+    return stored._replace(offset=stored.offset + skipped, strides=stored.strides[fixed:])
+
+
+def _unflatten_stored(skipped: int, strides: Shape, stored: Stored) -> Stored:
+    (step,) = stored.strides
+    return stored._replace(offset=stored.offset + skipped * step, strides=tuple(stride * step for stride in strides))
+
+
+def in_file(source: Stored | Deferred, change: Callable[[Stored], Stored]) -> Stored | Deferred:
+    return change(source) if isinstance(source, Stored) else _DeferredView(source, change)
+
+
+@dataclass(slots=True, eq=False)
+class _DeferredView(Deferred):
+    whole: Deferred
+    change: Callable[[Stored], Stored]
+
+    @property
+    def around(self) -> Span:
+        return self.whole.around
+
+    def locate(self) -> Stored:
+        return self.change(self.whole.locate())
+
+
+@dataclass(eq=False)
+class _Unflattened(Operation):
+    """A flat tensor, read in row-major order as `shape`. Only sources outside files need this: they have no strides."""
+
+    shape: Shape
+
+    def needs(self, box: Box) -> list[Region]:
+        strides = dense_strides(self.shape)
+        runs = (Box((sum(map(mul, rows.offset, strides)),), (rows.size,)) for _, rows in self._runs(box))
+        return [Region(self.inputs[0], run) for run in runs]
+
+    def only_joins(self, box: Box) -> bool:
+        return is_dense(box.shape, dense_strides(self.shape))
+
+    def scratch(self, box: Box) -> int:
+        return max(rows.size for _, rows in self._runs(box)) * self.inputs[0].dtype.itemsize
+
+    def evaluate(self, box: Box, out: Array, inputs: Inputs) -> None:
+        for index, (part, rows) in enumerate(self._runs(box)):
+            target = out[part.within(box).slices]
+            if part == rows and target.flags.c_contiguous:
+                inputs.read(index, target.reshape(-1))
+            else:
+                target[...] = inputs.read(index).reshape(rows.shape)[part.within(rows).slices]
+
+    def _runs(self, box: Box) -> Iterator[tuple[Box, Box]]:
+        """Cuts `box` into parts, and gives each with a box around it whose elements follow each other."""
+        strides = dense_strides(self.shape)
+        if is_dense(box.shape, strides):
+            yield box, box
+            return
+        dim = next(dim for dim, length in enumerate(box.shape) if length > 1)
+        if reach(box.shape, strides) * self.inputs[0].dtype.itemsize <= _WHOLE_ROWS_BYTES:
+            inner = self.shape[dim + 1 :]
+            yield box, Box(box.offset[: dim + 1] + (0,) * len(inner), box.shape[: dim + 1] + inner)
+            return
+        half = box.shape[dim] // 2
+        yield from self._runs(box.along(dim, box.offset[dim], half))
+        yield from self._runs(box.along(dim, box.offset[dim] + half, box.shape[dim] - half))

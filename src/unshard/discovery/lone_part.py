@@ -1,0 +1,74 @@
+"""A source that looks whole, and may be one part of the checkpoint around it."""
+
+from unshard.catalog import Tensor
+from unshard.catalog.values import leaves
+from unshard.discovery.numbering import Numbering, numbering
+from unshard.errors import UsageError, tolerating_errors
+from unshard.formats.base import Request
+from unshard.formats.files import read_file
+from unshard.formats.registry import folder_formats
+from unshard.messages import notice
+from unshard.storage import Location
+
+
+def question_surroundings(source: Location, request: Request) -> None:
+    whole = None
+    with tolerating_errors():  # credentials may cover only the source
+        whole = next(filter(None, (one.enclosing(source) for one in folder_formats())), None)
+    if whole:
+        request.refuse(
+            UsageError(f"{source} is only one shard of a checkpoint. Give its folder, {whole}.", path=source)
+        )
+
+
+def question_lone_part(file: Location, request: Request) -> None:
+    """A file beside others of its family is a whole model only if they are its replicas."""
+    own, family = numbering(file.name), _family_of(file)
+    sibling = next((name for name in family if name != file.name), None)
+    if sibling is None:
+        notice(f"By its name, {file.name} may be only one part of a model.{request.advise('like', '{} checks that.')}")
+        return
+    # Renumbered stages look alike, and so do the results of a training's stage 1 and stage 2. Those have no stage 0.
+    is_pipeline = any(other.stage == 0 for other in family.values())
+    if own.is_slice or is_pipeline or _shapes(file) != _shapes(file.parent / sibling):
+        _refuse(file, sibling, file.parent, request)
+    else:
+        notice(f"Only {file.name} is read. If {sibling} is another part and not a replica, give their folder.")
+
+
+def question_part_folder(source: Location, request: Request) -> None:
+    """The source may be, or lie in, one of several folders such as `tp0` and `tp1`. Those count from zero."""
+    folder = source if source.is_folder() else source.parent
+    if not (own := numbering(folder.name)).places:
+        return
+    family = {}
+    with tolerating_errors():  # credentials may cover only the source
+        family = _family_of(folder)
+    sibling = next((name for name in family if name != folder.name), None)
+    if sibling is None or all(any(other.place) for other in family.values()):
+        return
+    if own.is_slice or (folder is not source and _shapes(source) != _shapes(folder.parent / sibling / source.name)):
+        _refuse(source, sibling, folder.parent, request)
+    else:
+        notice(f"Only {folder.name} is read. If {sibling} is another part and not a replica, give their folder.")
+
+
+def _family_of(part: Location) -> dict[str, Numbering]:
+    own, names = numbering(part.name), {name: numbering(name) for name in part.parent.children()}
+    return {name: other for name, other in names.items() if other._replace(places=own.places) == own}
+
+
+def _refuse(source: Location, sibling: str, whole: Location, request: Request) -> None:
+    request.refuse(
+        UsageError(
+            f"{source} is only one shard of a checkpoint, beside {sibling}. Give its folder, {whole}."
+            + request.advise("like", "If it is a whole model after all, {} with the plain model proves it."),
+            path=source,
+        )
+    )
+
+
+def _shapes(file: Location) -> dict[str, tuple[int, ...]] | None:
+    with tolerating_errors():
+        return {path: tensor.shape for path, tensor in leaves(read_file(file).tree, Tensor)}
+    return None

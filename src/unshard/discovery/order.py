@@ -1,0 +1,80 @@
+"""The order of a run's checkpoints. docs/resume.md states the rule.
+
+Each save records a sequence number, one more than any that it found in the run. Checkpoints without one go by their
+steps, and before every save that recorded having seen them. Neither clocks nor the times of files decide anything,
+except among the sharded folders of releases that recorded only the time.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterable
+from itertools import accumulate
+from typing import NamedTuple
+
+from unshard.catalog.names import natural_order
+from unshard.discovery.numbering import is_called_last, numbering, step_in_name
+from unshard.errors import UnshardError
+from unshard.formats.base import Order, Stamp
+from unshard.storage import Stat
+
+
+class Entry(NamedTuple):
+    """A file or folder in a run, which may be a checkpoint. The empty name stands for the run's own loose files."""
+
+    name: str
+    stat: Stat
+    stamp: Stamp | None = None  # where unshard wrote it
+    problem: UnshardError | None = None  # why its stamp cannot be read
+
+    @property
+    def order(self) -> Order | None:
+        return self.stamp.order if self.stamp else None
+
+    @property
+    def sequence(self) -> int:
+        return self.order.sequence if self.order else 0
+
+    @property
+    def recorded_step(self) -> int | None:
+        return self.stamp.step if self.stamp else None
+
+    @property
+    def step(self) -> int | None:
+        named = step_in_name(self.name)
+        return self.recorded_step if named is None else named
+
+
+def in_order(entries: Iterable[Entry], pointed_at: str | None = None) -> list[Entry]:
+    """Sorts them, oldest first. `pointed_at` is the name of the one that another tool recorded as its last."""
+    entries = list(entries)
+    saves = sorted((e for e in entries if e.order), key=lambda e: (e.sequence, e.step or 0, natural_order(e.name)))
+    others = _by_step([entry for entry in entries if not entry.order])
+    foreign = [index for index, entry in enumerate(others) if not entry.stamp]
+    for index in foreign:
+        if others[index].name == pointed_at:
+            others.insert(foreign[-1], others.pop(index))
+            break
+    # An entry comes before the first save that has a step as high, or has seen one.
+    bars = list(accumulate((max(save.step or 0, save.order.after_step or 0) for save in saves if save.order), max))
+    steps = [0]
+    for entry in others:
+        steps.append(steps[-1] if entry.step is None else entry.step)
+    indexes = list(accumulate((bisect_left(bars, step) for step in reversed(steps[1:])), min))
+    places = [((index, 0), entry) for index, entry in zip(reversed(indexes), others, strict=True)]
+    places += [((index, 1), save) for index, save in enumerate(saves)]
+    return [entry for _, entry in sorted(places, key=lambda pair: pair[0])]
+
+
+def _by_step(entries: list[Entry]) -> list[Entry]:
+    # `epoch2-batch5` comes after `epoch1-batch9`, but only names that count alike can be compared like that.
+    counts = {entry.name: numbering(entry.name).steps for entry in entries}
+    alike = len({len(steps) for steps in counts.values() if steps}) == 1
+
+    def key(entry: Entry) -> tuple[object, ...]:
+        step = -1 if entry.step is None else entry.step
+        is_last = is_called_last(entry.name) and entry.step is None
+        return is_last, (alike and counts[entry.name]) or (step,), natural_order(entry.name)
+
+    ordered = sorted(entries, key=key)
+    times = {entry.name: entry.stamp.time for entry in entries if entry.stamp and entry.stamp.time}
+    timed = iter(sorted((entry for entry in ordered if entry.name in times), key=lambda entry: times[entry.name]))
+    return [next(timed) if entry.name in times else entry for entry in ordered]

@@ -1,0 +1,140 @@
+"""The one place where a catalog's names meet a model.
+
+`fit` only finds out. What may be missing or left over, and what to advise, depends on the verb, so its caller decides.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from unshard.catalog import Catalog, Origin, Shape, Skeleton, Tensor
+from unshard.catalog.names import matches
+from unshard.catalog.operations.constant import constant
+from unshard.edits.align import align
+from unshard.edits.naming import Names, rename_keys
+from unshard.edits.scales import require_scales_used
+from unshard.edits.settings import Edits
+from unshard.edits.wrappers import AVERAGED_COUNT
+from unshard.errors import MismatchError
+from unshard.messages import listed, notice
+from unshard.options import flag
+
+
+class Outline(NamedTuple):
+    """One stage of the model that is to be filled. Ranks that hold shards or replicas of it have equal outlines."""
+
+    skeleton: Skeleton
+    stage: int | None = None
+    frozen: frozenset[str] = frozenset()
+    optional: frozenset[str] = frozenset()  # buffers of a traced stage, since the tracer makes them all persistent
+    others: frozenset[str] = frozenset()  # extra state, and buffers that are not persistent
+    traced: bool = False
+    has_global_names: bool = False  # as a traced stage has too: its numbers are those of the whole model
+
+
+@dataclass(frozen=True)
+class Fit:
+    catalog: Catalog  # with each further name that the model ties to one of the source's
+    names: list[dict[str, str]]  # for each outline: from its names to the catalog's, for all that will be filled
+    missing: list[str]  # wanted by the model, and not in the catalog
+    unexpected: list[str]  # in the catalog, and unknown to the model
+    misshapen: dict[str, Shape]  # the model's shape, where the catalog has another
+    frozen: set[str]  # what the model does not train
+
+    def error(self, message: str) -> MismatchError:
+        return MismatchError(message, missing=self.missing, unexpected=self.unexpected)
+
+    def require_shapes(self, whose: str, edits: Edits) -> None:
+        if not self.misshapen:
+            return
+        name, *others = self.misshapen
+        also = f" So do {listed(others, 3)}." if others else ""
+        raise self.error(
+            f"The shape of {name!r} differs: {list(self.catalog.model[name].shape)} in the checkpoint and "
+            f"{list(self.misshapen[name])} in {whose}.{also} {self._shape_advice(edits)}"
+        )
+
+    def _shape_advice(self, edits: Edits) -> str:
+        pairs = [(self.catalog.model[name].shape, shape) for name, shape in self.misshapen.items()]
+        lengths = {(has[:1], wanted[:1]) for has, wanted in pairs}
+        only_rows = len(lengths) == 1 and all(len(a) == len(b) and a[1:] == b[1:] and a > b for a, b in pairs)
+        if not only_rows or edits.options.trim_padding:
+            return "Check that they are the same model and that no shard is missing."
+        rows, wanted = pairs[0][0][0], pairs[0][1][0]
+        resize = f"If training added tokens, resize the plain model to {rows:,} rows."
+        # Padding rounds up to a multiple of a power of two. Rows beyond that can only have been added to be used.
+        if (multiple := rows & -rows) < 8 or rows - wanted >= multiple or wanted % 64 == 0:
+            return resize
+        return f"{resize} If it added none and only padded the vocabulary, cut that with {flag('trim_padding')}."
+
+
+def fit(catalog: Catalog, outlines: Sequence[Outline], edits: Edits, *, trainable_only: bool = False) -> Fit:
+    """`outlines` are those of all the model's stages, in order."""
+    names, missing, misshapen = [], dict[str, None](), dict[str, Shape]()
+    known, frozen = set[str](), set[str]()
+    for outline, spelling in zip(outlines, _spellings(outlines, catalog.model), strict=True):
+        wanted = {
+            own: name
+            for own, name in spelling.items()
+            if edits.selects(name) and not (trainable_only and own in outline.frozen)
+        }
+        shapes = {name: outline.skeleton.shapes[own] for own, name in wanted.items()}
+        ties = {spelling[own]: spelling[first] for own, first in outline.skeleton.ties.items()}
+        catalog = _supply_counts(supply_ties(catalog, Skeleton(shapes, ties)), shapes)
+        names.append(found := {own: name for own, name in wanted.items() if name in catalog.model})
+        missing |= {name: None for own, name in wanted.items() if own not in found and own not in outline.optional}
+        misshapen |= {name: shapes[name] for name in found.values() if catalog.model[name].shape != shapes[name]}
+        known.update(spelling.values(), outline.others)
+        frozen.update(spelling[own] for own in outline.frozen)
+    unexpected = [name for name in catalog.model if name not in known and not matches(name, edits.options.exclude)]
+    if unexpected:
+        require_scales_used(catalog.model, {name for found in names for name in found.values()}, unexpected)
+    return Fit(catalog, names, list(missing), unexpected, misshapen, frozen)
+
+
+def supply_ties(catalog: Catalog, skeleton: Skeleton) -> Catalog:
+    """Adds each name that the catalog lacks and the skeleton ties to one that it has. The order is the skeleton's."""
+    present = {skeleton.first_name(n): catalog.model[n] for n in reversed(list(skeleton)) if n in catalog.model}
+    tied = {name: present[first] for name in skeleton if (first := skeleton.first_name(name)) in present}
+    return replace(catalog, model=tied | catalog.model)
+
+
+def _supply_counts(catalog: Catalog, wanted: Collection[str]) -> Catalog:
+    """Adds the counters that a sound checkpoint may lack. torch too loads a BatchNorm that is older than its own."""
+    counts = {}
+    for name in (name for name in wanted if name not in catalog.model):
+        stem = name.removesuffix("num_batches_tracked")
+        if name == AVERAGED_COUNT and isinstance(count := catalog.extra.get(name), Tensor):
+            catalog = replace(catalog, model=catalog.model | {name: count})
+        elif name == AVERAGED_COUNT or (stem != name and f"{stem}running_mean" in catalog.model):
+            counts[name] = constant(0)
+    if not counts:
+        return catalog
+    notice(f"The checkpoint lacks the counters {listed(counts, 3)}, which start again from zero.")
+    return replace(catalog, model=catalog.model | counts)
+
+
+def whole_model(outlines: Sequence[Outline]) -> Skeleton | None:
+    """Returns the stages as one model. That is None where names repeat, as when each counts its layers from zero."""
+    shapes = {name: shape for outline in outlines for name, shape in outline.skeleton.shapes.items()}
+    repeats = len(shapes) < sum(len(outline.skeleton) for outline in outlines)
+    return None if repeats and not all(one.traced or one.has_global_names for one in outlines) else Skeleton(shapes)
+
+
+def _spellings(outlines: Sequence[Outline], plain: Collection[str]) -> list[dict[str, str]]:
+    if whole_model(outlines) is not None:
+        return [{name: name for name in outline.skeleton} for outline in outlines]
+    return spell_stages([(None, outline.skeleton) for outline in outlines], plain, adapts_prefix=False)
+
+
+def spell_stages(
+    stages: Sequence[tuple[int | None, Collection[str]]], plain: Collection[str], *, adapts_prefix: bool
+) -> list[dict[str, str]]:
+    """Maps each stage's names to the plain model's. A stage is its number, if it has one, and its names."""
+    parts = [
+        Names(list(names), [], Origin(f"stage {place if number is None else number}", number))
+        for place, (number, names) in enumerate(stages)
+    ]
+    changes = align(parts, plain, adapts_prefix=adapts_prefix)
+    by_plain_name = (rename_keys({n: n for n in p.model}, change) for p, change in zip(parts, changes, strict=True))
+    return [{own: name for name, own in spelling.items()} for spelling in by_plain_name]

@@ -1,0 +1,137 @@
+"""Where the edits change layouts: for the base, for the reference, and for the result."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+
+from unshard.catalog import Catalog, Shape, Skeleton, Tensor
+from unshard.edits.align import best_prefix
+from unshard.edits.configs import ADAPTER, CONFIG, Documents, model_config
+from unshard.edits.fill import without_replaced_head
+from unshard.edits.hf.tied_head import omitted_ties
+from unshard.edits.naming import apply_renames
+from unshard.edits.peft import PART, has_adapters, inside_shell, plain_name, plain_skeleton
+from unshard.edits.recipes.in_memory import in_memory
+from unshard.edits.recipes.routes import Route, route_between, route_to_output
+from unshard.edits.recipes.torchtitan import DERIVED
+from unshard.edits.settings import Edits
+from unshard.messages import held_notices
+from unshard.results import Info
+
+
+def _shapes(parts: Sequence[Catalog]) -> dict[str, Shape]:
+    return {name: tensor.shape for part in parts for name, tensor in part.model.items()}
+
+
+def with_base_in_layout(parts: Sequence[Catalog], edits: Edits) -> Edits:
+    """In another layout the base would seem to have all that the source lacks, and would replace what was trained."""
+    if edits.base is None:
+        return edits
+    shapes = _shapes(parts if edits.options.merge_lora else apply_renames(parts, edits))
+    base, is_adapted = edits.base, has_adapters(shapes)
+    trained = _adapted_layers(shapes, edits) if is_adapted else Skeleton(shapes)
+    if edits.for_hf or edits.reference is None:
+        base = without_replaced_head(_with_prefix(base, trained) if is_adapted else base, trained)
+    if is_adapted and has_adapters(edits.reference or ()):  # the adapter may be too small to show its layout
+        trained = plain_skeleton(edits.reference or trained)
+    sides = replace(edits.configs, own=edits.configs.base, reference=edits.configs.own)
+    with held_notices():
+        route = route_between({n: t.shape for n, t in base.items()}, trained, replace(edits, configs=sides))
+        return replace(edits, base=route.run(Catalog(Info(""), dict(base))).catalog.model if route else base)
+
+
+def _adapted_layers(shapes: Mapping[str, Shape], edits: Edits) -> Skeleton:
+    """Returns the plain names that an adapter speaks of. Their shapes are not known."""
+    parameters = (edits.configs.find(ADAPTER) or {}).get("target_parameters") or ()
+    leaves = {str(name).rpartition(".")[2] for name in parameters} - {"weight"}
+    names = []
+    for name in map(inside_shell, shapes):
+        part = PART.fullmatch(name)
+        is_stack = part and leaves and "experts" in part["module"].split(".")[-3:]
+        names += [f"{part['module']}.{leaf}" for leaf in (leaves if is_stack else ["weight"])] if part else [name]
+    return Skeleton(dict.fromkeys(filter(None, map(plain_name, names)), ()))
+
+
+def _with_prefix(base: Mapping[str, Tensor], trained: Skeleton) -> Mapping[str, Tensor]:
+    """A model with a head may have been started from a folder of the bare base model, or the other way round."""
+    strip, add = ("", "") if any(name in base for name in trained) else best_prefix(base, trained)
+    return {add + name.removeprefix(strip): tensor for name, tensor in base.items() if name.startswith(strip)}
+
+
+def without_peft_reference(parts: Sequence[Catalog], edits: Edits) -> Edits:
+    """A plain source is fitted to the model inside a PEFT model."""
+    if edits.reference is None or not has_adapters(edits.reference) or has_adapters(_shapes(parts)):
+        return edits
+    return replace(edits, reference=plain_skeleton(edits.reference))
+
+
+def route_to_reference(parts: Sequence[Catalog], edits: Edits) -> Route | None:
+    if edits.reference is None or has_adapters(edits.reference):
+        return None
+    shapes = _shapes(apply_renames(parts, edits))
+    if has_adapters(shapes):
+        return None
+    if shapes and not edits.options.merge_lora:
+        shapes = {name: tensor.shape for name, tensor in (edits.base or {}).items()} | shapes
+    return route_between(shapes, edits.reference, edits)
+
+
+def guided_by(route: Route) -> Edits:
+    """Returns the edits for the source's layout. `include` speaks of the reference's, and so comes later."""
+    edits = route.edits
+    assert edits.reference is not None
+    return replace(edits, reference=route.back(edits.reference), options=edits.options.but(include=()))
+
+
+def without_derived(edits: Edits) -> Edits:
+    """No other layout has the tables that torchtitan and Meta's code compute, and once saved."""
+    reference = edits.reference
+    assert reference is not None
+    shapes = {name: shape for name, shape in reference.shapes.items() if name not in DERIVED}
+    return replace(edits, reference=replace(reference, shapes=shapes))
+
+
+def route_to_result(catalog: Catalog, edits: Edits, taken: Route | None) -> Route | None:
+    """Only an `hf` folder and a recipe that the user named lead away from the layout of the source or the reference."""
+    asked = edits.options.recipe
+    if asked == "none" or not edits.must_fit or not catalog.model or has_adapters(catalog.model):
+        return None
+    if not edits.for_hf and (not asked or (taken and asked in (taken.source.name, taken.target.name))):
+        return None
+    if taken:  # the catalog's settings are now the reference's
+        own = {**catalog.configs} if CONFIG in catalog.configs else edits.configs.own
+        edits = replace(edits, configs=replace(edits.configs, own=own), is_saved_pretrained=taken.target.name == "hf")
+    return route_to_output(catalog, edits)
+
+
+def kept_in_float32(catalog: Catalog, edits: Edits) -> Collection[str]:
+    """Returns globs for what a transformers model does not cast, in a job or for its folder."""
+    configs = edits.configs
+    if not (edits.for_hf or configs.running) or not any(t.dtype.name == "float32" for t in catalog.model.values()):
+        return ()
+    config = model_config(catalog.configs) or model_config(configs.holder() or {})
+    memory = in_memory(config, configs.running, catalog.model)
+    return memory.float32(str(edits.dtype)) if memory else ()
+
+
+def in_one_layout(
+    catalogs: Sequence[Catalog], documents: Sequence[Documents], edits: Edits, home: int | None = None
+) -> list[Catalog]:
+    """Brings checkpoints of one model, each with its documents, into the layout of `home` or of one with a config.
+
+    Each also gets a tied head that its folder left out, if another has that name.
+    """
+    if home is None:
+        home = next((place for place, own in enumerate(documents) if model_config(own)), len(catalogs) - 1)
+    target, names = Skeleton.of(catalogs[home].model), {name for catalog in catalogs for name in catalog.model}
+    results = []
+    for catalog, own in zip(catalogs, documents, strict=True):
+        sides = replace(edits, configs=replace(edits.configs, own=own, reference=documents[home]))
+        route = None if catalog is catalogs[home] else route_between(_shapes([catalog]), target, sides)
+        results.append(route.run(catalog).catalog if route else catalog)
+        names.update(results[-1].model)
+    config = model_config(documents[home]) or model_config(edits.configs.given)
+    for place, (catalog, own) in enumerate(zip(results, documents, strict=True)):
+        omitted = omitted_ties(catalog.model, model_config(own) or config)
+        ties = {name: catalog.model[first] for name, first in omitted.items() if name in names}
+        results[place] = replace(catalog, model=catalog.model | ties)
+    return results

@@ -1,0 +1,65 @@
+"""The recipe between a transformers model in memory and its folder: one of our tables, or the installed release's."""
+
+import json
+from collections.abc import Callable, Collection
+from functools import lru_cache
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from unshard.edits.configs import Config, Running
+from unshard.edits.recipes.recipe import Recipe
+from unshard.edits.recipes.transformers import table_for
+
+if TYPE_CHECKING:
+    from unshard.edits.recipes.installed.model import InstalledModel
+
+NAME = "transformers"
+
+
+class InMemory(NamedTuple):
+    recipe: Recipe
+    recognises: Callable[[Collection[str]], bool]  # says whether names are those in memory
+    float32: Callable[[str], Collection[str]]  # gives globs for what a cast to this dtype leaves alone
+    installed: "InstalledModel | None" = None
+
+
+def in_memory(config: Config | None, running: Running | None, names: Collection[str]) -> InMemory | None:
+    """A running model is asked itself, since it also knows the old names of published folders."""
+    model = _build(running.model_class, json.dumps(running.config), running.conversions) if running else None
+    if not model and config and (table := table_for(config)):
+        return InMemory(Recipe(NAME, table.steps), table.recognises, lambda _: table.float32)
+    if model := model or installed_model(config or {}, names):
+        return InMemory(Recipe(NAME, [model]), model.recognises, model.float32, model)
+    return None
+
+
+def installed_model(config: Config, names: Collection[str]) -> "InstalledModel | None":
+    """Where the config names no class, the one that has most nearly these names is taken."""
+    if "model_type" not in config or not all(map(find_spec, ("transformers", "torch"))):
+        return None
+    from unshard.edits.recipes.installed.model import classes_for
+
+    def distance(model: "InstalledModel") -> int:
+        return min(len(set(skeleton) ^ set(names)) for skeleton in (model.in_memory, model.saved))
+
+    models = [model for one in classes_for(config) if (model := _build(one, json.dumps(config), None))]
+    return min(models, key=distance) if len(models) > 1 else next(iter(models), None)
+
+
+@lru_cache(maxsize=4)  # a job that hands its weights over does so at every step
+def _build(model_class: Any, config: str, conversions: tuple[Any, ...] | None) -> "InstalledModel | None":
+    from unshard.edits.recipes.installed.model import InstalledModel, converts_weights
+
+    if not converts_weights():
+        return None
+    try:
+        return InstalledModel(
+            model_class, json.loads(config, object_hook=_special_float), conversions and list(conversions)
+        )
+    except Exception:  # a model may need a library that is absent, and whoever needs it says that it is unknown
+        return None
+
+
+def _special_float(value: dict[str, Any]) -> Any:
+    """JSON has no infinity, so transformers spells it as an object."""
+    return float(value["__float__"]) if value.keys() == {"__float__"} else value

@@ -1,0 +1,151 @@
+"""Weights that the plain model ties, and that the stages of a pipeline hold as separate tensors.
+
+torch's tracer knows a tied weight by its last name. A stage that uses it by another name gets a second copy under that
+last name too, which nothing reads and nothing trains. Only the stage that has the layer of that name trains it.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from unshard.catalog import Catalog, Tensor
+from unshard.catalog.catalog import RUNNING_JOB
+from unshard.catalog.operations.replicas import Complaint, Gap, Replicas, TrainedCopy
+from unshard.edits.naming import rename
+from unshard.edits.renumber import NUMBER
+from unshard.edits.replicas import one_of
+from unshard.edits.settings import Edits
+from unshard.errors import AmbiguityError, MismatchError, UnshardError, reworded
+from unshard.messages import listed, notice
+from unshard.options import flag
+
+_UNUSED = "Left out: the unused copy of {} in an earlier stage, as the tracer leaves one of a tied weight."
+_UNTIED = "The reference ties {} to another weight, but their values differ. Both are kept, so do not tie them."
+
+Stage = list[int]  # the places of the parts that have the same names
+
+
+def drop_unused_copies(parts: list[Catalog], edits: Edits) -> list[Catalog]:
+    """Finds the tracer's copies in stage files. A running job has its graphs to go by, and has dropped them already."""
+    if len(parts) == 1 or parts[0].info.format == RUNNING_JOB:
+        return parts
+    stages: dict[frozenset[str], Stage] = {}
+    for place, part in enumerate(parts):
+        stages.setdefault(frozenset(part.model), []).append(place)
+    holders: dict[str, list[Stage]] = {}
+    for names, stage in stages.items():
+        for name in names:
+            holders.setdefault(name, []).append(stage)
+    ties = {name: names for names in edits.reference.tie_groups() for name in names} if edits.reference else {}
+    parts = list(parts)
+    for name in sorted(name for name, held in holders.items() if len(held) > 1):
+        if name in ties:
+            _drop_by_reference(parts, name, holders[name], ties[name])
+        elif not edits.replica_choice(name) and not NUMBER.search(name):
+            _drop_by_values(parts, name, holders[name], edits)
+    return parts
+
+
+def _drop_by_reference(parts: list[Catalog], name: str, stages: list[Stage], tied: list[str]) -> None:
+    """A stage loses the name only if it has the same weight under another."""
+    doubled = [stage for stage in stages if any(other in parts[stage[0]].model for other in tied if other != name)]
+    for place in (place for stage in doubled[: len(stages) - 1] for place in stage):
+        parts[place] = without_copy(parts[place], name)
+        notice(_UNUSED.format(repr(name)))
+
+
+def _drop_by_values(parts: list[Catalog], name: str, stages: list[Stage], edits: Edits) -> None:
+    """Without a reference the tie shows in the values: the last stage's copy equals a weight of the first stage."""
+    *earlier, last = stages
+    used, places = parts[last[0]].model[name], [place for stage in earlier for place in stage]
+    copies = [parts[place].model[name] for place in (*last, *places)]
+    is_shard = edits.reference is not None and edits.reference.shapes.get(name) != used.shape
+    if is_shard or len(used.shape) != 2 or any(str(copy) != str(used) or copy.is_partial for copy in copies):
+        return
+    own = parts[last[0]].model
+    twins = [t for n, t in parts[places[0]].model.items() if n not in own and str(t) == str(used) and not t.is_partial]
+    if not twins:
+        return
+    labels = [parts[place].origin.label for place in (last[0], *places)]
+    inputs = (used, *copies[len(last) :], *twins)
+    trained = TrainedCopy(inputs, name, labels, complaint=_untrained_copy, warning=_UNUSED)
+    parts[last[0]] = replace(parts[last[0]], model=own | {name: Tensor.of(used.shape, used.dtype, trained)})
+    for place in places:
+        model = {other: tensor for other, tensor in parts[place].model.items() if other != name}
+        parts[place] = _as_traced(replace(parts[place], model=model))
+
+
+def _untrained_copy(name: str, last: str, earlier: str, gap: Gap) -> UnshardError:
+    return AmbiguityError(
+        f"The copies of {name!r} in {earlier} and {last} differ {gap}. torch's tracer leaves an earlier stage a copy "
+        f"of a tied head that is never trained. If it made these stages, pass {flag('replicas', f'{name}=last')}, and "
+        "load the result into a model that does not tie the head: the stages have trained it apart from the embedding."
+    )
+
+
+def without_copy(part: Catalog, name: str) -> Catalog:
+    """Takes the tracer's copy from a stage. Where it is a further name of a tensor, that keeps the optimizer state."""
+    alias = next((other for other, tensor in part.model.items() if tensor is part.model[name] and other != name), None)
+    return _as_traced(rename(part, lambda n: None if n == name else n, lambda n: alias if n == name else n))
+
+
+def _as_traced(part: Catalog) -> Catalog:
+    return replace(part, optimizers=[replace(optimizer, shuffled=True) for optimizer in part.optimizers])
+
+
+def check_ties(catalog: Catalog, edits: Edits) -> Catalog:
+    """Compares what the reference ties: loaded into that model, the last name would overwrite the others."""
+    if edits.reference is None or not edits.must_fit or edits.broken_ties == "keep":
+        return catalog
+    model = dict(catalog.model)
+    for names in edits.reference.tie_groups():
+        names = [name for name in names if name in model]
+        copies = distinct_copies(names, model)
+        if len(copies) < 2 or len({copy.shape for copy in copies}) > 1:
+            continue
+        if edits.broken_ties == "refuse" and len({copy.dtype for copy in copies}) == 1:
+            if choice := edits.replica_choice(*names):
+                notice(f"The reference ties {listed(names)}, so all of them get the {choice} of their values.")
+            tied = one_of(names[0], list(copies), list(copies.values()), choice, complaint=tie_complaint(catalog))
+            model |= dict.fromkeys(names, tied)
+            continue
+        first, *others = copies
+        for copy in others:
+            compared = Replicas((copy, first), copies[copy], [copies[copy], copies[first]], True, warning=_UNTIED)
+            model |= dict.fromkeys((n for n in names if model[n] is copy), Tensor.of(copy.shape, copy.dtype, compared))
+    return replace(catalog, model=model)
+
+
+def distinct_copies(names: Sequence[str], model: Mapping[str, Tensor]) -> dict[Tensor, str]:
+    """Returns each tensor that has one of the names, with the first of them."""
+    copies: dict[Tensor, str] = {}
+    for name in names:
+        copies.setdefault(model[name], name)
+    return copies
+
+
+def tie_complaint(catalog: Catalog) -> Complaint:
+    return _tie_is_broken_in_dcp if catalog.info.format == "torch.distributed.checkpoint" else tie_is_broken
+
+
+def _tie_is_broken_in_dcp(name: str, first: str, other: str, gap: Gap) -> UnshardError:
+    """DCP takes two stages' tensors of one name for replicas, and writes whichever evens out the files."""
+    error = tie_is_broken(name, first, other, gap)
+    if gap.is_rounding:
+        return error
+    return reworded(
+        error,
+        f"{error.message} But not if the stages were traced: DCP may then have kept the tracer's untrained copy of "
+        f"{other!r} in place of the trained one. Save such a job with unshard.save, or each stage with torch.save.",
+    )
+
+
+def tie_is_broken(name: str, first: str, other: str, gap: Gap) -> UnshardError:
+    """No choice among copies that were trained apart gives the model that was trained."""
+    if gap.is_rounding:
+        advice = f"That is only rounding: choose with {flag('replicas', f'{other}=first')}."
+    else:
+        advice = (
+            "The copies have drifted apart, as in a pipeline that does not sum their gradients, so what was trained "
+            "is a model without that tie. Build the plain model untied, as tie_word_embeddings=False does."
+        )
+    return MismatchError(f"The plain model ties {listed([first, other])}, but their values differ {gap}. {advice}")

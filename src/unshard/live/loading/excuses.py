@@ -1,0 +1,47 @@
+"""Names that only one side has, and that a strict load still passes over, with a notice."""
+
+from collections.abc import Collection, Sequence
+
+from unshard.api.source import documents_of, is_saved_pretrained
+from unshard.discovery.found import Found
+from unshard.edits.configs import model_config
+from unshard.edits.fit import Fit, Outline
+from unshard.edits.naming import all_names
+from unshard.edits.peft import PART, has_adapters, is_adapter_folder
+from unshard.edits.recipes.in_memory import in_memory
+from unshard.edits.recipes.torchtitan import DERIVED
+from unshard.edits.renumber import NUMBER
+from unshard.edits.settings import Edits
+
+_OF_LAYERS = (".weight", ".bias", ".running_mean", ".running_var")
+
+
+def excuses(result: Fit, outlines: Sequence[Outline], found: Found, edits: Edits) -> set[str]:
+    wanted = {name for outline in outlines for name in outline.skeleton}
+    excused = {name for name in result.missing if name in DERIVED}
+    if has_adapters(wanted):
+        excused |= _other_half(result, all_names(found.parts))
+    memory = edits.configs.running and in_memory(None, edits.configs.running, ())
+    if memory and (model := memory.installed):
+        modules = {_module(name) for name in wanted}
+        excused |= {name for name in result.missing if model.ignores(name, missing=True)}
+        excused |= {name for name in result.unexpected if model.ignores(name, missing=False)}
+        # A published folder has the heads of its pre-training. Further layers or biases are another matter.
+        heads = [name for name in result.unexpected if not NUMBER.search(name) and _module(name) not in modules]
+        excused |= set(heads) if model_config(documents_of(found)) else set()
+        # It may also be older than a model's own vector, such as wav2vec2's mask for training. Layers are never spared.
+        vectors = [name for name in result.missing if not NUMBER.search(name) and not name.endswith(_OF_LAYERS)]
+        excused |= set(vectors) if is_saved_pretrained(found) else set()
+    return excused
+
+
+def _other_half(result: Fit, saved: Collection[str]) -> set[str]:
+    """A PEFT model is loaded in two steps, its base's weights and its adapter folder."""
+    if not has_adapters(saved):
+        return {name for name in result.missing if PART.fullmatch(name)}
+    is_base = (name for name in result.missing if not PART.fullmatch(name) and ".modules_to_save." not in name)
+    return set(is_base) if is_adapter_folder(saved) else set()
+
+
+def _module(name: str) -> str:
+    return name.rpartition(".")[0] or name

@@ -1,0 +1,81 @@
+"""transformers and PEFT models: their configs, and their own initialisation."""
+
+import json
+import sys
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from unshard.edits.configs import ADAPTER as ADAPTER_CONFIG
+from unshard.edits.configs import CONFIG, GENERATION, Configs, Running, vocabulary_size
+from unshard.live.model.adapters.base import Adapter
+
+
+def _pretrained(module: Any) -> Any:
+    inner = module.get_base_model() if hasattr(type(module), "get_base_model") else module
+    return inner if isinstance(inner, transformers.PreTrainedModel) else None
+
+
+def _initialise(module: Any, owner: Any, wanted: set[int]) -> bool:
+    """Runs the model's own initialisation on the modules that contain a wanted tensor. Says whether this one does."""
+    owner = module if isinstance(module, transformers.PreTrainedModel) else owner
+    below = [_initialise(child, owner, wanted) for child in module.children()]
+    own = (*module.parameters(recurse=False), *module.buffers(recurse=False), *vars(module).values())
+    is_wanted = any(below) or any(id(value) in wanted for value in own)
+    if is_wanted and owner is not None:
+        owner._init_weights(module)
+    return is_wanted
+
+
+def _fill(module: nn.Module, tensors: Collection[torch.Tensor]) -> None:
+    wanted = set(map(id, tensors))
+    others: list[Any] = [one for one in (*module.parameters(), *module.buffers()) if id(one) not in wanted]
+    unmarked = [one for one in others if not hasattr(one, "_is_hf_initialized")]
+    for tensor in unmarked:
+        tensor._is_hf_initialized = True  # which transformers' functions leave alone
+    try:
+        _initialise(module, None, wanted)
+    finally:
+        for tensor in unmarked:
+            del tensor._is_hf_initialized
+
+
+class _Transformers(Adapter):
+    def configs(self, module: nn.Module) -> Configs | None:
+        documents, model = {}, _pretrained(module)
+        if len(adapters := getattr(module, "peft_config", None) or {}) == 1:
+            documents[ADAPTER_CONFIG] = json.loads(json.dumps(next(iter(adapters.values())).to_dict(), default=sorted))
+        if model is None:
+            return Configs(own=documents) if documents else None
+        # fully_shard gives the module a class of its own, named after the real one.
+        model_class = next(one for one in type(model).__mro__ if not one.__name__.startswith("FSDP"))
+        documents[CONFIG] = config = json.loads(model.config.to_json_string()) | {
+            "architectures": [model_class.__name__]
+        }
+        if hasattr(getattr(model, "generation_config", None), "to_json_string"):
+            documents[GENERATION] = json.loads(model.generation_config.to_json_string())
+        applied = None if getattr(model, "hf_quantizer", None) else getattr(model, "_weight_conversions", None)
+        return Configs(own=documents, running=Running(model_class, config, None if applied is None else tuple(applied)))
+
+    def has_added_tokens(self, module: nn.Module) -> bool:
+        """Resizing leaves no mark, so the config that `from_pretrained` read is read again, without the network."""
+        if (model := _pretrained(module)) is None or not model.name_or_path:
+            return False
+        try:
+            first = type(model.config).get_config_dict(model.name_or_path, local_files_only=True)[0]
+        except (OSError, ValueError):
+            return False
+        before, size = vocabulary_size(first), vocabulary_size(model.config.to_dict())
+        return bool(before and size and size > before)
+
+    def initialiser(self, module: nn.Module) -> Callable[[Collection[torch.Tensor]], None] | None:
+        """Before release 5, transformers computed its buffers only in its constructors."""
+        has_model = any(isinstance(inside, transformers.PreTrainedModel) for inside in module.modules())
+        return partial(_fill, module) if has_model and "transformers.initialization" in sys.modules else None
+
+
+ADAPTER = _Transformers()

@@ -1,0 +1,144 @@
+"""What lets a save share its run with other jobs, and with what killed jobs left.
+
+1. Before it writes, a save claims its manifest or its one file, and revokes all other claims on that. Where nodes have
+   disks of their own, the lowest rank on each does so.
+2. It then reads the run, and takes a sequence number above all that it finds.
+3. With `keep`, it revokes the claims in its series, but for those whose process is known to be running.
+4. It commits through its claim, which fails if that has been revoked.
+
+Shards are removed only when their generation has neither a claim nor the manifest. So a save that returns is loadable,
+and nobody waits for a job that may be dead. docs/sharded-format.md has more.
+"""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple, TypeVar
+
+from unshard.discovery.order import Entry
+from unshard.discovery.retention import Retention
+from unshard.discovery.run import Run
+from unshard.errors import StorageError
+from unshard.formats.base import Order
+from unshard.formats.sharded.reader import MANIFEST
+from unshard.formats.sharded.removal import claim_name, parse_claim, sweep
+from unshard.live.ranks.team import Team
+from unshard.output.destination import Destination
+from unshard.storage.base import Claim
+
+T = TypeVar("T")
+
+
+class _Seen(NamedTuple):
+    """What the run holds on one disk."""
+
+    sequence: int
+    step: int | None
+    committed: set[str]
+
+
+class Reservation:
+    """A save's claim, and its place in the run. On the ranks that commit nothing, it holds no claim."""
+
+    order: Order
+
+    def __init__(self, destination: Destination, keep: int | None) -> None:
+        self.claim: Claim | None = None
+        self.has_one_disk = True
+        self._destination, self._keep = destination, keep
+        location = destination.location
+        self._claims = (location / MANIFEST if destination.is_folder else location).claims()
+        self._run = Run(location.parent)
+        self._retention: Retention | None = None
+        self._entries: list[Entry] = []
+
+    def begin_alone(self, step: int | None) -> None:
+        """Is for a single file, which one rank writes."""
+        self._take(claim_name(int.from_bytes(os.urandom(8)), 0))
+        self._settle([self._look(step)], 0)
+
+    def begin_together(self, team: Team, generation: int, step: int | None) -> None:
+        """Is for a sharded folder. `step` is rank 0's. On a shared disk, the other ranks look up one name each."""
+        own = claim_name(generation, team.rank)
+
+        def lead() -> tuple[str, int | None]:
+            self._take(own)
+            return self._claims.file.path, step
+
+        def follow() -> None:
+            in_same_store = self._claims.file.is_remote and self._claims.file.path == path
+            if team.rank and not in_same_store and not self._claims.stands(claim_name(generation, 0)):
+                self._take(own)
+
+        def look() -> _Seen | None:
+            if self.claim and team.rank:
+                holders = (parse_claim(name) for name in self._claims.names())
+                if any(number == str(generation) and int(rank) < team.rank for number, rank in holders):
+                    self.release()
+            return self._look(step) if self.claim else None
+
+        def share(found: list[_Seen | None]) -> list[tuple[list[_Seen], int]]:
+            disks = [seen for seen in found if seen]
+            places = iter(range(len(disks)))
+            return [(disks, next(places)) if seen else ([], 0) for seen in found]
+
+        path, step = team.broadcast(lead)
+        team.step(follow)
+        disks, index = team.exchange(look, share)
+        team.step(lambda: self._settle(disks, index) if disks else None)
+
+    def guarded(self, work: Callable[[], T]) -> T:
+        """Runs `work`, and names the true cause if it fails because the claim has been revoked."""
+        try:
+            return work()
+        except StorageError:
+            if self.claim:
+                self.claim.require_standing()
+            raise
+
+    def release(self) -> None:
+        claim, self.claim = self.claim, None
+        if claim:
+            claim.release()
+
+    def prune(self) -> None:
+        if self._retention:
+            self._retention.prune()
+
+    def _take(self, name: str) -> None:
+        self.claim = self._claims.take(name, sync=self._destination.sync)
+
+    def _look(self, step: int | None) -> _Seen:
+        assert self.claim is not None
+        destination, name = self._destination, self._destination.location.name
+        self.claim.require_standing()
+        # The lowest rank on a disk leaves the others of its job to withdraw their claims, or does it for them.
+        if not self._claims.revoke_others(sparing=self.claim.name, spare_living=False):
+            raise StorageError(
+                f"Another process is writing {destination.location}. Wait for it, or write elsewhere.",
+                path=destination.location,
+            )
+        replace(destination, location=destination.location.afresh()).require_free()
+        if self._keep:
+            self._retention = Retention(self._run, name, step, self._keep, destination.sync)
+        in_series = self._retention.may_be_in_series if self._retention else lambda _: False
+        self._entries = self._run.entries_for_save(name, in_series)
+        others = (entry for entry in self._entries if entry.name != name and not entry.name.startswith("."))
+        steps = (entry.step for entry in others if not entry.stamp or (entry.stamp.saved and not entry.order))
+        return _Seen(
+            self._run.highest_sequence(self._entries),
+            max((step for step in steps if step is not None), default=None),
+            {entry.name for entry in self._entries if entry.stamp and (entry.name == name or in_series(entry.name))},
+        )
+
+    def _settle(self, disks: list[_Seen], index: int) -> None:
+        steps = [disk.step for disk in disks if disk.step is not None]
+        self.order = Order(max(disk.sequence for disk in disks) + 1, max(steps, default=None), self._keep)
+        self.has_one_disk = len(disks) == 1
+        # A job that was killed between the commits on two disks has left a checkpoint that needs the shards of both.
+        elsewhere = {name for disk in (*disks[:index], *disks[index + 1 :]) for name in disk.committed}
+        location = self._destination.location
+        if self._destination.is_folder and location.name not in elsewhere:
+            sweep(location, sync=False)
+        if self._retention:
+            self._retention.make_room(self._entries, elsewhere)

@@ -1,0 +1,1 @@
+"""`stream`: whole tensors, one after another, for an inference engine."""

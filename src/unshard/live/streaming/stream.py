@@ -1,0 +1,183 @@
+"""`stream`: each rank that gets the tensors reads them as `gather` does, while the others answer."""
+
+import os
+from collections.abc import Generator, Iterator
+from dataclasses import replace
+from typing import Any, Literal, Unpack
+
+import numpy
+import torch
+
+from unshard.api.source import Source
+from unshard.catalog import Catalog, Tensor
+from unshard.edits.parts import take_part
+from unshard.edits.settings import Edits
+from unshard.engine import Budget, Reader
+from unshard.errors import RankError, UsageError
+from unshard.live.loading.fill import fill
+from unshard.live.model.local import torch_dtype, whole
+from unshard.live.model.reference import edits_of_job, reference_from
+from unshard.live.ranks.memory import BLOCK, RankMemory
+from unshard.live.ranks.team import Team
+from unshard.live.saving.gather import catalog_of_model
+from unshard.live.streaming.ahead import Ahead
+from unshard.messages import listed, notice, notices_on_success
+from unshard.options import Options, StreamOptions, flag
+from unshard.storage import Storage
+
+Item = tuple[str, torch.Tensor]
+
+
+def stream(
+    model: Any,
+    *,
+    to: Literal["hf"] | None = None,
+    everywhere: bool = False,
+    device: Any = "cpu",
+    **options: Unpack[StreamOptions],
+) -> Generator[Item, None, None]:
+    """Gives the names and whole tensors of a model, one at a time, while the next is on its way.
+
+        engine.load_weights(unshard.stream(model, to="hf", dtype="bfloat16"))
+
+    For a running model all ranks must call it, and none may change the weights before its own stream has ended. A rank
+    that gets no tensors waits in the call until the others have theirs.
+
+    Args:
+        model: A running model, as `state_dict` takes it. Or a source, as `convert` takes it, which each rank that makes
+            the call reads by itself.
+        to: With `"hf"`, the names and the layout are those of a Hugging Face folder. By default they are the model's.
+        everywhere: Every rank gets the tensors, not only rank 0.
+        device: Where the tensors are made.
+        **options: `convert`'s for reading, such as `dtype` and `merge_lora`; and `group`, `timeout` and `alone`.
+
+    Returns:
+        A generator of `(name, tensor)`, which may be dropped or closed early. Each tensor is the caller's to keep.
+    """
+    checked = Options(StreamOptions, options)
+    with notices_on_success():
+        if _is_source(model):
+            return _from_files(model, to, _checked_device(device), checked)
+        return _from_ranks(model, to, everywhere, device, checked)
+
+
+def _is_source(model: Any) -> bool:
+    parts = model if isinstance(model, list | tuple) else [model]
+    return bool(parts) and all(isinstance(part, str | os.PathLike) for part in parts)
+
+
+def _from_files(source: Any, to: str | None, device: torch.device, options: Options) -> Generator[Item, None, None]:
+    origin = Source.of(source, options, reference_from)
+    origin = replace(origin, edits=_for_format(origin.edits, to))
+    tensors = _tensors(take_part(origin.plain(origin.find()), "model"))
+    reader, memory, ahead = Reader(Budget.of(remote=origin.is_remote)), RankMemory(Team.solo()), Ahead[Item]()
+    reader.prove(tensors.items())
+    memory.bus.follow([device])
+
+    def read() -> list[Item]:
+        with memory.bus.as_caller():
+            return _read(tensors, reader, device, ahead, None)
+
+    return ahead.start(read)
+
+
+def _from_ranks(
+    model: Any, to: str | None, everywhere: bool, device: Any, options: Options
+) -> Generator[Item, None, None]:
+    team = Team.assemble("stream", options, about="everywhere=True" if everywhere else "")
+    memory, clients, ahead = RankMemory(team), range(team.size if everywhere else 1), Ahead[Item]()
+
+    def edits() -> Edits:
+        for name in ("key", "fill_from"):
+            if getattr(options, name) is not None:
+                raise UsageError(f"{flag(name)} is for a checkpoint, and this is a running model. Leave it out.")
+        return _for_format(edits_of_job(model, options, Storage(options.storage_options))[0], to)
+
+    job = catalog_of_model(memory, model, edits)
+    own = _tensors(job.catalog) if job else {}
+    target, tensors = team.step_and_reduce(
+        lambda: _checked_device(device) if team.rank in clients else torch.device("cpu"),
+        lambda _: None,
+        lambda _: own if everywhere else {},
+    )
+    if team.rank not in clients:
+        memory.step(lambda: None, clients)
+        return (item for item in list[Item]())
+    memory.bus.follow([target])
+
+    def read_own() -> list[Item]:
+        try:
+            return _read(own or tensors, memory.reader(), target, ahead, options.timeout if team.size > 1 else None)
+        except TimeoutError:
+            raise RankError(
+                f"No tensor was taken from the stream for {options.timeout:g} s, while the other ranks waited. Read it "
+                f"to its end, close it, or raise {flag('timeout')}.",
+                ranks=[team.ranks[team.rank]],
+            ) from None
+
+    def read() -> list[Item]:
+        with memory.bus.as_caller():
+            return memory.step(read_own, clients)
+
+    overtaken = UsageError("This stream was ended by a later collective call. Read it to its end before making one.")
+    items = ahead.start(read)
+    team.end_before_next_call(lambda: ahead.stop(overtaken))
+    return items
+
+
+def _checked_device(device: Any) -> torch.device:
+    """Returns it with its index, which another thread would not know."""
+    try:
+        found = torch.empty(0, device=device).device
+    except (RuntimeError, TypeError, AssertionError) as error:
+        raise UsageError(f"device= cannot use {device!r}: {str(error).splitlines()[0]}") from None
+    if found.type == "meta":
+        raise UsageError("device= must hold values, which the meta device does not.")
+    return found
+
+
+def _for_format(edits: Edits, to: str | None) -> Edits:
+    if to not in (None, "hf"):
+        raise UsageError(f"A stream has the model's own layout, or with {flag('to', 'hf')} a folder's. Got {to!r}.")
+    return replace(edits, broken_ties="mention", for_hf=True) if to else edits
+
+
+def _tensors(catalog: Catalog) -> dict[str, Tensor]:
+    if catalog.model_values:
+        notice(f"Left out of the stream, since they are no tensors: {listed(catalog.model_values, 3)}.")
+    return {name: tensor for name, tensor in catalog.model.items() if name not in catalog.omitted}
+
+
+def _read(
+    tensors: dict[str, Tensor], reader: Reader, device: torch.device, ahead: Ahead[Item], patience: float | None
+) -> list[Item]:
+    """Offers all but the last tensors, which it returns. Who has those knows that no rank still reads its weights."""
+    items: list[Item] = []
+    for names in _batches(tensors):
+        if items and not ahead.offer(items, patience):
+            return []
+        items = [(name, _empty_like(tensors[name], device)) for name in names]
+        fill([(name, tensors[name], whole(tensor)) for name, tensor in items], reader)
+    reader.finish()
+    return items
+
+
+def _empty_like(tensor: Tensor, device: torch.device) -> torch.Tensor:
+    dtype = torch_dtype(tensor.dtype)
+    if device.type != "cpu" or tensor.nbytes < BLOCK:
+        return torch.empty(tensor.shape, dtype=dtype, device=device)
+    # Unlike torch, numpy asks for huge pages. Touching small ones costs more than the transfer.
+    return torch.from_numpy(numpy.empty(tensor.shape, tensor.dtype.raw).view("u1")).view(dtype).detach()
+
+
+def _batches(tensors: dict[str, Tensor]) -> Iterator[list[str]]:
+    """Small tensors travel together."""
+    names: list[str] = []
+    size = 0
+    for name, tensor in tensors.items():
+        if names and size + tensor.nbytes > BLOCK:
+            yield names
+            names, size = [], 0
+        names.append(name)
+        size += tensor.nbytes
+    yield names

@@ -1,0 +1,328 @@
+"""The options that verbs share with each other or with the command. Each is declared here and nowhere else.
+
+A declaration gives the type for Python callers, the check, the default and the flag's help. `Options` holds the checked
+values of one call, and `flag` spells an option for a message.
+"""
+
+import copy
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Annotated, Any, Literal, NamedTuple, Self, TypedDict, get_args, is_typeddict
+
+from unshard.errors import UsageError
+
+PathLike = str | os.PathLike[str]
+Sources = PathLike | Sequence[PathLike]
+Globs = str | Iterable[str]
+Part = Literal["model", "optimizer", "all"]
+Choice = Literal["first", "last", "mean"]
+Tied = Literal["equal", "sum"]
+Size = int | str
+
+Parse = Callable[[str, Any], Any]  # takes the option's name and the value that was given
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+
+class Option(NamedTuple):
+    help: str
+    metavar: str | None = None  # None where the command has no such flag, or it is a switch
+    parse: Parse | None = None
+    default: Any = None  # True or False makes it a switch, and () one that can be repeated
+
+    @property
+    def is_switch(self) -> bool:
+        return isinstance(self.default, bool)
+
+
+def _size(name: str, value: Any) -> int:
+    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([kmgt]i?)?b?\s*", str(value).lower())
+    if not match or not (size := int(float(match[1]) * _UNITS[match[2] or ""])):
+        raise UsageError(f"{flag(name)} takes a size such as 500MB or 5GB, and got {value!r}.")
+    return size
+
+
+def _one_of(choices: Any, spell: Callable[[str], str] = str) -> Parse:
+    def parse(name: str, value: Any) -> Any:
+        *others, last = allowed = get_args(choices)
+        if value not in allowed:
+            raise UsageError(f"{flag(name)} takes {', '.join(map(spell, others))} or {spell(last)}, and got {value!r}.")
+        return value
+
+    return parse
+
+
+def _globs(name: str, value: Any) -> list[str]:
+    texts = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    if not all(isinstance(text, str) for text in texts):
+        raise UsageError(f"{flag(name)} takes a pattern or a list of patterns, and got {value!r}.")
+    return texts
+
+
+def _rules(name: str, value: Any) -> list[tuple[str, Any]]:
+    """Rules are written as on the command line, `"head.weight=last"`, or as a mapping."""
+    if isinstance(value, Mapping):
+        return list(value.items())
+    rules = [text.rpartition("=") for text in _globs(name, value)]  # the last one, since a lookahead has an `=` too
+    for left, _, right in rules:
+        if not left:
+            raise UsageError(f"{flag(name)} takes '{_OPTIONS[name].metavar}', and got {right!r}.")
+    return [(left, right) for left, _, right in rules]
+
+
+def _fused(name: str, value: Any) -> list[tuple[str, tuple[int, ...]]]:
+    rules = []
+    for glob, sizes in _rules(name, value):
+        words = [str(size).strip() for size in (sizes.split(",") if isinstance(sizes, str) else sizes)]
+        if not words or not all(word.isdecimal() and int(word) for word in words):
+            raise UsageError(
+                f"{flag(name)} takes the sizes of the parts, as in '*.qkv.*=4096,1024,1024', and got {sizes!r}."
+            )
+        rules.append((glob, tuple(map(int, words))))
+    return rules
+
+
+def _replicas(name: str, value: Any) -> list[tuple[str, Choice]]:
+    return [(glob, _one_of(Choice)(name, choice)) for glob, choice in _rules(name, value)]
+
+
+def _rename(name: str, value: Any) -> list[tuple[re.Pattern[str], str]]:
+    rules = []
+    for old, new in _rules(name, value):
+        try:
+            pattern = re.compile(old)
+            pattern.sub(new, "")
+        except (re.error, IndexError) as error:
+            raise UsageError(f"{flag(name)} cannot use {old!r} to {new!r}: {error}.") from None
+        rules.append((pattern, new))
+    return rules
+
+
+def _tolerance(name: str, value: Any) -> float:
+    try:
+        number = float(value)
+    except (TypeError, ValueError):
+        raise UsageError(f"{flag(name)} takes a number, and got {value!r}.") from None
+    if not number >= 0:
+        raise UsageError("A tolerance cannot be negative.")
+    return number
+
+
+def _weights(name: str, value: Any) -> tuple[float, ...]:
+    with suppress(TypeError, ValueError):
+        numbers = tuple(map(float, value.split(",") if isinstance(value, str) else value))
+        if numbers and all(1e-100 < number < 1e100 for number in numbers):
+            return numbers
+    raise UsageError(f"{flag(name)} takes a positive number for each checkpoint, as in 1,2,2, and got {value!r}.")
+
+
+def _count(name: str, value: Any) -> int:
+    if not re.fullmatch("[0-9]{1,9}", str(value)) or not int(value):
+        raise UsageError(f"{flag(name)} takes a whole number, 1 or more, and got {value!r}.")
+    return int(value)
+
+
+def _seconds(name: str, value: Any) -> float:
+    seconds = value.total_seconds() if hasattr(value, "total_seconds") else value
+    if not isinstance(seconds, int | float):
+        raise UsageError(f"{flag(name)} takes seconds, and got {value!r}.")
+    return seconds
+
+
+class NameOptions(TypedDict, total=False):
+    """These say which tensors are meant, and which are one."""
+
+    # For running models it may also be a module, a state dict, or a function that builds a module.
+    like: Annotated[
+        Any, Option("the plain model; settles prefixes, renumbered stages and hand-split tensors", "REFERENCE")
+    ]
+    replicas: Annotated[
+        Globs | Mapping[str, str] | None,
+        Option("where copies of a tensor differ, take the first, last or mean", "GLOB=CHOICE", _replicas, ()),
+    ]
+    include: Annotated[Globs | None, Option("keep only these names", "GLOB", _globs, ())]
+    exclude: Annotated[Globs | None, Option("leave these names out", "GLOB", _globs, ())]
+
+
+class EditOptions(NameOptions, total=False):
+    rename: Annotated[Globs | Mapping[str, str] | None, Option(r"change names: '^model\.='", "REGEX=TO", _rename, ())]
+    keep_names: Annotated[bool, Option("strip no wrapper names", default=False)]
+    fused: Annotated[
+        Globs | Mapping[str, Sequence[int]] | None,
+        Option("the parts of a fused tensor: '*.qkv.*=4096,1024,1024'", "GLOB=SIZES", _fused, ()),
+    ]
+    dtype: Annotated[Any, Option("cast floating-point weights, as to bfloat16", "TYPE")]
+    keep_dtype: Annotated[Globs | None, Option("weights that are not cast", "GLOB", _globs, ())]
+    merge_lora: Annotated[
+        bool, Option("fold in PEFT's LoRA adapters, by the adapter_config.json beside the source", default=False)
+    ]
+    # In Python it may also be a config object.
+    config: Annotated[Any, Option("the Hugging Face config and tokenizer to use; needs no weights", "FOLDER")]
+    recipe: Annotated[
+        str | None, Option("translate layouts by this recipe, or by none; by default as the result needs", "NAME")
+    ]
+    trim_padding: Annotated[bool, Option("cut padded vocabulary rows to the reference's shapes", default=False)]
+
+
+class StorageOptions(TypedDict, total=False):
+    storage_options: Annotated[Mapping[str, Any] | None, Option("goes to the fsspec driver of a URL")]
+
+
+class ReadOptions(EditOptions, StorageOptions, total=False):
+    key: Annotated[str | None, Option("which entry is the model, where there are several: ema, app.model", "PATH")]
+    fill_from: Annotated[
+        PathLike | None, Option("a checkpoint that supplies the weights that the source left out", "BASE")
+    ]
+
+
+class MemoryOptions(TypedDict, total=False):
+    memory: Annotated[Size | None, Option("memory for buffers, such as 256MB", "SIZE", _size)]
+
+
+class PartOptions(TypedDict, total=False):
+    part: Annotated[Part, Option("model (the default), optimizer or all", "PART", _one_of(Part), "model")]
+
+
+class WriteOptions(MemoryOptions, total=False):
+    to: Annotated[str | None, Option("{formats}; by default from DEST's ending, and otherwise an hf folder", "FORMAT")]
+    max_shard_size: Annotated[Size | None, Option("the largest file in a folder, such as 5GB", "SIZE", _size)]
+    overwrite: Annotated[bool, Option("replace an earlier output", default=False)]
+    sync: Annotated[bool, Option("do not wait for the disk", default=True)]
+
+
+class OutputOptions(WriteOptions, total=False):
+    dry_run: Annotated[bool, Option("check and plan, but write nothing", default=False)]
+
+
+class ConvertOptions(OutputOptions, PartOptions, ReadOptions, total=False):
+    pass
+
+
+class AverageOptions(OutputOptions, ReadOptions, total=False):
+    weights: Annotated[
+        str | Iterable[float] | None,
+        Option("one for each checkpoint, in their order; by default equal", "W,...", _weights),
+    ]
+    last: Annotated[int | None, Option("average the K checkpoints of a run that were saved last", "K", _count)]
+
+
+class VerifyOptions(MemoryOptions, ReadOptions, total=False):
+    pass
+
+
+class DiffOptions(PartOptions, MemoryOptions, ReadOptions, total=False):
+    atol: Annotated[float | None, Option("absolute tolerance; without any, bits must be equal", "X", _tolerance)]
+    rtol: Annotated[float | None, Option("tolerance relative to B", "X", _tolerance)]
+
+
+class TeamOptions(TypedDict, total=False):
+    """These say which ranks make a call."""
+
+    group: Annotated[Any, Option("the process group whose ranks make the call; by default all")]
+    # The default is below the 600 s of NCCL's watchdog, which names no rank.
+    timeout: Annotated[float, Option("seconds to wait for an absent or silent rank", parse=_seconds, default=480.0)]
+    alone: Annotated[bool, Option("only this rank makes the call", default=False)]
+
+
+class RunOptions(StorageOptions, TeamOptions, total=False):
+    pass
+
+
+class GatherOptions(EditOptions, TeamOptions, total=False):
+    pass
+
+
+class StreamOptions(ReadOptions, TeamOptions, total=False):
+    pass
+
+
+class SaveOptions(GatherOptions, WriteOptions, StorageOptions, total=False):
+    pass
+
+
+class LoadOptions(ReadOptions, MemoryOptions, TeamOptions, total=False):
+    pass
+
+
+class GradientOptions(NameOptions, TeamOptions, total=False):
+    tied: Annotated[
+        Tied,
+        Option(
+            "what the gradients of a weight in several stages must be, or become", None, _one_of(Tied, repr), "equal"
+        ),
+    ]
+
+
+def declared(group: type) -> dict[str, Option]:
+    return {name: hint.__metadata__[0] for name, hint in group.__annotations__.items()}
+
+
+_OPTIONS = {
+    name: option
+    for group in list(globals().values())
+    if is_typeddict(group)
+    for name, option in declared(group).items()
+}
+
+
+class Options:
+    """The options of one call, as attributes. One that was not given has its default.
+
+    A value is checked when it is first used, or by `check`, so that a job can do that where all ranks hear of an error.
+    """
+
+    def __init__(self, group: type = TeamOptions, given: Mapping[str, Any] | None = None) -> None:
+        self.given = dict(given or {})
+        for name in self.given.keys() - group.__annotations__.keys():
+            raise TypeError(f"got an unexpected keyword argument {name!r}")
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _OPTIONS:
+            raise AttributeError(name)
+        option, value = _OPTIONS[name], self.given.get(name)
+        if name not in self.given or (value is None and not option.default):
+            value = option.default
+        elif option.parse:
+            value = option.parse(name, value)
+        setattr(self, name, value)
+        return value
+
+    def check(self) -> Self:
+        for name in self.given:
+            getattr(self, name)
+        return self
+
+    def but(self, **values: Any) -> Self:
+        """Returns a copy with other values, which are taken as they are."""
+        changed = copy.copy(self)
+        vars(changed).update(values)
+        return changed
+
+
+# For the whole process, since messages are also made on the engine's threads.
+_spell_as_flags = False
+
+
+@contextmanager
+def spelled_as_flags() -> Iterator[None]:
+    global _spell_as_flags
+    _spell_as_flags = True
+    try:
+        yield
+    finally:
+        _spell_as_flags = False
+
+
+def command_flag(name: str) -> str:
+    return f"--{'no-' if _OPTIONS[name].default is True else ''}{name.replace('_', '-')}"
+
+
+def flag(name: str, value: object = None) -> str:
+    """Spells an option as the user would type it: `--like` to the command, and `like=` in Python."""
+    option = _OPTIONS[name]
+    if _spell_as_flags:
+        return command_flag(name) if value is None else f"{command_flag(name)} {value!r}"
+    if option.is_switch:
+        return f"{name}={not option.default}"
+    return f"{name}=" if value is None else f"{name}={value!r}"

@@ -1,0 +1,21 @@
+"""What a rank opens and sends does not grow with the world."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks.cluster import COLUMNS, ROWS, TENSORS
+
+MODEL_MB = TENSORS * ROWS * COLUMNS * 4 / 1e6
+
+
+def test_sixteen_ranks_need_few_sockets_rounds_and_bytes():
+    command = [sys.executable, "-m", "benchmarks.cluster", "16"]
+    table = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
+    rows = [line.strip("| ").split(" | ") for line in table.splitlines()[2:]]
+    costs = {call: list(map(float, figures)) for call, _, *figures in rows}
+    for call, most_rounds in {"first `save`": 15, "later `save`": 11, "`load`": 9}.items():
+        _, sockets, rounds, sent, received = costs[call]
+        assert 0 < sockets <= 9 and 0 < rounds <= most_rounds and max(sent, received) < MODEL_MB / 16, call
+    usual_sockets, _, _, sent, _ = costs["`everywhere=True`"]
+    assert usual_sockets <= 4 and MODEL_MB < sent < 2.2 * MODEL_MB

@@ -1,0 +1,83 @@
+"""What the transformers Trainer saves under DDP, FSDP and ZeRO-3 becomes a folder that serves, in one command."""
+
+import os
+from contextlib import nullcontext
+
+import pytest
+import torch
+import transformers
+from accelerate.state import AcceleratorState
+from accelerate.utils import DistributedType
+from torch.distributed.fsdp._flat_param import FlatParamHandle
+
+import unshard
+from tests.frameworks.deepspeed_jobs import config_of, import_deepspeed
+from tests.support.command import command
+from tests.support.pretrained import TOKENS, outputs, served, tensors_of
+from tests.support.ranks import run_ranks
+from tests.support.tiny import adapted, tiny
+
+FSDP_VERSIONS = {"FULL_STATE_DICT": 1, "SHARDED_STATE_DICT": 2}
+STRATEGIES = ("ddp", *FSDP_VERSIONS, "zero3")
+
+
+def allow_fsdp_on_the_cpu():
+    original = AcceleratorState.__init__
+
+    def start(self, *args, fsdp_plugin=None, **kwargs):
+        original(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+        if fsdp_plugin:
+            self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+
+    AcceleratorState.__init__ = start
+    os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
+    FlatParamHandle.to_cpu = nullcontext  # which would free the only copy
+
+
+def train(root, strategy, with_lora):
+    os.chdir(root)
+    model, settings = served("base"), {}
+    if strategy == "zero3":
+        import_deepspeed()
+        os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
+        settings = {"deepspeed": config_of(3, train_micro_batch_size_per_gpu="auto", gradient_clipping="auto")}
+    elif strategy != "ddp":
+        allow_fsdp_on_the_cpu()
+        fsdp = {"version": FSDP_VERSIONS[strategy], "state_dict_type": strategy, "sync_module_states": False}
+        settings = {"fsdp": True, "fsdp_config": fsdp | {"use_orig_params": True}}
+    arguments = transformers.TrainingArguments(
+        "run", max_steps=2, learning_rate=0.02, use_cpu=True, optim="adamw_torch", disable_tqdm=True, **settings
+    )
+    if with_lora:
+        model = adapted(model, target_modules=["q_proj", "o_proj"])
+        model.peft_config["default"].save_pretrained("lora")
+    trainer = transformers.Trainer(model, arguments, train_dataset=[{"input_ids": TOKENS[0], "labels": TOKENS[0]}] * 32)
+    assert trainer.is_fsdp_enabled == ("fsdp" in settings)
+    trainer.train()
+    with torch.no_grad():
+        return trainer.model_wrapped(TOKENS).logits
+
+
+@pytest.mark.parametrize("with_lora", [False, True])
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_one_command(tmp_path, monkeypatch, strategy, with_lora):
+    monkeypatch.chdir(tmp_path)
+    tiny("Qwen3MoeForCausalLM", tie_word_embeddings=True, num_experts_per_tok=4).save_pretrained("base")
+    logits = run_ranks(2, train, tmp_path, strategy, with_lora)[0]
+    assert (logits - outputs(served("base"))).abs().max() > 0.1
+    options = ["--merge-lora", "--fill-from", "base"] if with_lora else []
+    if strategy == "SHARDED_STATE_DICT":  # the Trainer then saves no config
+        assert "--config" in command("convert", "run/checkpoint-2", "out", "--dry-run", *options).err
+        options += ["--config", "lora" if with_lora else "base"]
+    outcome = command("convert", "run/checkpoint-2", "out", *options)
+    assert outcome.code == 0, outcome.err
+    torch.testing.assert_close(outputs(served("out")), logits, atol=1e-4, rtol=0)
+    assert tensors_of("out").keys() == tensors_of("base").keys()
+    if strategy == "FULL_STATE_DICT" and not with_lora:  # two files hold the model, in two layouts
+        model = served("base")
+        saved = torch.load("run/checkpoint-2/optimizer.bin")
+        names = dict(model.named_parameters())
+        optimizer = torch.optim.AdamW({"params": [names[n] for n in g["params"]]} for g in saved["param_groups"])
+        unshard.load("run/checkpoint-2", model, optimizer)
+        for name, parameter in names.items():
+            assert torch.equal(optimizer.state[parameter]["exp_avg"], saved["state"][name]["exp_avg"])
