@@ -14,6 +14,7 @@ from tests.files.jobs import step
 from tests.files.oracles import ORACLES
 from tests.support.compare import assert_same_tensors
 from tests.support.models import Net
+from unshard.storage.local.durable import LocalSink
 
 every_format = pytest.mark.parametrize("to", ORACLES)
 
@@ -73,6 +74,26 @@ def test_a_disk_that_takes_no_more(dest):
     done = subprocess.run([*limited, "convert", source, dest], capture_output=True, text=True)
     assert done.returncode == 2 and done.stderr.startswith("error: ") and done.stderr.count("\n") == 1, done.stderr
     assert files_here() == before
+
+
+@every_format
+def test_a_writer_that_gives_up_does_not_take_the_folder_from_another(to, monkeypatch):
+    source, other = saved("model.pt", Net()), LocalSink("new/other", 1, sync=False)
+
+    def after_the_other_gave_up(call):
+        def late(path, *arguments, **options):
+            if Path(path).absolute().is_relative_to(Path("new").absolute()):
+                other.discard()
+            return call(path, *arguments, **options)
+
+        return late
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "open", after_the_other_gave_up(os.open))
+        patch.setattr(os, "mkdir", after_the_other_gave_up(os.mkdir))
+        succeeds("convert", source, "new/out", "--to", to)
+    assert os.listdir("new") == ["out"]
+    assert_same_tensors(ORACLES[to]("new/out"), Net().state_dict())
 
 
 def test_a_dtype_that_safetensors_lacks():

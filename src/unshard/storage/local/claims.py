@@ -7,9 +7,14 @@ from weakref import WeakSet
 
 from unshard.errors import UnshardError
 from unshard.storage.base import TOKEN, Claim, Claims, Sink
-from unshard.storage.local.durable import LocalSink, make_folders, remove_folders, reporting, sync_folder
-
-_ATTEMPTS = 5
+from unshard.storage.local.durable import (
+    LocalSink,
+    despite_tidying,
+    make_folders,
+    remove_folders,
+    reporting,
+    sync_folder,
+)
 
 
 class LocalClaims(Claims):
@@ -32,10 +37,7 @@ class LocalClaims(Claims):
         claim = _LocalClaim(self, name, sync=sync)
         try:
             with reporting("write", self.file):
-                for _ in range(_ATTEMPTS - 1):
-                    with suppress(FileNotFoundError):  # another process has tidied up in between
-                        return claim.begin()
-                return claim.begin()
+                return despite_tidying(claim.begin)
         except BaseException:
             claim.release()
             raise

@@ -4,14 +4,18 @@ import errno
 import fcntl
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import TypeVar
 
 from unshard.errors import AccessDenied, StorageError
 from unshard.messages import sized
 from unshard.storage.base import Sink
 
+T = TypeVar("T")
+
 PARTIAL = ".unshard-partial"
+_ATTEMPTS = 5
 _WRITEBACK_BYTES = 8 << 20
 _ADVICE = {
     errno.ENOSPC: "The disk is full: free some space, or write elsewhere.",
@@ -70,7 +74,7 @@ def make_folders(path: str, *, sync: bool) -> list[str]:
             os.mkdir(path)
             made = [path, *made]
         except FileExistsError:
-            if not os.path.isdir(path):
+            if not os.path.isdir(path) and os.path.lexists(path):
                 raise NotADirectoryError(errno.ENOTDIR, f"{path} is not a folder") from None
         if sync:
             sync_folder(os.path.dirname(path))
@@ -84,6 +88,14 @@ def remove_folders(paths: list[str]) -> None:
     with suppress(OSError):
         for path in paths:
             os.rmdir(path)
+
+
+def despite_tidying(begin: Callable[[], T]) -> T:
+    """Repeats `begin`, which makes folders and something in them, if another writer removes them in between."""
+    for _ in range(_ATTEMPTS - 1):
+        with suppress(FileNotFoundError):
+            return begin()
+    return begin()
 
 
 def lock(descriptor: int, path: str) -> None:
@@ -133,8 +145,7 @@ class LocalSink(Sink):
                 if claimed:
                     self._descriptor = os.open(claimed, os.O_WRONLY | os.O_NOFOLLOW)
                 else:
-                    self._made = make_folders(os.path.dirname(self._path), sync=sync)
-                    self._descriptor = os.open(self._partial, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+                    self._descriptor = despite_tidying(self._open_partial)
                     lock(self._descriptor, path)
                     # Another writer may have committed this very file between the opening and the lock.
                     if not os.path.samestat(os.fstat(self._descriptor), os.stat(self._partial)):
@@ -147,6 +158,10 @@ class LocalSink(Sink):
         except BaseException:
             self.discard()
             raise
+
+    def _open_partial(self) -> int:
+        self._made[:0] = make_folders(os.path.dirname(self._path), sync=self._sync)
+        return os.open(self._partial, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666)
 
     def write(self, start: int, data: bytes | memoryview) -> None:
         assert self._descriptor is not None
@@ -182,4 +197,5 @@ class LocalSink(Sink):
             descriptor, self._descriptor = self._descriptor, None
             with suppress(OSError):
                 os.close(descriptor)
-        remove_folders(self._made)
+        made, self._made = self._made, []
+        remove_folders(made)

@@ -18,6 +18,7 @@ from unshard.storage.base import Staging, stays_inside
 from unshard.storage.local.durable import (
     PARTIAL,
     LocalSink,
+    despite_tidying,
     lock,
     make_folders,
     partial_path,
@@ -40,7 +41,7 @@ class LocalStaging(Staging):
             self._in_place = os.path.isdir(folder)
             self.path = os.path.join(folder, PARTIAL) if self._in_place else partial_path(folder)
             self.notes = os.path.join(self.path, NOTES)
-            made = make_folders(self.path, sync=sync)
+            made = despite_tidying(lambda: make_folders(self.path, sync=sync))
             self._made = made[1:]
             try:
                 self._lock = os.open(self.path, os.O_RDONLY)
