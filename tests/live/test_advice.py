@@ -14,6 +14,7 @@ from torch import nn
 from torch.distributed import pipelining
 
 import unshard
+from tests.support.editing import plain_gradients
 from tests.support.layouts import CPU, new_net, start
 from tests.support.models import Block, batch, loss_of
 from tests.support.ranks import run_ranks
@@ -132,9 +133,6 @@ def gradients_of(model):
 
 
 def gradients_that_differ():
-    def plain_gradients(model):
-        return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
-
     job, plain = start("gpipe", tied=True), start("plain", tied=True)
     job.backward(0)
     plain.backward(0)

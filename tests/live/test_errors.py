@@ -7,6 +7,7 @@ from torch import nn
 
 import unshard
 from tests.support.command import command
+from tests.support.folders import flip_byte
 from tests.support.layouts import shard
 from tests.support.models import Net
 from tests.support.ranks import run_ranks
@@ -35,9 +36,7 @@ def mistakes(folder):
     unshard.save(folder / "saved", model)
     file = next((folder / "saved").glob("shard-00001-*"))
     if rank == 1:  # in bytes that no other rank reads
-        data = bytearray(file.read_bytes())
-        data[-1] ^= 1
-        file.write_bytes(data)
+        flip_byte(file, file.stat().st_size - 1)
     dist.barrier()
     return str(file), {
         "damage": raised(lambda: unshard.load(folder / "saved", model)),

@@ -26,7 +26,7 @@ _PER_LAYER = ("layer_types", "mlp_layer_types", "no_rope_layers", "num_attention
 
 def _shrunk(config, settings):
     values = config.to_dict()
-    for key, value in (_SMALL | settings.get("everywhere", {})).items():
+    for key, value in _SMALL.items():
         key = config.attribute_map.get(key, key)
         if isinstance(values.get(key), int):
             values[key] = value
@@ -37,8 +37,8 @@ def _shrunk(config, settings):
         values["head_dim"] = values["qk_rope_head_dim"]
     for key in config.sub_configs:
         if (inner := getattr(config, key, None)) is not None:
-            values[key] = _shrunk(inner, {"everywhere": settings.get("everywhere", {})} | settings.get(key, {}))
-    return values | {key: value for key, value in settings.items() if key not in (*config.sub_configs, "everywhere")}
+            values[key] = _shrunk(inner, settings.get(key, {}))
+    return values | {key: value for key, value in settings.items() if key not in config.sub_configs}
 
 
 def tiny(class_name, seed=0, **settings):

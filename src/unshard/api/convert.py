@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Unpack
 
@@ -91,8 +91,8 @@ def plan_output(
     destination.mention_surprises()
     reader = Reader(Budget.of(options.memory, remote=origin.is_remote or location.is_remote))
 
-    if destination.format.takes_config:  # which can say that the head is not tied
-        origin = origin.with_edits(broken_ties="mention", for_hf=True)
+    if destination.format.takes_config:
+        origin = replace(origin, edits=origin.edits.for_hf_folder())
     everything, found = read(origin)
     catalog = take_part(everything, options.part)
     mention_left_out(everything, options.part)

@@ -48,7 +48,7 @@ def list_checkpoints(folder: PathLike, storage: Storage, *, must_exist: bool = F
         found.append(
             RunCheckpoint(
                 path_of(folder, entry),
-                entry.step if info is None or info.step is None else info.step,
+                verdict.step_of(entry),
                 info.format if info else None,
                 info.world_size if info else None,
                 size,
@@ -74,7 +74,7 @@ def last_checkpoints(run: Location, count: int) -> list[Location]:
             notice(f"Skipping {entry.name!r}, which is not complete: {verdict.problem.message}")
         if verdict.state is not State.COMPLETE:
             continue
-        step = entry.step if verdict.info is None or verdict.info.step is None else verdict.info.step
+        step = verdict.step_of(entry)
         twin = next((name for name, own in chosen.items() if step is not None and own == step), None)
         is_named_for_step = step_in_name(entry.name) is not None
         # A `last` without a step may be a copy, and an export or an earlier mean is no step of the run.

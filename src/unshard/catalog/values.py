@@ -64,6 +64,14 @@ def leaves(tree: Any, kind: type[T], path: str = "") -> Iterator[tuple[str, T]]:
             yield from leaves(value, kind, f"{path}.{key}" if path else str(key))
 
 
+def has_tensors(tree: Any) -> bool:
+    return any(True for _ in leaves(tree, Tensor))
+
+
+def is_sharded(tree: Any) -> bool:
+    return any(tensor.is_partial for _, tensor in leaves(tree, Tensor))
+
+
 def fully_read(tree: Any) -> Any:
     return map_leaves(tree, lambda value: value.read() if isinstance(value, Unread) else value)
 

@@ -53,8 +53,8 @@ class Incomplete(Malformed):
 
 
 _STOP, _MARK, _MEMOIZE, _BINGET, _BINPUT, _LONG_BINGET, _LONG_BINPUT = b".(\x94hqjr"
-_BININT1, _EMPTY_TUPLE, _EMPTY_DICT, _TUPLE1, _TUPLE2, _TUPLE3, _TUPLE = b"K)}\x85\x86\x87t"
-_REDUCE, _NEWOBJ, _BUILD, _SETITEM, _SETITEMS, _APPEND, _APPENDS = b"R\x81bsuae"
+_BININT1, _EMPTY_TUPLE, _EMPTY_DICT, _TUPLE1, _TUPLE2, _TUPLE = b"K)}\x85\x86t"
+_REDUCE, _NEWOBJ, _BUILD, _SETITEMS = b"R\x81bu"
 _u8, _u16, _i32, _u32, _u64, _f64 = (struct.Struct(code) for code in ("B", "<H", "<i", "<I", "<Q", ">d"))
 _NUMBERS = {ord("M"): _u16, ord("J"): _i32, ord("G"): _f64}
 _CONSTANTS = {ord("N"): None, 0x88: True, 0x89: False}

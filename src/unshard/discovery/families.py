@@ -4,8 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from unshard.catalog import Tensor
-from unshard.catalog.values import leaves
+from unshard.catalog.values import is_sharded
 from unshard.containers.entries import model_names
 from unshard.discovery.numbering import MissingPart, Numbering, missing_places, numbering
 from unshard.discovery.words import Meaning, any_of
@@ -50,10 +49,6 @@ class Family(NamedTuple):
     @property
     def tensor_names(self) -> frozenset[str]:
         return frozenset().union(*(model_names(saved.tree) for saved in self.files))
-
-
-def is_sharded(tree: object) -> bool:
-    return any(tensor.is_partial for _, tensor in leaves(tree, Tensor))
 
 
 def choose_model(candidates: Sequence[Family], where: object, key: str | None) -> tuple[Family, str | None]:

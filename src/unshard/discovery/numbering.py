@@ -82,6 +82,7 @@ class Numbering(NamedTuple):
         return stem.strip("-_ ") or self.family.partition("#")[0].strip("-_. ")
 
 
+@lru_cache(maxsize=1 << 16)  # discovery asks it of each name many times
 def numbering(name: str) -> Numbering:
     spelled = in_full = _SHORT_STEP.sub(_write_out, name)
     for pattern, replacement in _RESPELLINGS:

@@ -6,9 +6,9 @@ from contextlib import suppress
 from typing import Any
 
 from unshard.catalog import Catalog
-from unshard.catalog.values import Unread
+from unshard.catalog.values import Unread, is_sharded
 from unshard.containers.entries import model_names
-from unshard.discovery.families import Member, is_sharded
+from unshard.discovery.families import Member
 from unshard.discovery.loose import read_member
 from unshard.discovery.words import Meaning, words_for
 from unshard.errors import DamageError

@@ -54,6 +54,9 @@ class Verdict(NamedTuple):
     def fullness(self) -> tuple[bool, bool]:
         return self.has_state, not self.is_conversion
 
+    def step_of(self, entry: Entry) -> int | None:
+        return entry.step if self.info is None or self.info.step is None else self.info.step
+
 
 class Survey(NamedTuple):
     entries: list[Entry]
@@ -229,9 +232,8 @@ def _are_siblings(entry: Entry, other: Entry) -> bool:
 
 def _may_be_stale(entry: Entry, verdict: Verdict, later: Entry) -> bool:
     """A conversion without a step may be of any age, so it never displaces a step that a job saved as a folder."""
-    has_step = entry.step is not None or (verdict.info is not None and verdict.info.step is not None)
     is_saved_step = bool(later.stamp and later.stamp.saved) and later.stat.is_folder and later.step is not None
-    return verdict.is_conversion and not has_step and is_saved_step
+    return verdict.is_conversion and verdict.step_of(entry) is None and is_saved_step
 
 
 def _cannot_be_ordered(entry: Entry, later: Entry) -> bool:

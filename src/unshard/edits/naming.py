@@ -78,7 +78,7 @@ def _rename_optimizer(optimizer: OptimizerState, naming: Naming) -> OptimizerSta
 
 def strip_wrappers(parts: Sequence[Catalog], edits: Edits) -> list[Catalog]:
     """Wrapper names go at any depth, and one leading `module.` goes where every name of a part has it."""
-    if edits.options.keep_names:
+    if edits.options.keep_names or all(part.plain for part in parts):
         return list(parts)
     wrapped_parts = [_is_wrapped(all_names([part])) for part in parts if part.model]
     # One stage without the prefix shows that `module` is a real child in the others.

@@ -1,7 +1,7 @@
 """All that the edits go by: the user's options, and what those point to."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from unshard.catalog import DType, Skeleton, Tensor
@@ -38,6 +38,10 @@ class Edits:
     @property
     def dtype(self) -> DType | None:
         return None if self.options.dtype is None else dtype_named(self.options.dtype)
+
+    def for_hf_folder(self) -> "Edits":
+        """A broken tie is only mentioned there, since the config can say that the head is not tied."""
+        return replace(self, broken_ties="mention", for_hf=True)
 
     def selects(self, *names: str) -> bool:
         """Says whether `include` and `exclude` keep a tensor that has these names."""

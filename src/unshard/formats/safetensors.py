@@ -84,12 +84,16 @@ def lay_out(catalog: Catalog, target: Target) -> Layout:
         "run": run,
         "configs": encode_configs(catalog.configs),
     }
-    return Layout([safetensors_file(target.name, catalog.model | state, catalog, **more)])
+    return Layout([safetensors_file(target.name, catalog.model | state, own_metadata(catalog, **more))])
 
 
-def safetensors_file(name: str, tensors: Mapping[str, Tensor], catalog: Catalog, **more: object) -> OutputFile:
+def own_metadata(catalog: Catalog, **more: object) -> dict[str, str]:
     own = {key: value for key, value in {"plain": catalog.plain, "ties": catalog.ties, **more}.items() if value}
-    return OutputFile(name, safetensors_segments(tensors, {OWN_METADATA: compact(own).decode()})[0])
+    return {OWN_METADATA: compact(own).decode()}
+
+
+def safetensors_file(name: str, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> OutputFile:
+    return OutputFile(name, safetensors_segments(tensors, metadata)[0])
 
 
 def mention_values_left_out(catalog: Catalog) -> None:

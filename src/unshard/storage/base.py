@@ -29,6 +29,10 @@ def truncated(file: object, size: int, needed: int) -> DamageError:
     )
 
 
+def busy(path: object) -> StorageError:
+    return StorageError(f"Another process is writing {path}. Wait for it, or write elsewhere.", path=path)
+
+
 def absent(location: "Location", named_by: str = "") -> StorageError:
     """`named_by` is the option, if any."""
     advice = "Check the path."

@@ -14,7 +14,7 @@ from unshard.formats.base import Layout, Target
 from unshard.formats.hf.documents import FolderDocuments, with_subfolders
 from unshard.formats.hf.tokenizer import count_tokens
 from unshard.formats.layout import in_shards
-from unshard.formats.safetensors import mention_values_left_out, safetensors_file
+from unshard.formats.safetensors import mention_values_left_out, own_metadata, safetensors_file
 from unshard.messages import listed, notice
 from unshard.options import flag
 from unshard.storage import Location
@@ -51,15 +51,11 @@ def lay_out(catalog: Catalog, target: Target) -> Layout:
     else:
         prefix = _DIFFUSERS if is_diffusers(catalog.configs.get(CONFIG, {})) else ""
         shards = in_shards(model, target.max_shard_size)
+    metadata = own_metadata(catalog, omitted=catalog.omitted)
     if len(shards) == 1:
-        return Layout(
-            [*files, safetensors_file(f"{prefix}model.safetensors", shards[0], catalog, omitted=catalog.omitted)]
-        )
+        return Layout([*files, safetensors_file(f"{prefix}model.safetensors", shards[0], metadata)])
     names = [f"{prefix}model-{number:05}-of-{len(shards):05}.safetensors" for number in range(1, len(shards) + 1)]
-    files += [
-        safetensors_file(name, shard, catalog, omitted=catalog.omitted)
-        for name, shard in zip(names, shards, strict=True)
-    ]
+    files += [safetensors_file(name, shard, metadata) for name, shard in zip(names, shards, strict=True)]
     index = {
         "metadata": {"total_size": sum(tensor.nbytes for tensor in model.values())},
         "weight_map": {key: name for name, shard in zip(names, shards, strict=True) for key in shard},

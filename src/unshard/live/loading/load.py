@@ -10,7 +10,7 @@ from torch import nn
 from unshard.api.checkpoint import LazyTensor
 from unshard.api.source import Source
 from unshard.catalog import Catalog, Tensor
-from unshard.catalog.values import Unreadable, fully_read, leaves, map_tensors
+from unshard.catalog.values import Unreadable, fully_read, has_tensors, leaves, map_tensors
 from unshard.edits.fit import Fit
 from unshard.edits.ties import tie_complaint
 from unshard.engine import Budget, Reader
@@ -220,8 +220,7 @@ class _Loader:
             owner: Any = objects.get(key)
             if state.is_stateful(owner):
                 value = state.with_keys_of(owner, value)
-                tensors = any(True for _ in leaves(value, Tensor))
-                template = owner.state_dict() if tensors else None
+                template = owner.state_dict() if has_tensors(value) else None
                 restored = self._restore(f"{label}[{key!r}]", value, template, f"{label}.{key}")
                 self._into.commits.append(partial(owner.load_state_dict, restored))
             elif key not in objects and not self._catalog.info.versions and _nbytes(value) > _LARGE_ENTRY:

@@ -49,8 +49,6 @@ def materialise(
     inventory: Inventory, loaded: Sequence[Collection[str]], device: Any, init: Callable[[nn.Module], object] | None
 ) -> Inventory:
     """Parameters stay the same objects, so ties and optimizers stay valid. `init` runs before anything is loaded."""
-    require_init(inventory, loaded, init)
-    waiting = set(unfilled(inventory, loaded))
     everything = {id(tensor): (name, tensor) for name, tensor in _not_loaded(inventory, [()] * len(loaded))}
     on_meta = [(name, tensor) for name, tensor in everything.values() if tensor.is_meta]
     if device is not None and not on_meta:
@@ -59,6 +57,8 @@ def materialise(
             notice(f"device={device!r} is only for tensors on the meta device. The model stays where it is.")
     if not on_meta and init is None:
         return inventory
+    require_init(inventory, loaded, init)
+    waiting = set(unfilled(inventory, loaded))
     device = _usable(device or inventory.device_type or "cpu")
     stages = [contents.stage.module for contents in inventory.stages]
     for name, tensor in on_meta:

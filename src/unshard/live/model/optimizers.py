@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from unshard.catalog import Tensor
-from unshard.catalog.values import leaves, map_leaves
+from unshard.catalog.values import has_tensors, leaves, map_leaves
 from unshard.errors import MismatchError, UnsupportedError, UsageError
 from unshard.live.model.adapters.modules import storage_kind
 from unshard.live.model.device import assign
@@ -25,10 +25,6 @@ NOT_RESTORED = ("params", "param_names", "foreach", "fused", "capturable", "diff
 def is_stock(optimizer: Any) -> bool:
     kinds = (kind for kind in type(optimizer).__mro__ if kind is not torch.optim.Optimizer)
     return any(kind.__module__.startswith("torch.optim.") for kind in kinds)
-
-
-def _has_tensors(tree: Any) -> bool:
-    return any(True for _ in leaves(tree, Tensor))
 
 
 class LiveOptimizer:
@@ -96,7 +92,7 @@ class LiveOptimizer:
     def restore_settings(self, number: int, saved: Mapping[str, Any], into: RestorePlan) -> None:
         group = self.groups[number]
         settings = {
-            key: restore("param_groups", value, into, root=f"optimizer.{key}") if _has_tensors(value) else value
+            key: restore("param_groups", value, into, root=f"optimizer.{key}") if has_tensors(value) else value
             for key, value in saved.items()
             if key not in NOT_RESTORED
         }

@@ -11,7 +11,7 @@ import torch
 from unshard.catalog import Catalog, Held, OptimizerState, Origin, Tensor
 from unshard.catalog.catalog import RUNNING_JOB
 from unshard.catalog.names import is_running_statistic
-from unshard.catalog.values import leaves
+from unshard.catalog.values import is_sharded, leaves
 from unshard.edits.configs import Documents
 from unshard.edits.hf.tied_head import is_table
 from unshard.edits.peft import plain_name
@@ -94,7 +94,7 @@ def describe(contents: Contents, memory: RankMemory) -> Description:
 
     extra = saved("extra", contents.extra)
     # Of the other ranks' entries, only shards count.
-    sharded = {key for key, value in extra.items() if any(t.is_partial for _, t in leaves(value, Tensor))}
+    sharded = {key for key, value in extra.items() if is_sharded(value)}
     parts[0].extra = {key: value for key, value in extra.items() if team.rank == 0 or key in sharded}
     parts[0].per_rank = [saved("per_rank", contents.per_rank)]
     parts[0].rng = [saved("rng", rng_state(inventory.devices))] if contents.rng else []

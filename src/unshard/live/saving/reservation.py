@@ -24,7 +24,7 @@ from unshard.formats.sharded.reader import MANIFEST
 from unshard.formats.sharded.removal import claim_name, parse_claim, sweep
 from unshard.live.ranks.team import Team
 from unshard.output.destination import Destination
-from unshard.storage.base import Claim
+from unshard.storage.base import Claim, busy
 
 T = TypeVar("T")
 
@@ -114,10 +114,7 @@ class Reservation:
         self.claim.require_standing()
         # The lowest rank on a disk leaves the others of its job to withdraw their claims, or does it for them.
         if not self._claims.revoke_others(sparing=self.claim.name, spare_living=False):
-            raise StorageError(
-                f"Another process is writing {destination.location}. Wait for it, or write elsewhere.",
-                path=destination.location,
-            )
+            raise busy(destination.location)
         replace(destination, location=destination.location.afresh()).require_free()
         if self._keep:
             self._retention = Retention(self._run, name, step, self._keep, destination.sync)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from unshard.catalog import Catalog, Tensor
-from unshard.catalog.values import leaves, map_leaves
+from unshard.catalog.values import is_sharded, leaves, map_leaves
 from unshard.containers.document import to_document
 from unshard.discovery.steps import find_step
 from unshard.formats.sharded.writer import Plan, Share
@@ -68,13 +68,13 @@ class PlanReuse:
         self._values: list[_Values] = []  # all ranks', on rank 0
         self._plan: Plan | None = None
 
-    def recall(self, describe: Callable[[], Description], is_sharded: Callable[[], bool]) -> Assignment | None:
+    def recall(self, describe: Callable[[], Description], writes_shards: Callable[[], bool]) -> Assignment | None:
         """Runs `describe`, and returns the last plan for the job as it is now, if that still holds."""
         memory, last = self._memory, _last
 
         def offer() -> tuple[int | None, _Values | None, bytes]:
             self.description = describe()
-            if not is_sharded() or self._options.given.keys() - _NOT_IN_PLAN - _PLAIN:
+            if not writes_shards() or self._options.given.keys() - _NOT_IN_PLAN - _PLAIN:
                 return None, None, b""
             self._structure, values = self._structure_of(self.description), _values_of(self.description)
             if last is None or last.structure != self._structure:
@@ -116,7 +116,7 @@ class PlanReuse:
 
     def _structure_of(self, description: Description) -> bytes:
         def masked(part: Catalog) -> Catalog:
-            extra = {key: value if _is_sharded(value) else _tensors(value) for key, value in part.extra.items()}
+            extra = {key: value if is_sharded(value) else _tensors(value) for key, value in part.extra.items()}
             optimizers = [
                 replace(one, groups=[{"params": group["params"], "tensors": _tensors(group)} for group in one.groups])
                 for one in part.optimizers
@@ -134,14 +134,10 @@ def _tensors(tree: Any) -> list[tuple[str, Tensor]]:
     return list(leaves(tree, Tensor))
 
 
-def _is_sharded(tree: Any) -> bool:
-    return any(tensor.is_partial for _, tensor in leaves(tree, Tensor))
-
-
 def _values_of(description: Description) -> _Values:
     first = description.parts[0]
     groups = (group for part in description.parts for optimizer in part.optimizers for group in optimizer.groups)
-    extra = {key: value for key, value in first.extra.items() if not _is_sharded(value)}
+    extra = {key: value for key, value in first.extra.items() if not is_sharded(value)}
     return _Values(extra, first.per_rank, first.rng, list(map(_settings_of, groups)))
 
 

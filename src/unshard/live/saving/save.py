@@ -203,7 +203,7 @@ class _Saver:
         """A job resumes from a sharded folder with each stage's copy of a tied weight. A config can untie a head."""
         if self.destination.format is SHARDED:
             return replace(edits, broken_ties="keep")
-        return replace(edits, broken_ties="mention", for_hf=True) if self.destination.format.takes_config else edits
+        return edits.for_hf_folder() if self.destination.format.takes_config else edits
 
     def assign(self, catalog: Catalog) -> Sequence[tuple[Share | None, set[int]]]:
         """Runs on rank 0, and returns each rank's share with the ranks that read from others."""

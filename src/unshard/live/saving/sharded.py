@@ -14,7 +14,7 @@ from contextlib import suppress
 from unshard.catalog import Box, Catalog, Held, Piece, PieceSource, Tensor
 from unshard.catalog.collector import collector_paused
 from unshard.catalog.held import HeldPieces
-from unshard.engine import Reader, write_files
+from unshard.engine import Reader
 from unshard.engine.plan import bytes_by_rank
 from unshard.errors import UnshardError
 from unshard.formats.sharded.places import WrittenShare
@@ -65,7 +65,7 @@ def write(
     team, folder, sync = memory.team, destination.location, destination.sync
 
     def write_own() -> WrittenShare:
-        return own.written(write_files(own.files, lambda name, size: (folder / name).create(size, sync=sync), reader))
+        return own.written(destination.fill(folder, own.files, reader))
 
     def manifest(results: list[tuple[WrittenShare, bool]]) -> list[bytes | None]:
         assert planned is not None

@@ -15,6 +15,7 @@ from unshard.edits.settings import Edits
 from unshard.engine import Budget, Reader
 from unshard.errors import RankError, UsageError
 from unshard.live.loading.fill import fill
+from unshard.live.model.device import Bus
 from unshard.live.model.local import torch_dtype, whole
 from unshard.live.model.reference import edits_of_job, reference_from
 from unshard.live.ranks.memory import BLOCK, RankMemory
@@ -70,12 +71,11 @@ def _from_files(source: Any, to: str | None, device: torch.device, options: Opti
     origin = Source.of(source, options, reference_from)
     origin = replace(origin, edits=_for_format(origin.edits, to))
     tensors = _tensors(take_part(origin.plain(origin.find()), "model"))
-    reader, memory, ahead = Reader(Budget.of(remote=origin.is_remote)), RankMemory(Team.solo()), Ahead[Item]()
+    reader, bus, ahead = Reader(Budget.of(remote=origin.is_remote)), Bus([device]), Ahead[Item]()
     reader.prove(tensors.items())
-    memory.bus.follow([device])
 
     def read() -> list[Item]:
-        with memory.bus.as_caller():
+        with bus.as_caller():
             return _read(tensors, reader, device, ahead, None)
 
     return ahead.start(read)
@@ -139,7 +139,7 @@ def _checked_device(device: Any) -> torch.device:
 def _for_format(edits: Edits, to: str | None) -> Edits:
     if to not in (None, "hf"):
         raise UsageError(f"A stream has the model's own layout, or with {flag('to', 'hf')} a folder's. Got {to!r}.")
-    return replace(edits, broken_ties="mention", for_hf=True) if to else edits
+    return edits.for_hf_folder() if to else edits
 
 
 def _tensors(catalog: Catalog) -> dict[str, Tensor]:

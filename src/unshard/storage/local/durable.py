@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from unshard.errors import AccessDenied, StorageError
 from unshard.messages import sized
-from unshard.storage.base import Sink
+from unshard.storage.base import Sink, busy
 
 T = TypeVar("T")
 
@@ -102,13 +102,9 @@ def lock(descriptor: int, path: str) -> None:
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
-        raise _busy(path) from None
+        raise busy(path) from None
     except OSError:
         pass  # this file system has no locks
-
-
-def _busy(path: str) -> StorageError:
-    return StorageError(f"Another process is writing {path}. Wait for it, or write elsewhere.", path=path)
 
 
 def require_space(folder: str, size: int, path: str) -> None:
@@ -149,7 +145,7 @@ class LocalSink(Sink):
                     lock(self._descriptor, path)
                     # Another writer may have committed this very file between the opening and the lock.
                     if not os.path.samestat(os.fstat(self._descriptor), os.stat(self._partial)):
-                        raise _busy(path)
+                        raise busy(path)
                 self._owned = True
                 if os.fstat(self._descriptor).st_size:
                     os.ftruncate(self._descriptor, 0)

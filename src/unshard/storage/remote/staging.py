@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from unshard.errors import Malformed, StorageError, UnshardError, parsing, reworded
 from unshard.forms import decode_json
-from unshard.storage.base import Location, Staging, stays_inside
+from unshard.storage.base import Location, Staging, busy, stays_inside
 from unshard.storage.local.durable import PARTIAL
 from unshard.storage.local.staging import NOTES
 from unshard.storage.remote.store import ObjectInfo, Store
@@ -59,9 +59,7 @@ class RemoteStaging(Staging):
     def require_own(self) -> None:
         """A second writer shows in the plan."""
         if not self._is_own():
-            raise StorageError(
-                f"Another process is writing {self._folder}. Wait for it, or write elsewhere.", path=self._folder
-            )
+            raise busy(self._folder)
 
     def commit(self, new: Sequence[str], old: Sequence[str]) -> None:
         if not self._plan.direct:

@@ -16,6 +16,7 @@ from unshard.catalog.box import flat_range
 from unshard.errors import UnsupportedError, UsageError
 from unshard.live.model.adapters.base import UNREDUCED, Adapter
 from unshard.live.model.adapters.dtensor import places_of
+from unshard.live.model.adapters.wrapper_state import is_gathered
 from unshard.live.model.local import Local, plain
 from unshard.live.model.walk import Walk
 
@@ -49,7 +50,7 @@ class _FullyShardedDataParallel(Adapter):
         if handle._training_state.name == "SUMMON_FULL_PARAMS":
             raise UsageError("The model is inside summon_full_params. Call unshard outside of it.")
         # A forward pass without a backward leaves a gathered copy, which would hide a load.
-        if hasattr(flat, "_full_param_padded") and not handle.needs_unshard():
+        if is_gathered(handle):
             handle.reshard(True)
             handle.post_reshard()
         walk.hidden.add(id(flat))

@@ -12,7 +12,7 @@ from torch import nn
 @contextmanager
 def kept(models: list[nn.Module], ranks: Sequence[int]) -> Iterator[None]:
     """Goes around an evaluation that `ranks` take part in."""
-    replicas = _instances(models, nn.parallel.DistributedDataParallel)
+    replicas = instances(models, nn.parallel.DistributedDataParallel)
     flags = [ddp.require_forward_param_sync for ddp in replicas]
     try:
         for ddp in replicas:
@@ -33,12 +33,12 @@ def reshard(models: list[nn.Module]) -> None:
     """Drops FSDP's gathered copies, which would hide the next update, and ends a forward pass that has raised."""
     if (fsdp := sys.modules.get("torch.distributed.fsdp")) is None:
         return
-    for module in _instances(models, fsdp.FSDPModule):
+    for module in instances(models, fsdp.FSDPModule):
         state = module._get_fsdp_state()
         if state._state_ctx.iter_forward_root is state:
             _end_forward(state)
         module.reshard()
-    for wrapper in _instances(models, fsdp.FullyShardedDataParallel):
+    for wrapper in instances(models, fsdp.FullyShardedDataParallel):
         _reshard_flat(wrapper)
 
 
@@ -46,6 +46,11 @@ def parameter_groups(state: Any) -> list[Any]:
     """Returns the groups of a `fully_shard` state. Older releases have at most one."""
     groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
     return list(filter(None, groups))
+
+
+def is_gathered(handle: Any) -> bool:
+    """Says whether an FSDP1 unit holds a copy of its whole flat parameter."""
+    return hasattr(handle.flat_param, "_full_param_padded") and not handle.needs_unshard()
 
 
 def _end_forward(root: Any) -> None:
@@ -65,12 +70,12 @@ def _reshard_flat(wrapper: Any) -> None:
         return
     interrupted = handle._training_state.name == "FORWARD"
     handle._training_state = type(handle._training_state).IDLE
-    gathered = hasattr(handle.flat_param, "_full_param_padded") and not handle.needs_unshard()
+    gathered = is_gathered(handle)
     if gathered or interrupted:
         handle.reshard(gathered)
         handle.post_reshard()
         handle._prefetched = False
 
 
-def _instances(models: list[nn.Module], kind: type) -> list[Any]:
+def instances(models: list[nn.Module], kind: type) -> list[Any]:
     return [module for model in models for module in model.modules() if isinstance(module, kind)]

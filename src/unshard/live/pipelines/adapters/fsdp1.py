@@ -9,14 +9,12 @@ from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 from unshard.errors import UsageError
+from unshard.live.model.adapters.wrapper_state import instances, is_gathered
 
 
 @contextmanager
 def only_through_wrappers(models: list[nn.Module]) -> Iterator[None]:
-    wrappers = (
-        module for model in models for module in model.modules() if isinstance(module, FullyShardedDataParallel)
-    )
-    handles: list[Any] = [wrapper._handle for wrapper in wrappers]
+    handles = [wrapper._handle for wrapper in instances(models, FullyShardedDataParallel)]
     with ExitStack() as hooks:
         for handle in (handle for handle in handles if handle is not None and handle.uses_sharded_strategy):
             flat = handle.flat_param
@@ -28,7 +26,7 @@ def only_through_wrappers(models: list[nn.Module]) -> Iterator[None]:
 def _require_gathered(handle: Any, module: nn.Module, inputs: Any) -> None:
     if handle._training_state.name != "IDLE":
         return
-    if not hasattr(handle.flat_param, "_full_param_padded") or handle.needs_unshard():
+    if not is_gathered(handle):
         raise UsageError(
             f"A {type(module).__name__} was called without the FullyShardedDataParallel around it, as by generate(), "
             "so its weights are not gathered. Call the model itself, or take a plain copy with into=."
