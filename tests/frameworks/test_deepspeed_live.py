@@ -236,3 +236,22 @@ def resumed(job):
 def test_the_next_adam_step_in_another_layout_is_that_of_one_process(resumed, way):
     results, want = resumed
     assert_close(results[way], want, atol=2e-5, rtol=0)
+
+
+def rewind_to_the_start(root):
+    reports = {}
+    for case in ("zero1", "zero3"):
+        engine = started(case)
+        unshard.save(root / case, engine, engine.optimizer, sync=False)
+        untrained = unshard.load(root / case, engine, engine.optimizer).inexact
+        first = losses(engine, range(3))
+        trained = unshard.load(root / case, engine, engine.optimizer).inexact
+        reports[case] = untrained, trained, first, losses(engine, range(3))
+    return reports
+
+
+def test_a_load_says_when_it_empties_the_moments(tmp_path):
+    for untrained, trained, first, again in run_ranks(2, rewind_to_the_start, tmp_path, timeout=200)[0].values():
+        assert not untrained
+        assert ["is empty" in line for line in trained] == [True]
+        assert again == first

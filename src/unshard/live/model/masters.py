@@ -59,6 +59,9 @@ class MasteredOptimizer(LiveOptimizer):
     def states_in(self, number: int) -> list[dict[str, Any]]:
         return [state for master in self._masters[number] if (state := self.optimizer.state.get(master))]
 
+    def has_state(self, parameter: Local) -> bool:
+        return super().has_state(_stepped(parameter))
+
     def restore_states(
         self, number: int, saved: list[tuple[str, Local, dict[str, Any], bool]], into: RestorePlan
     ) -> None:
