@@ -142,7 +142,7 @@ def stopping_early():
         dist.barrier()
     assert caught.value.ranks == [0]
 
-    for wrong in ({"to": "gguf"}, {"device": "nowhere"}, {"device": "meta"}, {"key": "ema"}):
+    for wrong in ({"to": "gguf"}, {"device": "nowhere"}, {"device": "hpu"}, {"device": "meta"}, {"key": "ema"}):
         with pytest.raises(unshard.UsageError):
             unshard.stream(model, **wrong)
     all_is_well()

@@ -14,10 +14,22 @@ import torch
 
 from unshard.catalog import Array, Box
 from unshard.catalog.dtypes import dtype_named
+from unshard.errors import UsageError
 
 _SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 _BUFFER_BYTES = 4 << 20  # a power of two, to which torch rounds pinned memory up
 _BUFFERS = 4
+
+
+def usable_device(device: torch.device | str) -> torch.device:
+    """Checks a caller's `device=`, and returns it with its index, which another thread would not know."""
+    try:
+        found = torch.empty(0, device=device).device
+    except (AssertionError, ImportError, RuntimeError, TypeError) as error:
+        raise UsageError(f"device={device!r} cannot be used: {str(error).splitlines()[0][:200]}") from error
+    if found.type == "meta":
+        raise UsageError("device='meta' has no memory to hold values. Give a real device.")
+    return found
 
 
 def as_array(view: torch.Tensor) -> "Array | None":

@@ -8,7 +8,7 @@ from torch import nn
 
 from unshard.errors import UsageError
 from unshard.live.model import adapters
-from unshard.live.model.device import as_bytes, as_read, assign
+from unshard.live.model.device import as_bytes, as_read, assign, usable_device
 from unshard.live.model.inventory import Inventory, StageContents, local_of, unwrap
 from unshard.messages import listed, notice
 
@@ -52,14 +52,14 @@ def materialise(
     everything = {id(tensor): (name, tensor) for name, tensor in _not_loaded(inventory, [()] * len(loaded))}
     on_meta = [(name, tensor) for name, tensor in everything.values() if tensor.is_meta]
     if device is not None and not on_meta:
-        kind = _usable(device).type
+        kind = usable_device(device).type
         if any(tensor.device.type != kind for _, tensor in everything.values() if isinstance(tensor, nn.Parameter)):
             notice(f"device={device!r} is only for tensors on the meta device. The model stays where it is.")
     if not on_meta and init is None:
         return inventory
     require_init(inventory, loaded, init)
     waiting = set(unfilled(inventory, loaded))
-    device = _usable(device or inventory.device_type or "cpu")
+    device = usable_device(device or inventory.device_type or "cpu")
     stages = [contents.stage.module for contents in inventory.stages]
     for name, tensor in on_meta:
         _give_memory(tensor, "cpu" if id(tensor) in inventory.offloaded else device)
@@ -77,16 +77,6 @@ def materialise(
         whose = "init=" if init else "The model's own initialisation"
         raise UsageError(f"{whose} left {listed(left)} uninitialised. Fill them in init=, and load into a new model.")
     return inventory
-
-
-def _usable(device: Any) -> torch.device:
-    try:
-        found = torch.empty(0, device=device).device
-    except (AssertionError, ImportError, RuntimeError, TypeError) as error:
-        raise UsageError(f"device={device!r} cannot be used: {str(error).splitlines()[0][:200]}") from error
-    if found.type == "meta":
-        raise UsageError("device='meta' has no memory to load into. Give a real device.")
-    return found
 
 
 def _not_loaded(inventory: Inventory, loaded: Sequence[Collection[str]]) -> Iterator[tuple[str, torch.Tensor]]:

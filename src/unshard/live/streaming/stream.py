@@ -15,7 +15,7 @@ from unshard.edits.settings import Edits
 from unshard.engine import Budget, Reader
 from unshard.errors import RankError, UsageError
 from unshard.live.loading.fill import fill
-from unshard.live.model.device import Bus
+from unshard.live.model.device import Bus, usable_device
 from unshard.live.model.local import torch_dtype, whole
 from unshard.live.model.reference import edits_of_job, reference_from
 from unshard.live.ranks.memory import BLOCK, RankMemory
@@ -58,7 +58,7 @@ def stream(
     checked = Options(StreamOptions, options)
     with notices_on_success():
         if _is_source(model):
-            return _from_files(model, to, _checked_device(device), checked)
+            return _from_files(model, to, usable_device(device), checked)
         return _from_ranks(model, to, everywhere, device, checked)
 
 
@@ -96,7 +96,7 @@ def _from_ranks(
     job = catalog_of_model(memory, model, edits)
     own = _tensors(job.catalog) if job else {}
     target, tensors = team.step_and_reduce(
-        lambda: _checked_device(device) if team.rank in clients else torch.device("cpu"),
+        lambda: usable_device(device) if team.rank in clients else torch.device("cpu"),
         lambda _: None,
         lambda _: own if everywhere else {},
     )
@@ -123,17 +123,6 @@ def _from_ranks(
     items = ahead.start(read)
     team.end_before_next_call(lambda: ahead.stop(overtaken))
     return items
-
-
-def _checked_device(device: Any) -> torch.device:
-    """Returns it with its index, which another thread would not know."""
-    try:
-        found = torch.empty(0, device=device).device
-    except (RuntimeError, TypeError, AssertionError) as error:
-        raise UsageError(f"device= cannot use {device!r}: {str(error).splitlines()[0]}") from None
-    if found.type == "meta":
-        raise UsageError("device= must hold values, which the meta device does not.")
-    return found
 
 
 def _for_format(edits: Edits, to: str | None) -> Edits:
