@@ -5,6 +5,7 @@ import os
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 from unshard.catalog import Catalog, Skeleton, Tensor
@@ -62,7 +63,7 @@ class Source:
         if options.fill_from is not None:
             base, about_base = _read_model(storage.locate(options.fill_from), "fill_from", Request())
         configs = Configs(given.documents, {}, reference.documents, about_base.documents, reference.running)
-        edits = Edits(options, reference.skeleton, base, configs, _are_equal)
+        edits = Edits(options, reference.skeleton, base, configs, cache(_are_equal))  # several edits ask about one pair
         return Source(storage, locations, edits, given, reference, about_base.folders)
 
     def with_edits(self, **changes: Any) -> "Source":

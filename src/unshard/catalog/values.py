@@ -65,7 +65,7 @@ def leaves(tree: Any, kind: type[T], path: str = "") -> Iterator[tuple[str, T]]:
 
 
 def has_tensors(tree: Any) -> bool:
-    return any(True for _ in leaves(tree, Tensor))
+    return any(leaves(tree, Tensor))
 
 
 def is_sharded(tree: Any) -> bool:

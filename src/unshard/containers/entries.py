@@ -8,7 +8,7 @@ from typing import Any
 
 from unshard import limits
 from unshard.catalog import Catalog, OptimizerState, Tensor
-from unshard.catalog.values import Unread, Unreadable, fully_read, leaves
+from unshard.catalog.values import Unread, Unreadable, fully_read, has_tensors, leaves
 from unshard.containers.flat_parameters import refuse_flat_parameters
 from unshard.containers.torch_objects import ModuleState
 from unshard.errors import AmbiguityError, UnshardError, UnsupportedError, UsageError
@@ -44,7 +44,7 @@ def as_catalog(tree: Any, info: Info, key: str | None = None, *, with_model: boo
     for path, entry in _optimizers(tree, ()):
         taken.append(path)
         for word in entry.keys() - {"state", "param_groups"} if "param_groups" in entry else ():
-            if any(leaves(entry[word], Tensor)) and (name := dotted((*path, word))) != key:
+            if has_tensors(entry[word]) and (name := dotted((*path, word))) != key:
                 inside[name] = entry[word]
         try:
             catalog.optimizers.append(optimizer_state(entry))

@@ -1,7 +1,6 @@
 """The last edit before an `hf` folder: the documents that go into it, and the tensors that they describe."""
 
 from dataclasses import replace
-from functools import cache
 
 from unshard.catalog import Catalog, Skeleton
 from unshard.edits.configs import (
@@ -48,8 +47,6 @@ def as_hf_folder(catalog: Catalog, edits: Edits, translated: Config | None) -> C
     if not is_raw:
         task = (configs.find(ADAPTER) or {}).get("task_type") if edits.options.merge_lora else None
         config = with_task(_with_class(config, catalog, configs), catalog.model, task)
-    # The config and the tied copies both depend on whether the head equals the embedding, which takes reading both.
-    edits = replace(edits, are_equal=edits.are_equal and cache(edits.are_equal))
     config = matching_config(config, catalog.model, edits)
     documents = {CONFIG: config} | _generation_config(config, configs)
     _mention_overridden(documents, configs)
