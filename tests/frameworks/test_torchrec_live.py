@@ -110,6 +110,26 @@ def resuming(root):
         unshard.save(root / f"{make.__name__}-again.pt", *second)
 
 
+def emptying(root):
+    plain, optimizers = unsharded()
+    optimizers[1].state.clear()
+    unshard.save(root / "stateless", plain, optimizers)
+    model, optimizer = sharded()
+
+    def names_a_fused_table():
+        return any("embedding_bags.a." in line for line in unshard.load(root / "stateless", model, optimizer).inexact)
+
+    assert not names_a_fused_table()
+    train(model, optimizer, range(2))
+    assert names_a_fused_table()
+    moments = gathered(flat_state(model.fused_optimizer.state_dict()["state"]))
+    assert moments and not any(moment.any() for moment in moments.values())
+
+
+def test_a_load_says_when_it_empties_the_state_of_fused_tables(tmp_path):
+    run_ranks(2, emptying, tmp_path)
+
+
 def other_modules():
     def build(device="cpu"):
         table = EmbeddingBagConfig(name="t", num_embeddings=ROWS, embedding_dim=4, feature_names=["f"])

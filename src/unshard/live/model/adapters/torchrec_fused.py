@@ -73,6 +73,11 @@ class FusedTables(LiveOptimizer):
         steps = int(table.shards[0].kernel.emb_module.iter)
         return {"step": torch.tensor(float(max(steps - self._ahead, 0)), device="cpu"), **state} if state else {}
 
+    def has_state(self, parameter: Local) -> bool:
+        """A kernel's state exists from the start, as zeros."""
+        table = self._tables[parameter]
+        return any(shard.state[kind].any() for shard in table.shards for kind in _kinds(table))
+
     def restore_settings(self, number: int, saved: Mapping[str, Any], into: RestorePlan) -> None:
         group, batched = self.groups[number], self._kernels[number].emb_module
         rates = {key: into.new_tensor(key, v) if isinstance(v, Tensor) else v for key, v in saved.items()}
