@@ -54,12 +54,15 @@ def count(rank, size, port, folder):
     dist.init_process_group("fake", store=dist.TCPStore("127.0.0.1", port), rank=rank, world_size=size)
     model, store, rounds, exchange = sharded_model(size), dist.TCPStore("127.0.0.1", port), [], Team.exchange
     Team.exchange = lambda *arguments: rounds.append(None) or exchange(*arguments)
+    replica = nn.ParameterList(torch.ones(ROWS, COLUMNS) for _ in range(TENSORS))
     calls = {
         "first `save`": lambda: unshard.save(folder / "step-1", model, sync=False),
         "later `save`": lambda: unshard.save(folder / "step-2", model, sync=False),
         "`load`": lambda: unshard.load(folder / "step-2", model),
         "`state_dict`": lambda: unshard.state_dict(model),
         "`everywhere=True`": lambda: unshard.state_dict(model, everywhere=True),
+        "`stream` to all": lambda: sum(1 for _ in unshard.stream(model, everywhere=True)),
+        "the same, of replicas": lambda: sum(1 for _ in unshard.stream(replica, everywhere=True)),
     }
     counts, before = {}, (0, 0)
     for name, call in calls.items():
@@ -86,7 +89,7 @@ def rows_for(size):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    _ = unshard.save, unshard.load, unshard.state_dict  # imported once, before the forks
+    _ = unshard.save, unshard.load, unshard.state_dict, unshard.stream  # imported once, before the forks
     jobs = [dict(rows_for(int(size))) for size in sys.argv[1:] or (4, 16, 64)]
     print("| call | ranks | sockets, median | sockets, most | rounds | most MB sent | most MB received |")
     print("|---|--:|--:|--:|--:|--:|--:|")

@@ -19,3 +19,5 @@ def test_sixteen_ranks_need_few_sockets_rounds_and_bytes():
         assert 0 < sockets <= 9 and 0 < rounds <= most_rounds and max(sent, received) < MODEL_MB / 16, call
     usual_sockets, _, _, sent, _ = costs["`everywhere=True`"]
     assert usual_sockets <= 4 and MODEL_MB < sent < 2.2 * MODEL_MB
+    assert MODEL_MB / 2 < costs["`stream` to all"][3] < 1.2 * MODEL_MB
+    assert costs["the same, of replicas"][3] < MODEL_MB / 16

@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
 
 import unshard
 from tests.support.compare import assert_same_tensors
@@ -21,6 +22,7 @@ from tests.support.folders import flip_byte
 from tests.support.layouts import layouts_for, new_net, start
 from tests.support.ranks import Died, run_ranks
 from unshard.live.ranks.memory import BLOCK
+from unshard.live.ranks.requests import Requests
 from unshard.live.streaming import stream as streaming
 
 
@@ -63,6 +65,37 @@ def large_tensors():
 
 def test_tensors_of_several_blocks():
     run_ranks(3, large_tensors)
+
+
+def ranks_that_are_asked():
+    asked, ask = set(), Requests.ask
+
+    def noted(requests, rank, request, **buffers):
+        if "reply" in buffers:
+            asked.add(rank)
+        ask(requests, rank, request, **buffers)
+
+    Requests.ask = noted
+    hybrid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
+    found = []
+    for model in (DistributedDataParallel(large()), fully_shard(large(), mesh=hybrid)):
+        assert_same_tensors(dict(unshard.stream(model, everywhere=True)), large().state_dict())
+        found.append(set(asked))
+    return found
+
+
+def test_each_rank_reads_the_replica_that_is_nearest():
+    assert run_ranks(4, ranks_that_are_asked) == [[set(), {partner}] for partner in (1, 0, 3, 2)]
+
+
+def statistics_that_differ():
+    model = DistributedDataParallel(nn.BatchNorm1d(3))
+    model.module.running_mean.fill_(dist.get_rank() + 1)
+    return dict(unshard.stream(model, everywhere=True))["running_mean"].tolist()
+
+
+def test_all_ranks_get_the_same_of_replicas_that_differ():
+    assert run_ranks(2, statistics_that_differ) == [[1, 1, 1]] * 2
 
 
 def save_with_dcp(folder):

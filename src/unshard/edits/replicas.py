@@ -87,6 +87,7 @@ class Settler:
     def __init__(self, checksums: Sequence[Mapping[int, int]], when_different: WhenDifferent, *, spread: bool) -> None:
         self._checksums, self._when_different, self._spread = checksums, when_different, spread
         self._loads = defaultdict[int, int](int)
+        self.equal_copies: list[HeldCopies] = []  # of which the first was kept
 
     def count_load(self, tensor: Tensor) -> None:
         """Notes the bytes that only one rank has, and that it must therefore write."""
@@ -117,6 +118,7 @@ class Settler:
             chosen = one_of(source.name, source.inputs, source.labels, choice)
         elif not self._spread:
             chosen = source.inputs[0]
+            self.equal_copies.append(copies)
         else:
             loads = list(map(self._loads.__getitem__, copies.ranks))
             chosen = source.inputs[loads.index(min(loads))]

@@ -10,6 +10,7 @@ import torch
 
 from unshard.catalog import Array, Box, Held, Piece, Tensor
 from unshard.catalog.dtypes import dtype_named
+from unshard.catalog.held import HeldCopies
 from unshard.engine import Budget, Reader
 from unshard.errors import UsageError
 from unshard.live.model import device
@@ -46,6 +47,7 @@ class RankMemory:
         self.last_checksums: dict[int, int] = {}
         self._compared: dict[bool, set[int]] = {False: set(), True: set()}  # sizes, by whether they are on a device
         self._in_parts: dict[int, Tensor] = {}  # copies that are not in one run of memory
+        self._nearer: dict[Held, Held] = {}  # equal copies, which are read in place of the first
         self._keys = count()
         self._tensors: dict[Local, Tensor] = {}
         self._boxes: dict[Box, Box] = {}  # layers are cut alike, and one object is pickled once
@@ -84,6 +86,14 @@ class RankMemory:
             self.views |= {part: view for part, (_, view) in parts.items()}
             pieces = [Piece(box, Held(self.team.rank, part)) for part, (box, _) in parts.items()]
             self._in_parts[key] = Tensor(regions[-1][0].end, dtype_named(regions[0][1].dtype), pieces)
+
+    def read_nearest(self, equal_copies: Iterable[HeldCopies]) -> None:
+        """From now on this rank reads its own copies. Ranks without one are dealt out evenly among the holders."""
+        rank, size = self.team.rank, self.team.size
+        for copies in equal_copies:
+            ranks, keys = copies.ranks, copies.keys
+            place = ranks.index(rank) if rank in ranks else rank * len(ranks) // size
+            self._nearer[Held(ranks[0], keys[0])] = Held(ranks[place], keys[place])
 
     def checksums(self, keys: Iterable[int]) -> dict[int, int]:
         """Lets replicas be compared without being sent, or leaving their devices. It is for the work of `compare`."""
@@ -133,6 +143,7 @@ class RankMemory:
         return None if view is None else device.as_array(view)
 
     def read(self, held: Held, box: Box, out: Array) -> None:
+        held = self._nearer.get(Held(held.rank, held.key), held)
         if held.rank == self.team.rank:
             self._read_own(held.key, box, out)
             return

@@ -12,6 +12,7 @@ import torch
 from unshard.catalog import Catalog, Held
 from unshard.catalog.collector import collector_paused
 from unshard.catalog.coverage import Prover
+from unshard.catalog.held import HeldCopies
 from unshard.catalog.operations.replicas import Gap, Replicas
 from unshard.discovery.steps import find_step
 from unshard.edits.replicas import Settler, keys_to_compare
@@ -37,6 +38,7 @@ IN_FLIGHT = (
 class JobCatalog(NamedTuple):
     catalog: Catalog
     edits: Edits  # as they were applied
+    equal_copies: Sequence[HeldCopies]  # where the catalog names only the first
 
 
 @collector_paused()
@@ -95,7 +97,7 @@ class Merger:
             catalog = catalog.map_tensors(settler.settle)
         for warning, names in self._drifted.items():
             notice(warning.format(listed(names)))
-        return JobCatalog(catalog, self._edits)
+        return JobCatalog(catalog, self._edits, settler.equal_copies)
 
     def _when_different(self, replicas: Replicas, copies: list[Held], different: list[int]) -> Choice:
         holders = [self._descriptions[held.rank] for held in copies]

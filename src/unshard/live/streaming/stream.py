@@ -95,19 +95,21 @@ def _from_ranks(
 
     job = catalog_of_model(memory, model, edits)
     own = _tensors(job.catalog) if job else {}
-    target, tensors = team.step_and_reduce(
+    target, shared = team.step_and_reduce(
         lambda: usable_device(device) if team.rank in clients else torch.device("cpu"),
         lambda _: None,
-        lambda _: own if everywhere else {},
+        lambda _: (own, job.equal_copies) if job and everywhere else None,
     )
     if team.rank not in clients:
         memory.step(lambda: None, clients)
         return (item for item in list[Item]())
     memory.bus.follow([target])
+    tensors, equal_copies = shared or (own, ())
+    memory.read_nearest(equal_copies)
 
     def read_own() -> list[Item]:
         try:
-            return _read(own or tensors, memory.reader(), target, ahead, options.timeout if team.size > 1 else None)
+            return _read(tensors, memory.reader(), target, ahead, options.timeout if team.size > 1 else None)
         except TimeoutError:
             raise RankError(
                 f"No tensor was taken from the stream for {options.timeout:g} s, while the other ranks waited. Read it "
