@@ -27,13 +27,13 @@ from unshard.edits.settings import Edits
 from unshard.engine import Budget, Reader, write_files
 from unshard.formats.sharded.places import WrittenShare
 from unshard.formats.sharded.writer import ShardFiles
+from unshard.info import Info
 from unshard.live.saving import sharded
 from unshard.live.saving.description import Description
 from unshard.live.saving.job_catalog import Merger
 from unshard.live.saving.packing import pack
 from unshard.live.saving.reuse import Assignment, PlanReuse
 from unshard.options import Options
-from unshard.results import Info
 from unshard.storage import Storage
 
 RANKS = 1024

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from unshard.api.inspect import inspect
     from unshard.api.listing import checkpoints
     from unshard.api.verify import verify
+    from unshard.info import Info
     from unshard.live.gradients import gradients, map_gradients
     from unshard.live.loading.latest import latest
     from unshard.live.loading.load import load
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
     from unshard.live.saving.gather import gather, state_dict
     from unshard.live.saving.save import save
     from unshard.live.streaming.stream import stream
-    from unshard.results import Comparison, Conversion, Difference, Info, LoadReport, RunCheckpoint, Verification
+    from unshard.results import Comparison, Conversion, Difference, LoadReport, RunCheckpoint, Verification
 
 _MODULES = {
     "api.average": ["average"],
@@ -45,6 +46,7 @@ _MODULES = {
     "api.diff": ["diff"],
     "api.inspect": ["inspect"],
     "api.verify": ["verify"],
+    "info": ["Info"],
     "live.gradients": ["gradients", "map_gradients"],
     "live.loading.latest": ["latest"],
     "live.loading.load": ["load"],
@@ -53,7 +55,7 @@ _MODULES = {
     "live.saving.gather": ["gather", "state_dict"],
     "live.saving.save": ["save"],
     "live.streaming.stream": ["stream"],
-    "results": ["Comparison", "Conversion", "Difference", "Info", "LoadReport", "RunCheckpoint", "Verification"],
+    "results": ["Comparison", "Conversion", "Difference", "LoadReport", "RunCheckpoint", "Verification"],
 }
 
 __all__ = [

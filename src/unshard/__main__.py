@@ -1,3 +1,3 @@
-from unshard.cli import main
+from unshard.cli import as_program
 
-main()
+as_program()

@@ -3,8 +3,7 @@
 A notice tells the user what was left out, chosen or not proven.
 """
 
-import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import groupby
@@ -42,14 +41,33 @@ def sized(nbytes: float) -> str:
     return f"{nbytes:.1f} TB"
 
 
-logger = logging.getLogger("unshard")
+_printers: list[Callable[[str], None]] = []
 _collected: ContextVar[list[str] | None] = ContextVar("collected", default=None)
+
+
+def warn(message: str) -> None:
+    """Gives a message at once, even where notices are held."""
+    if _printers:
+        return _printers[-1](printable(message))
+    import logging  # here, since the command starts sooner without it
+
+    return logging.getLogger("unshard").warning("%s", printable(message))
+
+
+@contextmanager
+def notices_printed_by(printer: Callable[[str], None]) -> Iterator[None]:
+    """Takes the logger's place, on all threads."""
+    _printers.append(printer)
+    try:
+        yield
+    finally:
+        _printers.pop()
 
 
 def notice(message: str) -> None:
     collected = _collected.get()
     if collected is None:
-        logger.warning("%s", printable(message))
+        warn(message)
     elif message not in collected:
         collected.append(message)
 

@@ -21,6 +21,20 @@ from unshard.storage.local.files import LocalLocation
 from unshard.storage.threads import at_once
 
 
+def test_a_plain_command_loads_nothing_that_it_does_without():
+    slow = ["logging", "pathlib", "shutil", "unshard.edits.lora", "unshard.edits.merge", "unshard.edits.recipes"]
+    program = f"""
+import sys
+before = set(sys.modules)
+from unshard.cli.main import run
+assert run(sys.argv[1:]) == 0
+print(sorted((sys.modules.keys() - before) & set({slow})))
+"""
+    source = saved("model.pt", {"fc.weight": torch.ones(2, 2)})
+    for words in (["inspect", source], ["convert", source, "out.safetensors"]):
+        assert subprocess.check_output([sys.executable, "-c", program, *words], text=True).endswith("\n[]\n")
+
+
 @pytest.mark.parametrize("kind", ["torch", "zero3"])
 def test_a_plain_copy_imports_neither_numpy_nor_torch(kind, tmp_path):
     program = "import sys, unshard; unshard.convert(*sys.argv[1:]); print({'numpy', 'torch'} & sys.modules.keys())"
@@ -62,3 +76,17 @@ def test_threads_that_open_a_file_at_once_share_its_checksums(tmp_path, monkeypa
     monkeypatch.setattr(LocalLocation, "stat", stat)
     first, second = at_once([0, 1], lambda _: location.open())
     assert first is second
+
+
+def test_the_program_keeps_its_exit_code_and_the_exit_handlers_of_libraries():
+    program = """
+import atexit, unshard
+from unshard.cli import as_program
+def inspect(paths):
+    atexit.register(print, "closed", flush=True)
+    raise unshard.UsageError("No.")
+unshard.inspect = inspect
+as_program()
+"""
+    done = subprocess.run([sys.executable, "-c", program, "inspect", "any"], capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (2, "closed\n", "error: No.\n")

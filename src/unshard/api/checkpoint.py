@@ -11,9 +11,9 @@ from unshard.catalog.values import fully_read, leaves, map_leaves
 from unshard.edits.parts import trusted_optimizers
 from unshard.engine import Budget, Reader, read_array
 from unshard.errors import UsageError
+from unshard.info import Info
 from unshard.messages import notices_on_success
 from unshard.options import Options, ReadOptions, Sources
-from unshard.results import Info
 
 if TYPE_CHECKING:
     import torch

@@ -44,7 +44,7 @@ def convert(source: Sources, dest: PathLike, **options: Unpack[ConvertOptions]) 
     return plan.result(notices)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ConversionPlan:
     """A conversion that has been checked, and of which nothing is written yet."""
 

@@ -27,7 +27,7 @@ from unshard.storage import Location, Storage
 from unshard.storage.base import absent
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Reference:
     """What an option such as `like` says about a model, apart from its weights."""
 
@@ -37,7 +37,7 @@ class Reference:
     running: Running | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Source:
     """Making one reads the metadata of `like` and `fill_from`. The source itself is not read before `find`."""
 

@@ -8,7 +8,7 @@ from unshard.catalog.skeleton import ties_among
 from unshard.catalog.tensor import Tensor
 from unshard.catalog.values import leaves, map_tensors
 from unshard.errors import UnshardError
-from unshard.results import Info
+from unshard.info import Info
 
 Parameter = str | int  # a name, or a position where the files hold no names
 
@@ -16,7 +16,7 @@ Parameter = str | int  # a name, or a position where the files hold no names
 RUNNING_JOB = "running job"  # as a format
 
 
-@dataclass
+@dataclass(eq=False)
 class OptimizerState:
     state: dict[Parameter, dict[str, Any]]
     # Hyperparameters, and under "params" the parameters that they apply to. Empty where the files have none.
@@ -41,7 +41,7 @@ class Origin(NamedTuple):
     stage: int | None = None  # parts with the same number hold shards or replicas of the same layers
 
 
-@dataclass
+@dataclass(eq=False)
 class Catalog:
     info: Info
     model: dict[str, Tensor] = field(default_factory=dict)

@@ -20,11 +20,11 @@ class Placeholder:
         return f"<{self.name}>"
 
 
-@dataclass(frozen=True, eq=False)
 class Unread:
     """A value that is stored on its own, and is read only when it is wanted."""
 
-    read: Callable[[], Any]
+    def __init__(self, read: Callable[[], Any]) -> None:
+        self.read = read
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The commands and their help. They use argparse, since a richer parser would double the start-up time."""
 
 import argparse
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 from unshard.errors import UsageError
@@ -78,15 +79,22 @@ _COMMANDS = {
 }
 
 
+_Help = partial(argparse.RawDescriptionHelpFormatter, max_help_position=28)
+
+
 class _Parser(argparse.ArgumentParser):
     def __init__(self, usages: list[str], description: str, examples: list[str]) -> None:
         super().__init__(
             usage="\n       ".join(f"unshard {usage}" for usage in usages),
             description=description,
             epilog="\n  unshard ".join(("For example:", *examples)),
-            formatter_class=lambda prog: argparse.RawDescriptionHelpFormatter(prog, max_help_position=28),
+            formatter_class=partial(_Help, width=80),  # only help needs the terminal's, which is slow to ask for
             allow_abbrev=False,  # an abbreviation would stop working when an option is added
         )
+
+    def format_help(self) -> str:
+        self.formatter_class = _Help
+        return super().format_help()
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message[0].upper()}{message[1:]}. See `unshard --help`.")

@@ -1,7 +1,7 @@
 """Runs a command, and turns whatever ends it into one message and an exit code."""
 
+import atexit
 import gc
-import logging
 import os
 import signal
 import sys
@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from unshard.cli.arguments import parse
 from unshard.errors import UnshardError
+from unshard.messages import notices_printed_by
 from unshard.options import spelled_as_flags
 
 
@@ -18,9 +19,8 @@ class _Terminated(BaseException):
     """Unwinds like Ctrl-C, so that temporary files are removed."""
 
 
-class _Notices(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        print(f"notice: {record.getMessage()}", file=sys.stderr)
+def _print_notice(message: str) -> None:
+    print(f"notice: {message}", file=sys.stderr)
 
 
 def _terminate(number: int, _: object) -> NoReturn:
@@ -29,8 +29,6 @@ def _terminate(number: int, _: object) -> NoReturn:
 
 
 def run(arguments: Sequence[str]) -> int:
-    logger, handler = logging.getLogger("unshard"), _Notices()
-    logger.addHandler(handler)
     try:
         try:
             name, options = parse(list(arguments))
@@ -38,14 +36,12 @@ def run(arguments: Sequence[str]) -> int:
             return 0
         from unshard.cli import commands
 
-        with spelled_as_flags():
+        with spelled_as_flags(), notices_printed_by(_print_notice):
             return int(getattr(commands, "list_run" if name == "list" else name)(**options))
     except UnshardError as error:
         print(f"error: {error}", file=sys.stderr)
     except MemoryError:
         print("error: Out of memory. Pass a smaller --memory, or use a larger machine.", file=sys.stderr)
-    finally:
-        logger.removeHandler(handler)
     return 2
 
 
@@ -82,3 +78,15 @@ def main() -> NoReturn:
         code = 2
     gc.freeze()  # spares the exit a walk over the whole catalog
     sys.exit(code)
+
+
+def as_program() -> NoReturn:
+    """Is `main` for a process of its own. That ends after the exit handlers, without taking each module apart."""
+    codes: list[int] = []
+    atexit.register(lambda: os._exit(codes[0]) if codes else None)  # the first to be registered runs last
+    try:
+        main()
+    except SystemExit as stop:
+        if isinstance(stop.code, int):
+            codes.append(stop.code)
+        raise

@@ -24,7 +24,7 @@ Build = Callable[[Any], Any]
 _RANK = range(limits.RANKS)
 
 
-@dataclass
+@dataclass(eq=False)
 class SavingJob:
     """What a file's sharded tensors say about the job that saved it."""
 

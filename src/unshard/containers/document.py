@@ -9,7 +9,6 @@ from argparse import Namespace
 from collections import Counter, OrderedDict
 from collections.abc import Callable
 from dataclasses import asdict
-from pathlib import PosixPath, PurePosixPath
 from typing import Any
 
 from unshard import limits
@@ -18,7 +17,7 @@ from unshard.catalog.dtypes import DTYPES
 from unshard.catalog.values import TorchDevice
 from unshard.errors import Malformed, UnsupportedError
 from unshard.forms import decode_json, decode_with, expect, hashable
-from unshard.results import Info
+from unshard.info import Info
 
 VERSION = 1
 _MAPPINGS: dict[type, str] = {dict: "dict", OrderedDict: "ordered_dict", Counter: "counter"}
@@ -154,7 +153,7 @@ def _encode_leaf(value: Any) -> dict[str, Any] | None:
         return {"dtype": value.name}
     if kind is TorchDevice:
         return {"device": [value.type, value.index]}
-    if kind in (PosixPath, PurePosixPath):
+    if (pathlib := sys.modules.get("pathlib")) and kind in (pathlib.PosixPath, pathlib.PurePosixPath):
         return {"path": str(value)}
     numpy = sys.modules.get("numpy")
     if numpy and (kind is numpy.ndarray or isinstance(value, numpy.generic)) and value.dtype.kind in "biufcSU":
@@ -207,6 +206,12 @@ def _array(content: list[Any]) -> Any:
     return decode_with(flat.reshape, shape).copy()
 
 
+def _path(text: str) -> Any:
+    from pathlib import PosixPath
+
+    return PosixPath(text)
+
+
 def _bytes(text: str) -> bytes:
     return decode_with(base64.b64decode, text)
 
@@ -218,7 +223,7 @@ _DECODERS: dict[str, tuple[Any, Callable[[Any], Any]]] = {
     "bytearray": (str, lambda text: bytearray(_bytes(text))),
     "dtype": (DTYPES.keys(), DTYPES.__getitem__),
     "device": ((str, int | None), lambda content: TorchDevice(*content)),
-    "path": (str, PosixPath),
+    "path": (str, _path),
     "ndarray": ((str, [int], str), _array),
     "numpy_scalar": ((str, [int], str), lambda content: _array(content)[()]),
 }

@@ -4,7 +4,6 @@ from argparse import Namespace
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from unshard import limits
@@ -58,7 +57,7 @@ class ModuleState(OrderedDict[str, Any]):
     wrappers: frozenset[str] = frozenset()  # as in `Catalog`
 
 
-@dataclass
+@dataclass(eq=False)
 class Loaded:
     value: Any
     job: SavingJob = field(default_factory=SavingJob)
@@ -156,6 +155,8 @@ class Builder:
             case ("torch.torch_version", "TorchVersion"), (str(version),):
                 return version
             case ("pathlib" | "pathlib._local", "PosixPath" | "PurePosixPath"), parts:
+                from pathlib import PurePosixPath
+
                 return PurePosixPath(*expect(parts, [str]))
             case (module, _), _ if module.partition(".")[0] == "numpy":
                 return numpy_value(raw, self.build)

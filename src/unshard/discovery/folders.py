@@ -12,12 +12,13 @@ from unshard.formats.files import Kind, read_json, sniff
 from unshard.formats.hf.reader import INDEX_SUFFIX
 from unshard.formats.registry import folder_formats, weight_suffixes
 from unshard.messages import listed, notice
+from unshard.patterns import regex
 from unshard.storage import Location, Stat
 
 MOST_DEPTH = 4  # how far below the given folder a checkpoint is looked for
-_LEFTOVER = re.compile(r"^\.|^__MACOSX$|(~|\.(tmp|temp|bak|old|orig|part|partial|incomplete|lock))$")
-_STATE_NAME = re.compile(r"model|optim")
-_ACCELERATE_FOLDER = re.compile(r"(pytorch_)?model|optim")
+_LEFTOVER = regex(r"^\.|^__MACOSX$|(~|\.(tmp|temp|bak|old|orig|part|partial|incomplete|lock))$")
+_STATE_NAME = regex(r"model|optim")
+_ACCELERATE_FOLDER = regex(r"(pytorch_)?model|optim")
 _MOST_SNIFFED = 8
 
 

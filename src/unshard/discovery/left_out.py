@@ -1,6 +1,5 @@
 """The weights in a folder that its checkpoint was not read from. They may be the trained part, so each is named."""
 
-import re
 from collections.abc import Iterable, Sequence
 
 from unshard.catalog import Catalog, Tensor
@@ -17,11 +16,12 @@ from unshard.formats.hf.reader import INDEX_SUFFIX
 from unshard.formats.registry import weight_suffixes
 from unshard.messages import listed, notice
 from unshard.options import flag
+from unshard.patterns import regex
 from unshard.storage import Location
 from unshard.storage.union import Union
 
 _FURTHER = -MOST_DEPTH  # as a depth to start from: what is left out is looked for twice as deep as a checkpoint
-_TEXT = re.compile(r"\.(jsonl?|txt|md|ya?ml|toml|log|out|err|csv|py|sh|jinja|metadata|model)$|tfevents|^latest")
+_TEXT = regex(r"\.(jsonl?|txt|md|ya?ml|toml|log|out|err|csv|py|sh|jinja|metadata|model)$|tfevents|^latest")
 _MOST_OPENED = 16
 
 

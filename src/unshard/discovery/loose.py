@@ -4,7 +4,6 @@ One family of files holds the model; the others hold optimizers and further stat
 `edits.merge` joins.
 """
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -19,10 +18,11 @@ from unshard.formats.colossalai.fused_moments import interleaving
 from unshard.formats.dcp import reader as dcp
 from unshard.formats.files import read_file
 from unshard.formats.hf.reader import INDEX_SUFFIX, read_index
+from unshard.info import Info
 from unshard.messages import listed, notice
-from unshard.results import Info
+from unshard.patterns import regex
 
-_TRAINING_STATE = re.compile(r"optim|schedul|(?<![a-z])(scaler|sampler|rng)|random_state|extra_state|training_args")
+_TRAINING_STATE = regex(r"optim|schedul|(?<![a-z])(scaler|sampler|rng)|random_state|extra_state|training_args")
 _MOMENTS = ("exp_avg", "momentum_buffer")  # state with one value for each element of its parameter
 
 

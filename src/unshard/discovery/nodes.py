@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from unshard.errors import AccessDenied, DamageError
 from unshard.formats.dcp.metadata import DATA_FILE, METADATA
-from unshard.formats.sharded.reader import MANIFEST
-from unshard.formats.sharded.writer import SHARD_FILE, STATE_FOLDER
+from unshard.formats.sharded.reader import MANIFEST, SHARD_FILE, STATE_FOLDER
 from unshard.messages import notice, numbered
 from unshard.storage import Location
 from unshard.storage.threads import at_once

@@ -10,36 +10,37 @@ from unshard.discovery.words import Meaning, any_of, means
 from unshard.errors import DamageError
 from unshard.formats.base import Request
 from unshard.messages import numbered
+from unshard.patterns import regex
 
-_NUMBER = re.compile(
+_NUMBER = regex(
     rf"(?:(?<![a-z])(?P<place>{any_of(Meaning.PLACE)})|(?P<total>[-_]of|world_?size)"
     rf"|(?<![a-z])(?P<step>{any_of(Meaning.STEP)}))?"
     r"[-_.=]?(?P<number>[0-9]{1,15})(?=(?P<of>[-_]of[-_][0-9])?)",
     re.IGNORECASE,
 )
-_VARIANT = re.compile(rf"(?i)(?<![a-z])({any_of(Meaning.VARIANT)})[-_=]?#")
-_PIECE = re.compile(rf"(?i)(?<![a-z])({any_of(Meaning.PIECE)})s?[-_=]?#")
+_VARIANT = regex(rf"(?i)(?<![a-z])({any_of(Meaning.VARIANT)})[-_=]?#")
+_PIECE = regex(rf"(?i)(?<![a-z])({any_of(Meaning.PIECE)})s?[-_=]?#")
 # A number with a unit is no step, as in `checkpoint-1.5b`, `it-4bit` or `ckpt-32k`, but `step-10k` is one.
 _NO_UNIT = rf"(?![0-9]|(?:\.[0-9]+)?(?!{any_of(Meaning.PRUNED)}|{any_of(Meaning.METRIC)})[a-z])"
 _THOUSANDS = rf"(?:{any_of(Meaning.STEP)})[-_=]?[0-9]+k(?![a-z])"
 # `ep` alone may be expert parallelism, but not before a count of batches.
 _PRUNED_WORD = rf"(?:{any_of(Meaning.PRUNED)}|ep(?=[0-9]+[-_]ba[0-9]))[-_=]?"
-_PRUNED_STEP = re.compile(rf"(?<![a-z])(?i:(?={_THOUSANDS}|{_PRUNED_WORD}[0-9]+{_NO_UNIT})({_PRUNED_WORD}))[0-9]+")
-_METRIC = re.compile(rf"(?i)((?<![a-z])(?:{any_of(Meaning.METRIC)})[-_=]?)-?[0-9]+\.[0-9]+")
+_PRUNED_STEP = regex(rf"(?<![a-z])(?i:(?={_THOUSANDS}|{_PRUNED_WORD}[0-9]+{_NO_UNIT})({_PRUNED_WORD}))[0-9]+")
+_METRIC = regex(rf"(?i)((?<![a-z])(?:{any_of(Meaning.METRIC)})[-_=]?)-?[0-9]+\.[0-9]+")
 # What some producers mean by numbers that they do not label, or label after the fact.
 _RESPELLINGS = (
-    (re.compile(r"(?<![a-z])([tpmde]p)[-_]rank"), r"\1"),  # NeMo and Neuron: tp_rank_00_pp_rank_001
-    (re.compile(r"^model([0-9]+)-mp([1-9][0-9]*)(?=\.safetensors)"), r"model-mp\1-of-\2"),  # DeepSeek: rank, then size
-    (re.compile(r"^hf_model_([0-9]{4})_([0-9]+)(?=\.)"), r"hf_model_shard\1_epoch\2"),  # torchtune
-    (re.compile(r"^((?:meta|torchtune)_model)_([0-9]+)(?=\.pt)"), r"\1_epoch\2"),
+    (regex(r"(?<![a-z])([tpmde]p)[-_]rank"), r"\1"),  # NeMo and Neuron: tp_rank_00_pp_rank_001
+    (regex(r"^model([0-9]+)-mp([1-9][0-9]*)(?=\.safetensors)"), r"model-mp\1-of-\2"),  # DeepSeek: rank, then size
+    (regex(r"^hf_model_([0-9]{4})_([0-9]+)(?=\.)"), r"hf_model_shard\1_epoch\2"),  # torchtune
+    (regex(r"^((?:meta|torchtune)_model)_([0-9]+)(?=\.pt)"), r"\1_epoch\2"),
 )
-_SHORT_STEP = re.compile(r"(?i)(?<![a-z])((?:global)?steps?|iter)([-_=]?)([0-9]{1,9}(?:\.[0-9]+)?)([km])(?![a-z])")
-_LAST_NUMBER = re.compile(r"(?P<before>(?:.*[^0-9])?)(?P<number>[0-9]{1,15})(?P<after>(?:\.[A-Za-z]+)*)", re.DOTALL)
+_SHORT_STEP = regex(r"(?i)(?<![a-z])((?:global)?steps?|iter)([-_=]?)([0-9]{1,9}(?:\.[0-9]+)?)([km])(?![a-z])")
+_LAST_NUMBER = regex(r"(?P<before>(?:.*[^0-9])?)(?P<number>[0-9]{1,15})(?P<after>(?:\.[A-Za-z]+)*)", re.DOTALL)
 # What stands before a last number that is a step: nothing, a word for what is saved, or a variant with its own number.
-_BEFORE_STEP = re.compile(
+_BEFORE_STEP = regex(
     rf"(?i)^$|(?<![a-z])({any_of(Meaning.SAVED)})[-_=]?$|(?<![a-z])({any_of(Meaning.VARIANT)})[-_=]?[0-9.]+[-_]$"
 )
-_BEFORE_OTHER = re.compile(
+_BEFORE_OTHER = regex(
     rf"(?i)(?<![a-z])({any_of(Meaning.VARIANT)}|{any_of(Meaning.PLACE)}|{any_of(Meaning.PIECE)}|v|version|of)[-_=]?$"
     r"|[0-9](\.|e-)$"
 )

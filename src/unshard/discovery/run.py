@@ -7,9 +7,8 @@ Users rely on two orders, which differ after a rollback. By save, the last check
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import lru_cache, partial
-from pathlib import PurePosixPath
 
 from unshard.catalog.names import natural_order
 from unshard.discovery.families import Member
@@ -33,20 +32,21 @@ from unshard.formats.base import Request, Stamp
 from unshard.formats.files import format_of_file, read_pointer
 from unshard.formats.registry import folder_formats, weight_suffixes
 from unshard.messages import emit_notices, held_notices, listed, notice
+from unshard.patterns import regex
 from unshard.storage import Location, Stat
 from unshard.storage.threads import at_once
 
-_STEP_FOLDER = re.compile(rf"^#$|{any_of(Meaning.CHECKPOINT)}", re.IGNORECASE)
+_STEP_FOLDER = regex(rf"^#$|{any_of(Meaning.CHECKPOINT)}", re.IGNORECASE)
 _POINTERS = ("latest", "latest_universal", "latest_checkpointed_iteration.txt")  # of DeepSpeed, Megatron and verl
 _LONGEST_POINTER = 255
 
 
-@dataclass
 class _Known:
     """What this process has read in a run, so that a save reads only what is new."""
 
-    entries: dict[str, Entry] = field(default_factory=dict)
-    sequence: int = 0
+    def __init__(self) -> None:
+        self.entries: dict[str, Entry] = {}
+        self.sequence = 0
 
 
 @lru_cache(maxsize=16)
@@ -54,9 +54,9 @@ def _known(key: str) -> _Known:
     return _Known()
 
 
-@dataclass(frozen=True)
 class Run:
-    folder: Location
+    def __init__(self, folder: Location) -> None:
+        self.folder = folder
 
     @property
     def key(self) -> str:
@@ -78,7 +78,7 @@ class Run:
         except AccessDenied:  # permissions may cover only the checkpoint
             stat = (self.folder / own).afresh().stat()
             children = {own: stat} if stat else {}
-        known, suffixes = _known(self.key), (*weight_suffixes(), PurePosixPath(own).suffix or own)
+        known, suffixes = _known(self.key), (*weight_suffixes(), os.path.splitext(own)[1] or own)
         entries, unread = [], []
         for name, stat in children.items():
             before = known.entries.get(name)

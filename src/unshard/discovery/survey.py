@@ -28,9 +28,9 @@ from unshard.errors import (
 from unshard.formats.base import Request
 from unshard.formats.hf.reader import INDEX_SUFFIX
 from unshard.formats.registry import weight_suffixes
-from unshard.formats.sharded.writer import SHARD_FILE, STATE_FOLDER
+from unshard.formats.sharded.reader import SHARD_FILE, STATE_FOLDER
+from unshard.info import Info
 from unshard.messages import held_notices, listed, notice
-from unshard.results import Info
 from unshard.storage import Location, Stat
 
 

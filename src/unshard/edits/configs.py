@@ -21,7 +21,7 @@ class Running(NamedTuple):
     conversions: tuple[Any, ...] | None  # those that `from_pretrained` applied, if it made the model
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Configs:
     given: Documents = field(default_factory=dict)  # in `config`
     own: Documents = field(default_factory=dict)  # the source's

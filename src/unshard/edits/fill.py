@@ -1,6 +1,5 @@
 """Supplying what a checkpoint left out, and cutting off what it added."""
 
-import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
@@ -16,8 +15,9 @@ from unshard.edits.settings import Edits
 from unshard.errors import AmbiguityError, MismatchError, UnshardError, UnsupportedError, UsageError
 from unshard.messages import counted, listed, notice
 from unshard.options import flag
+from unshard.patterns import regex
 
-_POSITIONS = re.compile(r"pos|wpe")
+_POSITIONS = regex(r"pos|wpe")
 
 
 def fill_from_base(

@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from unshard.catalog import Catalog, Origin, Shape, Skeleton, Tensor
@@ -32,8 +32,7 @@ class Outline(NamedTuple):
     has_global_names: bool = False  # as a traced stage has too: its numbers are those of the whole model
 
 
-@dataclass(frozen=True)
-class Fit:
+class Fit(NamedTuple):
     catalog: Catalog  # with each further name that the model ties to one of the source's
     names: list[dict[str, str]]  # for each outline: from its names to the catalog's, for all that will be filled
     missing: list[str]  # wanted by the model, and not in the catalog

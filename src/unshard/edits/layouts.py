@@ -1,7 +1,11 @@
-"""Where the edits change layouts: for the base, for the reference, and for the result."""
+"""Where the edits change layouts: for the base, for the reference, and for the result.
+
+Most calls keep their layout, so the recipes are imported only where one may apply.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from unshard.catalog import Catalog, Shape, Skeleton, Tensor
 from unshard.edits.align import best_prefix
@@ -10,16 +14,22 @@ from unshard.edits.fill import without_replaced_head
 from unshard.edits.hf.tied_head import omitted_ties
 from unshard.edits.naming import apply_renames
 from unshard.edits.peft import PART, has_adapters, inside_shell, plain_name, plain_skeleton
-from unshard.edits.recipes.in_memory import in_memory
-from unshard.edits.recipes.routes import Route, route_between, route_to_output
-from unshard.edits.recipes.torchtitan import DERIVED
 from unshard.edits.settings import Edits
+from unshard.info import Info
 from unshard.messages import held_notices
-from unshard.results import Info
+
+if TYPE_CHECKING:
+    from unshard.edits.recipes.routes import Route
 
 
 def _shapes(parts: Sequence[Catalog]) -> dict[str, Shape]:
     return {name: tensor.shape for part in parts for name, tensor in part.model.items()}
+
+
+def _route_between(shapes: dict[str, Shape], target: Skeleton, edits: Edits) -> "Route | None":
+    from unshard.edits.recipes.routes import route_between
+
+    return route_between(shapes, target, edits)
 
 
 def with_base_in_layout(parts: Sequence[Catalog], edits: Edits) -> Edits:
@@ -35,7 +45,7 @@ def with_base_in_layout(parts: Sequence[Catalog], edits: Edits) -> Edits:
         trained = plain_skeleton(edits.reference or trained)
     sides = replace(edits.configs, own=edits.configs.base, reference=edits.configs.own)
     with held_notices():
-        route = route_between({n: t.shape for n, t in base.items()}, trained, replace(edits, configs=sides))
+        route = _route_between({n: t.shape for n, t in base.items()}, trained, replace(edits, configs=sides))
         return replace(edits, base=route.run(Catalog(Info(""), dict(base))).catalog.model if route else base)
 
 
@@ -64,7 +74,7 @@ def without_peft_reference(parts: Sequence[Catalog], edits: Edits) -> Edits:
     return replace(edits, reference=plain_skeleton(edits.reference))
 
 
-def route_to_reference(parts: Sequence[Catalog], edits: Edits) -> Route | None:
+def route_to_reference(parts: Sequence[Catalog], edits: Edits) -> "Route | None":
     if edits.reference is None or has_adapters(edits.reference):
         return None
     shapes = _shapes(apply_renames(parts, edits))
@@ -72,10 +82,10 @@ def route_to_reference(parts: Sequence[Catalog], edits: Edits) -> Route | None:
         return None
     if shapes and not edits.options.merge_lora:
         shapes = {name: tensor.shape for name, tensor in (edits.base or {}).items()} | shapes
-    return route_between(shapes, edits.reference, edits)
+    return _route_between(shapes, edits.reference, edits)
 
 
-def guided_by(route: Route) -> Edits:
+def guided_by(route: "Route") -> Edits:
     """Returns the edits for the source's layout. `include` speaks of the reference's, and so comes later."""
     edits = route.edits
     assert edits.reference is not None
@@ -84,19 +94,23 @@ def guided_by(route: Route) -> Edits:
 
 def without_derived(edits: Edits) -> Edits:
     """No other layout has the tables that torchtitan and Meta's code compute, and once saved."""
+    from unshard.edits.recipes.torchtitan import DERIVED
+
     reference = edits.reference
     assert reference is not None
     shapes = {name: shape for name, shape in reference.shapes.items() if name not in DERIVED}
     return replace(edits, reference=replace(reference, shapes=shapes))
 
 
-def route_to_result(catalog: Catalog, edits: Edits, taken: Route | None) -> Route | None:
+def route_to_result(catalog: Catalog, edits: Edits, taken: "Route | None") -> "Route | None":
     """Only an `hf` folder and a recipe that the user named lead away from the layout of the source or the reference."""
     asked = edits.options.recipe
     if asked == "none" or not edits.must_fit or not catalog.model or has_adapters(catalog.model):
         return None
     if not edits.for_hf and (not asked or (taken and asked in (taken.source.name, taken.target.name))):
         return None
+    from unshard.edits.recipes.routes import route_to_output
+
     if taken:  # the catalog's settings are now the reference's
         own = {**catalog.configs} if CONFIG in catalog.configs else edits.configs.own
         edits = replace(edits, configs=replace(edits.configs, own=own), is_saved_pretrained=taken.target.name == "hf")
@@ -108,6 +122,8 @@ def kept_in_float32(catalog: Catalog, edits: Edits) -> Collection[str]:
     configs = edits.configs
     if not (edits.for_hf or configs.running) or not any(t.dtype.name == "float32" for t in catalog.model.values()):
         return ()
+    from unshard.edits.recipes.in_memory import in_memory
+
     config = model_config(catalog.configs) or model_config(configs.holder() or {})
     memory = in_memory(config, configs.running, catalog.model)
     return memory.float32(str(edits.dtype)) if memory else ()
@@ -126,7 +142,7 @@ def in_one_layout(
     results = []
     for catalog, own in zip(catalogs, documents, strict=True):
         sides = replace(edits, configs=replace(edits.configs, own=own, reference=documents[home]))
-        route = None if catalog is catalogs[home] else route_between(_shapes([catalog]), target, sides)
+        route = None if catalog is catalogs[home] else _route_between(_shapes([catalog]), target, sides)
         results.append(route.run(catalog).catalog if route else catalog)
         names.update(results[-1].model)
     config = model_config(documents[home]) or model_config(edits.configs.given)

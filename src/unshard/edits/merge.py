@@ -20,8 +20,6 @@ Shapes = Mapping[str, Shape]
 
 def merge_parts(parts: Sequence[Catalog], edits: Edits) -> Catalog:
     """`parts` are in order of stage and rank."""
-    if len(parts) == 1:
-        return parts[0]
     shapes = edits.reference.shapes if edits.reference else {}
     result = replace(parts[0], model=_merge_model(parts, edits, shapes), optimizers=[], origin=Origin())
     result.model_values = {name: value for part in reversed(parts) for name, value in part.model_values.items()}

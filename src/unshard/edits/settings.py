@@ -12,7 +12,7 @@ from unshard.errors import UsageError
 from unshard.options import Choice, Options, flag
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Edits:
     options: Options = field(default_factory=Options)
     reference: Skeleton | None = None  # the plain model in `like`

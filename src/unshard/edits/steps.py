@@ -1,8 +1,11 @@
-"""The edits in their order: from the parts that files or ranks hold to one catalog of the plain model."""
+"""The edits in their order: from the parts that files or ranks hold to one catalog of the plain model.
+
+The larger edits that a plain conversion does without are imported where they run, so that it starts sooner.
+"""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from unshard.catalog import Catalog, Skeleton
 from unshard.catalog.catalog import RUNNING_JOB
@@ -13,7 +16,6 @@ from unshard.edits.align import align
 from unshard.edits.configs import ADAPTER, model_config
 from unshard.edits.fill import fill_from_base, trim_padding
 from unshard.edits.fit import Fit, Outline, fit
-from unshard.edits.hf.folder import as_hf_folder
 from unshard.edits.hf.heads import as_fine_tuned
 from unshard.edits.hf.tied_head import PRETRAINED_FORMATS, omitted_ties
 from unshard.edits.layouts import (
@@ -25,21 +27,20 @@ from unshard.edits.layouts import (
     without_derived,
     without_peft_reference,
 )
-from unshard.edits.lora import merge_lora
-from unshard.edits.lora_config import LoraConfig
-from unshard.edits.merge import merge_parts
 from unshard.edits.naming import Names, all_names, apply_renames, rename, select, strip_wrappers
 from unshard.edits.order import check_optimizer_order, order_like_reference
 from unshard.edits.peft import has_adapters, into_peft_model, without_repeats
 from unshard.edits.placeholders import refuse_placeholders
-from unshard.edits.recipes.routes import Route
-from unshard.edits.scales import apply_scales, find_uncastable, require_scales_kept
+from unshard.edits.scales import find_uncastable, may_be_quantized, require_scales_kept
 from unshard.edits.settings import Edits
 from unshard.edits.ties import check_ties, drop_unused_copies
 from unshard.edits.wrappers import strip_outer_wrappers
 from unshard.errors import UnsupportedError
 from unshard.messages import counted, listed, notice
 from unshard.options import flag
+
+if TYPE_CHECKING:
+    from unshard.edits.recipes.routes import Route
 
 Parts = list[Catalog]
 T = TypeVar("T")
@@ -50,7 +51,7 @@ class Joined(NamedTuple):
 
     catalog: Catalog
     edits: Edits
-    route: Route | None  # which took it to the reference's layout
+    route: "Route | None"  # which took it to the reference's layout
     saved_names: list[str]
     plain: bool
 
@@ -71,7 +72,7 @@ def join_parts(parts: Sequence[Catalog], edits: Edits) -> Joined:
     plain_edits = without_peft_reference(parts, edits)
     route = route_to_reference(parts, plain_edits)
     guided = guided_by(route) if route else plain_edits
-    catalog = merge_parts(_run(_NAMING_THE_PARTS, parts, guided), guided)
+    catalog = _merge_parts(_run(_NAMING_THE_PARTS, parts, guided), guided)
     catalog = _run(_IN_THE_SOURCES_LAYOUT, catalog, guided)
     if route:
         catalog = select([route.run(catalog).catalog], plain_edits)[0]
@@ -85,9 +86,12 @@ def as_result(joined: Joined) -> Catalog:
     catalog, origins = last.run(catalog) if last else (catalog, {})
     catalog = _cast(catalog, edits, origins)
     _mention_idle_patterns(saved, catalog, edits)
+    if not edits.for_hf:
+        return replace(_record_configs(catalog, edits), plain=plain)
+    from unshard.edits.hf.folder import as_hf_folder
+
     translated = next((one.config for one in (last, route) if one and one.config), None)
-    catalog = as_hf_folder(catalog, edits, translated) if edits.for_hf else _record_configs(catalog, edits)
-    return replace(catalog, plain=plain)
+    return replace(as_hf_folder(catalog, edits, translated), plain=plain)
 
 
 def _run(steps: Sequence[Callable[[T, Edits], T]], subject: T, edits: Edits) -> T:
@@ -96,12 +100,23 @@ def _run(steps: Sequence[Callable[[T, Edits], T]], subject: T, edits: Edits) -> 
     return subject
 
 
+def _merge_parts(parts: Parts, edits: Edits) -> Catalog:
+    if len(parts) == 1:
+        return parts[0]
+    from unshard.edits.merge import merge_parts
+
+    return merge_parts(parts, edits)
+
+
 def _merge_adapters(parts: Parts, edits: Edits) -> Parts:
     if not edits.options.merge_lora:
         return parts
+    from unshard.edits.lora import merge_lora
+    from unshard.edits.lora_config import LoraConfig
+
     document = edits.configs.find(ADAPTER)
     config = None if document is None else LoraConfig.parse(document, ADAPTER)
-    saved = without_repeats(merge_parts(parts, replace(edits, reference=None)), edits)
+    saved = without_repeats(_merge_parts(parts, replace(edits, reference=None)), edits)
     whole = saved if edits.base is None else fill_from_base(saved, edits.base, edits.configs)
     return [merge_lora(whole, config, edits, saved.model)]
 
@@ -151,6 +166,14 @@ def _fill_from_base(catalog: Catalog, edits: Edits) -> Catalog:
     if edits.base is None or edits.options.merge_lora:  # a merge has filled it already
         return catalog
     return fill_from_base(catalog, edits.base, edits.configs, edits.selects)
+
+
+def _apply_scales(catalog: Catalog, edits: Edits) -> Catalog:
+    if not any(map(may_be_quantized, catalog.model.values())):
+        return catalog
+    from unshard.edits.dequantize import apply_scales
+
+    return apply_scales(catalog, edits)
 
 
 def _supply_omitted_ties(catalog: Catalog, edits: Edits) -> Catalog:
@@ -241,7 +264,7 @@ def _record_configs(catalog: Catalog, edits: Edits) -> Catalog:
 _CLEANING_THE_PARTS = (strip_wrappers, strip_outer_wrappers, refuse_placeholders)
 # Adapters are merged before these, since an adapter's config speaks of the names that it was trained with.
 _NAMING_THE_PARTS = (_choose_names, _refuse_unreadable, drop_unused_copies)
-_IN_THE_SOURCES_LAYOUT = (check_optimizer_order, _fill_from_base, apply_scales)
+_IN_THE_SOURCES_LAYOUT = (check_optimizer_order, _fill_from_base, _apply_scales)
 _IN_THE_REFERENCES_LAYOUT = (
     _supply_omitted_ties,
     _into_peft_model,

@@ -11,12 +11,13 @@ from unshard.containers.distributed_objects import SavingJob
 from unshard.containers.entries import as_catalog
 from unshard.errors import UnshardError, parsing
 from unshard.forms import expect
+from unshard.info import Info
 from unshard.options import Part, flag
-from unshard.results import Info
+from unshard.patterns import regex
 from unshard.storage import Location, Stat
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Request:
     """What a reader is told about the user's wishes."""
 
@@ -37,7 +38,7 @@ class Request:
         self.problems.append(error.message)
 
 
-@dataclass
+@dataclass(eq=False)
 class Saved:
     """What one file, index or subfolder holds."""
 
@@ -67,6 +68,7 @@ class Order(NamedTuple):
     keep: int | None = None  # which lets the next save finish its pruning
 
 
+_ANY_NAME = regex(".*")
 _OPTIONAL_NUMBERS = ("after_step", "keep", "step")
 
 
@@ -118,7 +120,7 @@ class Stamp(NamedTuple):
         return {**self.order._asdict(), "step": self.step, "has_state": self.has_state}
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Format:
     name: str  # as `to` takes it
     lay_out: Callable[[Catalog, Target], Layout] | None = None  # None for a format that is only read
@@ -128,14 +130,14 @@ class Format:
     read_stamp: Callable[[Location], Stamp | None] | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class FileFormat(Format):
     suffixes: tuple[str, ...]  # a destination with one of these gets this format
     recognises: Callable[[bytes], bool]  # by the first 384 bytes of a file, or all of a shorter one
     read: Callable[[Location], Saved]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class FolderFormat(Format):
     # By the names in a folder. A folder that no format recognises is read as loose files.
     recognises: Callable[[dict[str, Stat]], bool] = lambda _: False
@@ -145,7 +147,7 @@ class FolderFormat(Format):
     # Of a file or folder that looks whole, this finds the checkpoint that it is only one rank's part of.
     enclosing: Callable[[Location], Location | None] = lambda _: None
     # The files and subfolders that its reader accounts for. Discovery names any other weights as left out.
-    reads: re.Pattern[str] = re.compile(".*")
+    reads: re.Pattern[str] = _ANY_NAME
     # This finds the subfolder that `read` has read in place of the folder, where a file such as `latest` names one.
     follow_pointer: Callable[[Location], Location] = lambda folder: folder
     own_files: re.Pattern[str] | None = None  # the names that its writer gives, which a later output replaces

@@ -1,8 +1,8 @@
 """Reading one file of any format."""
 
 import json
+import os
 from enum import Enum, auto
-from pathlib import PurePosixPath
 from typing import Any
 
 from unshard.containers.nemo_archive import is_tar, read_nemo_archive
@@ -96,7 +96,7 @@ def read_file(location: Location) -> Saved:
         raise StorageError(
             f"{location} is a Git LFS pointer, not the file itself. Run `git lfs pull` to fetch it.", path=location
         )
-    if producer := _FOREIGN_SUFFIXES.get(PurePosixPath(location.name).suffix):  # these have no magic number
+    if producer := _FOREIGN_SUFFIXES.get(os.path.splitext(location.name)[1]):  # these have no magic number
         raise Foreign(f"By its name, {location} is a file of {producer}, {_CONVERT}", path=location)
     if file.size < 32:
         raise DamageError(

@@ -13,8 +13,8 @@ from unshard.edits.parts import optimizer_tensors
 from unshard.errors import DamageError, UnshardError, UnsupportedError, parsing
 from unshard.formats.base import FileFormat, Layout, Saved, Stamp, Target
 from unshard.forms import decode_json
+from unshard.info import Info
 from unshard.messages import listed, notice
-from unshard.results import Info
 from unshard.storage import Location
 
 OWN_METADATA = "unshard"  # the key in a header under which unshard notes ties and optimizer state

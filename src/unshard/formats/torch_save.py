@@ -4,12 +4,12 @@ Those that unshard writes open with `torch.load(weights_only=True)`, so their pi
 record of unshard's own, which torch ignores, keeps the exact types.
 """
 
+import os
 import sys
 from argparse import Namespace
 from collections import Counter, OrderedDict
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import PurePath
 from typing import Any
 
 from unshard.catalog import Catalog, OptimizerState, Tensor, dense_strides
@@ -22,7 +22,6 @@ from unshard.catalog.values import map_leaves
 from unshard.containers.document import compact, from_document, require_known_version, to_document
 from unshard.containers.torch_file import OWN_RECORD, ZIP_MAGIC, is_legacy, read_torch_file
 from unshard.containers.torch_objects import Loaded, TorchStorage, View
-from unshard.containers.torch_writer import append_torch_archive
 from unshard.containers.zip_reader import Archive
 from unshard.edits.parts import without_stand_ins
 from unshard.errors import UnsupportedError, parsing
@@ -76,6 +75,8 @@ def read_stamp(location: Location) -> Stamp | None:
 
 
 def lay_out(catalog: Catalog, target: Target) -> Layout:
+    from unshard.containers.torch_writer import append_torch_archive  # here, since every command loads this record
+
     catalog = without_stand_ins(catalog)
     catalog = replace(catalog, optimizers=[replace(o, state=map_leaves(o.state, _untied)) for o in catalog.optimizers])
 
@@ -153,8 +154,8 @@ def loadable(tree: Any) -> Any:
             nearest: Any = visit(vars(value))
         elif isinstance(value, frozenset):
             nearest = tuple(sorted(map(visit, value), key=repr))
-        elif isinstance(value, PurePath):
-            nearest = str(value)
+        elif isinstance(value, os.PathLike):
+            nearest = os.fspath(value)
         elif numpy and isinstance(value, numpy.ndarray | numpy.generic):
             is_array = isinstance(value, numpy.ndarray) and value.dtype.kind in "biufc"
             nearest = constant(value) if is_array else value.tolist()

@@ -1,10 +1,10 @@
 """Putting a catalog at a destination: in which format, what it may replace, and in one step."""
 
+import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from pathlib import PurePosixPath
 
 from unshard.catalog import Catalog
 from unshard.catalog.output import FileChecksums, OutputFile
@@ -13,14 +13,15 @@ from unshard.engine.write import Committed
 from unshard.errors import StorageError, UsageError
 from unshard.formats.base import FolderFormat, Format, Layout, Order, Target
 from unshard.formats.registry import file_formats, folder_formats, writable_formats
-from unshard.formats.sharded.writer import SHARD_FILE, STATE_FOLDER
+from unshard.formats.sharded.reader import SHARD_FILE, STATE_FOLDER
 from unshard.messages import notice
 from unshard.options import Options, Part, flag
 from unshard.output.resume import Provenance, ResumeLog
+from unshard.patterns import regex
 from unshard.storage import Location, Staging
 from unshard.storage.local.durable import PARTIAL
 
-_FILE_ENDING = re.compile(r"\.(tar|gz|zip|pkl|pickle|npz|h5|onnx|gguf|safetensor|sft)$", re.IGNORECASE)
+_FILE_ENDING = regex(r"\.(tar|gz|zip|pkl|pickle|npz|h5|onnx|gguf|safetensor|sft)$", re.IGNORECASE)
 
 
 def earlier_output(folder: Location) -> list[str]:
@@ -32,7 +33,7 @@ def earlier_output(folder: Location) -> list[str]:
     return sorted(own, key=lambda name: name.endswith(indexes))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Destination:
     location: Location
     format: Format
@@ -43,7 +44,7 @@ class Destination:
     @staticmethod
     def of(location: Location, options: Options, folder_format: str) -> "Destination":
         """`folder_format` is for a name whose ending says nothing."""
-        writable, suffix = writable_formats(), PurePosixPath(location.name).suffix.lower()
+        writable, suffix = writable_formats(), os.path.splitext(location.name)[1].lower()
         if options.to is not None and options.to not in list(writable):
             raise UsageError(f"{flag('to')} takes one of {', '.join(writable)}, and got {options.to!r}.")
         by_suffix = (one.name for one in file_formats() if one.lay_out and suffix in one.suffixes)

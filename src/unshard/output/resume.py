@@ -9,7 +9,6 @@ import json
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from zlib_ng.zlib_ng import crc32
@@ -121,6 +120,6 @@ class ResumeLog:
 
 
 def _boot_id() -> str | None:
-    with suppress(OSError):
-        return Path("/proc/sys/kernel/random/boot_id").read_text()
+    with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as file:
+        return file.read()
     return None

@@ -1,19 +1,19 @@
 """What the rest of unshard knows about a file system."""
 
-import re
+import posixpath
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from unshard import limits
 from unshard.errors import DamageError, StorageError, UnshardError, UnsupportedError, UsageError
 from unshard.messages import sized
+from unshard.patterns import regex
 from unshard.storage.threads import UploadMemory
 
 CLAIMS = ".claims"  # in the name of the folder that holds a file's claims
 TOKEN = "held"  # a file in each claim
-_LIKE_A_REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.safetensors)(?<!\.pt)(?<!\.json)")
+_LIKE_A_REPOSITORY = regex(r"\w[\w.-]*/\w[\w.-]*(?<!\.safetensors)(?<!\.pt)(?<!\.json)")
 
 
 class Stat(NamedTuple):
@@ -140,7 +140,7 @@ class Location(ABC):
 
     @property
     def name(self) -> str:
-        return PurePosixPath(self.path).name
+        return posixpath.basename(self.path.rstrip("/"))
 
     @property
     @abstractmethod

@@ -1,6 +1,5 @@
 """A model that was fine-tuned with another head than its base has, as a reward model is, or with more tokens."""
 
-import re
 from collections.abc import Collection, Mapping
 
 from unshard.catalog import Skeleton, Tensor
@@ -8,10 +7,11 @@ from unshard.edits.configs import CONFIG, Config
 from unshard.edits.hf.tied_head import head_and_embedding
 from unshard.edits.renumber import NUMBER
 from unshard.messages import notice
+from unshard.patterns import regex
 
 _TASK_HEADS = ("score", "classifier", "qa_outputs")
 _TASKS = {"SEQ_CLS": "SequenceClassification", "TOKEN_CLS": "TokenClassification", "QUESTION_ANS": "QuestionAnswering"}
-_PRETRAINING_CLASS = re.compile(r"(\w+?)(ForCausalLM|ForMaskedLM|ForPreTraining|LMHeadModel|Model)")
+_PRETRAINING_CLASS = regex(r"(\w+?)(ForCausalLM|ForMaskedLM|ForPreTraining|LMHeadModel|Model)")
 
 
 def _top(name: str) -> str:

@@ -4,7 +4,6 @@ Megatron-LM's `args`, Megatron-Bridge's run_config.yaml and a running model's `T
 ways. `settings_from` makes them one, which is what a catalog keeps.
 """
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +14,7 @@ from unshard.edits.recipes.megatron import EMBEDDING
 from unshard.errors import AmbiguityError, UnsupportedError
 from unshard.messages import listed
 from unshard.options import flag
+from unshard.patterns import regex
 
 _OTHER_SPELLINGS = {
     "norm_epsilon": "layernorm_epsilon",
@@ -50,7 +50,7 @@ _FIXED: dict[str, Any] = {
     **dict.fromkeys(("moe_router_enable_expert_bias", "moe_router_force_load_balancing", "sinkhorn_routing")),
     **dict.fromkeys(("moe_shared_expert_intermediate_size", "moe_shortcut_connection", "moe_mlp_glu_interleave_size")),
 }
-_PLAIN_PROVIDER = re.compile(r"GPTModelProvider|(Code)?Llama(?!4|Nemotron)|Qwen(?!3Next|3_?5)|Mi[sx]tral")
+_PLAIN_PROVIDER = regex(r"GPTModelProvider|(Code)?Llama(?!4|Nemotron)|Qwen(?!3Next|3_?5)|Mi[sx]tral")
 
 
 def settings_from(raw: Mapping[str, Any]) -> dict[str, Any]:

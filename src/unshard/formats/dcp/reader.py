@@ -12,12 +12,14 @@ from unshard.formats.dcp.metadata import DATA_FILE, METADATA, RANK_METADATA, Met
 from unshard.formats.files import read_file
 from unshard.formats.fused_parts import is_megatrons, join_parts
 from unshard.forms import expect
+from unshard.info import Info
 from unshard.messages import notice, numbered
-from unshard.results import Info
+from unshard.patterns import regex
 from unshard.storage import Location, Stat
 
 NAME = "torch.distributed.checkpoint"
-READS = re.compile(r"meta\.pt|.*\.distcp")
+OWN_FILES = regex(f"{DATA_FILE.pattern}|{re.escape(METADATA)}")
+READS = regex(r"meta\.pt|.*\.distcp")
 
 
 def recognises(children: dict[str, Stat]) -> bool:

@@ -4,7 +4,6 @@ The model alone is a flat state dict. With other parts it is `{"model": ..., "op
 keyed by name as `get_state_dict` has it.
 """
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,12 +18,11 @@ from unshard.containers.unpickle import Global
 from unshard.edits.parts import without_stand_ins
 from unshard.errors import UnsupportedError
 from unshard.formats.base import Layout, Target
-from unshard.formats.dcp.reader import DATA_FILE, METADATA
+from unshard.formats.dcp.reader import METADATA
 from unshard.formats.layout import DEFAULT_SHARD_BYTES
 from unshard.formats.torch_save import beside, loadable
 from unshard.messages import listed, notice
 
-OWN_FILES = re.compile(f"{DATA_FILE.pattern}|{re.escape(METADATA)}")
 _MODULE = "torch.distributed.checkpoint.metadata"
 _CHUNK_BYTES = 256 << 20  # DCP's reader loads a whole chunk, whatever part of it a rank needs
 

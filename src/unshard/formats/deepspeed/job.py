@@ -22,9 +22,9 @@ from unshard.formats.deepspeed.module import (
 )
 from unshard.formats.deepspeed.trained import Trained, stock_optimizer
 from unshard.formats.deepspeed.zero import NoMasters, read_zero
+from unshard.info import Info
 from unshard.messages import listed, notice
 from unshard.options import flag
-from unshard.results import Info
 
 # Entries of the model states that say how the job was laid out. The others are the client's, or the engine's progress.
 _LAYOUT = (

@@ -17,15 +17,16 @@ from unshard.formats.layout import in_shards
 from unshard.formats.safetensors import mention_values_left_out, own_metadata, safetensors_file
 from unshard.messages import listed, notice
 from unshard.options import flag
+from unshard.patterns import regex
 from unshard.storage import Location
 
 INDEX = "model.safetensors.index.json"
 _DIFFUSERS, _ADAPTER = "diffusion_pytorch_", "adapter_"  # in front of the names that transformers gives its files
-OWN_FILES = re.compile(
+OWN_FILES = regex(
     rf"({_DIFFUSERS}|{_ADAPTER})?model((-[0-9]+-of-[0-9]+)?\.safetensors|\.safetensors\.index\.json)|{re.escape(ADAPTER)}"
 )
-_TOKENIZER = re.compile(r".*(token|vocab|merges|template).*|.*\.(model|spm)")
-_COMPANIONS = re.compile(
+_TOKENIZER = regex(r".*(token|vocab|merges|template).*|.*\.(model|spm)")
+_COMPANIONS = regex(
     r"(tokenizer|preprocessor|processor|video_preprocessor)_config\.json|tokenizer\.(json|model)"
     r"|special_tokens_map\.json|added_tokens\.json|vocab\.(json|txt)|merges\.txt|chat_template\.(jinja|json)"
     r"|.*\.(tiktoken|spm)|(spiece|spm|sentencepiece\.bpe)\.model|(modeling|configuration|tokenization)_\w+\.py"

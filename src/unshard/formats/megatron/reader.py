@@ -1,6 +1,5 @@
 """Megatron-Core's `torch_dist` folders: DCP, with `common.pt` for what is not sharded and `metadata.json`."""
 
-import re
 from argparse import Namespace
 from dataclasses import replace
 from typing import Any
@@ -9,28 +8,28 @@ from unshard.catalog import Catalog, OptimizerState, Tensor
 from unshard.catalog.values import leaves
 from unshard.containers.entries import as_catalog
 from unshard.edits.configs import MEGATRON
-from unshard.edits.recipes.megatron_settings import settings_from
 from unshard.errors import DamageError, MismatchError, UnshardError, UnsupportedError, parsing
 from unshard.formats.base import Request
 from unshard.formats.dcp import reader as dcp
 from unshard.formats.files import read_file, read_json, read_pointer
 from unshard.formats.megatron.keys import plain_objects, plain_tensors, unflattened_grid
 from unshard.forms import decode_with, expect
+from unshard.info import Info
 from unshard.messages import notice
-from unshard.results import Info
+from unshard.patterns import regex
 from unshard.storage import Location, Stat
 
 NAME = "Megatron-Core"
 _CONFIG, _COMMON, _TRACKER = "metadata.json", "common.pt", "latest_checkpointed_iteration.txt"
 _RUN_CONFIG = "run_config.yaml"
 _COMMON_KEY = "common_state/shard_0_1"  # in newer releases, in place of common.pt
-_ITERATION = re.compile(r"iter_[0-9]{7,}|release")
-_LEGACY_RANK = re.compile(r"mp_rank_[0-9]{2}(_[0-9]{3}){0,2}")
+_ITERATION = regex(r"iter_[0-9]{7,}|release")
+_LEGACY_RANK = regex(r"mp_rank_[0-9]{2}(_[0-9]{3}){0,2}")
 _LEGACY_SIZES = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "expert_model_parallel_size")
-_STATE = re.compile(r"(?:chained_[0-9]+\.)?optimizer\.state\.(?P<kind>[^.]+)\.(?P<key>.+)")
-_BUCKET = re.compile(r"(?:chained_[0-9]+\.)?optimizer\.(?!state\.)")  # mostly `optimizer.distributed.`
+_STATE = regex(r"(?:chained_[0-9]+\.)?optimizer\.state\.(?P<kind>[^.]+)\.(?P<key>.+)")
+_BUCKET = regex(r"(?:chained_[0-9]+\.)?optimizer\.(?!state\.)")  # mostly `optimizer.distributed.`
 _NEMO_WEIGHTS = "model_weights.ckpt"
-READS = re.compile(rf"{_ITERATION.pattern}|{_LEGACY_RANK.pattern}|common\.pt|{dcp.READS.pattern}")
+READS = regex(rf"{_ITERATION.pattern}|{_LEGACY_RANK.pattern}|common\.pt|{dcp.READS.pattern}")
 _SAVE_AGAIN = "Load it with Megatron and save it with `--ckpt-format torch_dist`."
 
 
@@ -126,6 +125,8 @@ def _read_torch_dist(folder: Location, request: Request) -> Catalog:
 
 def _settings(folder: Location, args: Any) -> dict[str, Any]:
     """Megatron-LM pickles its arguments, and Megatron-Bridge writes a file."""
+    from unshard.edits.recipes.megatron_settings import settings_from  # here, since every command runs `recognises`
+
     raw = vars(args) if isinstance(args, Namespace) else None
     if raw is None and (folder / _RUN_CONFIG).is_file():
         import yaml

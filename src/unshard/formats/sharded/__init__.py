@@ -1,17 +1,23 @@
 """unshard's own folder."""
 
-import re
+from unshard.catalog import Catalog
+from unshard.formats.base import FolderFormat, Layout, Target
+from unshard.formats.sharded.reader import MANIFEST, OWN_FILES, STATE_FOLDER, read, read_stamp, recognises
+from unshard.patterns import regex
 
-from unshard.formats.base import FolderFormat
-from unshard.formats.sharded.reader import MANIFEST, read, read_stamp, recognises
-from unshard.formats.sharded.writer import OWN_FILES, STATE_FOLDER, lay_out
+
+def _lay_out(catalog: Catalog, target: Target) -> Layout:
+    from unshard.formats.sharded.writer import lay_out  # here, since every command loads this record
+
+    return lay_out(catalog, target)
+
 
 FORMAT = FolderFormat(
     name="sharded",
     recognises=recognises,
     read=read,
-    reads=re.compile(f"{OWN_FILES.pattern}|{STATE_FOLDER}"),
-    lay_out=lay_out,
+    reads=regex(f"{OWN_FILES.pattern}|{STATE_FOLDER}"),
+    lay_out=_lay_out,
     own_files=OWN_FILES,
     index=MANIFEST,
     holds_state=True,

@@ -23,13 +23,17 @@ from unshard.errors import DamageError, Malformed, UnsupportedError, parsing
 from unshard.formats.base import Request, Stamp
 from unshard.forms import decode_json, decode_with, expect
 from unshard.messages import listed, numbered
+from unshard.patterns import regex
 from unshard.storage import File, Location, Stat
 from unshard.storage.base import truncated
 
 MANIFEST = "unshard.json"
+STATE_FOLDER = "state"  # out of sight of PyTorch's reader, which takes every top-level file for weights
+SHARD_FILE = regex(rf"({STATE_FOLDER}/)?shard-[0-9]+-[0-9]+-v(?P<generation>[0-9]+)\.safetensors")
+OWN_FILES = regex(f"{SHARD_FILE.pattern}|{re.escape(MANIFEST)}")
 NAME = "unshard"
 _SEAL = len(b'{"crc32":"00000000",')
-_is_crc = re.compile("[0-9a-f]{8}").fullmatch
+_CRC = regex("[0-9a-f]{8}")
 _TENSOR = {"dtype": DTYPES.keys(), "tiling": int, "files": list, "starts": list, "checksums": list}
 _CONTENTS = {
     "files": [{"name": str, "size": range(1 << 63), "rank": int, "header": (int, str)}],
@@ -207,7 +211,7 @@ class _Pieces(FilePieces):
 
     def fetch(self, number: int) -> Fetched | None:
         file, start, size, digits = self._place(number)
-        if size > self.block or start + size > file.size or not _is_crc(digits):
+        if size > self.block or start + size > file.size or not _CRC.fullmatch(digits):
             return None
         file.read_into(start, data := memoryview(bytearray(size)))
         return data, int(digits, 16)

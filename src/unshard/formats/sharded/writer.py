@@ -6,7 +6,6 @@ does as little as possible for each of a large job's million pieces.
 
 import copy
 import json
-import re
 import time
 from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -27,13 +26,10 @@ from unshard.formats.base import Layout, Order, Stamp, Target
 from unshard.formats.layout import DEFAULT_SHARD_BYTES
 from unshard.formats.safetensors import OWN_METADATA
 from unshard.formats.sharded.places import Regrouping, WrittenShare
-from unshard.formats.sharded.reader import MANIFEST, sealed
+from unshard.formats.sharded.reader import MANIFEST, STATE_FOLDER, sealed
 from unshard.formats.sharded_safetensors import SHARDING_METADATA
 
 CHECKSUM_BLOCK = 4 << 20
-STATE_FOLDER = "state"  # out of sight of PyTorch's reader, which takes every top-level file for weights
-SHARD_FILE = re.compile(rf"({STATE_FOLDER}/)?shard-[0-9]+-[0-9]+-v(?P<generation>[0-9]+)\.safetensors")
-OWN_FILES = re.compile(f"{SHARD_FILE.pattern}|{re.escape(MANIFEST)}")
 _ENTRY = b'{"dtype":"%b","tiling":%d,"files":[%b],"starts":[%b],"checksums":[%b]}'
 
 _Content = PieceSource | Tensor | int  # a number is a key in the writer's own memory
@@ -132,7 +128,7 @@ def _as_one(tensor: Tensor) -> Division:
     return Division([0], (tensor.box,), [tensor])
 
 
-@dataclass
+@dataclass(eq=False)
 class _Shard:
     name: str
     tensors: dict[str, Tensor] = field(default_factory=dict)

@@ -44,7 +44,7 @@ def match(source: Source, found: Found, outlines: list[Outline], *, strict: bool
     source = source.with_edits(reference=like or whole_model(outlines), adapts_prefix=bool(like), must_fit=False)
     catalog, tied = _with_omitted_ties(source.plain(found), like, found, outlines)
     result = fit(catalog, outlines, source.edits, trainable_only=trainable_only)
-    result = replace(result, unexpected=[name for name in result.unexpected if name not in tied])
+    result = result._replace(unexpected=[name for name in result.unexpected if name not in tied])
     result.require_shapes("the model", source.edits)
     missing, unexpected, traced = result.missing, result.unexpected, any(outline.traced for outline in outlines)
     # The tracer drops what is unused, but not from the plain model.

@@ -13,6 +13,7 @@ from unshard.catalog.operations.replicas import Gap
 from unshard.edits.fit import Fit, Outline, fit
 from unshard.edits.settings import Edits
 from unshard.errors import MismatchError, RankError, UsageError
+from unshard.info import Info
 from unshard.live.loading.fill import fill, plan_fills
 from unshard.live.loading.matching import outlines_of_job
 from unshard.live.model.inventory import Inventory, StageContents
@@ -21,7 +22,6 @@ from unshard.live.model.restore_plan import Fill
 from unshard.live.ranks.memory import RankMemory
 from unshard.live.ranks.team import Team
 from unshard.messages import listed, notice
-from unshard.results import Info
 
 _MISFIT = "The model does not fit the pipeline, and nothing was changed: {}."
 _Checksums = dict[str, tuple[Shape, list[int]]]

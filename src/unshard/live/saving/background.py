@@ -1,6 +1,7 @@
 """Saving while training goes on: the snapshot, the thread, and seeing to it that a failure is noticed."""
 
 import atexit
+import logging
 import os
 import sys
 import threading
@@ -13,7 +14,6 @@ from importlib import import_module
 from unshard.errors import RankError, UnshardError, reworded
 from unshard.live.model.snapshot import SnapshotBuffer
 from unshard.live.ranks.memory import RankMemory
-from unshard.messages import logger
 
 
 class _Save(Future[None]):
@@ -82,7 +82,7 @@ def start(work: Callable[[], None]) -> Future[None]:
         try:
             work()
         except BaseException as error:
-            logger.error("A background save failed. %s", error)
+            logging.getLogger("unshard").error("A background save failed. %s", error)
             future.set_exception(error)
         else:
             future.set_result(None)

@@ -16,6 +16,7 @@ from unshard.edits.configs import Documents
 from unshard.edits.hf.tied_head import is_table
 from unshard.edits.peft import plain_name
 from unshard.errors import UnsupportedError
+from unshard.info import Info
 from unshard.live.model import state
 from unshard.live.model.inventory import Inventory, StageContents
 from unshard.live.model.local import Local
@@ -24,7 +25,6 @@ from unshard.live.model.reference import configs_of, has_added_tokens
 from unshard.live.model.rng import rng_state
 from unshard.live.ranks.memory import RankMemory
 from unshard.messages import listed, notice
-from unshard.results import Info
 
 
 @dataclass

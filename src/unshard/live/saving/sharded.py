@@ -18,8 +18,9 @@ from unshard.engine import Reader
 from unshard.engine.plan import bytes_by_rank
 from unshard.errors import UnshardError
 from unshard.formats.sharded.places import WrittenShare
+from unshard.formats.sharded.reader import OWN_FILES
 from unshard.formats.sharded.removal import sweep
-from unshard.formats.sharded.writer import OWN_FILES, Division, Plan, ShardFiles
+from unshard.formats.sharded.writer import Division, Plan, ShardFiles
 from unshard.live.ranks.memory import RankMemory
 from unshard.live.saving.reservation import Reservation
 from unshard.output.destination import Destination, earlier_output

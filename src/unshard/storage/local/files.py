@@ -6,7 +6,6 @@ import stat as modes
 import threading
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from pathlib import PurePosixPath
 
 from unshard.errors import AccessDenied, DamageError, StorageError
 from unshard.storage.base import CLAIMS, Claims, File, Location, Sink, Staging, Stat
@@ -171,6 +170,8 @@ class LocalLocation(Location):
         return LocalClaims(self, partial_path(self.path + CLAIMS))
 
     def remove(self, names: Iterable[str], *, sync: bool) -> None:
+        from pathlib import PurePosixPath
+
         names = list(names)
         with reporting("remove files from", self):
             for name in names:

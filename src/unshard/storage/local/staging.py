@@ -8,7 +8,6 @@ the meantime, since the old one goes first and the new one comes last.
 
 import json
 import os
-import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -72,6 +71,8 @@ class LocalStaging(Staging):
 
     def close(self) -> None:
         if not self.keep and not os.path.exists(os.path.join(self.path, _JOURNAL)):
+            import shutil
+
             shutil.rmtree(self.path, ignore_errors=True)
             remove_folders(self._made)
         with suppress(OSError):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from unshard.errors import AccessDenied, StorageError, UnshardError
-from unshard.messages import logger, printable
+from unshard.messages import warn
 from unshard.storage.base import Sink, Stat
 from unshard.storage.remote.urls import Route, without_secrets
 
@@ -99,7 +99,7 @@ class Store(ABC):
                     f"Cannot {verb} {self.url(path)}: {reason}. {diagnosis.advice or advice}", path=self.url(path)
                 )
             if (wait := min(diagnosis.wait, _LONGEST_WAIT)) > _SILENT_WAIT:  # said at once, unlike a notice
-                logger.warning("The store limits requests for %s. Waiting %.0f s.", printable(self.url(path)), wait)
+                warn(f"The store limits requests for {self.url(path)}. Waiting {wait:.0f} s.")
             time.sleep(wait + pauses.pop(0) * random.SystemRandom().uniform(0.5, 1))  # leaves a job's generator alone
 
     def changed(self, path: str) -> UnshardError:

@@ -6,14 +6,16 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
+from unshard.patterns import regex
+
 # A password may hold a slash; a port is no password.
 _LOGIN = r"[^/@:]*:(?![0-9]+/)[^@]*@|(?:(?<=http://)|(?<=https://))[^/@]*@"
-_URL = re.compile(
+_URL = regex(
     rf"(?P<before>(?:\w+::)*)(?P<scheme>[A-Za-z][\w+.-]*)://(?P<login>{_LOGIN})?(?P<rest>.*?)(?P<after>::\w+(?::.*)?)?",
     re.DOTALL,
 )
-_IN_TEXT = re.compile(rf"(?<=://)(?:{_LOGIN})|\?[\w%.-]+=[^\s'\"]*")
-_SECRET_NAME = re.compile(r"key|secret|token|passw|credential|auth|connection_string|sas|cookie", re.IGNORECASE)
+_IN_TEXT = regex(rf"(?<=://)(?:{_LOGIN})|\?[\w%.-]+=[^\s'\"]*")
+_SECRET_NAME = regex(r"key|secret|token|passw|credential|auth|connection_string|sas|cookie", re.IGNORECASE)
 _ENVIRONMENTS = ("AWS_", "AZURE_", "FSSPEC_", "GOOGLE_", "HF_")
 
 

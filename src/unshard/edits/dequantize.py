@@ -1,0 +1,108 @@
+"""Multiplying quantized weights by their scales."""
+
+from dataclasses import replace
+from typing import Any
+
+from unshard.catalog import Catalog, DType, Held, Operation, Shape, Tensor
+from unshard.catalog.dtypes import DTYPES
+from unshard.catalog.names import matches
+from unshard.catalog.operations.scaled import Scaled, unpacked_float4
+from unshard.catalog.operations.views import reshaped, transposed
+from unshard.edits.configs import Config, model_config
+from unshard.edits.scales import MXFP4_BLOCK, find_scales, is_activation_scale, leaf_of, module_of, scale_of_mxfp4
+from unshard.edits.settings import Edits
+from unshard.messages import counted, listed, notice
+from unshard.patterns import regex
+
+_FACTOR = regex(r"(.+_)?scale(_inv)?|scale_weight")  # every producer of float8 multiplies by these
+_USUAL_BLOCK = 128
+
+
+def apply_scales(catalog: Catalog, edits: Edits) -> Catalog:
+    """Dequantizes the weights that are to be cast, or whose scale the reference has no place for."""
+    model, reference, done = catalog.model, edits.reference, dict[Tensor, Tensor]()
+    spent, plain_names = set[str](), dict[str, str]()
+    for name, scales in find_scales(model).items():
+        is_mxfp4 = bool(scale_of_mxfp4(name, model))
+        plain = name.removesuffix("_blocks") if is_mxfp4 else name
+        dtype = None if matches(name, edits.options.keep_dtype) else edits.dtype
+        is_cast = dtype is not None and dtype.itemsize > 1
+        is_wanted = is_cast if reference is None else plain in reference and not any(s in reference for s in scales)
+        if not is_wanted or any(isinstance(source, Held) for source in model[name].sources()):
+            continue  # a running model must get its weights back
+        dtype = dtype if dtype and is_cast else DTYPES["float32"]
+        weight, scale = model[name], _as_factors(model[scales[0]])
+        if is_mxfp4:
+            done[weight] = _from_mxfp4(weight, scale, dtype)
+        elif block := _block_of(weight, scale, scales, _stated_block(model_config(edits.configs.own) or {})):
+            done.setdefault(weight, Tensor.of(weight.shape, dtype, Scaled((weight, scale), block, dtype)))
+        else:
+            continue
+        spent.update(scales)
+        plain_names[name] = plain
+    if not done:
+        return catalog
+    names, modules = list(plain_names.values()), set(map(module_of, plain_names))
+    idle = [name for name in model if module_of(name) in modules and is_activation_scale(name, reference or ())]
+    notice(f"Multiplied by their scales, which are then left out: {counted(len(names), 'weight')}, {listed(names, 3)}.")
+    if idle:
+        notice(f"Left out, since activations are no longer quantized: {listed(idle, 3)}.")
+    spent.update(idle)
+    return replace(catalog, model={plain_names.get(n, n): done.get(t, t) for n, t in model.items() if n not in spent})
+
+
+def _as_factors(scale: Tensor) -> Tensor:
+    """A byte stands for a power of two."""
+    return replace(scale, dtype=DTYPES["float8_e8m0fnu"]) if scale.dtype.name == "uint8" else scale
+
+
+def _from_mxfp4(blocks: Tensor, scale: Tensor, dtype: DType) -> Tensor:
+    experts, rows, count, size = blocks.shape
+    numbers = unpacked_float4(reshaped(blocks, (experts, rows, count * size)))
+    scaled = Tensor.of(numbers.shape, dtype, Scaled((numbers, scale), (1, 1, MXFP4_BLOCK), dtype))
+    return transposed(scaled, 1, 2)  # as the unquantized model has its experts
+
+
+def _stated_block(config: Config) -> Shape:
+    """The shapes alone cannot tell how large a block is where the last one is partial."""
+    settings: Any = config.get("quantization_config")
+    if not isinstance(settings, dict):
+        return ()
+    groups = settings["config_groups"].values() if isinstance(settings.get("config_groups"), dict) else ()
+    sizes = [
+        settings.get("weight_block_size"),
+        *((group.get("weights") or {}).get("block_structure") for group in groups),
+    ]
+    return next(
+        (tuple(size) for size in sizes if isinstance(size, list) and all(type(n) is int and n > 0 for n in size)), ()
+    )
+
+
+def _block_of(weight: Tensor, scale: Tensor, names: list[str], stated: Shape) -> Shape | None:
+    """Returns how much of the weight each scale is for, if it is float8 with one factor of a clear shape."""
+    is_float8 = weight.dtype.is_floating and scale.dtype.is_floating
+    if not is_float8 or len(names) > 1 or not _FACTOR.fullmatch(leaf_of(names[0])):
+        return None
+    if scale.box.size == 1:
+        return weight.shape
+    counts = (*scale.shape, *(1,) * (len(weight.shape) - 1)) if len(scale.shape) == 1 else scale.shape
+    if len(counts) != len(weight.shape) or (len(scale.shape) == 1 and counts[0] != weight.shape[0]):
+        return None
+    block = ((1,) * len(counts) + stated)[-len(counts) :]
+    if counts != tuple(-(-length // each) for length, each in zip(weight.shape, block, strict=True)):
+        block = tuple(map(_block_length, weight.shape, counts))
+    return block if all(block) else None
+
+
+def _block_length(length: int, count: int) -> int:
+    if count in (1, length):
+        return length // max(count, 1)
+    if count == -(-length // _USUAL_BLOCK):
+        return _USUAL_BLOCK
+    each, rest = divmod(length, max(count, 1))
+    return each if count and not rest and each.bit_count() == 1 else 0
+
+
+def is_dequantized(tensor: Tensor) -> bool:
+    operations = [source for _, source in tensor.pieces if isinstance(source, Operation)] if tensor.is_computed else []
+    return any(isinstance(one, Scaled) or any(map(is_dequantized, one.inputs)) for one in operations)
