@@ -5,14 +5,20 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 import transformers
 from safetensors.torch import load_file, save_file
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
 
 import unshard
 from tests.files.helpers import refused, saved, saved_dcp, state, succeeds
 from tests.files.jobs import stepped
 from tests.support.compare import assert_same_tensors
+from tests.support.folders import flip_byte
 from tests.support.models import Net
+from tests.support.ranks import run_ranks
 from tests.support.tiny import tiny
 
 
@@ -172,3 +178,37 @@ def test_refusals(message, arguments):
     for name, one in (states | {"counts": state() | {"scale": torch.tensor(1)}}).items():
         saved(f"{name}.pt", one)
     refused(message, "average", "-o", "mean.pt", *arguments.split())
+
+
+def large_weight(seed):
+    """Eighths, so that sums are exact; and infinities in the first tile and the last."""
+    weight = torch.randint(-800, 800, (1300, 1001), generator=torch.Generator().manual_seed(seed)) / 8
+    weight[0, 1] = weight[-1, -2] = -torch.inf
+    return weight
+
+
+def save_in_four_ways():
+    mesh = init_device_mesh("cpu", (3,))
+    dcp.save({"weight": distribute_tensor(large_weight(0), mesh, [Shard(0)])}, checkpoint_id="rows")
+    dcp.save({"weight": distribute_tensor(large_weight(1), mesh, [Shard(1)])}, checkpoint_id="columns")
+    if dist.get_rank() == 0:
+        torch.save({"weight": large_weight(2)}, "whole.pt")
+        unshard.convert("whole.pt", "sharded", to="sharded")  # with a checksum for each 4 MiB
+        save_file({"weight": large_weight(3).bfloat16()}, "narrow.safetensors")
+
+
+def test_tensors_of_many_tiles():
+    run_ranks(3, save_in_four_ways)
+    stored = [large_weight(0), large_weight(1), large_weight(2), large_weight(2), large_weight(3).bfloat16()]
+    weights = dict(zip(["rows", "columns", "whole.pt", "sharded", "narrow.safetensors"], stored, strict=True))
+    for sources in (["narrow.safetensors", "rows", "sharded"], ["whole.pt", "columns", "rows"], list(weights)[2:]):
+        for memory in ("64MiB", "4MiB"):
+            got, _ = averaged(*sources, "--weights", "1,2,5", "--memory", memory)
+            assert_same_tensors(got, mean_of([{"weight": weights[source]} for source in sources], [1, 2, 5]))
+
+    flip_byte(next(Path("sharded").glob("*.safetensors")), 5_000_000)
+    flip_byte(Path("rows/__1_0.distcp"), 500_000)
+    for source in ("rows", "sharded"):
+        with pytest.raises(unshard.DamageError, match=f"{source}.*CRC mismatch"):
+            unshard.average(["whole.pt", source], "damaged.safetensors")
+    assert not Path("damaged.safetensors").exists()

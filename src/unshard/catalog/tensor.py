@@ -1,11 +1,11 @@
 """A tensor is a shape, a dtype and pieces. A piece is a region and the source of its elements."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeAlias
 
 from unshard import limits
 from unshard.catalog.box import Box, Shape
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     import numpy
 
 Array: TypeAlias = "numpy.ndarray[Any, Any]"
+TileReader: TypeAlias = Callable[[Array], None]  # fills a flat array with a region's elements for the next tile
+MOST_TILE_BYTES = 4 << 20
 
 
 class Readable(Protocol):
@@ -90,6 +92,12 @@ class Inputs(Protocol):
     def numbers(self, index: int) -> Array:
         """Returns the elements in their own dtype."""
 
+    def in_tiles(self, out: Array, itemsize: int) -> tuple[list[Array], list[TileReader]]:
+        """Cuts `out`, whose shape all regions have, into tiles, and returns those and a reader for each region.
+
+        With elements of `itemsize`, a tile has at most `MOST_TILE_BYTES`, and if it can it fits the processor's cache.
+        """
+
     def mention(self, message: str, name: str) -> None:
         """Gives one notice per message at the end, with the names it was mentioned for in place of `{}`."""
 
@@ -104,6 +112,7 @@ class Operation:
 
     inputs: "Sequence[Tensor]"
     corner: Shape = field(default=(), kw_only=True)  # as in `Held`; the engine has applied it to the boxes below
+    works_in_tiles: ClassVar[bool] = False  # by `Inputs.in_tiles`, so that large blocks cost it no scratch memory
 
     def needs(self, box: Box) -> list[Region]:
         """Returns the regions that `box` is computed from. By default those are the same elements of each input."""

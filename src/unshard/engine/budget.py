@@ -17,7 +17,7 @@ _REMOTE_THREADS = 8  # blocks shrink so that there are this many, down to a mega
 class Budget(NamedTuple):
     threads: int
     block: int
-    # For tensors that are stored in another order, where each block takes a read for every row.
+    # For tensors that are stored in another order, where each block takes a read for every row; and for tiled work.
     large_block: int
     remote: bool = False
     uploads: int = 32 << 20  # for the parts that are on their way

@@ -1,6 +1,8 @@
 """Reading any region of any tensor, whatever its pieces are."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import starmap, takewhile
 from operator import mul
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -9,9 +11,10 @@ from zlib_ng.zlib_ng import crc32
 from unshard.catalog import Array, Box, Deferred, Held, Operation, Piece, PieceSource, Region, Stored, Tensor
 from unshard.catalog.box import dense_strides, is_dense
 from unshard.catalog.coverage import Prover
-from unshard.catalog.tensor import FilePieces, Readable
+from unshard.catalog.tensor import MOST_TILE_BYTES, FilePieces, Readable, TileReader
 from unshard.engine.budget import Budget
 from unshard.engine.checksums import OpenBlock, Verifier
+from unshard.engine.cursor import cursor, local_runs
 from unshard.engine.prefetch import with_prefetch
 from unshard.engine.strided import bytes_of, read_run, read_stored
 from unshard.errors import UnsupportedError
@@ -21,6 +24,7 @@ from unshard.storage.threads import run
 T = TypeVar("T")
 _SMALL_PIECE = 32 << 10
 _FETCHED_PIECE = 128 << 10  # up to here, one more copy costs less than making and locating a piece
+_CACHED_TILE_BYTES = 384 << 10  # three fit a core's own cache; smaller ones spend their gain on the GIL
 _CHECKED_AT_ONCE = 512 << 10
 
 
@@ -205,6 +209,20 @@ class _Inputs(NamedTuple):
 
     def numbers(self, index: int) -> Array:
         return self.read(index).view(self.regions[index].tensor.dtype.numpy)
+
+    def in_tiles(self, out: Array, itemsize: int) -> tuple[list[Array], list[TileReader]]:
+        step = _CACHED_TILE_BYTES // itemsize
+        if out.size > step and out.flags.c_contiguous:
+            runs = list(takewhile(bool, starmap(local_runs, self.regions)))
+            if len(runs) == len(self.regions):
+                tiles = [out.reshape(-1)[start : start + step] for start in range(0, out.size, step)]
+                return tiles, [cursor(own, self.reader.verifier) for own in runs]
+        most = MOST_TILE_BYTES // itemsize
+        readers: list[TileReader] = [partial(self._read_next, tensor, box.blocks(most)) for tensor, box in self.regions]
+        return [out[box.slices] for box in Box.whole(out.shape).blocks(most)], readers
+
+    def _read_next(self, tensor: Tensor, boxes: Iterator[Box], out: Array) -> None:
+        self.reader.read(tensor, box := next(boxes), out.view(tensor.dtype.raw).reshape(box.shape))
 
     def mention(self, message: str, name: str) -> None:
         self.reader.mention(message, name)
