@@ -27,12 +27,12 @@ def copy_into(reader: Reader, memory: Memory, copies: Iterable[tuple[Tensor, Ite
         for box, held in targets:
             assert isinstance(held, Held) and not held.corner
             replicas.setdefault(box, []).append(held)
-        regions += [((box, holders), tensor, box) for box, holders in replicas.items()]
+        regions += [((box, holders, memory.lend(holders[0])), tensor, box) for box, holders in replicas.items()]
 
-    def copy(target: tuple[Box, list[Held]], tensor: Tensor, box: Box) -> None:
-        place, holders = target
+    def copy(target: tuple[Box, list[Held], "Array | None"], tensor: Tensor, box: Box) -> None:
+        place, holders, own = target
         inner = box.within(place)
-        if (own := memory.lend(holders[0])) is not None:
+        if own is not None:
             data, holders = reader.read(tensor, box, own[inner.slices]), holders[1:]
         else:
             borrowed = reader.borrow(tensor, box)

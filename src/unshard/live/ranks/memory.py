@@ -129,8 +129,9 @@ class RankMemory:
             self.mixed_sizes |= mixed
 
     def reader(self, memory: int | None = None, *, uploads: bool = False) -> Reader:
+        """Its blocks are large, since each request to another rank passes through several threads on each side."""
         budget = Budget.of(memory or (_UPLOADING if uploads else None), threads=2)
-        block = min(BLOCK, (memory or 16 * BLOCK) // 16)
+        block = min(2 * BLOCK, memory // 16) if memory else 2 * BLOCK
         return Reader(budget._replace(block=block, large_block=block), self)
 
     def step(self, work: Callable[[], T], clients: Collection[int] = (0,)) -> T:
