@@ -65,15 +65,16 @@ folder = arguments.folder.resolve()
 folder.mkdir(exist_ok=True)
 os.environ["DS_ACCELERATOR"] = "cpu"
 compileall.compile_dir(Path(find_spec("unshard").origin).parent, quiet=1)  # as an installation does
-results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {"rows": {}}
+results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {"rows": {}, "machines": {}}
 for row in arguments.rows or ROWS:
     started, scratch = time.monotonic(), folder / "scratch"
     measure.remove(scratch)
     found = measured(row, scratch)
     measure.remove(scratch)
     print(*report.table(found).splitlines()[2:], f"{row} took {time.monotonic() - started:.0f} s", sep="\n", flush=True)
-    results["rows"] |= found
     if not arguments.quick:
-        RESULTS.write_text(json.dumps(results | {"machine": machine()}, indent=1) + "\n")
+        results["rows"] |= found
+        results["machines"] |= dict.fromkeys(found, machine())
+        RESULTS.write_text(json.dumps(results, indent=1) + "\n")
 if not arguments.quick:
     report.main()

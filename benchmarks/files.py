@@ -33,8 +33,11 @@ def copy(queue=iter(blocks)):
         for file in files:
             crc32(data := buffer[: os.preadv(file, [buffer], start)])
         os.pwrite(out, data, to)
-helper = threading.Thread(target=copy)
+        if syncs and (to >> 21) % 8 == 7:  # starts the disk, so that the fsync finds little left to do
+            os.posix_fadvise(out, max(to - (16 << 20), 0), 16 << 20, os.POSIX_FADV_DONTNEED)
+helper, syncs = threading.Thread(target=copy), "--sync" in sys.argv
 helper.start(), copy(), helper.join()
+syncs and os.fsync(out)
 """
 BARE_CHUNKS = """
 import os, sys, glob
@@ -89,10 +92,10 @@ ONE_RANKS_LOAD = Contender(
 )
 FAST = ours("--no-sync")
 AVERAGE = Contender(
-    "unshard",
-    [BIN / "unshard", "average", "{source}", "--last", "5", "-o", "{out}", "--no-sync"],
-    "mean.safetensors",
+    "unshard", [BIN / "unshard", "average", "{source}", "--last", "5", "-o", "{out}"], "mean.safetensors"
 )
+FIVE_FLOOR = FLOOR._replace(label="bare read and CRC of five, write of one")
+DURABLE_AVERAGE = [AVERAGE, FIVE_FLOOR._replace(command=[*FLOOR.command, "--sync"])]
 MODEL_ALONE = ours(
     "--no-sync", label="unshard, 2.2 GB model alone", output="alone.safetensors", is_model=False, source="rows"
 )
@@ -108,7 +111,9 @@ ROWS = {
     "small tensors": ("small_tensors", [FAST, DCP_TO_TORCH, FLOOR], False),
     "ZeRO-3": ("zero3", [FAST, ZERO_TO_FP32, FLOOR], False),
     "sharded safetensors": ("sharded_safetensors", [FAST, CONSOLIDATOR, FLOOR], False),
-    "average": ("five_steps", [AVERAGE, FLOOR._replace(label="bare read and CRC of five, write of one")], False),
+    "cold durable average": ("five_steps", DURABLE_AVERAGE, True),
+    "durable average": ("five_steps", DURABLE_AVERAGE, False),
+    "average": ("five_steps", [AVERAGE._replace(command=[*AVERAGE.command, "--no-sync"]), FIVE_FLOOR], False),
     "torchtitan": (
         "torchtitan",
         [
@@ -132,7 +137,7 @@ ROWS = {
     "128 ranks": ("ranks_128", [FAST, TORCH_METADATA, CHUNK_FLOOR], False),
     "1,024 ranks": ("ranks_1024", [FAST, INSPECT, ONE_RANKS_LOAD, CHUNK_FLOOR], False),
 }
-NOT_KEPT = ("with_adam", "five_steps", "twenty_gigabytes")  # together they would take 37 GB more
+NOT_KEPT = ("with Adam", "average", "20 GB")  # the last rows of checkpoints that together would take 37 GB more
 
 
 def checkpoint(folder, name):
@@ -167,7 +172,8 @@ def measure_row(folder, row, runs, peers=True):
             os.sync()  # so that no contender pays for another's writes
             (measure.evict if cold else measure.warm)(source)
             # The output, the source where it is cold, and a peer's own copy.
-            measure.back_free_memory(min(measure.size(source), MODEL_BYTES) * (1 + cold + contender.is_peer))
+            size = measure.size(source)
+            measure.back_free_memory(min(size, MODEL_BYTES) * (1 + contender.is_peer) + cold * size)
             words = [
                 str(word).replace("{source}", str(source)).replace("{out}", str(out)) for word in contender.command
             ]
@@ -180,6 +186,6 @@ def measure_row(folder, row, runs, peers=True):
             measure.remove(out)
         if reference:
             measure.remove(reference)
-    if name in NOT_KEPT:
+    if row in NOT_KEPT:
         measure.remove(folder / name)
     return {label: measure.summary(found) for label, found in samples.items()}

@@ -19,7 +19,9 @@ ROWS = {
     "small tensors": ("10,000 small tensors, 4 ranks, `--no-sync`", "dcp_to_torch"),
     "ZeRO-3": ("ZeRO-3, 1.3 GB of weights, `--no-sync`", "zero_to_fp32.py"),
     "sharded safetensors": ("PyTorch's sharded safetensors, `--no-sync`", "consolidate_safetensors_files"),
-    "average": ("`average` of five such DCP checkpoints, `--no-sync`", None),
+    "cold durable average": ("`average` of five such DCP checkpoints; cold cache", None),
+    "durable average": ("the same, warm cache", None),
+    "average": ("the same, `--no-sync`", None),
     "torchtitan": ("torchtitan's Llama to an `hf` folder, `--no-sync`", "unshard, its own layout"),
     "1 GB tensors": ("2.3 GB with two tensors of 1 GB, `--no-sync`", None),
     "20 GB": ("20 GB, cold cache, durable", None),
@@ -58,9 +60,10 @@ def _megabytes(one):
     return "" if one["bytes"] is None else f"{one['bytes'] / 1e6:,.0f} MB"
 
 
-def table(rows, titles=ROWS | LARGE_ROWS):
+def table(rows, titles=ROWS | LARGE_ROWS, marks=None):
     lines = ["| work | contender | seconds (range) | memory | the first, against this |", "|---|---|---|---|---|"]
     for row, (title, peer) in titles.items():
+        title += (marks or {}).get(row, "")
         for number, (label, one) in enumerate(rows.get(row, {}).items()):
             spread = f" ({one['least']:.2f}-{one['most']:.2f})" if one["least"] < one["most"] else ""
             ours = next(iter(rows[row].values()))
@@ -123,12 +126,14 @@ def _rewrite(path, **blocks):
 
 def main():
     results = json.loads(RESULTS.read_text())
-    rows = results["rows"]
+    rows, machines = results["rows"], results["machines"]
+    mark_of = {machine: f" {'†' * number}".rstrip() for number, machine in enumerate(dict.fromkeys(machines.values()))}
+    marks = {row: mark_of[machine] for row, machine in machines.items()}
     _rewrite(
         DOCS / "performance.md",
-        machine=results["machine"],
-        table=table(rows, ROWS),
-        large=table(rows, LARGE_ROWS),
+        machine="\n\n".join(f"{mark} {machine}".strip() for machine, mark in mark_of.items()),
+        table=table(rows, ROWS, marks),
+        large=table(rows, LARGE_ROWS, marks),
         memory=f"Converting a DCP checkpoint on a disk takes **{memory_bound(rows)}**.",
     )
     _rewrite(DOCS.parent / "README.md", speed=headline(rows))
