@@ -60,7 +60,7 @@ def count(rank, size, port, folder):
         "later `save`": lambda: unshard.save(folder / "step-2", model, sync=False),
         "`load`": lambda: unshard.load(folder / "step-2", model),
         "`state_dict`": lambda: unshard.state_dict(model),
-        "`everywhere=True`": lambda: unshard.state_dict(model, everywhere=True),
+        "the same, `everywhere=True`": lambda: unshard.state_dict(model, everywhere=True),
         "`stream` to all": lambda: sum(1 for _ in unshard.stream(model, everywhere=True)),
         "the same, of replicas": lambda: sum(1 for _ in unshard.stream(replica, everywhere=True)),
     }

@@ -114,7 +114,9 @@ def _weights(name: str, value: Any) -> tuple[float, ...]:
         numbers = tuple(map(float, value.split(",") if isinstance(value, str) else value))
         if numbers and all(1e-100 < number < 1e100 for number in numbers):
             return numbers
-    raise UsageError(f"{flag(name)} takes a positive number for each checkpoint, as in 1,2,2, and got {value!r}.")
+    raise UsageError(
+        f"{flag(name)} takes a positive number for each checkpoint, from 1e-99 to 1e99, as in 1,2,2. Got {value!r}."
+    )
 
 
 def _count(name: str, value: Any) -> int:

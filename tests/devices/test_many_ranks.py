@@ -17,7 +17,7 @@ def test_sixteen_ranks_need_few_sockets_rounds_and_bytes():
     for call, most_rounds in {"first `save`": 15, "later `save`": 11, "`load`": 9}.items():
         _, sockets, rounds, sent, received = costs[call]
         assert 0 < sockets <= 9 and 0 < rounds <= most_rounds and max(sent, received) < MODEL_MB / 16, call
-    usual_sockets, _, _, sent, _ = costs["`everywhere=True`"]
+    usual_sockets, _, _, sent, _ = costs["the same, `everywhere=True`"]
     assert usual_sockets <= 4 and MODEL_MB < sent < 2.2 * MODEL_MB
     assert MODEL_MB / 2 < costs["`stream` to all"][3] < 1.2 * MODEL_MB
     assert costs["the same, of replicas"][3] < MODEL_MB / 16

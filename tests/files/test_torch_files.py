@@ -5,7 +5,7 @@ import dataclasses
 import os
 import pickle
 import zipfile
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import numpy
 import pytest
@@ -169,3 +169,9 @@ def test_files_that_are_something_else():
     torch.jit.script(nn.Linear(2, 2)).save("script.pt")
     not_converted("TorchScript", "script.pt")
     not_converted("no tensors", saved("numbers.pt", {"epoch": 3}))
+
+
+def test_a_path_keeps_its_class():
+    torch.save({"model": {"fc.weight": torch.ones(2, 2)}, "data": Path("a/b"), "key": PurePosixPath("c")}, "last.pt")
+    extra = unshard.open("last.pt").extra
+    assert [(type(path), str(path)) for path in extra.values()] == [(type(Path()), "a/b"), (PurePosixPath, "c")]

@@ -57,6 +57,18 @@ def test_a_jobs_own_call_of_the_command_stays_local(flat_file, tmp_path):
     assert unshard.diff(flat_file, tmp_path / "out").equal
 
 
+def test_a_rank_without_torch_says_what_it_needs(flat_file, tmp_path):
+    program = """
+import sys, unshard.api.convert, unshard.cli
+sys.path[:] = [path for path in sys.path if "site-packages" not in path]
+unshard.cli.main()
+"""
+    environment = os.environ | {"TORCHELASTIC_RUN_ID": "job", "WORLD_SIZE": "2", "RANK": "0"}
+    command = [sys.executable, "-c", program, "convert", flat_file, tmp_path / "out"]
+    done = subprocess.run(command, env=environment, start_new_session=True, capture_output=True, text=True)
+    assert done.returncode == 2 and "install torch" in done.stderr
+
+
 def test_files_are_dealt_by_bytes():
     sizes = {"a": 10, "b": 90, "c": 50, "d": 40, "e": 5, "f": 45, "g": 45}
     shares = spread.dealt([OutputFile(name, [bytes(size)]) for name, size in sizes.items()], 3)

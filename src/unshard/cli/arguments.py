@@ -108,7 +108,7 @@ def parse(words: list[str]) -> tuple[str, dict[str, Any]]:
     parser = _Parser(command.usages, command.description, command.examples)
     parser.add_argument("paths", nargs="+", metavar="SOURCE", help=argparse.SUPPRESS)
     if any("-o DEST" in usage for usage in command.usages):
-        parser.add_argument("-o", "--output", metavar="DEST", help="the destination, where there are several sources")
+        parser.add_argument("-o", "--output", metavar="DEST", help="the destination")
     if command.prints_json:
         parser.add_argument("--json", action="store_true", help="print JSON")
     reading = parser.add_argument_group("how to read a source")

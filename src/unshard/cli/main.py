@@ -73,7 +73,7 @@ def main() -> NoReturn:
         code = 128 + signal.SIGPIPE
     except OSError as error:  # a full disk behind stdout or stderr. Python's own exit code, 1, would mean damage.
         with suppress(OSError):
-            print(f"error: The output cannot be written: {error}.", file=sys.stderr, flush=True)
+            print(f"error: Cannot print to stdout or stderr: {error}.", file=sys.stderr, flush=True)
         _silence_output()
         code = 2
     gc.freeze()  # spares the exit a walk over the whole catalog

@@ -154,10 +154,10 @@ class Builder:
                 return TorchDevice(kind, self.build(index[0]) if index else None)
             case ("torch.torch_version", "TorchVersion"), (str(version),):
                 return version
-            case ("pathlib" | "pathlib._local", "PosixPath" | "PurePosixPath"), parts:
-                from pathlib import PurePosixPath
+            case ("pathlib" | "pathlib._local", "PosixPath" | "PurePosixPath" as kind), parts:
+                import pathlib
 
-                return PurePosixPath(*expect(parts, [str]))
+                return getattr(pathlib, kind)(*expect(parts, [str]))
             case (module, _), _ if module.partition(".")[0] == "numpy":
                 return numpy_value(raw, self.build)
         return NotImplemented

@@ -4,7 +4,6 @@ import os
 from typing import NamedTuple
 
 from unshard.errors import UsageError
-from unshard.messages import sized
 from unshard.options import flag
 
 _COPIES = 4  # a block, and what an operation or a strided read needs beside it
@@ -32,7 +31,7 @@ class Budget(NamedTuple):
         if memory is None:
             memory = 256 << 20 if remote else 64 << 20
         if memory < _LEAST:
-            raise UsageError(f"{flag('memory')} must be at least {sized(_LEAST)}, and is {sized(memory)}.")
+            raise UsageError(f"{flag('memory')} must be at least 1MiB, and is {memory:,} bytes.")
         uploads = memory // 2
         block = _LOCAL_BLOCK
         if remote:
