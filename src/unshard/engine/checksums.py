@@ -19,13 +19,18 @@ RangeCrc = tuple[int, int, int]  # start, end, CRC32
 OpenBlock = tuple[int, int, int, int, list[RangeCrc]]
 
 
+def cut_at_blocks(start: int, end: int, block: int) -> Iterator[tuple[int, int]]:
+    """Cuts a range of bytes where checksum blocks end."""
+    while start < end:
+        stop = min(start - start % block + block, end)
+        yield start, stop
+        start = stop
+
+
 def range_crcs(start: int, data: memoryview, block: int) -> Iterator[tuple[int, RangeCrc]]:
     """Cuts `data`, which lies at `start`, where checksum blocks end. Gives each part with its block's number."""
-    at, end = start, start + len(data)
-    while at < end:
-        stop = min(at - at % block + block, end)
+    for at, stop in cut_at_blocks(start, start + len(data), block):
         yield at // block, (at, stop, crc32(data[at - start : stop - start]))
-        at = stop
 
 
 def combine_adjacent(ranges: list[RangeCrc]) -> list[RangeCrc]:

@@ -3,8 +3,8 @@
 The region is looked up and its checksums are noted only once, since that costs as much as reading a tile.
 """
 
-from collections.abc import Generator, Iterator
-from operator import mul
+from collections.abc import Generator
+from operator import itemgetter
 from typing import NamedTuple
 
 from zlib_ng.zlib_ng import crc32
@@ -12,12 +12,11 @@ from zlib_ng.zlib_ng import crc32
 from unshard.catalog import Array, Box, Deferred, Span, Stored, Tensor
 from unshard.catalog.box import dense_strides, is_dense
 from unshard.catalog.tensor import TileReader
-from unshard.engine.checksums import Verifier
+from unshard.engine.checksums import Verifier, cut_at_blocks
+from unshard.engine.strided import is_run, start_of
 
-_LEAST_PIECE = 128 << 10  # smaller ones are better fetched whole
 
-
-class Run(NamedTuple):
+class SpanRange(NamedTuple):
     """Bytes of a span that lie in one of its checksum blocks."""
 
     span: Span
@@ -25,38 +24,28 @@ class Run(NamedTuple):
     end: int
 
 
-def local_runs(tensor: Tensor, box: Box) -> list[Run]:
-    """Returns the region's bytes in row-major order; or nothing, unless they are a few runs in local files."""
-    if tensor.nbytes <= len(tensor.pieces) * _LEAST_PIECE:
-        return []
-    found: list[tuple[Box, Iterator[Run]]] = []
+def local_ranges(tensor: Tensor, box: Box) -> list[SpanRange]:
+    """Returns the region's bytes in row-major order; or nothing, unless each piece's are one run in a local file."""
+    ranges: list[SpanRange] = []
     width, strides = tensor.dtype.itemsize, dense_strides(box.shape)
-    for (place, source), overlap in tensor.overlapping(box):
-        if not isinstance(source, Stored | Deferred):
-            return []
-        if overlap != box and not is_dense(overlap.shape, strides):
+    for (place, source), overlap in sorted(tensor.overlapping(box), key=itemgetter(1)):
+        if not isinstance(source, Stored | Deferred) or not is_dense(overlap.shape, strides):
             return []
         stored = source if isinstance(source, Stored) else source.locate()
-        if stored.span.file.is_remote or stored.negate or stored.conjugate:
+        span, region = stored.span, overlap.within(place)
+        if span.file.is_remote or not is_run(stored, region):
             return []
-        if not is_dense(overlap.shape, stored.strides):
-            return []
-        start = stored.offset + sum(map(mul, overlap.within(place).offset, stored.strides)) * width
-        found.append((overlap, _cut_at_checksums(stored.span, start, start + overlap.size * width)))
-    return [run for _, runs in sorted(found, key=lambda pair: pair[0]) for run in runs]
+        start = start_of(stored, width, region)
+        end = start + region.size * width
+        parts = cut_at_blocks(start, end, span.checksums.block) if span.checksums else [(start, end)]
+        ranges += [SpanRange(span, *part) for part in parts]
+    return ranges
 
 
-def _cut_at_checksums(span: Span, start: int, end: int) -> Iterator[Run]:
-    block = span.checksums.block if span.checksums else end
-    while start < end:
-        yield Run(span, start, stop := min(start - start % block + block, end))
-        start = stop
-
-
-def cursor(runs: list[Run], verifier: Verifier) -> TileReader:
+def cursor(ranges: list[SpanRange], verifier: Verifier) -> TileReader:
     def read() -> Generator[None, Array, None]:
         data = memoryview(b"")
-        for span, start, end in runs:
+        for span, start, end in ranges:
             read_into, at, crc = span.file.read_into, start, 0
             while at < end:
                 data = data or (yield).data.cast("B")

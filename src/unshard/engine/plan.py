@@ -70,7 +70,8 @@ def _affordable(tensor: Tensor, box: Box, budget: Budget) -> Iterator[Box]:
 
 def _block_bytes(tensor: Tensor, budget: Budget) -> int:
     block = budget.block
-    if tensor.is_computed and not budget.remote and getattr(tensor.pieces[0].source, "works_in_tiles", False):
+    first = tensor.pieces[0].source if tensor.is_computed else None
+    if isinstance(first, Operation) and first.works_in_tiles and not budget.remote:
         return budget.large_block  # each block looks up all inputs, and only a tile has to stay in the cache
     if tensor.nbytes > block and tensor.pieces and tensor.pieces[0].box.shape[1:] != tensor.shape[1:]:
         # Each block takes a read from every column shard, so it grows with their number.

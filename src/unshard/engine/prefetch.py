@@ -5,12 +5,12 @@ This only saves round trips. Whatever it misses or leaves out is still read when
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from operator import mul
 from typing import TypeVar
 
 from unshard.catalog import Box, Deferred, Held, PieceSource, Stored, Tensor
 from unshard.catalog.box import reach
 from unshard.engine.plan import Read, reads
+from unshard.engine.strided import start_of
 from unshard.errors import DamageError
 from unshard.storage.remote.ranges import Range, holding
 from unshard.storage.threads import at_once
@@ -69,7 +69,7 @@ def _ranges(needs: list[Read], most: int) -> tuple[list[Range], int]:
             file, start, size, _ = need.source.around
         elif stored := _locate(need.source):
             file, size = stored.span.file, reach(need.box.shape, stored.strides) * need.itemsize
-            start = stored.span.start + stored.offset + sum(map(mul, need.box.offset, stored.strides)) * need.itemsize
+            start = stored.span.start + start_of(stored, need.itemsize, need.box)
         else:
             continue
         if size <= 2 * need.nbytes + _SLACK and total + size <= most and 0 <= start < start + size <= file.size:

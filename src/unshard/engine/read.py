@@ -14,7 +14,7 @@ from unshard.catalog.coverage import Prover
 from unshard.catalog.tensor import MOST_TILE_BYTES, FilePieces, Readable, TileReader
 from unshard.engine.budget import Budget
 from unshard.engine.checksums import OpenBlock, Verifier
-from unshard.engine.cursor import cursor, local_runs
+from unshard.engine.cursor import cursor, local_ranges
 from unshard.engine.prefetch import with_prefetch
 from unshard.engine.strided import bytes_of, read_run, read_stored
 from unshard.errors import UnsupportedError
@@ -212,11 +212,12 @@ class _Inputs(NamedTuple):
 
     def in_tiles(self, out: Array, itemsize: int) -> tuple[list[Array], list[TileReader]]:
         step = _CACHED_TILE_BYTES // itemsize
-        if out.size > step and out.flags.c_contiguous:
-            runs = list(takewhile(bool, starmap(local_runs, self.regions)))
-            if len(runs) == len(self.regions):
-                tiles = [out.reshape(-1)[start : start + step] for start in range(0, out.size, step)]
-                return tiles, [cursor(own, self.reader.verifier) for own in runs]
+        if out.size > step and out.flags.c_contiguous and not any(_has_small_pieces(t) for t, _ in self.regions):
+            ranges = list(takewhile(bool, starmap(local_ranges, self.regions)))
+            if len(ranges) == len(self.regions):
+                flat = out.reshape(-1)
+                tiles = [flat[start : start + step] for start in range(0, out.size, step)]
+                return tiles, [cursor(own, self.reader.verifier) for own in ranges]
         most = MOST_TILE_BYTES // itemsize
         readers: list[TileReader] = [partial(self._read_next, tensor, box.blocks(most)) for tensor, box in self.regions]
         return [out[box.slices] for box in Box.whole(out.shape).blocks(most)], readers

@@ -18,9 +18,18 @@ def bytes_of(array: Array) -> memoryview:
     return array.reshape(-1).view("u1").data
 
 
+def start_of(stored: Stored, width: int, box: Box) -> int:
+    """Returns where in the span the region's first element lies."""
+    return stored.offset + sum(map(mul, box.offset, stored.strides)) * width
+
+
+def is_run(stored: Stored, box: Box) -> bool:
+    """Says whether the region's elements are one run of the file's bytes, as they are."""
+    return not (stored.negate or stored.conjugate) and is_dense(box.shape, stored.strides)
+
+
 def read_stored(stored: Stored, dtype: DType, box: Box, out: Array, verifier: Verifier) -> None:
-    start = stored.offset + sum(map(mul, box.offset, stored.strides)) * dtype.itemsize
-    _read(stored.span, start, stored.strides, out, verifier)
+    _read(stored.span, start_of(stored, dtype.itemsize, box), stored.strides, out, verifier)
     if stored.negate or stored.conjugate:
         import numpy
 
@@ -33,9 +42,9 @@ def read_stored(stored: Stored, dtype: DType, box: Box, out: Array, verifier: Ve
 
 def read_run(stored: Stored, width: int, box: Box, data: memoryview, verifier: Verifier) -> bool:
     """Reads the region, if its bytes are one run of the file. Says whether they are."""
-    if stored.negate or stored.conjugate or not is_dense(box.shape, stored.strides):
+    if not is_run(stored, box):
         return False
-    _read_range(stored.span, stored.offset + sum(map(mul, box.offset, stored.strides)) * width, data, verifier)
+    _read_range(stored.span, start_of(stored, width, box), data, verifier)
     return True
 
 
