@@ -43,6 +43,7 @@ def test_include_exclude_and_rename():
         (["--replicas", "a=best"], "first, last or mean"),
         (["--fused", "a=1,x"], "sizes of the parts"),
         (["--memory", "lots"], "size such as"),
+        (["--memory", "1kB"], "at least"),
         (["--memory", "1MB"], "at least 1MiB, and is 1,000,000 bytes"),
         (["--max-shard-size", "0"], "size such as"),
         (["--part", "optimizer"], "no optimizer state"),
