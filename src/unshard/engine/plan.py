@@ -68,10 +68,17 @@ def _affordable(tensor: Tensor, box: Box, budget: Budget) -> Iterator[Box]:
         yield from _affordable(tensor, half, budget)
 
 
+def _has_small_tiles(tensor: Tensor) -> bool:
+    """Inputs that are computed, or cut into columns, are read in large tiles, which gain nothing from a large block."""
+    source = tensor.pieces[0].source if tensor.is_computed else None
+    if not isinstance(source, Operation) or not source.works_in_tiles:
+        return False
+    return not any(one.is_computed or set(one.tiling.split_dims) - {0} for one in source.inputs)
+
+
 def _block_bytes(tensor: Tensor, budget: Budget) -> int:
     block = budget.block
-    first = tensor.pieces[0].source if tensor.is_computed else None
-    if isinstance(first, Operation) and first.works_in_tiles and not budget.remote:
+    if not budget.remote and _has_small_tiles(tensor):
         return budget.large_block  # each block looks up all inputs, and only a tile has to stay in the cache
     if tensor.nbytes > block and tensor.pieces and tensor.pieces[0].box.shape[1:] != tensor.shape[1:]:
         # Each block takes a read from every column shard, so it grows with their number.
