@@ -32,7 +32,7 @@ class UnshardError(Exception):
 
     @property
     def message(self) -> str:
-        """The text as it was written. `str` also escapes what a terminal would act on."""
+        """The text as it was written. `str` gives it as it may be shown."""
         return super().__str__()
 
     def __str__(self) -> str:

@@ -3,14 +3,30 @@
 A notice tells the user what was left out, chosen or not proven.
 """
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import groupby
 
+# What stands between `://` and the host. A password may hold a slash or an `@`; a port is no password.
+URL_LOGIN = r"[^/@:\s]*:(?![0-9]+/)[^@\s]*@(?:[^/@\s]*@)*|(?:(?<=http://)|(?<=https://))[^/\s]*@"
+
+
+def without_credentials(text: str) -> str:
+    """Removes the login and the query of every URL in the text."""
+    if "://" not in text:
+        return text
+    text = re.sub(rf"(?i)(?<=://)(?:{URL_LOGIN})", "", text)
+    return re.sub(r"(://[^\s?]*)\?[^\s'\"]*[^\s'\".,:]", r"\1", text)
+
 
 def printable(text: str) -> str:
-    """Escapes whatever a terminal would act on instead of showing."""
+    """Makes text fit to be shown: without credentials, and with escapes for whatever a terminal would act on.
+
+    Every error, notice and line of the command passes through here.
+    """
+    text = without_credentials(text)
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 

@@ -88,3 +88,31 @@ def test_a_signal_leaves_no_temporary_files(tmp_path, number, name):
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (128 + number, "Interrupted.\n")
     assert os.listdir(tmp_path) == ["source.pt"]
+
+
+SIGNALLED_IN_AN_IMPORT = """
+import os, sys
+from unshard.cli import main
+sys.path.insert(0, sys.argv.pop(1))
+write = os.pwrite
+os.pwrite = lambda *arguments: __import__("late") and write(*arguments)
+main()
+"""
+# As numpy's does, this import reports any exception as its own failure.
+LATE_MODULE = """
+import signal, time
+try:
+    signal.raise_signal(signal.SIGINT)
+    time.sleep(0.05)
+except BaseException as error:
+    raise ImportError("The extension failed to load.") from error
+"""
+
+
+def test_a_signal_waits_for_the_end_of_an_import(tmp_path):
+    torch.save({"a.weight": torch.zeros(1).expand(100_000_000)}, tmp_path / "source.pt")
+    (tmp_path / "late.py").write_text(LATE_MODULE)
+    command = [sys.executable, "-B", "-c", SIGNALLED_IN_AN_IMPORT, tmp_path, "convert", "source.pt", "out.pt"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (130, "Interrupted.\n")
+    assert sorted(os.listdir(tmp_path)) == ["late.py", "source.pt"]

@@ -10,22 +10,14 @@ from contextlib import suppress
 from typing import NoReturn
 
 from unshard.cli.arguments import parse
+from unshard.cli.signals import Terminated, raise_on_signals
 from unshard.errors import UnshardError
 from unshard.messages import notices_printed_by
 from unshard.options import spelled_as_flags
 
 
-class _Terminated(BaseException):
-    """Unwinds like Ctrl-C, so that temporary files are removed."""
-
-
 def _print_notice(message: str) -> None:
     print(f"notice: {message}", file=sys.stderr)
-
-
-def _terminate(number: int, _: object) -> NoReturn:
-    signal.signal(number, signal.SIG_IGN)  # a second signal must not interrupt the clean-up
-    raise _Terminated(number)
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -55,17 +47,15 @@ def main() -> NoReturn:
     # numpy's BLAS would start a thread per core, and nothing here multiplies large matrices.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(200_000)  # nearly all that a command makes lives until its end
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
-            signal.signal(number, _terminate)
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:  # it was closed, and the next file to be opened would get its number
             setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
         getattr(sys, name).reconfigure(errors="backslashreplace")
     try:
+        raise_on_signals()
         code = run(sys.argv[1:])
         sys.stdout.flush()
-    except _Terminated as stop:
+    except Terminated as stop:
         print("Interrupted.", file=sys.stderr)
         code = 128 + stop.args[0]
     except BrokenPipeError:  # as in `unshard inspect ... | head`
@@ -76,6 +66,7 @@ def main() -> NoReturn:
             print(f"error: Cannot print to stdout or stderr: {error}.", file=sys.stderr, flush=True)
         _silence_output()
         code = 2
+    signal.setitimer(signal.ITIMER_REAL, 0)  # a signal that is still put off has come too late
     gc.freeze()  # spares the exit a walk over the whole catalog
     sys.exit(code)
 

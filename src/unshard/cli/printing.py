@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from unshard.cli.bars import bar_lines
 from unshard.cli.tree import tree_lines
-from unshard.messages import counted, listed, printable, sized
+from unshard.messages import counted, listed, printable, sized, without_credentials
 
 if TYPE_CHECKING:
     from unshard.results import Comparison, Conversion, Difference, RunCheckpoint, Verification
@@ -28,12 +28,16 @@ def _say_some(lines: list[str]) -> None:
 
 
 def as_json(value: Any) -> None:
-    print(json.dumps(_finite(value), indent=2))
+    print(json.dumps(_showable(value), indent=2))
 
 
-def _finite(value: Any) -> Any:
+def _showable(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
+        return {key: _showable(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_showable, value))
+    if isinstance(value, str):
+        return without_credentials(value)
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 

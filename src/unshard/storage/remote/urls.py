@@ -6,15 +6,15 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
+from unshard.messages import URL_LOGIN, without_credentials
 from unshard.patterns import regex
 
-# A password may hold a slash; a port is no password.
-_LOGIN = r"[^/@:]*:(?![0-9]+/)[^@]*@|(?:(?<=http://)|(?<=https://))[^/@]*@"
 _URL = regex(
-    rf"(?P<before>(?:\w+::)*)(?P<scheme>[A-Za-z][\w+.-]*)://(?P<login>{_LOGIN})?(?P<rest>.*?)(?P<after>::\w+(?::.*)?)?",
+    rf"(?P<before>(?:\w+::)*)(?P<scheme>[A-Za-z][\w+.-]*)://(?P<login>{URL_LOGIN})?"
+    r"(?P<rest>.*?)(?P<after>::\w+(?::.*)?)?",
     re.DOTALL,
 )
-_IN_TEXT = regex(rf"(?<=://)(?:{_LOGIN})|\?[\w%.-]+=[^\s'\"]*")
+_QUERY = regex(r"\?[\w%.-]+=[^\s'\"]*")  # a driver may quote a request without its scheme
 _SECRET_NAME = regex(r"key|secret|token|passw|credential|auth|connection_string|sas|cookie", re.IGNORECASE)
 _ENVIRONMENTS = ("AWS_", "AZURE_", "FSSPEC_", "GOOGLE_", "HF_")
 
@@ -52,7 +52,7 @@ def without_secrets(text: str, route: Route, options: Mapping[str, Any]) -> str:
     for secret in sorted(secrets, key=len, reverse=True):
         if len(secret) > 3:
             text = text.replace(secret, "***")
-    return _IN_TEXT.sub("", text)
+    return _QUERY.sub("", without_credentials(text))
 
 
 def _secrets(value: Any, is_secret: bool = False) -> Iterator[str]:
