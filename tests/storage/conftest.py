@@ -20,6 +20,7 @@ def bucket(server, monkeypatch):
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(store, "PAUSES", (0.001,) * 4)
     server.proxy.spoil, server.proxy.page_size = lambda request: None, None
+    server.proxy.retry_after = None
     server.proxy.requests.clear()
     return Bucket(server)
 

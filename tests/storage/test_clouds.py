@@ -28,17 +28,6 @@ def test_a_run_with_brackets_in_its_path(scheme, suffix):
         assert len(server.objects) == (1 if suffix else 3)
 
 
-def test_a_copy_that_fails_in_azure_fails_the_save():
-    with cloud("az") as (server, options):
-        server.copies_fail = True
-        with pytest.raises(unshard.StorageError, match="its copy as failed"):
-            unshard.save("az://bucket/run/step-1", Net(), storage_options=options)
-        assert unshard.latest("az://bucket/run", storage_options=options) is None
-        with pytest.raises(unshard.StorageError, match="its copy as failed"):
-            unshard.save("az://bucket/run/step-1.pt", Net(), storage_options=options)
-        assert not server.objects
-
-
 @pytest.mark.parametrize("scheme", ["gs", "az"])
 def test_pruning_spares_a_file_that_another_job_replaces_at_the_last_moment(scheme, monkeypatch):
     kind = {"gs": GoogleStore, "az": AzureStore}[scheme]

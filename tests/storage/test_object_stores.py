@@ -24,7 +24,7 @@ from tests.support.s3 import KEY_ID, SECRET
 from unshard import UnshardError
 from unshard.engine.progress import watched
 from unshard.storage import Storage
-from unshard.storage.remote import upload
+from unshard.storage.remote import s3_objects, upload
 from unshard.storage.threads import UploadMemory
 
 LITTLE_MEMORY = "11MB"  # parts of 5 MiB, one at a time
@@ -135,8 +135,7 @@ def test_a_failed_overwrite_leaves_the_old_checkpoint_or_can_be_finished(bucket,
     bucket.proxy.spoil = lambda request: 500 if request.kind == "copy" and "00003-of" in request.path else None
     with pytest.raises(UnshardError, match="same command"):
         unshard.convert(flat_file, dest, **options)
-    with pytest.raises(UnshardError):  # never old and new shards as one model
-        unshard.convert(dest, tmp_path / "mixed.pt")
+    assert unshard.diff(dest, flat_file).equal and "out/model.safetensors.index.json" not in bucket.names()
     bucket.proxy.spoil = lambda request: None
     bucket.proxy.requests.clear()
     unshard.convert(flat_file, dest, **options)
@@ -146,7 +145,7 @@ def test_a_failed_overwrite_leaves_the_old_checkpoint_or_can_be_finished(bucket,
 
 
 def test_large_objects_are_copied_in_parts(bucket, large_file, tmp_path, monkeypatch):
-    monkeypatch.setattr(upload, "_COPIED_PART", 5 << 20)
+    monkeypatch.setattr(s3_objects, "_COPIED_PART", 5 << 20)
     bucket.put("out/model.safetensors", b"old")
     unshard.convert(large_file, f"{bucket.url}/out", overwrite=True)
     assert bucket.names() == ["out/model.safetensors"]

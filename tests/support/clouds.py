@@ -74,6 +74,11 @@ class Google(_Handler):
         if name not in store.objects:
             return self.as_json({"error": {"code": 404, "message": "No such object"}}, 404)
         if names[1:]:
+            if query.get("ifGenerationMatch") not in (
+                None,
+                str(store.versions[names[1]] if names[1] in store.objects else 0),
+            ):
+                return self.as_json({"error": {"code": 412, "message": "Precondition failed"}}, 412)
             store.put(names[1], store.objects.pop(name) if "/moveTo/" in path else store.objects[name])
             return self.as_json({"done": True, "resource": self.about(names[1]), **self.about(names[1])})
         if self.command == "DELETE":
@@ -149,6 +154,9 @@ class Azure(_Handler):
 
     def write(self, name, query, body):
         store = self.server
+        tag = f'"{store.versions[name]}"' if name in store.objects else None
+        if self.headers.get("If-Match") not in (None, tag) or (tag and self.headers.get("If-None-Match") == "*"):
+            return 412, b"", {"x-ms-error-code": "ConditionNotMet"}
         if source := self.headers.get("x-ms-copy-source"):
             store.copies[name] = self.name_in(urlsplit(source).path), 1
             store.put(name, b"")

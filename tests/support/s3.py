@@ -43,7 +43,7 @@ class Proxy(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.upstream, self.requests = upstream, []
         self.spoil = lambda request: None
-        self.page_size = None
+        self.page_size = self.retry_after = None
 
     def handle_error(self, request, client_address):
         """Clients hang up in these tests."""
@@ -74,6 +74,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self.refuse(403, "SignatureDoesNotMatch", f"{headers.get('authorization')} {SECRET}")
         if isinstance(fault, int):
             return self.refuse(fault, "SlowDown" if fault == 503 else "Trouble", f"Not now, {KEY_ID}.")
+        if request.kind == "list-uploads" and request.query.get("prefix", ["/"])[0].endswith("/"):  # as MinIO does
+            return self.reply(200, {}, b"<ListMultipartUploadsResult></ListMultipartUploadsResult>")
         paged = request.kind == "list" and self.server.page_size and "max-keys" not in request.query
         status, reply_headers, data = self.forward(
             self.path + f"&max-keys={self.server.page_size}" * bool(paged), body, headers
@@ -105,7 +107,11 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(data[:most])
 
     def refuse(self, status, code, message):
-        self.reply(status, {}, f"<Error><Code>{code}</Code><Message>{message}</Message></Error>".encode())
+        self.reply(
+            status,
+            {"retry-after": self.server.retry_after} if self.server.retry_after else {},
+            f"<Error><Code>{code}</Code><Message>{message}</Message></Error>".encode(),
+        )
 
     def reset(self):
         self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))

@@ -202,6 +202,10 @@ class Location(ABC):
         """Starts writing files called `names` to this folder, which has `old` from an earlier output."""
         raise self._read_only()
 
+    def finish_overwrite(self, *, sync: bool) -> None:
+        """Finishes an overwrite of this folder that was interrupted after its commit, if there is one."""
+        raise self._read_only()
+
     def remove(self, names: Iterable[str], *, sync: bool) -> None:
         """Removes these files from this folder, where they exist, and the subfolders that this leaves empty."""
         raise self._read_only()

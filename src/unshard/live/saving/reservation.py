@@ -115,6 +115,8 @@ class Reservation:
         # The lowest rank on a disk leaves the others of its job to withdraw their claims, or does it for them.
         if not self._claims.revoke_others(sparing=self.claim.name, spare_living=False):
             raise busy(destination.location)
+        if destination.is_folder and destination.overwrite:
+            destination.location.finish_overwrite(sync=destination.sync)
         replace(destination, location=destination.location.afresh()).require_free()
         if self._keep:
             self._retention = Retention(self._run, name, step, self._keep, destination.sync)

@@ -166,6 +166,10 @@ class LocalLocation(Location):
     def stage(self, names: Sequence[str], old: Sequence[str], *, sync: bool) -> Staging:
         return LocalStaging(self.path, sync=sync)
 
+    def finish_overwrite(self, *, sync: bool) -> None:
+        if pending_changes(self.path):
+            LocalStaging(self.path, sync=sync).close()
+
     def claims(self) -> Claims:
         return LocalClaims(self, partial_path(self.path + CLAIMS))
 

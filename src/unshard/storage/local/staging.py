@@ -26,7 +26,7 @@ from unshard.storage.local.durable import (
     sync_folder,
 )
 
-_JOURNAL = ".journal"
+JOURNAL = ".journal"
 NOTES = ".notes"
 
 
@@ -65,12 +65,12 @@ class LocalStaging(Staging):
                 if self._sync:
                     sync_folder(os.path.dirname(self._folder))
                 return
-            journal = json.dumps({"new": new, "old": old}).encode()
-            LocalSink(os.path.join(self.path, _JOURNAL), len(journal), sync=self._sync).commit_with(journal)
+            journal = encode_journal(new, old)
+            LocalSink(os.path.join(self.path, JOURNAL), len(journal), sync=self._sync).commit_with(journal)
             self._follow_journal()
 
     def close(self) -> None:
-        if not self.keep and not os.path.exists(os.path.join(self.path, _JOURNAL)):
+        if not self.keep and not os.path.exists(os.path.join(self.path, JOURNAL)):
             import shutil
 
             shutil.rmtree(self.path, ignore_errors=True)
@@ -108,7 +108,7 @@ class LocalStaging(Staging):
                 os.rmdir(path)
             elif self._sync and os.path.isdir(path):
                 sync_folder(path)
-        os.unlink(os.path.join(self.path, _JOURNAL))
+        os.unlink(os.path.join(self.path, JOURNAL))
         if self._sync:
             sync_folder(self.path)
 
@@ -122,11 +122,19 @@ def pending_changes(folder: str) -> dict[str, str | None]:
 
 
 def _read_journal(folder: str) -> tuple[list[str], list[str]]:
-    path = os.path.join(folder, PARTIAL, _JOURNAL)
+    path = os.path.join(folder, PARTIAL, JOURNAL)
     if not os.path.exists(path):
         return [], []
     with reporting("read", path), parsing(path), open(path, "rb") as file:
-        journal = decode_json(file.read(), {"new": [str], "old": [str]})
-        if not all(map(stays_inside, journal["new"] + journal["old"])):
-            raise Malformed("it names a file outside the folder")
-        return journal["new"], journal["old"]
+        return decode_journal(file.read())
+
+
+def encode_journal(new: Sequence[str], old: Sequence[str]) -> bytes:
+    return json.dumps({"new": new, "old": old}).encode()
+
+
+def decode_journal(text: bytes | bytearray) -> tuple[list[str], list[str]]:
+    journal = decode_json(text, {"new": [str], "old": [str]})
+    if not all(map(stays_inside, journal["new"] + journal["old"])):
+        raise Malformed("it names a file outside the folder")
+    return journal["new"], journal["old"]

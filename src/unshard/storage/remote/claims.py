@@ -2,7 +2,7 @@
 
 The holder puts the new file in its claim, sees that the token is still there, and has the store copy the file to its
 place. Revoking removes the token first and the rest after it, so the holder either misses the token or has nothing left
-to copy. A copy that was already under way is caught by a last look at the token.
+to copy. A request that was already under way fails by its condition, or is caught by a last look at the token.
 """
 
 from contextlib import suppress
@@ -11,7 +11,6 @@ from unshard.errors import UnshardError
 from unshard.storage.base import CLAIMS, TOKEN, Claim, Claims, Location, Sink
 from unshard.storage.local.durable import partial_path
 from unshard.storage.remote.store import Store
-from unshard.storage.threads import UploadMemory
 
 
 class RemoteClaims(Claims):
@@ -53,13 +52,11 @@ class _RemoteClaim(Claim):
 
     def create(self, size: int) -> Sink:
         """A file that needs no others is whole even if it comes too late, so it is spared the copy."""
-        return _CheckedSink(self._store.create(self.claims.key, size, self._staged), self)
+        return self._store.create(self.claims.key, size, self._staged, self.require_standing)
 
     def write(self, data: bytes) -> None:
         self._store.create(self._staged, len(data)).commit_with(data)
-        self.require_standing()
-        self._store.copy(self._staged, self.claims.key, len(data))
-        self.require_standing()
+        self._store.copy(self._staged, self.claims.key, len(data), self.require_standing)
 
     def remove(self, *, sync: bool) -> None:
         entry = self._store.entry(self.claims.key)
@@ -69,22 +66,3 @@ class _RemoteClaim(Claim):
     def release(self) -> None:
         with suppress(UnshardError):
             self.claims.revoke(self.name)
-
-
-class _CheckedSink(Sink):
-    def __init__(self, sink: Sink, claim: Claim) -> None:
-        self._sink, self._claim, self.ordered = sink, claim, sink.ordered
-
-    def draw_on(self, upload_memory: UploadMemory) -> None:
-        self._sink.draw_on(upload_memory)
-
-    def write(self, start: int, data: bytes | memoryview) -> None:
-        self._sink.write(start, data)
-
-    def commit(self) -> None:
-        self._claim.require_standing()
-        self._sink.commit()
-        self._claim.require_standing()
-
-    def discard(self) -> None:
-        self._sink.discard()

@@ -15,10 +15,11 @@ from pathlib import PurePosixPath
 
 from unshard.errors import DamageError, UnshardError
 from unshard.storage.base import Claims, File, Location, Sink, Staging, Stat
+from unshard.storage.local.durable import PARTIAL
 from unshard.storage.remote.claims import RemoteClaims
 from unshard.storage.remote.ranges import RecentRanges, held
-from unshard.storage.remote.staging import RemoteStaging, unfinished_files
-from unshard.storage.remote.store import ObjectInfo, Store
+from unshard.storage.remote.staging import RemoteStaging, follow_journal, pending_changes
+from unshard.storage.remote.store import FOLDER, ObjectInfo, Store
 from unshard.storage.threads import at_once
 
 _PAGE = 8 << 10
@@ -45,6 +46,8 @@ class _Seen:
     folders: defaultdict[str, dict[str, ObjectInfo]] = field(default_factory=lambda: defaultdict(dict))
     families: dict[str, list[str]] = field(default_factory=dict)
     lookups: Counter[str] = field(default_factory=Counter)  # by folder
+    # The files that an interrupted overwrite has left in its staging folder, with their keys there.
+    staged: dict[str, tuple[str, ObjectInfo]] = field(default_factory=dict)
 
 
 def _family(path: str) -> str:
@@ -80,7 +83,13 @@ class RemoteLocation(Location):
         """What is known in the folder that this is in, by key."""
         return self._seen.folders[posixpath.dirname(self.key)]
 
+    @property
+    def current_key(self) -> str:
+        return self._seen.staged[self.key][0] if self.key in self._seen.staged else self.key
+
     def _entry(self) -> ObjectInfo | None:
+        if self.key in self._seen.staged:
+            return self._seen.staged[self.key][1]
         if self.key not in self._beside:
             self._seen.lookups[folder := posixpath.dirname(self.key)] += 1
             if self._seen.lookups[folder] == _LOOKUPS_BEFORE_LISTING:
@@ -104,8 +113,13 @@ class RemoteLocation(Location):
 
     def children(self) -> dict[str, Stat]:
         entries = self._list()
-        hidden = set(unfinished_files(self.store, self.key, entries))
-        return {name: entry.stat for name, entry in entries.items() if name not in hidden}
+        for name, entry in pending_changes(self.store, self.key, entries).items():
+            if entry is None:
+                entries.pop(name, None)
+                continue
+            self._seen.staged[posixpath.join(self.key, name)] = posixpath.join(self.key, PARTIAL, name), entry
+            entries[name.partition("/")[0]] = FOLDER if "/" in name else entry
+        return {name: entry.stat for name, entry in sorted(entries.items())}
 
     def open(self) -> "RemoteFile":
         files = self.connection.files
@@ -136,6 +150,9 @@ class RemoteLocation(Location):
     def stage(self, names: Sequence[str], old: Sequence[str], *, sync: bool) -> Staging:
         return RemoteStaging(self, self.store, self.key, names, old)
 
+    def finish_overwrite(self, *, sync: bool) -> None:
+        follow_journal(self.store, self.key)
+
     def claims(self) -> Claims:
         return RemoteClaims(self, self.store, self.key)
 
@@ -159,6 +176,7 @@ class RemoteLocation(Location):
 
     def _forget(self) -> None:
         self._beside.pop(self.key, None)
+        self._seen.staged.pop(self.key, None)
         self.connection.files.pop(self.key, None)
 
 
@@ -177,14 +195,14 @@ class RemoteFile(File):
     def __init__(self, location: RemoteLocation, entry: ObjectInfo) -> None:
         super().__init__(location, entry.stat.size)
         self.version = _version(location, entry)
-        self._entry, self._recent = entry, location.connection.recent
+        self._key, self._entry, self._recent = location.current_key, entry, location.connection.recent
 
     def read_into(self, start: int, buffer: memoryview) -> None:
         self.require(start, len(buffer))
         if (data := self._at_hand(start, len(buffer))) is not None:
             buffer[:] = data
         elif len(buffer):
-            self.location.store.read_into(self.location.key, self._entry, start, buffer)
+            self.location.store.read_into(self._key, self._entry, start, buffer)
 
     def read(self, start: int, size: int) -> bytes:
         self.require(start, size)

@@ -2,7 +2,6 @@
 
 import errno
 import posixpath
-import re
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -18,7 +17,17 @@ from fsspec.caching import ReadAheadCache
 from unshard.errors import StorageError, UnshardError
 from unshard.storage.base import Sink, Stat
 from unshard.storage.local.durable import partial_path
-from unshard.storage.remote.store import DENIED, FOLDER, Diagnosis, ObjectInfo, Store, described
+from unshard.storage.remote.store import (
+    DENIED,
+    FOLDER,
+    Condition,
+    Diagnosis,
+    ObjectInfo,
+    Permit,
+    Store,
+    described,
+    wait_asked_by,
+)
 from unshard.storage.remote.urls import Route
 
 T = TypeVar("T")
@@ -130,22 +139,20 @@ class PlainStore(Store):
                     look.entry, look.began = self._look_up(path), began
             return look.entry
 
-    def create(self, path: str, size: int, temporary: str | None = None) -> Sink:
-        return _PlainSink(self, path, temporary or partial_path(path))
+    def create(self, path: str, size: int, temporary: str | None = None, permit: Permit | None = None) -> Sink:
+        return _PlainSink(self, path, temporary or partial_path(path), permit)
 
-    def copy(self, source: str, target: str, size: int) -> None:
+    def copy(self, source: str, target: str, size: int, permit: Permit | None = None) -> None:
         self.make_parent(target)
-        self.rename(source, target)  # not every driver can copy
+        self.put_in_place(target, permit, partial(self.rename, source, target))  # not every driver can copy
 
-    def rename(self, source: str, target: str) -> None:
+    def rename(self, source: str, target: str, condition: Condition | None) -> None:
+        """Renames a file. The calls that all drivers have take no condition."""
         if type(self.fs).mv is fsspec.AbstractFileSystem.mv:  # which would take the names for globs
-            self.rename_by_copying(source, target)
+            self.call("write", target, lambda: self.fs.cp_file(self.native(source), self.native(target)))
+            self.delete(source)
         else:
             self.call("write", target, lambda: self.fs.mv(self.native(source), self.native(target)))
-
-    def rename_by_copying(self, source: str, target: str) -> None:
-        self.call("write", target, lambda: self.fs.cp_file(self.native(source), self.native(target)))
-        self.delete(source)
 
     def make_parent(self, path: str) -> None:
         self.call("write", path, lambda: self.fs.makedirs(self.native(posixpath.dirname(path)), exist_ok=True))
@@ -174,9 +181,9 @@ class PlainStore(Store):
             or getattr(error, "errno", None) in _TRANSIENT
             or (status in (408, 429) or status >= 500 if status else type(error).__module__.startswith(_HTTP_CLIENTS))
         )
-        return Diagnosis(
-            described(error), None if transient else "Check the URL and the storage options.", _wait_of(error)
-        )
+        headers = getattr(error, "headers", None) or getattr(getattr(error, "response", None), "headers", None) or {}
+        advice = None if transient else "Check the URL and the storage options."
+        return Diagnosis(described(error), advice, wait_asked_by(headers))
 
 
 class _PlainSink(Sink):
@@ -184,8 +191,8 @@ class _PlainSink(Sink):
 
     ordered = True
 
-    def __init__(self, store: PlainStore, path: str, temporary: str) -> None:
-        self._store, self._path, self._partial = store, path, temporary
+    def __init__(self, store: PlainStore, path: str, temporary: str, permit: Permit | None) -> None:
+        self._store, self._path, self._partial, self._permit = store, path, temporary, permit
         self._file: Any = None
 
     def write(self, start: int, data: bytes | memoryview) -> None:
@@ -199,7 +206,7 @@ class _PlainSink(Sink):
         if self._file is None:
             self.write(0, b"")
         self._store.call("write", self._path, self._file.close, 1)
-        self._store.rename(self._partial, self._path)
+        self._store.put_in_place(self._path, self._permit, partial(self._store.rename, self._partial, self._path))
         self._file = None
 
     def discard(self) -> None:
@@ -227,11 +234,3 @@ def status_of(error: Exception) -> int | None:
     holders = (error, getattr(error, "response", None))
     found = (getattr(holder, name, None) for holder in holders for name in ("status", "status_code", "code"))
     return next((status for status in found if isinstance(status, int) and status), None)
-
-
-def _wait_of(error: Exception) -> float:
-    """Returns the seconds that a reply asks its client to wait."""
-    headers = getattr(error, "headers", None) or getattr(getattr(error, "response", None), "headers", None) or {}
-    found = re.fullmatch(r"(\d+)", headers.get("Retry-After", ""))
-    found = found or re.search(r"\br=0;\s*t=(\d+)", headers.get("RateLimit", ""))
-    return float(found[1]) if found else 0

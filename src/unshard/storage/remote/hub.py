@@ -14,21 +14,20 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from huggingface_hub import HfApi, constants, errors, get_hf_file_metadata, get_session, hf_hub_url
+from huggingface_hub import HfApi, constants, errors, get_session, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
 from unshard.errors import StorageError, UsageError
 from unshard.patterns import regex
 from unshard.storage.base import Sink, Stat
 from unshard.storage.remote.fsspec_store import PlainStore
-from unshard.storage.remote.store import DENIED, FOLDER, Diagnosis, ObjectInfo
+from unshard.storage.remote.store import DENIED, FOLDER, Diagnosis, ObjectInfo, Permit
 from unshard.storage.remote.urls import Route
 
 _PATH = regex(
     r"(?P<root>(?:(?P<kind>model|dataset|space)s/)?(?P<name>[^/@]+/[^/@]+)"
     r"(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?)(?:/(?P<inner>.*))?"
 )
-_LARGE = 16 << 20  # a file that takes many requests
 _SECONDS = 60
 
 
@@ -40,7 +39,7 @@ class _Snapshot:
     name: str
     commit: str = ""
     folders: dict[str, dict[str, ObjectInfo]] = field(default_factory=dict)
-    addresses: dict[str, str] = field(default_factory=dict)  # where the Hub sends those who ask for a large file
+    addresses: dict[str, str] = field(default_factory=dict)  # where the Hub sends those who ask for a file
     is_outdated: bool = False  # by this process's own writes
 
     @property
@@ -88,12 +87,12 @@ class HubStore(PlainStore):
             super().read_into(path, entry, start, buffer)
         elif not _read_cached(snapshot, inner, entry, start, buffer):
             self.attempt(
-                "read", path, lambda: self.fill(path, buffer, self._fetch(snapshot, inner, entry, start, len(buffer)))
+                "read", path, lambda: self.fill(path, buffer, self._fetch(snapshot, inner, start, len(buffer)))
             )
 
-    def create(self, path: str, size: int, temporary: str | None = None) -> Sink:
+    def create(self, path: str, size: int, temporary: str | None = None, permit: Permit | None = None) -> Sink:
         self._locate(path)[0].is_outdated = True
-        return super().create(path, size, temporary)
+        return super().create(path, size, temporary, permit)
 
     def delete(self, path: str) -> None:
         self._locate(path)[0].is_outdated = True
@@ -144,21 +143,19 @@ class HubStore(PlainStore):
             for item in items
         }
 
-    def _fetch(self, snapshot: _Snapshot, inner: str, entry: ObjectInfo, start: int, size: int) -> bytes:
+    def _fetch(self, snapshot: _Snapshot, inner: str, start: int, size: int) -> bytes:
+        """Fetches a range. The Hub counts its redirections too, so the address that one leads to is kept."""
         endpoint, token = self.fs.endpoint, self.fs.token
         url = hf_hub_url(snapshot.name, inner, repo_type=snapshot.kind, revision=snapshot.commit, endpoint=endpoint)
-        with self._asking:
-            was_known = inner in snapshot.addresses
-            if not was_known and entry.stat.size > _LARGE:  # the Hub counts its redirections too
-                snapshot.addresses[inner] = get_hf_file_metadata(url, token=token, timeout=_SECONDS).location
-            address = snapshot.addresses.get(inner, url)
+        address = snapshot.addresses.get(inner, url)
         headers = build_hf_headers(token=token) if urlsplit(address).netloc == urlsplit(url).netloc else {}
         headers |= {"Range": f"bytes={start}-{start + size - 1}", "Accept-Encoding": "identity"}
         reply = get_session().get(address, headers=headers, timeout=_SECONDS)
-        if was_known and address != url and reply.status_code in (401, 403, 404, 410):
+        if address != url and reply.status_code in (401, 403, 404, 410):
             snapshot.addresses.pop(inner, None)
             raise ConnectionError("the signed address of the file has expired")
         hf_raise_for_status(reply)
+        snapshot.addresses[inner] = str(reply.url)
         return reply.content
 
     def _diagnose(self, error: Exception) -> Diagnosis:

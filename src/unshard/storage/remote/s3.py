@@ -14,9 +14,21 @@ import fsspec
 from unshard.errors import StorageError, UsageError
 from unshard.storage.base import Sink, Stat
 from unshard.storage.remote.event_loop import event_loop
-from unshard.storage.remote.store import DENIED, FOLDER, Diagnosis, ObjectInfo, described
-from unshard.storage.remote.upload import S3Requests, Upload, copy_object
+from unshard.storage.remote.s3_objects import S3Object, S3Requests
+from unshard.storage.remote.store import (
+    DENIED,
+    FOLDER,
+    Condition,
+    ConditionFailed,
+    Diagnosis,
+    ObjectInfo,
+    Permit,
+    described,
+    wait_asked_by,
+)
+from unshard.storage.remote.upload import Upload
 from unshard.storage.remote.urls import Route
+from unshard.storage.threads import at_once
 
 T = TypeVar("T")
 _DEFAULTS = {"max_pool_connections": 64, "retries": {"total_max_attempts": 1}, "read_timeout": 30}
@@ -36,7 +48,26 @@ class S3Store(S3Requests):
 
     def send(self, method: str, path: str, nbytes: int = 0, /, **fields: Any) -> Any:
         bucket, key = self.split(path)
-        return self._wait(self.fs._call_s3(method, Bucket=bucket, Key=key, **fields), nbytes)
+        return self._wait(self._request(method, Bucket=bucket, Key=key, **fields), nbytes)
+
+    def send_if(self, condition: Condition | None, method: str, path: str, nbytes: int, /, **fields: Any) -> Any:
+        if condition:
+            header = {"IfMatch": f'"{condition.tag}"'} if condition.tag else {"IfNoneMatch": "*"}
+            try:
+                return self.send(method, path, nbytes, **fields, **header)
+            except Exception as error:
+                status, details = reply_of(error)
+                if status in (409, 412) or details.get("Code") == "NoSuchKey":
+                    raise ConditionFailed(f"{self.url(path)} has changed.") from None
+                if self._diagnose(error).advice in (None, DENIED):
+                    raise
+            # This store, or this release of the driver, knows no such condition.
+            if body := fields.get("Body"):
+                body.seek(0)
+        return self.send(method, path, nbytes, **fields)
+
+    def _request(self, method: str, **fields: Any) -> Any:
+        return self.fs._call_s3(method, self.fs.req_kw, **fields)  # some releases forget that the requester pays
 
     def split(self, path: str) -> tuple[str, str]:
         bucket, key, _ = self.fs.split_path(path)
@@ -83,9 +114,7 @@ class S3Store(S3Requests):
 
     def _list(self, path: str, method: str = "list_objects_v2", attempts: int | None = None, **fields: Any) -> Any:
         bucket = self.split(path)[0]
-        return self.attempt(
-            "list", path, lambda: self._wait(self.fs._call_s3(method, Bucket=bucket, **fields)), attempts
-        )
+        return self.attempt("list", path, lambda: self._wait(self._request(method, Bucket=bucket, **fields)), attempts)
 
     def _pages(self, folder: str, prefix: str) -> Iterator[Any]:
         yield (page := self._list(folder, Prefix=prefix, Delimiter="/"))
@@ -117,7 +146,7 @@ class S3Store(S3Requests):
 
         async def download() -> None:
             try:
-                reply = await self.fs._call_s3("get_object", **fields)
+                reply = await self._request("get_object", **fields)
             except OSError as error:
                 if reply_of(error)[0] in (404, 412, 416):
                     raise self.changed(path) from None
@@ -138,11 +167,11 @@ class S3Store(S3Requests):
 
         self.attempt("read", path, lambda: self._wait(download(), len(buffer)))
 
-    def create(self, path: str, size: int, temporary: str | None = None) -> Sink:
-        return Upload(self, path, size)
+    def create(self, path: str, size: int, temporary: str | None = None, permit: Permit | None = None) -> Sink:
+        return Upload(S3Object(self, path), size, permit)
 
-    def copy(self, source: str, target: str, size: int) -> None:
-        copy_object(self, source, target, size)
+    def copy(self, source: str, target: str, size: int, permit: Permit | None = None) -> None:
+        S3Object(self, target).copy_from(source, size, permit)
 
     def delete(self, path: str) -> None:
         def request() -> None:
@@ -152,28 +181,21 @@ class S3Store(S3Requests):
         self.attempt("remove", path, request)
 
     def delete_version(self, path: str, entry: ObjectInfo) -> None:
-        def request() -> None:
-            try:
-                self.send("delete_object", path, IfMatch=f'"{entry.tag}"')
-            except Exception as error:
-                if reply_of(error)[0] in (404, 409, 412):
-                    return
-                if self._diagnose(error).advice is None:
-                    raise
-                self.delete(path)  # this store, or this release of the driver, knows no such condition
-
-        if entry.tag:
-            self.attempt("remove", path, request)
-        else:
-            self.delete(path)
+        condition = Condition(entry.tag) if entry.tag else None
+        with suppress(ConditionFailed):
+            self.attempt("remove", path, lambda: self.send_if(condition, "delete_object", path, 0))
 
     def abort_uploads(self, folder: str, names: Sequence[str]) -> None:
-        key = self.split(folder)[1]
-        prefix, wanted = key and f"{key}/", set(names)
+        def abort(path: str) -> None:
+            key = self.split(path)[1]
+            # MinIO lists the uploads only of an exact key.
+            for upload in self._list(path, "list_multipart_uploads", 2, Prefix=key).get("Uploads", []):
+                if upload["Key"] == key:
+                    with suppress(FileNotFoundError):
+                        self.send("abort_multipart_upload", path, UploadId=upload["UploadId"])
+
         with suppress(Exception):  # it takes a permission of its own
-            for upload in self._list(folder, "list_multipart_uploads", 2, Prefix=prefix).get("Uploads", []):
-                if (name := upload["Key"][len(prefix) :]) in wanted:
-                    self.send("abort_multipart_upload", f"{folder}/{name}", UploadId=upload["UploadId"])
+            at_once([f"{folder}/{name}" for name in names], abort)
 
     def _diagnose(self, error: Exception) -> Diagnosis:
         status, details = reply_of(error)
@@ -194,14 +216,19 @@ class S3Store(S3Requests):
         transient = (
             (status >= 500 and status not in (501, 507)) or status in (200, 408, 429) or code in _TRANSIENT_CODES
         )
-        return Diagnosis(reason, None if transient else "Check the URL, the endpoint and the storage options.")
+        if not transient:
+            return Diagnosis(reason, "Check the URL, the endpoint and the storage options.")
+        return Diagnosis(reason, wait=wait_asked_by(_reply(error)["ResponseMetadata"].get("HTTPHeaders", {})))
+
+
+def _reply(error: BaseException) -> dict[str, Any]:
+    reply = getattr(error.__cause__, "response", None) or getattr(error, "response", None)
+    return reply if isinstance(reply, dict) else {}
 
 
 def reply_of(error: BaseException) -> tuple[int | None, dict[str, str]]:
     """Returns the status and the details of the reply behind an error, if there was one."""
-    reply = getattr(error.__cause__, "response", None) or getattr(error, "response", None)
-    if not isinstance(reply, dict):
-        return None, {}
+    reply = _reply(error)
     return reply.get("ResponseMetadata", {}).get("HTTPStatusCode"), reply.get("Error", {})
 
 

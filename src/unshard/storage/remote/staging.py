@@ -1,10 +1,10 @@
 """Putting several remote files in place as one step, as nearly as a store without renames allows.
 
 First a plan is written, with the names to come. Where they replace nothing, the files go straight to those names, the
-index last, and until it is there unshard does not see them. Otherwise they go to a staging folder, and the old
-checkpoint stays whole until the new one is. Then the old files are removed, the index first, and the store copies the
-new ones over, the index last. Meanwhile the folder holds no checkpoint, and never a mixture of two. Should that be
-interrupted, the staging folder stays, and the next write of the same files has only the copying left to do.
+index last, and until it is there unshard does not see them. Otherwise they go to a staging folder, and a journal is
+written, which is the commit. Then the old files are removed, the index first, and the store copies the new ones over,
+the index last. Meanwhile unshard reads the folder as the journal says it will be, and other readers find no index.
+Should that be interrupted, the next write finishes it.
 """
 
 import json
@@ -14,11 +14,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from unshard.errors import Malformed, StorageError, UnshardError, parsing, reworded
+from unshard.errors import Malformed, UnshardError, parsing, reworded
 from unshard.forms import decode_json
 from unshard.storage.base import Location, Staging, busy, stays_inside
 from unshard.storage.local.durable import PARTIAL
-from unshard.storage.local.staging import NOTES
+from unshard.storage.local.staging import JOURNAL, NOTES, decode_journal, encode_journal
 from unshard.storage.remote.store import ObjectInfo, Store
 from unshard.storage.threads import at_once
 
@@ -36,8 +36,10 @@ class RemoteStaging(Staging):
         self._folder, self._store, self._key = folder, store, key
         self._stage = posixpath.join(key, PARTIAL)
         self._done = False
-        entries = store.entries(key)
-        earlier, left = _read_plan(store, key, entries), unfinished_files(store, key, entries)
+        if PARTIAL in (entries := store.entries(key)):
+            follow_journal(store, key)
+        earlier = _read_plan(store, key) if PARTIAL in entries else None
+        left = _unfinished_files(earlier, entries)
         in_the_way = {*old, *(entries.keys() & set(names))} - set(left)
         self._plan = _Plan(list(names), not in_the_way and (not earlier or earlier.direct), uuid.uuid4().hex)
         self.path = folder.path if self._plan.direct else store.url(self._stage)
@@ -63,30 +65,17 @@ class RemoteStaging(Staging):
 
     def commit(self, new: Sequence[str], old: Sequence[str]) -> None:
         if not self._plan.direct:
-            self.keep = True  # from here on, the staged files are all that is left
+            self.keep = True  # a write that seems to fail may have taken effect
+            (self._folder / PARTIAL / JOURNAL).write(encode_journal(new, old), sync=True)
             try:
-                self._replace(new, old)
+                follow_journal(self._store, self._key)
             except UnshardError as error:
                 raise reworded(
                     error,
-                    f"{error.message} {self._folder} may hold no checkpoint until the same command has run again.",
+                    f"{error.message} unshard reads the new checkpoint in {self._folder}. Other readers can when the "
+                    "same command has run again.",
                 ) from None
         self._done = True
-
-    def _replace(self, new: Sequence[str], old: Sequence[str]) -> None:
-        def place(name: str) -> None:
-            source = f"{self._stage}/{name}"
-            if (entry := self._store.entry(source)) is None:
-                raise StorageError(
-                    f"{self._store.url(source)} was removed by another process.", path=self._store.url(source)
-                )
-            self._store.copy(source, posixpath.join(self._key, name), entry.stat.size)
-
-        if list(old) != list(new[-1:]):  # a single file, with no index, is replaced in one step
-            self._folder.remove(old[-1:], sync=True)
-            self._folder.remove(old[:-1], sync=True)
-        at_once(new[:-1], place)
-        place(new[-1])
 
     def close(self) -> None:
         """The plan goes last."""
@@ -98,35 +87,82 @@ class RemoteStaging(Staging):
             if self._plan.direct and not self._done:
                 self._folder.remove(self._plan.names[-1:], sync=True)
                 self._folder.remove(self._plan.names[:-1], sync=True)
-            staged = [f"{PARTIAL}/{name}" for name in self._files_under(self._stage) if name != _PLAN]
+            staged = [f"{PARTIAL}/{name}" for name in _files_under(self._store, self._stage) if name != _PLAN]
             self._folder.remove(staged, sync=True)
             self._folder.remove([f"{PARTIAL}/{_PLAN}"], sync=True)
             self._folder.remove_if_empty()
 
-    def _files_under(self, folder: str) -> list[str]:
-        names: list[str] = []
-        for name, entry in self._store.entries(folder).items():
-            inner = self._files_under(f"{folder}/{name}") if entry.stat.is_folder else [""]
-            names += [f"{name}/{rest}".rstrip("/") for rest in inner]
-        return names
+
+def follow_journal(store: Store, folder: str) -> None:
+    """Moves the files of a committed overwrite to their places, if there is one. It can be repeated from any point."""
+    stage = posixpath.join(folder, PARTIAL)
+    new, old = _read_journal(store, folder)
+    if not new:
+        return
+    staged = _files_under(store, stage)
+    waiting = [name for name in new if name in staged]
+
+    def remove(name: str) -> None:
+        store.delete(posixpath.join(folder, name))
+
+    def place(name: str) -> None:
+        store.copy(f"{stage}/{name}", posixpath.join(folder, name), staged[name].stat.size)
+
+    if old and (old[-1] not in new or len(waiting) > 1):  # a single file, with no index, is replaced in one step
+        remove(old[-1])
+    at_once([name for name in old if name not in new], remove)
+    at_once(waiting[:-1], place)
+    at_once(waiting[-1:], place)
+    for subfolder in {posixpath.dirname(name) for name in old} - {""}:
+        store.delete_folder(posixpath.join(folder, subfolder))
+    store.delete(f"{stage}/{JOURNAL}")
 
 
-def unfinished_files(store: Store, folder: str, entries: Mapping[str, ObjectInfo]) -> list[str]:
-    """Returns the names that a write into `folder`, running or killed, may have taken before its index."""
-    plan = _read_plan(store, folder, entries)
+def pending_changes(store: Store, folder: str, entries: Mapping[str, ObjectInfo]) -> dict[str, ObjectInfo | None]:
+    """Returns the files that a write has committed but left in the staging folder, and None for those to be ignored."""
+    if PARTIAL not in entries:
+        return {}
+    new, old = _read_journal(store, folder)
+    if not new:
+        return dict.fromkeys(_unfinished_files(_read_plan(store, folder), entries))
+    staged = _files_under(store, posixpath.join(folder, PARTIAL))
+    return {**dict.fromkeys(set(old) - set(new)), **{name: staged[name] for name in new if name in staged}}
+
+
+def _unfinished_files(plan: _Plan | None, entries: Mapping[str, ObjectInfo]) -> list[str]:
+    """Returns the names that a write, running or killed, may have taken before its index."""
     return plan.names if plan and plan.direct and plan.names[-1] not in entries else []
 
 
-def _read_plan(store: Store, folder: str, entries: Mapping[str, ObjectInfo]) -> _Plan | None:
-    path = posixpath.join(folder, PARTIAL, _PLAN)
-    if PARTIAL not in entries or (entry := store.entry(path)) is None:
-        return None
+def _files_under(store: Store, folder: str) -> dict[str, ObjectInfo]:
+    files: dict[str, ObjectInfo] = {}
+    for name, entry in store.entries(folder).items():
+        inner = _files_under(store, f"{folder}/{name}") if entry.stat.is_folder else {"": entry}
+        files |= {f"{name}/{rest}".rstrip("/"): file for rest, file in inner.items()}
+    return files
+
+
+def _read_journal(store: Store, folder: str) -> tuple[list[str], list[str]]:
+    path = posixpath.join(folder, PARTIAL, JOURNAL)
     with parsing(store.url(path)):
-        if not 0 < entry.stat.size < 1 << 26:
-            raise Malformed("it is not of a plan's size")
-        text = bytearray(entry.stat.size)
-        store.read_into(path, entry, 0, memoryview(text))
+        return ([], []) if (text := _read_note(store, path)) is None else decode_journal(text)
+
+
+def _read_plan(store: Store, folder: str) -> _Plan | None:
+    path = posixpath.join(folder, PARTIAL, _PLAN)
+    with parsing(store.url(path)):
+        if (text := _read_note(store, path)) is None:
+            return None
         plan = _Plan(*decode_json(text, ([str], bool, str)))
         if not plan.names or not all(map(stays_inside, plan.names)):
             raise Malformed("it names a file outside the folder")
         return plan
+
+
+def _read_note(store: Store, path: str) -> bytearray | None:
+    if (entry := store.entry(path)) is None:
+        return None
+    if not 0 < entry.stat.size < 1 << 26:
+        raise Malformed("it is empty, or far too large")
+    store.read_into(path, entry, 0, memoryview(text := bytearray(entry.stat.size)))
+    return text

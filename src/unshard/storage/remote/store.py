@@ -2,19 +2,23 @@
 
 import posixpath
 import random
+import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
 from typing import Any, NamedTuple, TypeVar
 
 from unshard.errors import AccessDenied, StorageError, UnshardError
 from unshard.messages import warn
-from unshard.storage.base import Sink, Stat
+from unshard.storage.base import Sink, Stat, busy
 from unshard.storage.remote.urls import Route, without_secrets
 
 T = TypeVar("T")
 PAUSES = (0.1, 0.2, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0)  # seconds before each further attempt, at most
 _LONGEST_WAIT, _SILENT_WAIT = 600, 5  # seconds, where a store limits the rate of requests
+_CONDITIONAL_ATTEMPTS = 4
 DENIED = "Check the credentials, and that they may read, list and write there."
 
 
@@ -24,6 +28,19 @@ class ObjectInfo(NamedTuple):
 
 
 FOLDER = ObjectInfo(Stat(True, 0, 0))
+
+
+Permit = Callable[[], None]  # raises unless the writer still has the right to replace a file
+
+
+class Condition(NamedTuple):
+    """What must be at a path for a write to take effect."""
+
+    tag: str | None  # None for nothing
+
+
+class ConditionFailed(StorageError):
+    """The file has changed since it was looked at."""
 
 
 class Diagnosis(NamedTuple):
@@ -51,12 +68,29 @@ class Store(ABC):
         """Fails unless the file is still the one that `entry` describes."""
 
     @abstractmethod
-    def create(self, path: str, size: int, temporary: str | None = None) -> Sink:
-        """A store whose files do not appear whole writes to `temporary` first, by default beside `path`."""
+    def create(self, path: str, size: int, temporary: str | None = None, permit: Permit | None = None) -> Sink:
+        """Starts a file. A store whose files do not appear whole writes to `temporary`, by default beside `path`."""
 
     @abstractmethod
-    def copy(self, source: str, target: str, size: int) -> None:
-        """Copies within the store. The target appears whole."""
+    def copy(self, source: str, target: str, size: int, permit: Permit | None = None) -> None:
+        """Copies or moves a file within the store. With a `permit`, the target is replaced in one step."""
+
+    def put_in_place(self, path: str, permit: Permit | None, write: Callable[[Condition | None], object]) -> None:
+        """Makes the request that replaces a file, on the condition that the file is as it was while `permit` held.
+
+        A writer that takes over withdraws the permit before it writes, so a late request cannot undo its work.
+        """
+        if permit is None:
+            write(None)
+            return
+        for _ in range(_CONDITIONAL_ATTEMPTS):
+            present = self.entry(path)
+            permit()
+            with suppress(ConditionFailed):
+                write(None if present and not present.tag else Condition(present.tag if present else None))
+                permit()  # not every store heeds conditions
+                return
+        raise busy(self.url(path))
 
     @abstractmethod
     def delete(self, path: str) -> None:
@@ -111,3 +145,15 @@ class Store(ABC):
 
 def described(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def wait_asked_by(headers: Mapping[str, str]) -> float:
+    """Returns the seconds that a reply asks its client to wait."""
+    headers = {name.lower(): value for name, value in headers.items()}
+    if exhausted := re.search(r"\br=0;\s*t=(\d+)", headers.get("ratelimit", "")):
+        headers.setdefault("retry-after", exhausted[1])
+    if (asked := headers.get("retry-after", "")).isdecimal():
+        return float(asked)
+    with suppress(ValueError):
+        return max(parsedate_to_datetime(asked).timestamp() - time.time(), 0)
+    return 0
