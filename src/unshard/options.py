@@ -182,6 +182,10 @@ class MemoryOptions(TypedDict, total=False):
     memory: Annotated[Size | None, Option("memory for buffers, such as 256MB", "SIZE", _size)]
 
 
+class SliceOptions(TypedDict, total=False):
+    check_slices: Annotated[bool, Option("read all that a checksum covers, even for a part of that", default=True)]
+
+
 class PartOptions(TypedDict, total=False):
     part: Annotated[Part, Option("model (the default), optimizer or all", "PART", _one_of(Part), "model")]
 
@@ -235,7 +239,11 @@ class GatherOptions(EditOptions, TeamOptions, total=False):
     pass
 
 
-class StreamOptions(ReadOptions, TeamOptions, total=False):
+class OpenOptions(ReadOptions, SliceOptions, total=False):
+    pass
+
+
+class StreamOptions(OpenOptions, TeamOptions, total=False):
     pass
 
 
@@ -243,7 +251,7 @@ class SaveOptions(GatherOptions, WriteOptions, StorageOptions, total=False):
     pass
 
 
-class LoadOptions(ReadOptions, MemoryOptions, TeamOptions, total=False):
+class LoadOptions(OpenOptions, MemoryOptions, TeamOptions, total=False):
     pass
 
 

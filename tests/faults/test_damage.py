@@ -6,8 +6,8 @@ from torch import nn
 import unshard
 from tests.support.damage import sweep, totals, wrong_results
 
-CHECKSUMMED = ["zip.pt", "module.pt", "own.pt", "dcp", "per-rank", "stages", "unshard"]
-WITHOUT_CHECKSUMS = ["legacy.pt", "plain.safetensors", "hf", "sharded-safetensors"]
+CHECKSUMMED = ["zip.pt", "module.pt", "own.pt", "dcp", "per-rank", "stages", "unshard", "hf"]
+WITHOUT_CHECKSUMS = ["legacy.pt", "plain.safetensors", "sharded-safetensors"]
 # These files do not say how many of them there are, so only a reference shows that the last is missing.
 UNCOUNTED = {"stages": "zip.pt", "sharded-safetensors": "dcp"}
 

@@ -31,17 +31,17 @@ FUNCTIONS = {
     "latest": ("folder", f"storage_options {TEAM}"),
     "load": (
         "source model optimizer",
-        f"device extra if_resized init memory per_rank rng strict trainable_only {READING} {TEAM}",
+        f"check_slices device extra if_resized init memory per_rank rng strict trainable_only {READING} {TEAM}",
     ),
     "map_gradients": ("model fn", f"exclude include like replicas tied {TEAM}"),
-    "open": ("source", READING),
+    "open": ("source", f"check_slices {READING}"),
     "save": (
         "path model optimizer",
         "background extra keep max_shard_size memory overwrite per_rank storage_options sync to trainable_only "
         f"{EDITS} {TEAM}",
     ),
     "state_dict": ("model", f"everywhere {EDITS} {TEAM}"),
-    "stream": ("model", f"device everywhere to {READING} {TEAM}"),
+    "stream": ("model", f"check_slices device everywhere to {READING} {TEAM}"),
     "switch": ("old new batches", TEAM),
     "unwrap": ("model", ""),
     "verify": ("source", f"memory {READING}"),

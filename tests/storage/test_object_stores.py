@@ -341,3 +341,11 @@ threading.Thread(target=late).start()
 """
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr == ""
     assert_same_tensors(torch.load(io.BytesIO(bucket.get("model.pt"))), large_weights())
+
+
+@pytest.mark.parametrize("memory", ["11MB", None])
+def test_a_header_with_checksums_is_uploaded_whether_or_not_its_part_can_wait(bucket, large_file, tmp_path, memory):
+    unshard.convert(large_file, tmp_path / "want.safetensors")
+    unshard.convert(large_file, f"{bucket.url}/out.safetensors", memory=memory)
+    assert bucket.get("out.safetensors") == (tmp_path / "want.safetensors").read_bytes()
+    assert (bucket.proxy.of_kind("part")[0].query["partNumber"] == ["1"]) == bool(memory)

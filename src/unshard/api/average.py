@@ -19,9 +19,10 @@ from unshard.errors import UnshardError, UsageError, reworded
 from unshard.messages import counted, notice, notices_on_success
 from unshard.options import AverageOptions, Options, PathLike, Sources, flag
 from unshard.results import Conversion
-from unshard.storage import Location
+from unshard.storage import Location, files_closed
 
 
+@files_closed()
 def average(sources: PathLike | Sequence[Sources], dest: PathLike, **options: Unpack[AverageOptions]) -> Conversion:
     """Writes the mean of several checkpoints of one model, whatever their formats and world sizes. It needs no torch.
 

@@ -1,6 +1,7 @@
 """`open`: a checkpoint whose tensors are read when they are asked for."""
 
 import operator
+import weakref
 from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Unpack
@@ -10,23 +11,39 @@ from unshard.catalog import Array, Box, Catalog, Tensor
 from unshard.catalog.values import fully_read, leaves, map_leaves
 from unshard.edits.parts import trusted_optimizers
 from unshard.engine import Budget, Reader, read_array
+from unshard.engine.checksums import Verifier
 from unshard.errors import UsageError
 from unshard.info import Info
 from unshard.messages import notices_on_success
-from unshard.options import Options, ReadOptions, Sources
+from unshard.options import OpenOptions, Options, Sources
+from unshard.storage import Storage, files_closed
 
 if TYPE_CHECKING:
     import torch
 
-# How much beyond a slice is read in order to check the checksum that covers it.
-_MOST_FOR_CHECKSUM = 4 << 20
+
+class OpenSource:
+    """What the lazy tensors of one checkpoint share. Its files close when the last of them is dropped."""
+
+    def __init__(self, storage: Storage, *, check_slices: bool = True) -> None:
+        self.close = storage.close
+        self._verifier, self._check_slices = Verifier(), check_slices
+        weakref.finalize(self, storage.close)
+
+    def read(self, name: str, tensor: Tensor, region: Box, out: Array) -> None:
+        reader = Reader(Budget.of(remote=tensor.is_remote), earlier=self._verifier)
+        reader.prove([(name, tensor)])
+        read_array(reader, tensor, region, out)
+        reader.finish(None if self._check_slices else 0)
 
 
 class LazyTensor:
     """A tensor in a checkpoint. Indexing with integers and slices reads nothing; `numpy` and `torch` do."""
 
-    def __init__(self, name: str, tensor: Tensor, index: tuple[int | range, ...] | None = None) -> None:
-        self._name, self._tensor = name, tensor
+    def __init__(
+        self, source: OpenSource, name: str, tensor: Tensor, index: tuple[int | range, ...] | None = None
+    ) -> None:
+        self._source, self._name, self._tensor = source, name, tensor
         self._index = tuple(map(range, tensor.shape)) if index is None else index
 
     @property
@@ -52,7 +69,7 @@ class LazyTensor:
         items[at:at] = [slice(None)] * (len(self.shape) - len(items))
         chosen = (item if isinstance(item, slice) else operator.index(item) for item in items)
         axes = tuple(axis[next(chosen)] if isinstance(axis, range) else axis for axis in self._index)
-        return LazyTensor(self._name, self._tensor, axes)
+        return LazyTensor(self._source, self._name, self._tensor, axes)
 
     def numpy(self) -> Array:
         """Reads the values. bfloat16 and float8 come in the types of ml_dtypes."""
@@ -76,11 +93,8 @@ class LazyTensor:
             return numpy.empty(self.shape, self._tensor.dtype.raw)
         axes = [axis if isinstance(axis, range) else range(axis, axis + 1) for axis in self._index]
         region = Box(tuple(min(a[0], a[-1]) for a in axes), tuple(abs(a[-1] - a[0]) + 1 for a in axes))
-        reader = Reader(Budget.of(remote=self._tensor.is_remote))
-        reader.prove([(self._name, self._tensor)])
         out = numpy.empty(region.shape, self._tensor.dtype.raw)
-        read_array(reader, self._tensor, region, out)
-        reader.finish(_MOST_FOR_CHECKSUM)
+        self._source.read(self._name, self._tensor, region, out)
         steps: tuple[Any, ...] = (*(slice(None, None, axis.step) for axis in axes), ...)
         return numpy.asarray(out[steps], order="C").reshape(self.shape)
 
@@ -89,10 +103,10 @@ class LazyTensor:
 
 
 class Checkpoint:
-    """What `open` returns. It can be used in a `with` block, but need not be: its files close when it is dropped."""
+    """What `open` returns. Its files close at the end of a `with` block, or when it and its tensors are dropped."""
 
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
+    def __init__(self, catalog: Catalog, source: OpenSource) -> None:
+        self._catalog, self._source = catalog, source
 
     @property
     def info(self) -> Info:
@@ -100,52 +114,56 @@ class Checkpoint:
 
     @cached_property
     def model(self) -> Mapping[str, LazyTensor]:
-        return {name: LazyTensor(name, tensor) for name, tensor in self._catalog.model.items()}
+        return {name: LazyTensor(self._source, name, tensor) for name, tensor in self._catalog.model.items()}
 
     @cached_property
     def optimizer(self) -> Mapping[str, Any]:
         """Optimizer state, as `<parameter>.<state>`, or `<position>.<state>` where the files hold no names."""
         trusted = Catalog(self.info, optimizers=trusted_optimizers(self._catalog))
-        return dict(_lazy(trusted.optimizer_entries()))
+        return dict(_lazy(self._source, trusted.optimizer_entries()))
 
     @cached_property
     def param_groups(self) -> list[dict[str, Any]]:
-        return list(_lazy([group for optimizer in trusted_optimizers(self._catalog) for group in optimizer.groups]))
+        groups = [group for optimizer in trusted_optimizers(self._catalog) for group in optimizer.groups]
+        return list(_lazy(self._source, groups))
 
     @cached_property
     def extra(self) -> dict[Any, Any]:
         """All other entries."""
-        return dict(_lazy(fully_read(self._catalog.extra)))
+        return dict(_lazy(self._source, fully_read(self._catalog.extra)))
 
     def __enter__(self) -> "Checkpoint":
         return self
 
     def __exit__(self, *_: object) -> None:
-        pass
+        self._source.close()
 
     def __repr__(self) -> str:
         return f"<Checkpoint: {self.info.format}, {len(self._catalog.model)} tensors>"
 
 
-def _lazy(tree: Any) -> Any:
+def _lazy(source: OpenSource, tree: Any) -> Any:
     names = {tensor: path for path, tensor in leaves(tree, Tensor)}
-    return map_leaves(tree, lambda value: LazyTensor(names[value], value) if isinstance(value, Tensor) else value)
+    return map_leaves(tree, lambda leaf: LazyTensor(source, names[leaf], leaf) if isinstance(leaf, Tensor) else leaf)
 
 
-def open(source: Sources, **options: Unpack[ReadOptions]) -> Checkpoint:
+def open(source: Sources, **options: Unpack[OpenOptions]) -> Checkpoint:
     """Opens any checkpoint as the plain model. Only metadata is read until a tensor is asked for.
 
         rows = unshard.open("run/step-1000").model["lm_head.weight"][:8].numpy()
 
     Args:
         source: A source, as `convert` takes it.
-        **options: The options of reading, as in `convert`.
+        **options: The options of reading, as in `convert`. With `check_slices=False`, a slice is given without reading
+            the rest of what its checksum covers.
 
     Returns:
         The checkpoint's `model`, `optimizer`, `param_groups`, `extra` and `info`, with lazy tensors.
     """
-    with notices_on_success():
-        origin = Source.of(source, Options(ReadOptions, options))
+    checked = Options(OpenOptions, options)
+    with files_closed() as to_close, notices_on_success():
+        origin = Source.of(source, checked)
         catalog = origin.plain(origin.find())
         Reader(Budget.of()).prove(catalog.model.items())
-        return Checkpoint(catalog)
+        to_close.remove(origin.storage)
+        return Checkpoint(catalog, OpenSource(origin.storage, check_slices=checked.check_slices))

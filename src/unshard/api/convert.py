@@ -1,7 +1,7 @@
 """`convert`"""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Unpack
@@ -19,10 +19,11 @@ from unshard.options import ConvertOptions, Options, PathLike, ReadOptions, Sour
 from unshard.output.destination import Destination
 from unshard.output.resume import Provenance
 from unshard.results import Conversion
-from unshard.storage import File, Location
+from unshard.storage import File, Location, files_closed
 from unshard.storage.union import Union
 
 
+@files_closed()
 def convert(source: Sources, dest: PathLike, **options: Unpack[ConvertOptions]) -> Conversion:
     """Writes the plain model in any checkpoint to a file or a folder: all of it, or nothing. It needs no torch.
 
@@ -99,15 +100,25 @@ def plan_output(
     reader.prove(catalog.tensors())
     beside = origin.beside(found[0]) if destination.format.takes_config else []
     layout = destination.lay_out(catalog, options.part, beside)
+    given_folder = any(map(Location.is_folder, origin.locations))
+    holders = _holders(catalog, found, given_folder)
+    destination = destination.no_more_readable_than(holders).as_private_as_before()
     choices = (destination.format.name, options.part, _reading_choices(origin), settings)
     count = len(dict(catalog.tensors()))
     plan = ConversionPlan(destination, layout, reader, count, origin.storage.files(), choices, options.dry_run)
     if location.stat():
         sources = [file.location for file in plan.provenance.files]
-        for folder in (one.folder for one in found) if any(map(Location.is_folder, origin.locations)) else ():
+        for folder in (one.folder for one in found) if given_folder else ():
             sources += folder.folders if isinstance(folder, Union) else [folder]
         _protect(sources, destination.replaced(layout))
     return plan
+
+
+def _holders(catalog: Catalog, checkpoints: list[Found], given_folder: bool) -> Iterator[Location]:
+    """Gives the files that the tensors are read from, and the checkpoints' folders if the user named folders."""
+    files = {file for _, tensor in catalog.tensors() for file in tensor.files()}
+    yield from (file.location for file in files if isinstance(file, File))
+    yield from (found.folder for found in checkpoints if given_folder)
 
 
 def _reading_choices(origin: Source) -> object:

@@ -16,8 +16,10 @@ from unshard.engine import Budget, Reader
 from unshard.messages import notices_on_success
 from unshard.options import DiffOptions, Options, Part, Sources
 from unshard.results import Comparison
+from unshard.storage import files_closed
 
 
+@files_closed()
 def diff(a: Sources, b: Sources, **options: Unpack[DiffOptions]) -> Comparison:
     """Compares two checkpoints by their plain names, whatever their formats and world sizes. It needs no torch.
 

@@ -12,8 +12,10 @@ from unshard.catalog.values import leaves
 from unshard.errors import UnshardError
 from unshard.messages import notices_on_success
 from unshard.options import Options, ReadOptions, Sources
+from unshard.storage import files_closed
 
 
+@files_closed()
 def inspect(source: Sources, **options: Unpack[ReadOptions]) -> dict[str, Any]:
     """Describes a checkpoint from its metadata alone.
 

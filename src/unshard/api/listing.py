@@ -11,10 +11,11 @@ from unshard.errors import AccessDenied, AmbiguityError, UsageError, reworded
 from unshard.messages import counted, listed, notice
 from unshard.options import Options, PathLike, StorageOptions, flag
 from unshard.results import RunCheckpoint
-from unshard.storage import Location, Stat, Storage
+from unshard.storage import Location, Stat, Storage, files_closed
 from unshard.storage.base import absent
 
 
+@files_closed()
 def checkpoints(folder: PathLike, **options: Unpack[StorageOptions]) -> list[RunCheckpoint]:
     """Lists the complete checkpoints of a run, whichever tool wrote them. It reads only metadata.
 

@@ -13,8 +13,10 @@ from unshard.errors import DamageError, Unexpected
 from unshard.messages import notice, notices_on_success
 from unshard.options import Options, Sources, VerifyOptions
 from unshard.results import Verification
+from unshard.storage import files_closed
 
 
+@files_closed()
 def verify(source: Sources, **options: Unpack[VerifyOptions]) -> Verification:
     """Reads a whole checkpoint, checks its coverage, checksums and replicas, and looks for NaN and Inf.
 

@@ -24,6 +24,8 @@ class OutputFile(NamedTuple):
     name: str
     segments: Sequence[Segment]
     checksum_block: int | None = None
+    # Where the first segment is only the draft of a header that holds the checksums, this gives the real one.
+    header: Callable[[FileChecksums], bytes] | None = None
 
     @property
     def size(self) -> int:

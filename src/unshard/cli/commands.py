@@ -7,7 +7,7 @@ from typing import Any
 import unshard
 from unshard.cli import launch, printing
 from unshard.cli.progress import progress_bar
-from unshard.storage import Storage
+from unshard.storage import Storage, files_closed
 
 
 def convert(paths: list[str], output: str | None, **options: Any) -> int:
@@ -38,6 +38,7 @@ def inspect(paths: list[str], json: bool, **options: Any) -> int:
     return 0
 
 
+@files_closed()
 def list_run(paths: list[str], json: bool) -> int:
     from unshard.api.listing import list_checkpoints
 

@@ -15,6 +15,7 @@ from unshard.catalog.tensor import Readable
 from unshard.errors import DamageError
 
 RangeCrc = tuple[int, int, int]  # start, end, CRC32
+Block = tuple[str, int]  # a checksum block's file and first byte
 # A checksum block that was read in part, as plain data: its file's number, its start, size and CRC32, and its ranges.
 OpenBlock = tuple[int, int, int, int, list[RangeCrc]]
 
@@ -45,11 +46,13 @@ def combine_adjacent(ranges: list[RangeCrc]) -> list[RangeCrc]:
 
 
 class Verifier:
-    def __init__(self) -> None:
+    def __init__(self, earlier: "Verifier | None" = None) -> None:
+        """Blocks that an `earlier` verifier of the same files has proven are not read again for their checksums."""
         # Checksum blocks of which only a part has been read, by their span and their number in it.
         self.open: dict[tuple[Span, int], list[RangeCrc]] = {}
         self.unchecked: set[object] = set()  # files that were read where they carry no checksum
-        self._proven: defaultdict[object, set[int]] = defaultdict(set)  # for each file, where those blocks start
+        # For each file, where the blocks start whose checksums have held.
+        self._proven: defaultdict[object, set[int]] = earlier._proven if earlier else defaultdict(set)
         self._lock = threading.Lock()
 
     def add(self, span: Span, start: int, data: memoryview) -> None:
@@ -138,6 +141,12 @@ class Verifier:
         data = memoryview(bytearray(size))
         span.file.read_into(span.start + start, data)
         self.add(span, start, data)
+
+
+def block_of(key: tuple[Span, int]) -> Block:
+    """Names a key of `Verifier.open` in a way that holds in every process."""
+    span, number = key
+    return str(span.file), span.start + _extent(span, number)[0]
 
 
 def _extent(span: Span, number: int) -> tuple[int, int]:

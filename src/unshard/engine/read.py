@@ -49,9 +49,9 @@ class PendingChecks(NamedTuple):
 class Reader:
     """One pass over some tensors, from any number of threads. What it read is trustworthy only after `finish`."""
 
-    def __init__(self, budget: Budget, memory: Memory | None = None) -> None:
+    def __init__(self, budget: Budget, memory: Memory | None = None, earlier: Verifier | None = None) -> None:
         self.budget = budget
-        self.verifier = Verifier()
+        self.verifier = Verifier(earlier)
         self._memory = memory
         self._prover = Prover()
         self._mentions: dict[str, dict[str, None]] = {}
@@ -159,11 +159,6 @@ class Reader:
 
     def finish(self, most: int | None = None) -> None:
         self.complete(most)
-        if unproven := sorted({str(span.file) for span, _ in self.verifier.open}):
-            notice(
-                f"Checksums in {listed(unproven, 2)} cover more than the slices that were read, and were not checked. "
-                "`unshard verify` checks them."
-            )
         for message, names in self._mentions.items():
             notice(message.format(listed(sorted(names))))
 

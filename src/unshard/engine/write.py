@@ -4,6 +4,9 @@ A file is cut into blocks, each a part of a large tensor or a run of many small 
 fills its buffer with a block's bytes and writes it at the block's offset, so memory is one block per thread. Where the
 sink needs its bytes in order, threads still read at the same time, and take turns to write. The turns run on
 from file to file, so only one upload is ever filling a part, and none can wait for memory that a later one holds.
+
+A header with checksums is written twice: as a draft, and again at the end. For a sink that cannot go back, the file's
+tensors are read twice instead.
 """
 
 import threading
@@ -15,7 +18,7 @@ from unshard.catalog import Box, Tensor
 from unshard.catalog.output import FileChecksums, OutputFile, Trailer, segment_size
 from unshard.engine import plan
 from unshard.engine.checksums import RangeCrc, combine_adjacent, range_crcs
-from unshard.engine.progress import Meter
+from unshard.engine.progress import Meter, watched
 from unshard.engine.read import Reader
 from unshard.engine.strided import bytes_of
 from unshard.storage import Sink
@@ -31,11 +34,22 @@ class _Aborted(Exception):
     """Another thread failed while this one waited for its turn."""
 
 
+class _Nowhere(Sink):
+    """Drops what it is given, for a pass that only computes checksums."""
+
+    def write(self, start: int, data: bytes | memoryview) -> None: ...
+
+    def commit(self) -> None: ...
+
+    def discard(self) -> None: ...
+
+
 @dataclass(eq=False)
 class _Writing:
     file: OutputFile
     sink: Sink
     unwritten: int
+    needs_header: bool = False
     ranges: dict[int, dict[int, list[RangeCrc]]] = field(default_factory=dict)  # by segment and checksum block
     checksums: dict[int, list[int]] = field(default_factory=dict)
     trailers: list[tuple[int, Trailer]] = field(default_factory=list)
@@ -120,6 +134,11 @@ class _Writer:
             writing = _Writing(file, self._create(file.name, file.size), file.size)
             self._writings.append(writing)
             writing.sink.draw_on(self._upload_memory)
+            if file.header:
+                writing.needs_header = writing.sink.allow_rewrite(segment_size(file.segments[0]))
+                if not writing.needs_header:
+                    header = file.header(self._checksums_of(file))
+                    writing.file = file._replace(segments=[header, *file.segments[1:]], checksum_block=None)
             block = _Block(writing, 0)
             for part in self._parts(file):
                 if block.parts and block.size + part[2] > most:
@@ -128,6 +147,12 @@ class _Writer:
                 block.parts.append(part)
                 block.size += part[2]
             yield block
+
+    def _checksums_of(self, file: OutputFile) -> FileChecksums:
+        with watched(None):
+            return write_files([file._replace(header=None)], lambda *_: _Nowhere(), self._reader, lambda: None)[
+                file.name
+            ]
 
     def _parts(self, file: OutputFile) -> Iterator[tuple[int, int, int, Box | None]]:
         for index, segment in enumerate(file.segments):
@@ -163,7 +188,7 @@ class _Writer:
             writing.unwritten -= block.size
             complete = not writing.unwritten
             self._turn.notify_all()
-        if complete and writing.file is not self._files[-1]:
+        if complete and writing.file.name != self._files[-1].name:
             self._commit(writing)
 
     def _borrow(self, block: _Block) -> _Filled | None:
@@ -206,6 +231,8 @@ class _Writer:
         checksums = writing.settle()
         for at, trailer in writing.trailers:
             writing.sink.write(at, trailer.build(checksums))
+        if writing.needs_header and writing.file.header:
+            writing.sink.write(0, writing.file.header(checksums))
         writing.sink.commit()
         if self._committed:
             self._committed(writing.file, checksums)

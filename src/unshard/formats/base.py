@@ -50,6 +50,7 @@ class Saved:
     metadata: dict[str, str] = field(default_factory=dict)
     world_size: int | None = None
     unsealed: str | None = None  # as in `Catalog`
+    is_rewritten: bool = False  # as in `SafetensorsFile`
 
     def catalog(self, key: str | None = None, *, with_model: bool = True) -> Catalog:
         if self.own and key is None:

@@ -1,14 +1,12 @@
 """One safetensors file. It has no ties, so each name gets its own copy."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from unshard.catalog import Catalog, OptimizerState, Tensor
 from unshard.catalog.catalog import RUNNING_JOB
 from unshard.catalog.operations.replicas import Gap, Replicas
-from unshard.catalog.output import OutputFile
 from unshard.containers.document import compact, decode_configs, encode_configs
-from unshard.containers.safetensors import SafetensorsFile, is_safetensors, read_safetensors, safetensors_segments
+from unshard.containers.safetensors import SafetensorsFile, checked_file, is_safetensors, read_safetensors
 from unshard.edits.parts import optimizer_tensors
 from unshard.errors import DamageError, UnshardError, UnsupportedError, parsing
 from unshard.formats.base import FileFormat, Layout, Saved, Stamp, Target
@@ -24,7 +22,14 @@ _OWN_FORM = {"optimizer?": [(str | int, str)], "ties?": {str: str}, "omitted?": 
 def read(location: Location) -> Saved:
     contents = read_safetensors(location.open())
     own = own_catalog(contents, location)
-    return Saved(location, "safetensors", contents.tensors, own=own, metadata=contents.metadata)
+    return Saved(
+        location,
+        "safetensors",
+        contents.tensors,
+        own=own,
+        metadata=contents.metadata,
+        is_rewritten=contents.is_rewritten,
+    )
 
 
 def own_catalog(contents: SafetensorsFile, location: Location) -> Catalog | None:
@@ -42,7 +47,7 @@ def own_catalog(contents: SafetensorsFile, location: Location) -> Catalog | None
                     state.setdefault(parameter, {})[kind] = tensors.pop(name)
             catalog.optimizers = [OptimizerState(state)]
         ties: dict[str, list[str]] = {}
-        for alias, first in (own.get("ties") or {}).items():
+        for alias, first in ({} if contents.is_rewritten else own.get("ties") or {}).items():
             if alias in tensors and first in tensors and str(tensors[alias]) == str(tensors[first]):
                 ties.setdefault(first, [first]).append(alias)
     for first, names in ties.items():
@@ -62,8 +67,10 @@ def _tie_is_broken(name: str, first: str, other: str, gap: Gap) -> UnshardError:
 
 
 def read_stamp(location: Location) -> Stamp | None:
+    if (contents := read_safetensors(location.open())).is_rewritten:
+        return None
     with parsing(location):
-        own = decode_json(read_safetensors(location.open()).metadata.get(OWN_METADATA, "{}"), dict)
+        own = decode_json(contents.metadata.get(OWN_METADATA, "{}"), dict)
         if "run" in own:
             return Stamp.of_record(own["run"])
         return Stamp(True, False) if own.get("saved") else None
@@ -84,16 +91,12 @@ def lay_out(catalog: Catalog, target: Target) -> Layout:
         "run": run,
         "configs": encode_configs(catalog.configs),
     }
-    return Layout([safetensors_file(target.name, catalog.model | state, own_metadata(catalog, **more))])
+    return Layout([checked_file(target.name, catalog.model | state, own_metadata(catalog, **more))])
 
 
 def own_metadata(catalog: Catalog, **more: object) -> dict[str, str]:
     own = {key: value for key, value in {"plain": catalog.plain, "ties": catalog.ties, **more}.items() if value}
     return {OWN_METADATA: compact(own).decode()}
-
-
-def safetensors_file(name: str, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> OutputFile:
-    return OutputFile(name, safetensors_segments(tensors, metadata)[0])
 
 
 def mention_values_left_out(catalog: Catalog) -> None:

@@ -16,9 +16,10 @@ from unshard.options import ConvertOptions, Options, PathLike, Sources
 from unshard.output.destination import Destination
 from unshard.output.spread import SpreadWriter
 from unshard.results import Conversion
-from unshard.storage import Storage
+from unshard.storage import Storage, files_closed
 
 
+@files_closed()
 def convert(source: Sources, dest: PathLike, **options: Any) -> Conversion | None:
     """Takes the arguments of `unshard.convert`. The result is None except on rank 0."""
     checked = Options(ConvertOptions, options)

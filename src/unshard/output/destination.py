@@ -2,9 +2,9 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from unshard.catalog import Catalog
 from unshard.catalog.output import FileChecksums, OutputFile
@@ -18,7 +18,8 @@ from unshard.messages import notice
 from unshard.options import Options, Part, flag
 from unshard.output.resume import Provenance, ResumeLog
 from unshard.patterns import regex
-from unshard.storage import Location, Staging
+from unshard.storage import Location, Sink, Staging
+from unshard.storage.base import ANYONE
 from unshard.storage.local.durable import PARTIAL
 
 _FILE_ENDING = regex(r"\.(tar|gz|zip|pkl|pickle|npz|h5|onnx|gguf|safetensor|sft)$", re.IGNORECASE)
@@ -40,6 +41,7 @@ class Destination:
     overwrite: bool = False
     sync: bool = True
     max_shard_size: int | None = None
+    most: int = ANYONE  # the widest permissions that a file may get
 
     @staticmethod
     def of(location: Location, options: Options, folder_format: str) -> "Destination":
@@ -54,6 +56,18 @@ class Destination:
     @property
     def is_folder(self) -> bool:
         return isinstance(self.format, FolderFormat)
+
+    def no_more_readable_than(self, others: Iterable[Location]) -> "Destination":
+        most = self.most
+        for location in others:
+            most &= location.readable_by()
+        return replace(self, most=most)
+
+    def as_private_as_before(self) -> "Destination":
+        """Limits a folder's files to the permissions of the output that they replace, whose names may differ."""
+        if not (self.is_folder and self.overwrite) or self.location.is_remote:
+            return self
+        return self.no_more_readable_than(self.location / name for name in earlier_output(self.location))
 
     def mention_surprises(self) -> None:
         if self.is_folder and _FILE_ENDING.search(self.location.name):
@@ -109,7 +123,7 @@ class Destination:
         With a `provenance`, the files that a killed attempt has finished are kept.
         """
         if not self.is_folder:
-            write_files(layout.files, lambda _, size: self.location.create(size, sync=self.sync), reader, finish)
+            write_files(layout.files, lambda _, size: self._create(self.location, size), reader, finish)
             return
         with closing(self.staging(layout)) as staging:
             folder = self.location.at(staging.path)
@@ -121,6 +135,9 @@ class Destination:
                 self.fill(folder, files, reader, finish, log.record)
                 checksums = log.checksums()
             self.commit(staging, layout, checksums)
+
+    def _create(self, file: Location, size: int) -> Sink:
+        return file.create(size, sync=self.sync, most=self.most)
 
     # The steps of writing a folder. Any number of processes can fill it.
 
@@ -136,9 +153,7 @@ class Destination:
         finish: Callable[[], None] | None = None,
         committed: Committed | None = None,
     ) -> Mapping[str, FileChecksums]:
-        return write_files(
-            files, lambda name, size: (folder / name).create(size, sync=self.sync), reader, finish, committed
-        )
+        return write_files(files, lambda name, size: self._create(folder / name, size), reader, finish, committed)
 
     def commit(self, staging: Staging, layout: Layout, checksums: Mapping[str, FileChecksums]) -> None:
         staging.require_own()
@@ -150,5 +165,5 @@ class Destination:
                     path=folder / file.name,
                 )
         if layout.last:
-            (folder / layout.last[0]).write(layout.last[1](checksums), sync=self.sync)
+            (folder / layout.last[0]).write(layout.last[1](checksums), sync=self.sync, most=self.most)
         staging.commit(layout.names, earlier_output(self.location.at(self.location.path)))

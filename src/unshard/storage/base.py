@@ -11,6 +11,7 @@ from unshard.messages import sized
 from unshard.patterns import regex
 from unshard.storage.threads import UploadMemory
 
+ANYONE = 0o777  # as a limit on permissions
 CLAIMS = ".claims"  # in the name of the folder that holds a file's claims
 TOKEN = "held"  # a file in each claim
 _LIKE_A_REPOSITORY = regex(r"\w[\w.-]*/\w[\w.-]*(?<!\.safetensors)(?<!\.pt)(?<!\.json)")
@@ -31,6 +32,14 @@ def truncated(file: object, size: int, needed: int) -> DamageError:
 
 def busy(path: object) -> StorageError:
     return StorageError(f"Another process is writing {path}. Wait for it, or write elsewhere.", path=path)
+
+
+def changed(path: object) -> StorageError:
+    return StorageError(
+        f"{path} changed while it was being read: another process has replaced or removed it. Try again, or read a "
+        "checkpoint that stays.",
+        path=path,
+    )
 
 
 def absent(location: "Location", named_by: str = "") -> StorageError:
@@ -90,6 +99,10 @@ class Sink(ABC):
 
     def draw_on(self, upload_memory: UploadMemory) -> None:  # noqa: B027
         """Comes before the first write. A sink that holds bytes back takes the memory for them from `upload_memory`."""
+
+    def allow_rewrite(self, size: int) -> bool:
+        """Asks, before the first write, for the right to write the first `size` bytes again just before the commit."""
+        return not self.ordered
 
     @abstractmethod
     def write(self, start: int, data: bytes | memoryview) -> None:
@@ -154,6 +167,13 @@ class Location(ABC):
         """Returns the same path, where even the files that were open are opened anew."""
         return self
 
+    def close_files(self) -> None:  # noqa: B027
+        """Closes all files of this operation, so that removing one frees its space. They open again when read."""
+
+    def readable_by(self) -> int:
+        """Returns the widest permissions that a copy may have without being readable by more users than this is."""
+        return ANYONE
+
     def is_link(self) -> bool:
         return False
 
@@ -194,8 +214,11 @@ class Location(ABC):
         """Names this very file and changes with its content, on every machine. None where that cannot be told."""
         return None
 
-    def create(self, size: int, *, sync: bool) -> Sink:
-        """Starts a file of `size` bytes, which replaces any older one at its commit. Makes the folders above it."""
+    def create(self, size: int, *, sync: bool, most: int = ANYONE) -> Sink:
+        """Starts a file of `size` bytes, which replaces any older one at its commit. Makes the folders above it.
+
+        On a disk it gets the older one's permissions, or the usual ones, but none beyond `most`.
+        """
         raise self._read_only()
 
     def stage(self, names: Sequence[str], old: Sequence[str], *, sync: bool) -> Staging:
@@ -220,8 +243,8 @@ class Location(ABC):
     def remove_if_empty(self) -> None:  # noqa: B027
         """Object stores have no empty folders."""
 
-    def write(self, data: bytes, *, sync: bool) -> None:
-        self.create(len(data), sync=sync).commit_with(data)
+    def write(self, data: bytes, *, sync: bool, most: int = ANYONE) -> None:
+        self.create(len(data), sync=sync, most=most).commit_with(data)
 
     def __str__(self) -> str:
         return self.path

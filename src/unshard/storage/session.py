@@ -1,7 +1,9 @@
 """The entry to storage."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from unshard.errors import UsageError
@@ -13,8 +15,24 @@ if TYPE_CHECKING:
     from unshard.storage.remote.files import Connection
 
 
+_to_close: ContextVar[list["Storage"] | None] = ContextVar("to_close", default=None)
+
+
+@contextmanager
+def files_closed() -> Iterator[list["Storage"]]:
+    """Goes around a verb, and closes every `Storage` that was made in it. Take one off the list to keep it open."""
+    storages: list[Storage] = []
+    token = _to_close.set(storages)
+    try:
+        yield storages
+    finally:
+        _to_close.reset(token)
+        for storage in storages:
+            storage.close()
+
+
 class Storage:
-    """The files that one operation has open. They close when nothing refers to them any more."""
+    """The files of one operation."""
 
     def __init__(self, options: Mapping[str, Any] | None = None) -> None:
         if not isinstance(options, Mapping | None):
@@ -23,6 +41,12 @@ class Storage:
         self._open_files = OpenFiles()
         self._files: dict[str, File] = {}
         self._connections: dict[tuple[Route, str], Connection] = {}
+        if (to_close := _to_close.get()) is not None:
+            to_close.append(self)
+
+    def close(self) -> None:
+        """Closes the files. One that is read afterwards opens again."""
+        self._open_files.close()
 
     def files(self) -> list[File]:
         remote = (file for connection in self._connections.values() for file in connection.files.values())

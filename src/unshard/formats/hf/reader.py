@@ -26,6 +26,7 @@ def read_index(location: Location) -> Saved:
             )
         tensors: dict[str, Tensor] = {}
         metadata: dict[str, str] = {}
+        is_rewritten = False
         for shard, wanted in names.items():
             saved = read_file(location.parent / shard)
             expect(saved.tree, dict)
@@ -39,6 +40,7 @@ def read_index(location: Location) -> Saved:
                 )
             tensors |= {name: saved.tree[name] for name in wanted}
             metadata |= saved.metadata
+            is_rewritten |= saved.is_rewritten
         tensors = {name: tensors[name] for name in index["weight_map"]}
-        own = own_catalog(SafetensorsFile(tensors, metadata), location)
+        own = own_catalog(SafetensorsFile(tensors, metadata, is_rewritten), location)
         return Saved(location, "Hugging Face folder", tensors, own=own)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from unshard.catalog import Catalog
 from unshard.catalog.output import OutputFile
+from unshard.containers.safetensors import checked_file
 from unshard.edits.configs import ADAPTER, CONFIG, is_diffusers, vocabulary_size
 from unshard.edits.peft import has_adapters, is_adapter_folder
 from unshard.errors import UnsupportedError, tolerating_errors
@@ -14,7 +15,7 @@ from unshard.formats.base import Layout, Target
 from unshard.formats.hf.documents import FolderDocuments, with_subfolders
 from unshard.formats.hf.tokenizer import count_tokens
 from unshard.formats.layout import in_shards
-from unshard.formats.safetensors import mention_values_left_out, own_metadata, safetensors_file
+from unshard.formats.safetensors import mention_values_left_out, own_metadata
 from unshard.messages import listed, notice
 from unshard.options import flag
 from unshard.patterns import regex
@@ -54,9 +55,9 @@ def lay_out(catalog: Catalog, target: Target) -> Layout:
         shards = in_shards(model, target.max_shard_size)
     metadata = own_metadata(catalog, omitted=catalog.omitted)
     if len(shards) == 1:
-        return Layout([*files, safetensors_file(f"{prefix}model.safetensors", shards[0], metadata)])
+        return Layout([*files, checked_file(f"{prefix}model.safetensors", shards[0], metadata)])
     names = [f"{prefix}model-{number:05}-of-{len(shards):05}.safetensors" for number in range(1, len(shards) + 1)]
-    files += [safetensors_file(name, shard, metadata) for name, shard in zip(names, shards, strict=True)]
+    files += [checked_file(name, shard, metadata) for name, shard in zip(names, shards, strict=True)]
     index = {
         "metadata": {"total_size": sum(tensor.nbytes for tensor in model.values())},
         "weight_map": {key: name for name, shard in zip(names, shards, strict=True) for key in shard},

@@ -20,7 +20,7 @@ from unshard.catalog.collector import collector_paused
 from unshard.catalog.dtypes import DTYPES
 from unshard.catalog.output import FileChecksums, OutputFile, segment_size
 from unshard.containers.document import to_document
-from unshard.containers.safetensors import safetensors_segments
+from unshard.containers.safetensors import CHECKSUM_BLOCK, safetensors_segments
 from unshard.edits.parts import without_stand_ins
 from unshard.formats.base import Layout, Order, Stamp, Target
 from unshard.formats.layout import DEFAULT_SHARD_BYTES
@@ -29,7 +29,6 @@ from unshard.formats.sharded.places import Regrouping, WrittenShare
 from unshard.formats.sharded.reader import MANIFEST, STATE_FOLDER, sealed
 from unshard.formats.sharded_safetensors import SHARDING_METADATA
 
-CHECKSUM_BLOCK = 4 << 20
 _ENTRY = b'{"dtype":"%b","tiling":%d,"files":[%b],"starts":[%b],"checksums":[%b]}'
 
 _Content = PieceSource | Tensor | int  # a number is a key in the writer's own memory

@@ -25,13 +25,14 @@ from unshard.live.model.inventory import local_of
 from unshard.live.model.restore_plan import RestorePlan
 from unshard.messages import notices_on_success
 from unshard.options import Options, PathLike, ReadOptions
-from unshard.storage import Location, Storage
+from unshard.storage import Location, Storage, files_closed
 
 META = "meta.pt"  # in Lightning's folders, all but weights and optimizers
 MODEL, OPTIMIZERS = "state_dict", "optimizer_states"
 _BLOCK = 4 << 20
 
 
+@files_closed()
 def read_whole(path: PathLike, weights_only: bool | None, *, with_optimizers: bool = True) -> dict[str, Any]:
     """A file's tensors are mapped. A folder's are in pieces, so they are read."""
     location = Storage().locate(path)

@@ -22,7 +22,7 @@ from unshard.live.ranks.team import Team
 from unshard.live.saving.save import save
 from unshard.messages import listed, notice
 from unshard.options import PathLike
-from unshard.storage import Location, Storage
+from unshard.storage import Location, Storage, files_closed
 from unshard.storage.local.durable import reporting
 
 
@@ -98,6 +98,7 @@ class UnshardStrategy(ModelParallelStrategy):
             with reporting("write", location), suppress(FileNotFoundError):
                 os.rename(hidden.path, location.path)
 
+    @files_closed()
     def load_checkpoint(self, checkpoint_path: PathLike, weights_only: bool | None = None) -> dict[str, Any]:
         module = self.lightning_module
         assert module is not None

@@ -23,7 +23,7 @@ from unshard.live.model.reference import reference_from
 from unshard.live.ranks.team import Team
 from unshard.messages import listed, notice
 from unshard.options import GradientOptions, Options, flag
-from unshard.storage import Storage
+from unshard.storage import Storage, files_closed
 
 _FUSED = "out of reach: a fused optimizer applies the gradients during the backward pass"
 
@@ -121,7 +121,8 @@ class _Edit:
     def _plan(self, ranks: list[list[StageShards]]) -> list[tuple[list[int], bool]]:
         """Returns, for each rank, the keys of its memory that others have copies of, and whether there are stages."""
         options = self._options.check()
-        self._edits = Edits(options, reference_from(options.like, Storage()).skeleton)
+        with files_closed():
+            self._edits = Edits(options, reference_from(options.like, Storage()).skeleton)
         fused = []
         for parameter in parameters_of(ranks, self._edits.reference, self._edits):
             name, *aliases = parameter.names

@@ -14,7 +14,7 @@ from unshard.discovery.survey import State, Survey, Verdict, choose_latest, exam
 from unshard.errors import DamageError, StorageError
 from unshard.messages import emit_notices, held_notices
 from unshard.options import Options, PathLike, RunOptions
-from unshard.storage import Location, Storage
+from unshard.storage import Location, Storage, files_closed
 
 if TYPE_CHECKING:
     from unshard.live.ranks.team import Team
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 _ATTEMPTS = 8
 
 
+@files_closed()
 def latest(folder: PathLike, **options: Unpack[RunOptions]) -> str | None:
     """Finds the checkpoint to resume from, whichever tool wrote it. With a process group, all ranks must call it.
 

@@ -7,7 +7,7 @@ from typing import Any, Literal, Unpack, get_args
 import torch
 from torch import nn
 
-from unshard.api.checkpoint import LazyTensor
+from unshard.api.checkpoint import LazyTensor, OpenSource
 from unshard.api.source import Source
 from unshard.catalog import Catalog, Tensor
 from unshard.catalog.values import Unreadable, fully_read, has_tensors, leaves, map_tensors
@@ -33,6 +33,7 @@ from unshard.live.saving.job_catalog import IN_FLIGHT
 from unshard.messages import emit_notices, held_notices, listed, notice
 from unshard.options import LoadOptions, Options, Sources
 from unshard.results import LoadReport
+from unshard.storage import files_closed
 
 IfResized = Literal["error", "skip", "all"]
 _MEMORY = 24 << 20
@@ -40,6 +41,7 @@ _LARGE_ENTRY = 64 << 20
 
 
 @torch.inference_mode(False)  # state that is made here must be able to train
+@files_closed()
 def load(
     source: Sources,
     model: Any,
@@ -104,10 +106,10 @@ def load(
 
             matched, names = team.step(fit)
             budget = checked.memory or _MEMORY * (8 if origin.is_remote else 1)
-            loader = _Loader(team, matched, names, Reader(Budget.of(budget, remote=origin.is_remote)))
+            loader = _Loader(team, origin, matched, names, Reader(Budget.of(budget, remote=origin.is_remote)))
 
             def prepare() -> None:
-                loader.add_model(materialise(inventory, names, device, init), origin)
+                loader.add_model(materialise(inventory, names, device, init))
                 loader.add_optimizers(optimizer, strict, expected=some_optimize)
                 loader.add_extra(state.checked_entries("extra", extra), strict)
                 resuming = optimizer is not None or bool(extra or per_rank)
@@ -131,21 +133,21 @@ def _distinct(lists: list[list[Any]]) -> list[Any]:
 class _Loader:
     """Collects what is to be read and set. Nothing of the user's changes before `run`."""
 
-    def __init__(self, team: Team, matched: Fit, names: list[dict[str, str]], reader: Reader) -> None:
-        self._team, self._names, self._reader = team, names, reader
+    def __init__(self, team: Team, origin: Source, matched: Fit, names: list[dict[str, str]], reader: Reader) -> None:
+        self._team, self._origin, self._names, self._reader = team, origin, names, reader
         self._catalog: Catalog = matched.catalog
         self._into = RestorePlan(local_of)
         self._loaded: dict[Local, list[str]] = {}
         self.report = LoadReport(matched.catalog.info, matched.missing, matched.unexpected)
 
-    def add_model(self, inventory: Inventory, origin: Source) -> None:
+    def add_model(self, inventory: Inventory) -> None:
         self._devices = inventory.devices
         first = {device.type: device for device in reversed(self._devices)}
         self._into.devices = {path: first[kind] for path, kind in self._catalog.devices.items() if kind in first}
         self._inventory, complaint = inventory, tie_complaint(self._catalog)
         for contents, names in zip(inventory.stages, self._names, strict=True):
             targets = contents.targets(names)
-            self._into.fills += plan_fills(targets, self._catalog.model, origin.edits, self._reader, complaint)
+            self._into.fills += plan_fills(targets, self._catalog.model, self._origin.edits, self._reader, complaint)
             for name, local in targets.items():
                 self._loaded.setdefault(local, []).append(name)
         self.report.inexact += roundings(self._into.fills)
@@ -225,7 +227,7 @@ class _Loader:
                 self._into.commits.append(partial(owner.load_state_dict, restored))
             elif key not in objects and not self._catalog.info.versions and _nbytes(value) > _LARGE_ENTRY:
                 notice(f"{label}[{key!r}] is large, so its tensors are not read until .torch() is called on them.")
-                values[key] = map_tensors(value, partial(LazyTensor, str(key)))
+                values[key] = map_tensors(value, partial(LazyTensor, OpenSource(self._origin.storage), str(key)))
             else:
                 values[key] = state.restore(f"{label}[{key!r}]", value, self._into, root=f"{label}.{key}")
         return values
@@ -247,7 +249,8 @@ class _Loader:
             return self.report.inexact
 
         try:
-            read_together(self._team, self._reader, lambda: fill(self._into.fills, self._reader))
+            check_slices = self._origin.edits.options.check_slices
+            read_together(self._team, self._reader, lambda: fill(self._into.fills, self._reader), check_slices)
             self.report.inexact = self._team.reduce(commit, _distinct)
         except Exception as error:
             cause = self._team.portable(error)

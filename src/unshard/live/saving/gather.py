@@ -26,11 +26,12 @@ from unshard.live.saving.description import Contents, Description, describe
 from unshard.live.saving.job_catalog import JobCatalog, catalog_of_job
 from unshard.messages import emit_notices, listed, notice, notices_on_success
 from unshard.options import GatherOptions, Options, flag
-from unshard.storage import Storage
+from unshard.storage import Storage, files_closed
 
 M = TypeVar("M", bound=nn.Module)
 
 
+@files_closed()
 def state_dict(model: Any, *, everywhere: bool = False, **options: Unpack[GatherOptions]) -> dict[str, Any] | None:
     """Copies the whole state of a running model to the CPU, under its plain names. All ranks must call it.
 
@@ -65,6 +66,7 @@ def state_dict(model: Any, *, everywhere: bool = False, **options: Unpack[Gather
         return result
 
 
+@files_closed()
 def gather(
     model: Any, *, into: M | Callable[[], M], everywhere: bool = False, **options: Unpack[GatherOptions]
 ) -> M | None:

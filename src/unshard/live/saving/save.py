@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import closing
 from dataclasses import replace
 from typing import Any, Literal, Unpack, overload
 
@@ -30,7 +31,7 @@ from unshard.live.saving.reuse import Assignment, PlanReuse
 from unshard.messages import emit_notices, held_notices, notice, notices_on_success
 from unshard.options import Options, Part, PathLike, SaveOptions
 from unshard.output.destination import Destination
-from unshard.storage import Location, Storage
+from unshard.storage import Location, Storage, files_closed
 
 State = Mapping[str, Any] | None
 
@@ -74,6 +75,7 @@ def save(
     trainable_only: bool = False,
     **options: Unpack[SaveOptions],
 ) -> Future[None] | None: ...
+@files_closed()
 def save(
     path: PathLike,
     model: Any,
@@ -178,6 +180,7 @@ class _Saver:
         if team.rank == 0:
             self.destination.require_free()
             self.destination.mention_surprises()
+            self.destination = destination.as_private_as_before()
 
     def agree_on_plan(self, describe_own: Callable[[], Description], model: Any) -> None:
         """`describe_own` calls `prepare`."""
@@ -261,7 +264,8 @@ class _Saver:
         finally:
             self.release()
         # No rank returns before the claims are released, so that its next call finds the run at rest.
-        self.memory.team.step(lambda: self.reservation.prune() if self.reservation else None)
+        with closing(self.storage):
+            self.memory.team.step(lambda: self.reservation.prune() if self.reservation else None)
 
     def _write_layout(self) -> None:
         if not isinstance(layout := self.plan, Layout):
@@ -274,3 +278,4 @@ class _Saver:
     def release(self) -> None:
         if self.reservation:
             self.reservation.release()
+        self.storage.close()

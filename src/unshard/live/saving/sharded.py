@@ -18,7 +18,7 @@ from unshard.engine import Reader
 from unshard.engine.plan import bytes_by_rank
 from unshard.errors import UnshardError
 from unshard.formats.sharded.places import WrittenShare
-from unshard.formats.sharded.reader import OWN_FILES
+from unshard.formats.sharded.reader import MANIFEST, OWN_FILES
 from unshard.formats.sharded.removal import sweep
 from unshard.formats.sharded.writer import Division, Plan, ShardFiles
 from unshard.live.ranks.memory import RankMemory
@@ -66,7 +66,8 @@ def write(
     team, folder, sync = memory.team, destination.location, destination.sync
 
     def write_own() -> WrittenShare:
-        return own.written(destination.fill(folder, own.files, reader))
+        replaced = [folder / MANIFEST] if destination.overwrite else []  # only rank 0 has listed the folder
+        return own.written(destination.no_more_readable_than(replaced).fill(folder, own.files, reader))
 
     def manifest(results: list[tuple[WrittenShare, bool]]) -> list[bytes | None]:
         assert planned is not None

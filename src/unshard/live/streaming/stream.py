@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Generator, Iterator
+from contextlib import closing
 from dataclasses import replace
 from typing import Any, Literal, Unpack
 
@@ -24,7 +25,7 @@ from unshard.live.saving.gather import catalog_of_model
 from unshard.live.streaming.ahead import Ahead
 from unshard.messages import listed, notice, notices_on_success
 from unshard.options import Options, StreamOptions, flag
-from unshard.storage import Storage
+from unshard.storage import Storage, files_closed
 
 Item = tuple[str, torch.Tensor]
 
@@ -56,9 +57,11 @@ def stream(
         A generator of `(name, tensor)`, which may be dropped or closed early. Each tensor is the caller's to keep.
     """
     checked = Options(StreamOptions, options)
-    with notices_on_success():
+    with files_closed() as to_close, notices_on_success():
         if _is_source(model):
-            return _from_files(model, to, usable_device(device), checked)
+            items = _from_files(model, to, usable_device(device), checked)
+            to_close.clear()  # the stream's end does that
+            return items
         return _from_ranks(model, to, everywhere, device, checked)
 
 
@@ -75,8 +78,8 @@ def _from_files(source: Any, to: str | None, device: torch.device, options: Opti
     reader.prove(tensors.items())
 
     def read() -> list[Item]:
-        with bus.as_caller():
-            return _read(tensors, reader, device, ahead, None)
+        with closing(origin.storage), bus.as_caller():
+            return _read(tensors, reader, device, ahead, check_slices=options.check_slices)
 
     return ahead.start(read)
 
@@ -140,7 +143,13 @@ def _tensors(catalog: Catalog) -> dict[str, Tensor]:
 
 
 def _read(
-    tensors: dict[str, Tensor], reader: Reader, device: torch.device, ahead: Ahead[Item], patience: float | None
+    tensors: dict[str, Tensor],
+    reader: Reader,
+    device: torch.device,
+    ahead: Ahead[Item],
+    patience: float | None = None,
+    *,
+    check_slices: bool = True,
 ) -> list[Item]:
     """Offers all but the last tensors, which it returns. Who has those knows that no rank still reads its weights."""
     items: list[Item] = []
@@ -149,7 +158,8 @@ def _read(
             return []
         items = [(name, _empty_like(tensors[name], device)) for name in names]
         fill([(name, tensors[name], whole(tensor)) for name, tensor in items], reader)
-    reader.finish()
+        reader.complete(None if check_slices else 0)
+    reader.finish(0)
     return items
 
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from weakref import WeakSet
 
 from unshard.errors import UnshardError
-from unshard.storage.base import TOKEN, Claim, Claims, Sink
+from unshard.storage.base import ANYONE, TOKEN, Claim, Claims, Sink
 from unshard.storage.local.durable import (
     LocalSink,
     despite_tidying,
@@ -15,6 +15,7 @@ from unshard.storage.local.durable import (
     reporting,
     sync_folder,
 )
+from unshard.storage.local.permissions import initial_mode, take_over_permissions
 
 
 class LocalClaims(Claims):
@@ -62,8 +63,11 @@ class _LocalClaim(Claim):
         self.unlock()
         self._made += make_folders(os.path.dirname(self.claims.file.path), sync=self._sync)
         make_folders(os.path.dirname(self._token), sync=False)
-        self._descriptor = os.open(f"{self._token}.new", os.O_WRONLY | os.O_CREAT, 0o666)
+        self._descriptor = os.open(
+            f"{self._token}.new", os.O_WRONLY | os.O_CREAT, initial_mode(self.claims.file.path, ANYONE)
+        )
         _locked.add(self)
+        take_over_permissions(self._descriptor, self.claims.file.path, ANYONE)
         with suppress(OSError):  # this file system has no locks
             fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         # A mount that cannot rename is refused here, before anything large is written.

@@ -10,7 +10,8 @@ from typing import TypeVar
 
 from unshard.errors import AccessDenied, StorageError
 from unshard.messages import sized
-from unshard.storage.base import Sink, busy
+from unshard.storage.base import ANYONE, Sink, busy
+from unshard.storage.local.permissions import initial_mode, take_over_permissions
 
 T = TypeVar("T")
 
@@ -129,8 +130,8 @@ def _reserve(descriptor: int, size: int) -> None:
 class LocalSink(Sink):
     """Writes beside the path, and renames. With `claimed`, it writes to that file, which must still exist."""
 
-    def __init__(self, path: str, size: int, *, sync: bool, claimed: str | None = None) -> None:
-        self._path = path
+    def __init__(self, path: str, size: int, *, sync: bool, most: int = ANYONE, claimed: str | None = None) -> None:
+        self._path, self._most = path, most
         self._partial = claimed or partial_path(self._path)
         self._sync = sync
         self._descriptor: int | None = None
@@ -147,6 +148,7 @@ class LocalSink(Sink):
                     if not os.path.samestat(os.fstat(self._descriptor), os.stat(self._partial)):
                         raise busy(path)
                 self._owned = True
+                take_over_permissions(self._descriptor, path, most)
                 if os.fstat(self._descriptor).st_size:
                     os.ftruncate(self._descriptor, 0)
                 require_space(os.path.dirname(self._path), size, path)
@@ -157,7 +159,7 @@ class LocalSink(Sink):
 
     def _open_partial(self) -> int:
         self._made[:0] = make_folders(os.path.dirname(self._path), sync=self._sync)
-        return os.open(self._partial, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+        return os.open(self._partial, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, initial_mode(self._path, self._most))
 
     def write(self, start: int, data: bytes | memoryview) -> None:
         assert self._descriptor is not None

@@ -7,11 +7,14 @@ import threading
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
-from unshard.errors import AccessDenied, DamageError, StorageError
-from unshard.storage.base import CLAIMS, Claims, File, Location, Sink, Staging, Stat
+from unshard.errors import AccessDenied, DamageError
+from unshard.storage.base import ANYONE, CLAIMS, Claims, File, Location, Sink, Staging, Stat, changed
 from unshard.storage.local.claims import LocalClaims
 from unshard.storage.local.durable import LocalSink, partial_path, reporting, sync_folder
+from unshard.storage.local.permissions import readable_by
 from unshard.storage.local.staging import LocalStaging, pending_changes
+
+_Version = tuple[int, int, int]
 
 
 class _Descriptor:
@@ -25,40 +28,48 @@ class _Descriptor:
 
 
 class OpenFiles:
+    """The descriptors of one operation. A file whose descriptor was dropped is opened again when it is next read."""
+
     def __init__(self) -> None:
-        self._descriptors: dict[str, _Descriptor] = {}
-        self._versions: dict[str, tuple[int, ...]] = {}
+        self._descriptors: dict[tuple[str, _Version], _Descriptor] = {}
         self._lock = threading.Lock()
         allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._most = 4096 if allowed < 0 else min(max(allowed // 8, 4), 4096)  # most are left to the program
 
-    def descriptor(self, path: str) -> _Descriptor:
-        if descriptor := self._descriptors.get(path):
+    def descriptor(self, path: str, version: _Version) -> _Descriptor:
+        if descriptor := self._descriptors.get((path, version)):
             return descriptor
-        descriptor = _Descriptor(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
-        found = os.fstat(descriptor.number)
-        version = (found.st_size, found.st_ino, found.st_mtime_ns)
+        try:
+            descriptor = _Descriptor(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+        except FileNotFoundError:
+            raise changed(path) from None
+        if _version(os.fstat(descriptor.number)) != version:
+            raise changed(path)
         with self._lock:
-            if self._versions.setdefault(path, version) != version:
-                raise StorageError(
-                    f"{path} changed while it was being read. Wait until it is written, and try again.", path=path
-                )
-            self._descriptors[path] = descriptor
+            self._descriptors[path, version] = descriptor
             if len(self._descriptors) > self._most:
                 del self._descriptors[next(iter(self._descriptors))]
         return descriptor
 
+    def close(self) -> None:
+        with self._lock:
+            self._descriptors.clear()
+
+
+def _version(status: os.stat_result) -> _Version:
+    return status.st_size, status.st_ino, status.st_mtime_ns
+
 
 class LocalFile(File):
-    def __init__(self, location: "LocalLocation", size: int, open_files: OpenFiles) -> None:
-        super().__init__(location, size)
-        self._path = location.current_path()
+    def __init__(self, location: "LocalLocation", status: os.stat_result, open_files: OpenFiles) -> None:
+        super().__init__(location, status.st_size)
+        self._path, self._version = location.current_path(), _version(status)
         self._open_files = open_files
         self.version = location.version()
 
     def read_into(self, start: int, buffer: memoryview) -> None:
         try:
-            descriptor = self._open_files.descriptor(self._path)
+            descriptor = self._open_files.descriptor(self._path, self._version)
             while count := os.preadv(descriptor.number, (buffer,), start):
                 if count == len(buffer):
                     return
@@ -84,7 +95,10 @@ class LocalLocation(Location):
         return LocalLocation(path, self._open_files, self._files)
 
     def afresh(self) -> "LocalLocation":
-        return LocalLocation(self.path, OpenFiles(), {})
+        return LocalLocation(self.path, self._open_files, {})
+
+    def close_files(self) -> None:
+        self._open_files.close()
 
     @property
     def name(self) -> str:
@@ -108,13 +122,19 @@ class LocalLocation(Location):
     def current_path(self) -> str:
         return os.path.abspath(self._actual or self.path)
 
-    def stat(self) -> Stat | None:
+    def _status(self) -> os.stat_result | None:
         if self._actual is None:
             return None
         with reporting("read", self), suppress(FileNotFoundError, NotADirectoryError):
-            found = os.stat(self._actual)
-            return Stat(modes.S_ISDIR(found.st_mode), found.st_size, found.st_mtime)
+            return os.stat(self._actual)
         return None
+
+    def stat(self) -> Stat | None:
+        status = self._status()
+        return status and Stat(modes.S_ISDIR(status.st_mode), status.st_size, status.st_mtime)
+
+    def readable_by(self) -> int:
+        return readable_by(status.st_mode) if (status := self._status()) else ANYONE
 
     def is_link(self) -> bool:
         return os.path.islink(self.path)
@@ -138,11 +158,11 @@ class LocalLocation(Location):
 
     def open(self) -> File:
         if self.path not in self._files:
-            stat = self.stat()
-            if stat is None or stat.is_folder:
+            status = self._status()
+            if status is None or modes.S_ISDIR(status.st_mode):
                 raise DamageError(f"{self} is missing. Copy the whole checkpoint, with all of its files.", path=self)
             # Threads must agree on one object, or each would read the whole of a checksum that they share.
-            self._files.setdefault(self.path, LocalFile(self, stat.size, self._open_files))
+            self._files.setdefault(self.path, LocalFile(self, status, self._open_files))
         return self._files[self.path]
 
     def identity(self) -> object:
@@ -160,8 +180,8 @@ class LocalLocation(Location):
         # A copy can keep the time of modification, but not that of the last change.
         return f"{path} {found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
 
-    def create(self, size: int, *, sync: bool) -> Sink:
-        return LocalSink(self.path, size, sync=sync)
+    def create(self, size: int, *, sync: bool, most: int = ANYONE) -> Sink:
+        return LocalSink(self.path, size, sync=sync, most=most)
 
     def stage(self, names: Sequence[str], old: Sequence[str], *, sync: bool) -> Staging:
         return LocalStaging(self.path, sync=sync)

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
 from unshard.errors import DamageError, UnshardError
-from unshard.storage.base import Claims, File, Location, Sink, Staging, Stat
+from unshard.storage.base import ANYONE, Claims, File, Location, Sink, Staging, Stat
 from unshard.storage.local.durable import PARTIAL
 from unshard.storage.remote.claims import RemoteClaims
 from unshard.storage.remote.ranges import RecentRanges, held
@@ -143,7 +143,7 @@ class RemoteLocation(Location):
     def version(self) -> str | None:
         return _version(self, self._entry())
 
-    def create(self, size: int, *, sync: bool) -> Sink:
+    def create(self, size: int, *, sync: bool, most: int = ANYONE) -> Sink:
         self._forget()
         return self.store.create(self.key, size)
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from unshard.errors import AccessDenied, StorageError, UnshardError
 from unshard.messages import warn
-from unshard.storage.base import Sink, Stat, busy
+from unshard.storage.base import Sink, Stat, busy, changed
 from unshard.storage.remote.urls import Route, without_secrets
 
 T = TypeVar("T")
@@ -137,10 +137,7 @@ class Store(ABC):
             time.sleep(wait + pauses.pop(0) * random.SystemRandom().uniform(0.5, 1))  # leaves a job's generator alone
 
     def changed(self, path: str) -> UnshardError:
-        return StorageError(
-            f"{self.url(path)} changed while it was being read. Wait until it is written, and try again.",
-            path=self.url(path),
-        )
+        return changed(self.url(path))
 
 
 def described(error: BaseException) -> str:

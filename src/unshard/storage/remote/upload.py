@@ -69,6 +69,8 @@ class Upload(Sink):
         self._target, self._size, self._permit = target, size, permit
         self._buffer, self._held = mapped(0), 0
         self._position = 0
+        self._holds_first = False
+        self._first: mmap.mmap | None = None  # the first part, while it waits for the commit
         self._senders: list[threading.Thread] = []
         self._failures: list[BaseException] = []
         self.draw_on(UploadMemory(max(4 * _USUAL_PART, 2 * size // MOST_PARTS)))
@@ -77,7 +79,15 @@ class Upload(Sink):
         self._upload_memory = upload_memory
         self._part = part_size(self._size, upload_memory.total, self._target.store.url(self._target.path))
 
+    def allow_rewrite(self, size: int) -> bool:
+        """Holds the first part back, if the bytes lie in that and there is memory for another."""
+        self._holds_first = size <= self._part and min(self._size, 2 * self._part) <= self._upload_memory.total
+        return self._holds_first
+
     def write(self, start: int, data: bytes | memoryview) -> None:
+        if self._holds_first and start == 0 < self._position:
+            (self._first or self._buffer)[: len(data)] = data
+            return
         assert start == self._position and start + len(data) <= self._size
         rest = memoryview(data)
         while rest:
@@ -86,7 +96,7 @@ class Upload(Sink):
             count = self._buffer.write(rest[: self._held - self._buffer.tell()])
             rest, self._position = rest[count:], self._position + count
             if self._buffer.tell() == self._held and self._size > self._part:
-                self._send_part()
+                self._end_part()
 
     def _begin_part(self) -> None:
         size = min(self._part, self._size - self._position)
@@ -95,12 +105,18 @@ class Upload(Sink):
         self._raise_failure()
         self._buffer = mapped(size)
 
-    def _send_part(self) -> None:
+    def _end_part(self) -> None:
         number = -(-self._position // self._part)
         if number == 1:
             self._target.begin()
-        buffer, size = self._buffer, self._held
-        self._buffer, self._held = mapped(0), 0
+        buffer, self._buffer, self._held = self._buffer, mapped(0), 0
+        if number == 1 and self._holds_first:
+            self._first = buffer
+        else:
+            self._send_part(number, buffer)
+
+    def _send_part(self, number: int, buffer: mmap.mmap) -> None:
+        size = len(buffer)
 
         def send() -> None:
             try:
@@ -133,6 +149,9 @@ class Upload(Sink):
             if self._size <= self._part:
                 target.store.put_in_place(target.path, self._permit, partial(target.put, self._buffer, self._size))
                 return
+            first, self._first = self._first, None
+            if first:
+                self._send_part(1, first)
             for sender in self._senders:
                 sender.join()
             self._raise_failure()
@@ -143,6 +162,10 @@ class Upload(Sink):
     def _release(self) -> None:
         held, self._held = self._held, 0
         self._buffer.close()
+        if self._first:
+            held += len(self._first)
+            self._first.close()
+            self._first = None
         self._upload_memory.release(held)
 
     def discard(self) -> None:
