@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from unshard.live.saving.save import save
     from unshard.live.streaming.stream import stream
     from unshard.results import Comparison, Conversion, Difference, LoadReport, RunCheckpoint, Verification
+    from unshard.runs.retention import Keep
 
 _MODULES = {
     "api.average": ["average"],
@@ -55,6 +56,7 @@ _MODULES = {
     "live.saving.gather": ["gather", "state_dict"],
     "live.saving.save": ["save"],
     "live.streaming.stream": ["stream"],
+    "runs.retention": ["Keep"],
     "results": ["Comparison", "Conversion", "Difference", "LoadReport", "RunCheckpoint", "Verification"],
 }
 
@@ -66,6 +68,7 @@ __all__ = [
     "DamageError",
     "Difference",
     "Info",
+    "Keep",
     "LazyTensor",
     "LoadReport",
     "MismatchError",

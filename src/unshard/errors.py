@@ -71,6 +71,10 @@ class AccessDenied(StorageError):
     """This user or these credentials may not read or write there."""
 
 
+class Changed(StorageError):
+    """Another process is writing or removing what was being read."""
+
+
 class RankError(UnshardError):
     """A rank died, did not make the call, disagrees with the others, or raised an exception that is not unshard's."""
 

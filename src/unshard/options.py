@@ -173,6 +173,7 @@ class StorageOptions(TypedDict, total=False):
 
 class ReadOptions(EditOptions, StorageOptions, total=False):
     key: Annotated[str | None, Option("which entry is the model, where there are several: ema, app.model", "PATH")]
+    mixed_steps: Annotated[bool, Option("join parts although they are of different steps", default=False)]
     fill_from: Annotated[
         PathLike | None, Option("a checkpoint that supplies the weights that the source left out", "BASE")
     ]
@@ -214,7 +215,7 @@ class AverageOptions(OutputOptions, ReadOptions, total=False):
 
 
 class VerifyOptions(MemoryOptions, ReadOptions, total=False):
-    pass
+    all: Annotated[bool, Option("verify every checkpoint of a run, oldest first", default=False)]
 
 
 class DiffOptions(PartOptions, MemoryOptions, ReadOptions, total=False):

@@ -40,6 +40,11 @@ class Verification:
     nbytes: int = 0
     unchecked: list[str] = field(default_factory=list)  # files whose tensors carry no checksum
     notices: list[str] = field(default_factory=list)
+    path: str = ""
+    step: int | None = None
+    non_finite: str | None = None  # the first tensor, in the model's order, that holds a NaN or an Inf
+    # Where several were verified, the result of each, oldest first. `step` and `non_finite` are then of the first such.
+    checkpoints: list["Verification"] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:

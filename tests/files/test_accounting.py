@@ -145,7 +145,7 @@ def test_an_added_file(write):
             result, said = convert("ckpt")
             if result and not (has(result, ADDED) or names_one_of(said, set(way_to(place / file)) - originals)):
                 lost.append((str(place / file), said))
-            if result and not (has(result, WEIGHTS) or names_one_of(said, originals) or "newest" in said):
+            if result and not (has(result, WEIGHTS) or names_one_of(said, originals) or "the latest of" in said):
                 lost.append((f"the model, beside {place / file}", said))
             shutil.rmtree(top) if top.is_dir() else top.unlink()
     assert not lost, "\n".join(map(str, lost))

@@ -159,9 +159,29 @@ def test_stray_tensors_beside_the_steps_are_not_the_model():
     assert_same_tensors(converted("run"), state())
 
 
-def test_a_model_beside_the_steps_is_taken_with_a_notice():
-    save_each(["model.pt", "checkpoint-1/model.pt"], [state(2), state(1)])
-    assert_same_tensors(converted("run", notice="not those in 'checkpoint-1'"), state(2))
+def test_final_weights_beside_the_steps_must_be_those_of_one():
+    save_each(["checkpoint-1/model.pt", "checkpoint-2/model.pt"], [state(1), state(2)])
+    for step in (1, 2):
+        saved("run/model.pt", {name: tensor.half() for name, tensor in state(step).items()})
+        assert_same_tensors(converted("run"), state(2))
+    saved("run/model.pt", state(3))
+    not_converted("may be newer.*run/checkpoint-2.*run/model.pt", "run")
+    part = saved("part.pt", stages(2, seed=4)[0])
+    assert_same_tensors(converted(part, "--fill-from", "run"), state(3) | stages(2, seed=4)[0])
+
+
+def test_state_and_foreign_files_are_no_rivals_of_the_model():
+    optimizer = torch.optim.SGD(Net().parameters()).state_dict()
+    trainer = {"steps_done": 20, "generators": [torch.get_rng_state()]}
+    names = ["20/net/a/weights.pt", "20/solver/a/state.pt", "20/trainer/rank_0.pt", "20/reader/position.pt"]
+    save_each(names, [state(), optimizer, trainer, {"position": 3}])
+    assert_same_tensors(converted("run/20"), state())
+    Path("run/20/net/a/model.bin").write_bytes(bytes(range(256)) * 2)
+    Path("run/20/net/a/model.pth").write_bytes(b"GGUF" + bytes(300))
+    assert_same_tensors(converted("run/20", notice="model.bin"), state())
+    damaged = b"x" + Path("run/20/net/a/weights.pt").read_bytes()[1:]
+    Path("run/20/net/a/model.bin").write_bytes(damaged)
+    not_converted("model.bin.*damaged", "run/20")
 
 
 def test_an_earlier_conversion_beside_its_source_is_not_read():

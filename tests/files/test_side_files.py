@@ -103,7 +103,7 @@ def test_subfolders_that_count_from_zero():
         saved(f"epochs/{number}/model.pt", state(number))
     not_converted("name them all as sources", "parts")
     assert_same_tensors(converted(["parts/0", "parts/1"]), state())
-    assert_same_tensors(converted("epochs", notice="taken for steps"), state(1))
+    assert_same_tensors(converted("epochs", notice="the latest of the 2"), state(1))
 
 
 @pytest.mark.parametrize(

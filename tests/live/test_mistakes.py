@@ -235,7 +235,7 @@ def test_latest_is_not_misled_by_a_conversion_or_a_save_in_progress(tmp_path, mo
     assert unshard.latest(tmp_path) == f"{tmp_path}/step-2"
     fsync = os.fsync
     monkeypatch.setattr(os, "fsync", lambda descriptor: (time.sleep(0.05), fsync(descriptor)))
-    unshard.save(tmp_path / "step-3", net, background=True, keep=1)
+    unshard.save(tmp_path / "step-3", net, adam(net.parameters()), background=True, keep=1)
     assert unshard.latest(tmp_path) == f"{tmp_path}/step-3"
 
 

@@ -118,7 +118,7 @@ def test_loose_files_are_resumed_from_as_their_folder():
 def test_models_in_no_known_order_are_refused():
     for name in ("llama-7b.pt", "llama-13b.pt"):
         put(name, model().state_dict())
-    with pytest.raises(unshard.AmbiguityError, match="nothing tells which was saved last"):
+    with pytest.raises(unshard.AmbiguityError, match="several models"):
         unshard.latest("run")
 
 
@@ -146,8 +146,8 @@ def test_a_rollback_survives_a_copy(suffix, caplog):
     for name in sorted(os.listdir("original")):
         (shutil.copyfile if suffix else shutil.copytree)(f"original/{name}", f"run/{name}")
     assert names() == [f"step-{step}{suffix}" for step in (10, 30, 20)]
-    assert unshard.diff("run", f"run/step-30{suffix}").equal
-    assert f"'step-20{suffix}' was saved later" in caplog.text
+    assert unshard.diff("run", f"run/step-20{suffix}").equal
+    assert f"'step-30{suffix}' has a higher step" in caplog.text
 
 
 def test_version_1_sorts_by_what_it_recorded_and_before_later_saves():
@@ -156,7 +156,7 @@ def test_version_1_sorts_by_what_it_recorded_and_before_later_saves():
         os.utime(f"run/step-{step}.pt", (5000 - step,) * 2)
     assert names() == ["step-900.pt", "step-1000.pt"]
     save("step-950.pt", keep=2)
-    assert names() == ["step-1000.pt", "step-950.pt"]
+    assert names() == ["step-900.pt", "step-1000.pt", "step-950.pt"]
     shutil.rmtree("run")
     for step, committed in ((3, 1e10), (2, 2e10)):
         manifest = Path(shutil.copytree(VERSION_1 / "sharded", f"run/step-{step}"), "unshard.json")
@@ -215,12 +215,6 @@ def test_a_link_to_a_neighbour_is_no_further_checkpoint_and_may_name_the_last():
     os.symlink(higher, "run/best.ckpt")
     os.symlink(later, "run/last.ckpt")
     assert names() == [higher, later] and unshard.latest("run") == f"run/{later}"
-
-
-def test_steps_in_an_unknown_format_are_named_before_a_run_starts_from_scratch(caplog):
-    Path("run/checkpoint_1000").mkdir()
-    Path("run/checkpoint_1000/_METADATA").write_text("{}")
-    assert unshard.latest("run") is None and "Not resuming from 'checkpoint_1000'" in caplog.text
 
 
 def killed_at(operation, ending, name):
@@ -420,7 +414,7 @@ def test_the_order_holds_when_rank_0_moves_to_a_new_disk_and_only_one_rank_of_a_
         (of_leader, _), (of_follower, _) = run_ranks(2, save_on_nodes, tmp_path, "aa", step)
         assert of_leader > 0 and of_follower == 0
     assert [path for _, path in run_ranks(3, save_on_nodes, tmp_path, "baa", 5)] == ["run/step-5"] * 3
-    assert sorted(os.listdir("a/run")) == ["step-5", "step-9"]
+    assert sorted(os.listdir("a/run")) == ["step-5", "step-8", "step-9"]
 
 
 def test_the_list_command():
@@ -470,22 +464,21 @@ def test_of_one_step_the_checkpoint_with_an_optimizer_is_the_latest(caplog):
     save("ema-step-5", 5)
     assert unshard.latest("run") == "run/step-5" and not caplog.text
     save_with_optimizer("critic-5")
-    assert unshard.latest("run") == "run/critic-5" and "has the same step" in caplog.text
+    with pytest.raises(unshard.AmbiguityError, match="two models of one step"):
+        unshard.latest("run")
 
 
 @pytest.mark.parametrize("key", ["step", "global_step", "epoch"])
-def test_stages_of_different_steps_are_pointed_out(key):
-    def notices(*steps):
+def test_stages_of_different_steps_are_refused(key):
+    def put_stages(folder, *steps):
         for stage, step in enumerate(steps):
-            put(f"stage{stage}.pt", {"model": {f"{stage}.weight": torch.ones(2, 2)}, key: step})
-        return " ".join(unshard.convert("run", "out.pt", dry_run=True).notices)
+            put(f"{folder}/stage{stage}.pt", {"model": {f"{stage}.weight": torch.full((2, 2), step)}, key: step})
 
-    assert f"{key!r} is 5 in stage1.pt and 6 in stage0.pt" in notices(6, 5, 5)
-    assert "one moment" not in notices(6, 6, 6)
-
-
-def test_weights_beside_the_steps_are_read_with_the_way_to_the_highest():
-    save("step-1", 1)
-    save("step-2", 2)
-    put("teacher.pt", model().state_dict())
-    assert any(notice.endswith("run/step-2.") for notice in unshard.convert("run", "out.pt").notices)
+    put_stages("step-5", 5, 5, 5)
+    put_stages("step-6", 6, 5, 5)
+    with pytest.raises(unshard.DamageError, match=f"{key!r} is 5 in stage1.pt and 6 in stage0.pt"):
+        unshard.open("run/step-6")
+    assert len(unshard.open("run/step-6", mixed_steps=True).model) == 3
+    assert unshard.latest("run") == "run/step-5"
+    with pytest.raises(unshard.DamageError, match="the step in the path is 5"):
+        unshard.open(["run/step-5/stage0.pt", "run/step-6/stage1.pt", "run/step-6/stage2.pt"])

@@ -14,7 +14,7 @@ from tests.support.models import Net
 
 EDITS = "dtype exclude fused include keep_dtype keep_names like merge_lora rename replicas trim_padding"
 EDITS += " config recipe"
-READING = f"{EDITS} fill_from key storage_options"
+READING = f"mixed_steps {EDITS} fill_from key storage_options"
 TEAM = "alone group timeout"
 # Positional arguments in their order, then keyword arguments.
 FUNCTIONS = {
@@ -44,7 +44,7 @@ FUNCTIONS = {
     "stream": ("model", f"check_slices device everywhere to {READING} {TEAM}"),
     "switch": ("old new batches", TEAM),
     "unwrap": ("model", ""),
-    "verify": ("source", f"memory {READING}"),
+    "verify": ("source", f"all memory {READING}"),
 }
 ERRORS = [
     "AmbiguityError",
@@ -61,6 +61,7 @@ RESULTS = [
     "Conversion",
     "Difference",
     "Info",
+    "Keep",
     "LazyTensor",
     "LoadReport",
     "RunCheckpoint",
@@ -69,14 +70,14 @@ RESULTS = [
 READING_FLAGS = (
     "dtype exclude fill-from fused include keep-dtype keep-names key like merge-lora rename replicas trim-padding"
 )
-READING_FLAGS += " config recipe"
+READING_FLAGS += " config mixed-steps recipe"
 FLAGS = {
     "average": f"dry-run last max-shard-size memory no-sync output overwrite to weights {READING_FLAGS}",
     "convert": f"dry-run max-shard-size memory no-sync output overwrite part to {READING_FLAGS}",
     "diff": f"atol json memory part rtol {READING_FLAGS}",
     "inspect": f"json {READING_FLAGS}",
     "list": "json",
-    "verify": f"memory {READING_FLAGS}",
+    "verify": f"all json memory {READING_FLAGS}",
 }
 
 
@@ -118,7 +119,10 @@ def test_results(tmp_path):
     assert attributes(checkpoint.info) == "batches_in_flight format mesh nodes step versions world_size"
     assert attributes(report) == "all_ranks extra inexact missing notices per_rank saved_with unexpected"
     assert attributes(unshard.convert(path, tmp_path / "a.pt")) == "dest files format nbytes notices tensors"
-    assert attributes(unshard.verify(path)) == "nbytes notices ok problems tensors unchecked"
+    assert (
+        attributes(unshard.verify(path))
+        == "checkpoints nbytes non_finite notices ok path problems step tensors unchecked"
+    )
     compared = "compared different differs_only_in equal in_both only_in_a only_in_b renamed"
     assert attributes(unshard.diff(path, path)) == compared
     keys = f"{attributes(checkpoint.info)} extra model notices optimizer parts problems source"

@@ -1,9 +1,12 @@
-"""A seeded state machine: two savers and a reader share a run, amid kills, copies, clock jumps and rollbacks.
+"""A seeded state machine: two savers and a reader share a run, amid kills, failures, copies, exports and clock jumps.
 
+The jobs roll back, start afresh, and save with and without their optimizers, under a `Keep` that the seed picks.
 Each actor is a thread that stops before every operation on the disk or the store, so the seed decides the interleaving.
-After every move, each checkpoint whose save returned loads unless `keep` may have removed it, and so does `latest`.
+After every move, each checkpoint whose save returned loads unless it was provably replaced, and so does `latest`.
 """
 
+import errno
+import gc
 import itertools
 import math
 import os
@@ -19,6 +22,7 @@ import pytest
 import torch
 
 import unshard
+from unshard.storage import Storage
 from unshard.storage.remote.fsspec_store import PlainStore
 from unshard.storage.remote.s3 import S3Store
 
@@ -34,6 +38,7 @@ class Actor(threading.Thread):
         super().__init__(daemon=True)
         self.work, self.allowed, self.killed, self.ended = work, 0, False, False
         self.result = self.error = None
+        self.fails_next = False
         self.turn, self.paused = threading.Semaphore(0), threading.Semaphore(0)
         self.start()
 
@@ -53,6 +58,9 @@ class Actor(threading.Thread):
         if self.killed:
             raise Killed
         self.allowed -= 1
+        if self.fails_next:
+            self.fails_next = False
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
 
     def advance(self, operations):
         self.allowed = operations
@@ -85,19 +93,33 @@ def stepwise(monkeypatch):
         monkeypatch.setattr(S3Store, name, stopping(getattr(S3Store, name)))
     monkeypatch.setattr(PlainStore, "call", stopping(PlainStore.call))
     monkeypatch.setattr(threading.Thread, "start", start)
+    gc.disable()
+    yield
+    gc.enable()
 
 
-def model(value):
-    layer = torch.nn.Linear(2, 2)
+def model(value, layer=None):
+    layer = layer or torch.nn.Linear(2, 2)
     for parameter in layer.parameters():
         torch.nn.init.constant_(parameter, value)
     return layer
+
+
+class Job:
+    def __init__(self):
+        self.model, self.step = model(-1), 0
+        self.optimizer = torch.optim.SGD(self.model.parameters())
+        self.origin = self  # the job that its line of saves began with
 
 
 @dataclass
 class Save:
     number: int
     name: str
+    step: int
+    origin: Job
+    is_full: bool
+    loss: float
     began: int
     ended: float = math.inf
     error: BaseException | None = None
@@ -106,43 +128,62 @@ class Save:
     def returned(self):
         return self.ended < math.inf and self.error is None
 
+    def may_replace(self, other):
+        return self.ended > other.began and (self.step > other.step or self.origin is other.origin)
+
 
 class Machine:
     def __init__(self, seed, root, suffix, copy, monkeypatch):
         self.random, self.root, self.suffix, self.copy = random.Random(seed), root, suffix, copy
-        self.run, self.keep = f"{root}/run", self.random.choice((1, 2))
-        self.overwriting = 0.8  # the share of saves that pass overwrite=True
+        best = self.random.choice(({}, {"best": 1, "by": "loss"}))
+        self.keep = unshard.Keep(last=self.random.choice((1, 2)), every=self.random.choice((None, 4)), **best)
+        self.run, self.jobs, self.arriving = f"{root}/run", [Job(), Job()], []
+        self.overwriting, self.in_full = 0.8, 0.7  # the shares of saves with overwrite=True, and with an optimizer
         self.ticks, self.saves, self.seen = itertools.count(), [], Counter()
-        self.steps, self.savers, self.reader, self.skew = [0, 0], {}, None, 0
+        self.savers, self.reader, self.skew = {}, None, 0
         monkeypatch.setattr(time, "time", lambda now=time.time: now() + self.skew)
 
     def play(self, rounds):
         """Each round has every kind of move, in an order of its own."""
         assert unshard.latest(self.run) is None
-        kinds = {self.save: 24, self.read: 4, self.kill: 2, self.roll_back: 2, self.jump: 2, self.move_to_copy: 1}
+        kinds = {self.save: 30, self.read: 4, self.kill: 2, self.fail: 2, self.roll_back: 2, self.jump: 2}
+        kinds |= dict.fromkeys((self.start_afresh, self.export, self.begin_copy, self.move_to_copy), 1)
         deck = list(Counter(kinds).elements())
         for move in [move for _ in range(rounds) for move in self.random.sample(deck, len(deck))]:
             move(self.random.randrange(2))
-            if move in (self.save, self.kill, self.move_to_copy):
+            if move not in (self.read, self.jump, self.fail):
                 self.check()
         self.end_all()
-        self.steps[0] = 1000
-        self.save(0, 10**6)
-        assert self.saves[-1].returned, self.saves[-1].error
+        self.jobs[0].step, self.in_full = 1000, 1
+        for _ in range(self.keep.last):
+            self.save(0, 10**6)
+            assert self.saves[-1].returned, self.saves[-1].error
         self.check()
-        assert len(unshard.checkpoints(self.run)) <= self.keep
+        steps = [one.step for one in unshard.checkpoints(self.run) if one.path.rpartition("/")[2].startswith("step-")]
+        unwanted = [step for step in steps if step < 1000 and not (self.keep.every and step % self.keep.every == 0)]
+        assert len(unwanted) <= (self.keep.best or 0)
 
     def save(self, job, operations=None):
         if job not in self.savers:
-            self.steps[job] += 1
-            save = Save(len(self.saves), f"step-{self.steps[job]}{self.suffix}", next(self.ticks))
+            own, is_full, loss = self.jobs[job], self.random.random() < self.in_full, self.random.random()
+            own.step += 1
+            name = f"step-{own.step}{self.suffix}"
+            save = Save(len(self.saves), name, own.step, own.origin, is_full, loss, next(self.ticks))
             self.saves.append(save)
-            path, layer = f"{self.run}/{save.name}", model(save.number)
-            overwrite = self.random.random() < self.overwriting
-            options = {"extra": {"number": save.number}, "keep": self.keep, "overwrite": overwrite, "sync": False}
-            self.savers[job] = save, Actor(lambda: unshard.save(path, layer, **options))
-        self.savers[job][1].advance(operations or self.random.choice((1, 2, 3, 5, 8, 13, 21, 34, 200)))
+            arguments = f"{self.run}/{name}", model(save.number, own.model), own.optimizer if is_full else None
+            options = {"extra": {"number": save.number, "loss": loss}, "keep": self.keep, "sync": False}
+            options["overwrite"] = self.random.random() < self.overwriting
+            self.savers[job] = save, Actor(lambda: unshard.save(*arguments, **options))
+        self.savers[job][1].advance(operations or self.random.choice((1, 2, 3, 5, 8, 13, 21, 34, 200, 200)))
         self.collect(job)
+
+    def fail(self, job):
+        if job in self.savers:
+            self.savers[job][1].fails_next = True
+
+    @property
+    def has_checkpoint(self):
+        return any(save.returned for save in self.saves)
 
     def collect(self, job):
         save, actor = self.savers[job]
@@ -160,15 +201,38 @@ class Machine:
 
     def read(self, _):
         if not self.reader:
-            self.reader = any(save.returned for save in self.saves), Actor(lambda: unshard.latest(self.run))
+            self.reader = self.has_checkpoint, Actor(lambda: unshard.latest(self.run))
         must_find, actor = self.reader
         actor.advance(self.random.choice((1, 3, 8, 200)))
         if actor.ended:
             self.reader = None
-            assert actor.error is None and (actor.result or not must_find)
+            assert actor.result or (not must_find and isinstance(actor.error, unshard.DamageError | None))
+
+    def start_afresh(self, job):
+        self.kill(job)
+        self.jobs[job] = Job()
 
     def roll_back(self, job):
-        self.steps[job] = max(self.steps[self.random.randrange(2)] - self.random.randrange(4), 0)
+        if steps := [one.path for one in unshard.checkpoints(self.run) if "/step-" in one.path]:
+            self.start_afresh(job)
+            own = self.jobs[job]
+            parent = self.saves[unshard.load(self.random.choice(steps), own.model).extra["number"]]
+            own.step, own.origin = parent.step, parent.origin
+            self.seen["rollback"] += 1
+
+    def export(self, kind):
+        if self.has_checkpoint:
+            unshard.convert(self.run, f"{self.run}/{('final', 'model.safetensors')[kind]}", overwrite=True, sync=False)
+
+    def begin_copy(self, _):
+        """A finished step arrives from elsewhere, all but its manifest."""
+        if self.has_checkpoint:
+            name = f"step-{500 + len(self.arriving)}"
+            unshard.save(source := f"{self.root}/elsewhere{next(self.ticks)}/{name}", model(0), sync=False)
+            folder = Storage().locate(source)
+            shard = next(file for file in folder.children() if file.startswith("shard-"))
+            Storage().locate(f"{self.run}/{name}/{shard}").write((folder / shard).open().read_all(), sync=False)
+            self.arriving.append(f"{name}/{shard}")
 
     def jump(self, _):
         self.skew = self.random.uniform(-86400, 86400)
@@ -191,18 +255,27 @@ class Machine:
         assert all((parameter == number).all() for parameter in layer.parameters())
         return self.saves[number]
 
+    def may_be_gone(self, save):
+        later = [other for other in self.saves if other.name != save.name and other.may_replace(save)]
+        is_milestone = self.keep.every and save.step % self.keep.every == 0
+        is_best = self.keep.best and all(other.loss >= save.loss for other in self.saves)
+        has_fuller = not save.is_full or any(other.is_full for other in later)
+        is_replaced = len({other.name for other in later}) >= self.keep.last and has_fuller
+        return is_replaced and not is_milestone and not is_best
+
     def check(self):
         returned = [save for save in self.saves if save.returned]
         for save in returned:
-            later = {other.name for other in self.saves if other.ended > save.began} - {save.name}
-            if len(later) < self.keep:
-                found = self.loaded(f"{self.run}/{save.name}")
-                assert found.name == save.name and found.ended > save.began
-        path = unshard.latest(self.run)
-        assert path or not returned
-        if path:
-            found = self.loaded(path)
-            assert all(found.ended > save.began for save in returned), "a save that returned later is passed over"
+            namesakes = [other for other in self.saves if other.name == save.name and other.ended > save.began]
+            if not any(map(self.may_be_gone, namesakes)):
+                assert self.loaded(f"{self.run}/{save.name}") in namesakes
+        assert all(Storage().locate(f"{self.run}/{shard}").is_file() for shard in self.arriving)
+        if returned:
+            found = self.loaded(unshard.latest(self.run))
+            assert found is self.loaded(self.run)
+            has_snapshot = any(s.origin is found.origin and s.ended > found.began and not s.is_full for s in self.saves)
+            is_last = all(found.ended > save.began for save in returned)
+            assert is_last or (found.is_full and has_snapshot), "a save that returned later is passed over"
 
 
 def copy_on_disk(source, target, chance):
@@ -221,7 +294,7 @@ def test_on_a_disk(tmp_path, stepwise, monkeypatch, suffix):
             machine = Machine(seed, tmp_path / str(seed), suffix, copy_on_disk, patch)
             machine.play(2)
         seen += machine.seen
-    assert seen["returned"] > 20 and seen["Killed"] and seen["StorageError"], seen
+    assert seen["returned"] > 20 and seen["Killed"] and seen["StorageError"] and seen["rollback"], seen
 
 
 @pytest.mark.slow
@@ -256,9 +329,9 @@ def test_a_save_is_overtaken_at_each_of_its_operations(request, stepwise, monkey
     for operations in itertools.count(1):
         with monkeypatch.context() as patch:
             machine = Machine(0, f"{root}/{operations}", suffix, None, patch)
-            machine.keep, machine.overwriting = 1, 1
+            machine.keep, machine.overwriting, machine.in_full = unshard.Keep(), 1, 1
             machine.save(0, 10**6)
-            machine.steps[1] = 1 + lead
+            machine.jobs[1].step = 1 + lead
             machine.save(0, operations)
             if not machine.savers:
                 break

@@ -51,7 +51,7 @@ def average(sources: PathLike | Sequence[Sources], dest: PathLike, **options: Un
     with notices_on_success() as notices:
         origin = Source.of(given[-1], checked)
         if checked.last:
-            groups = [[location] for location in last_checkpoints(origin.locations[0], count)]
+            groups = last_checkpoints(origin.locations[0], count)
         else:
             groups = [[origin.storage.locate(part) for part in _as_list(one)] for one in given]
         if not all(groups):

@@ -3,14 +3,14 @@
 from contextlib import suppress
 from typing import Unpack
 
+from unshard.discovery.discover import examiner_of, survey_of
 from unshard.discovery.folders import MOST_DEPTH
-from unshard.discovery.numbering import numbering, step_in_name
-from unshard.discovery.order import Entry, in_order
-from unshard.discovery.survey import State, Survey, examine, location_of, with_previous
 from unshard.errors import AccessDenied, AmbiguityError, UsageError, reworded
 from unshard.messages import counted, listed, notice
 from unshard.options import Options, PathLike, StorageOptions, flag
 from unshard.results import RunCheckpoint
+from unshard.runs.choice import State, Verdict, once_settled, with_previous
+from unshard.runs.entries import Entry
 from unshard.storage import Location, Stat, Storage, files_closed
 from unshard.storage.base import absent
 
@@ -34,41 +34,52 @@ def checkpoints(folder: PathLike, **options: Unpack[StorageOptions]) -> list[Run
 
 
 def list_checkpoints(folder: PathLike, storage: Storage, *, must_exist: bool = False) -> list[RunCheckpoint]:
-    """Lists the incomplete ones too."""
-    location = storage.locate(folder)
-    if must_exist and location.stat() is None:
-        raise absent(location)
-    found = []
-    for entry, before in with_previous(in_order(*Survey.of(location))):
-        verdict = examine(location, entry, before)
-        if verdict.state is State.OTHER:
-            continue
+    """Lists a run's checkpoints, the incomplete ones too."""
+    run = storage.locate(folder)
+    if must_exist and run.stat() is None:
+        raise absent(run)
+    examined, listing = examine_all(run), []
+    last = next((entry for entry, verdict in reversed(examined) if verdict.state is State.COMPLETE), None)
+    for entry, verdict in examined:
         if verdict.problem:
-            notice(f"{entry.name or str(location)!r} cannot be loaded: {verdict.problem.message}")
-        info, size = verdict.info, _size(location_of(location, entry), entry.stat, MOST_DEPTH)
-        found.append(
+            notice(f"{entry.name or str(run)!r} cannot be loaded: {verdict.problem.message}")
+        # No path stands for several loose files, but for the folder's while they are the latest.
+        path, info = path_of(folder, "" if entry.files and entry is last else entry.name), verdict.info
+        listing.append(
             RunCheckpoint(
-                path_of(folder, entry),
+                path,
                 verdict.step_of(entry),
                 info.format if info else None,
                 info.world_size if info else None,
-                size,
+                _size(locations_of(run, entry)[0].afresh(), entry.stat, MOST_DEPTH),
                 verdict.state is State.COMPLETE,
             )
         )
-    return found
+    return listing
 
 
-def last_checkpoints(run: Location, count: int) -> list[Location]:
+def examine_all(run: Location) -> list[tuple[Entry, Verdict]]:
+    """Returns a run's checkpoints, oldest first, each with what its metadata shows."""
+    examiner = examiner_of(run)
+
+    def examine(entries: list[Entry]) -> tuple[list[tuple[Entry, Verdict]], bool]:
+        verdicts = [(entry, examiner.examine(entry, before)) for entry, before in with_previous(entries)]
+        is_sure = not any(verdict.problem or (entry.stamp and not verdict.info) for entry, verdict in verdicts)
+        return [(entry, verdict) for entry, verdict in verdicts if verdict.state is not State.OTHER], is_sure
+
+    return once_settled(run, lambda: survey_of(run.afresh()).in_order(), examine)
+
+
+def last_checkpoints(run: Location, count: int) -> list[list[Location]]:
     """Returns the complete ones that were saved last, oldest first. They are of one series, and of different steps."""
     if run.stat() is None:
         raise absent(run)
-    chosen: dict[str, int | None] = {}
-    passed_over = []
-    for entry, before in reversed(list(with_previous(in_order(*Survey.of(run))))):
+    examiner, passed_over = examiner_of(run), []
+    chosen: dict[Entry, int | None] = {}
+    for entry, before in reversed(list(with_previous(survey_of(run.afresh()).in_order()))):
         if len(chosen) == count:
             break
-        verdict = examine(run, entry, before)
+        verdict = examiner.examine(entry, before)
         if verdict.problem and verdict.state is State.UNREADABLE:
             raise reworded(verdict.problem, f"{entry.name!r} may be one of the last. {verdict.problem.message}")
         if verdict.problem and verdict.state is State.INCOMPLETE:
@@ -76,18 +87,15 @@ def last_checkpoints(run: Location, count: int) -> list[Location]:
         if verdict.state is not State.COMPLETE:
             continue
         step = verdict.step_of(entry)
-        twin = next((name for name, own in chosen.items() if step is not None and own == step), None)
-        is_named_for_step = step_in_name(entry.name) is not None
+        twin = next((other for other, own in chosen.items() if step is not None and own == step), None)
         # A `last` without a step may be a copy, and an export or an earlier mean is no step of the run.
         is_save = not verdict.is_conversion and (step is not None or entry.order is not None)
-        if not entry.name or not (is_named_for_step or is_save):
-            passed_over.append(entry.name or str(run))
-        elif twin is None or (is_named_for_step and step_in_name(twin) is not None):
-            chosen[entry.name] = step
+        if entry.name and (entry.counts or is_save) and (twin is None or (entry.counts and twin.counts)):
+            chosen[entry] = step
         else:
-            passed_over.append(entry.name)
-    names = list(reversed(chosen))
-    if len({numbering(name).family for name in names if step_in_name(name) is not None}) > 1:
+            passed_over.append(entry.name or str(run))
+    names = [entry.name for entry in reversed(chosen)]
+    if len({entry.reading.family for entry in chosen if entry.counts}) > 1:
         raise AmbiguityError(
             f"{run} holds several series: {listed(names, 8)}. Name the checkpoints to average.", path=run
         )
@@ -100,12 +108,17 @@ def last_checkpoints(run: Location, count: int) -> list[Location]:
     if passed_over:
         notice(f"Not counted, since they are copies or have no step of their own: {listed(passed_over)}.")
     notice(f"Averaging {listed(names, 20)} in {run}.")
-    return [run / name for name in names]
+    return [locations_of(run, entry) for entry in reversed(chosen)]
 
 
-def path_of(folder: PathLike, entry: Entry) -> str:
-    """Starts as the user gave it, since a URL may need its login."""
-    return f"{str(folder).rstrip('/')}/{entry.name}" if entry.name else str(folder)
+def locations_of(run: Location, entry: Entry) -> list[Location]:
+    """Returns the sources that make up an entry."""
+    return [run / name for name in entry.files or [entry.name]] if entry.name else [run]
+
+
+def path_of(folder: PathLike, name: str) -> str:
+    """Returns the path of an entry. It starts as the user gave it, since a URL may need its login."""
+    return f"{str(folder).rstrip('/')}/{name}" if name else str(folder)
 
 
 def _size(location: Location, stat: Stat, depth: int) -> int:

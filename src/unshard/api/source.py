@@ -47,6 +47,7 @@ class Source:
     given: Reference = field(default_factory=Reference)  # by `config`
     reference: Reference = field(default_factory=Reference)
     base_folders: Sequence[Location] = ()
+    wants_step: bool = False  # as in `Request`
 
     @staticmethod
     def of(
@@ -61,7 +62,7 @@ class Source:
         reference = Reference() if options.like is None else (read_like or read_reference)(options.like, storage)
         base, about_base = None, Reference()
         if options.fill_from is not None:
-            base, about_base = _read_model(storage.locate(options.fill_from), "fill_from", Request())
+            base, about_base = _read_model(storage.locate(options.fill_from), "fill_from", Request(wants_base=True))
         configs = Configs(given.documents, {}, reference.documents, about_base.documents, reference.running)
         edits = Edits(options, reference.skeleton, base, configs, cache(_are_equal))  # several edits ask about one pair
         return Source(storage, locations, edits, given, reference, about_base.folders)
@@ -78,7 +79,8 @@ class Source:
         has_proof = self.edits.reference is not None and self.edits.base is None
         options = self.edits.options
         passed = frozenset(name for name, value in options.given.items() if value)
-        return discover(self.locations, Request(options.key, has_proof, problems, passed, options.part != "optimizer"))
+        wants_model, wants_step = options.part != "optimizer", self.wants_step or options.part != "model"
+        return discover(self.locations, Request(options.key, has_proof, problems, passed, wants_model, wants_step))
 
     @collector_paused()
     def plain(self, found: Found) -> Catalog:
@@ -153,7 +155,7 @@ def read_config(config: Any, storage: Storage) -> Reference:
 
 
 def read_reference(like: Any, storage: Storage) -> Reference:
-    return _read_model(storage.locate(like), "like", Request(has_reference=True))[1]
+    return _read_model(storage.locate(like), "like", Request(has_reference=True, wants_base=True))[1]
 
 
 def _read_model(location: Location, option: str, request: Request) -> tuple[Mapping[str, Tensor], Reference]:

@@ -64,10 +64,11 @@ _COMMANDS = {
         prints_json=True,
     ),
     "verify": _Command(
-        ["verify SOURCE... [OPTIONS]"],
+        ["verify SOURCE... [OPTIONS]", "verify RUN --all [OPTIONS]"],
         "Check coverage, checksums, replicas, NaN and Inf. Exit 1 on damage.",
-        ["verify run/step-1000"],
+        ["verify run/step-1000", "verify run/ --all --json"],
         VerifyOptions,
+        prints_json=True,
     ),
     "diff": _Command(
         ["diff A B [OPTIONS]"],

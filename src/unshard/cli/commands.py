@@ -52,10 +52,14 @@ def list_run(paths: list[str], json: bool) -> int:
     return 0
 
 
-def verify(paths: list[str], **options: Any) -> int:
+def verify(paths: list[str], json: bool, **options: Any) -> int:
     with progress_bar("Verifying"):
         result = unshard.verify(paths, **options)
-    printing.verification(result)
+    if json:
+        fields = ("path", "step", "ok", "problems", "non_finite", "unchecked")
+        printing.as_json([{name: getattr(one, name) for name in fields} for one in result.checkpoints or [result]])
+    else:
+        printing.verification(result)
     return int(not result.ok)
 
 

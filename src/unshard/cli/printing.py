@@ -93,16 +93,25 @@ def run(checkpoints: list["RunCheckpoint"], folder: str) -> None:
 
 
 def verification(result: "Verification") -> None:
+    for one in result.checkpoints:
+        _say_some([f"{one.path}: {line}" for line in _verdict(one)])
+    if not result.checkpoints:
+        _say_some(_verdict(result))
+    elif result.non_finite:
+        path = next(one.path for one in result.checkpoints if one.non_finite)
+        _say(f"The first NaN or Inf is in {path}, in {result.non_finite!r}.")
+
+
+def _verdict(result: "Verification") -> list[str]:
     read = f"{counted(result.tensors, 'tensor')}, {sized(result.nbytes)}"
     if result.problems:
-        _say_some([f"damage: {problem}" for problem in result.problems])
-    elif result.unchecked:
-        _say(
+        return [f"damage: {problem}" for problem in result.problems]
+    if result.unchecked:
+        return [
             f"Complete and finite, but not proven: {read}.",
             f"There is no checksum in {listed(result.unchecked, 3)}, so a changed value would go unnoticed.",
-        )
-    else:
-        _say(f"Sound: {read}. Coverage, checksums and replicas hold, and there is no NaN or Inf.")
+        ]
+    return [f"Sound: {read}. Coverage, checksums and replicas hold, and there is no NaN or Inf."]
 
 
 def comparison(result: "Comparison", a: str, b: str) -> None:

@@ -41,7 +41,7 @@ def compact(document: Any) -> bytes:
 
 
 def to_document(catalog: Catalog, number_of: Callable[[Tensor], int]) -> dict[str, Any]:
-    """Tensors are referred to by number; the caller lists them."""
+    """Describes a catalog. Tensors are referred to by number; the caller lists them."""
     return {
         "version": VERSION,
         "saved_with": {key: value for key, value in asdict(catalog.info).items() if key != "format"},

@@ -66,6 +66,14 @@ def model_names(tree: Any) -> frozenset[str]:
     return frozenset(name for _, entry in _state_dicts(tree, ()) if has_parameters(entry) for name in entry)
 
 
+def holds_model(tree: Any) -> bool:
+    return any(has_parameters(entry) or has_weights(entry) for _, entry in _state_dicts(tree, ()))
+
+
+def holds_optimizer(tree: Any) -> bool:
+    return any(True for _ in _optimizers(tree, ()))
+
+
 def holds_tensors(tree: Any) -> bool:
     return any(True for _ in _state_dicts(tree, ()))
 

@@ -1,1 +1,1 @@
-"""What is in this folder: which files make up a checkpoint, and which checkpoint of a run is meant."""
+"""What is in this folder: which files make up a checkpoint, and which checkpoints make up a run."""

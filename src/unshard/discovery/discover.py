@@ -2,36 +2,57 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
-from itertools import takewhile
 
 from unshard.catalog import Origin
 from unshard.catalog.names import natural_order
-from unshard.containers.entries import has_parameters
-from unshard.discovery import loose
-from unshard.discovery.families import Member
-from unshard.discovery.folders import format_of, may_hold_checkpoint, members_of, subfolders
+from unshard.containers.entries import has_parameters, holds_model
+from unshard.discovery import final_weights, loose
+from unshard.discovery.examiner import FolderExaminer
+from unshard.discovery.families import Member, SeveralModels
+from unshard.discovery.folders import MOST_DEPTH, format_of, may_hold_checkpoint, members_of, subfolders
 from unshard.discovery.found import Found
 from unshard.discovery.left_out import find_weights, mention_leftovers, mention_unread, refuse_tree_of_tensors
 from unshard.discovery.lone_part import question_lone_part, question_part_folder, question_surroundings
-from unshard.discovery.nodes import joined_nodes
-from unshard.discovery.numbering import MissingPart, missing_places, numbering
-from unshard.discovery.run import Run
-from unshard.discovery.steps import find_step, mention_mixed_steps
-from unshard.errors import AmbiguityError, UsageError, tolerating_errors
+from unshard.discovery.missing import MissingPart, missing_places
+from unshard.discovery.nodes import joined_nodes, require_nodes_of_one_step
+from unshard.discovery.steps import find_step, require_named_for_one_step, require_one_step
+from unshard.discovery.survey import Survey, survey
+from unshard.errors import DamageError, UsageError, tolerating_errors
 from unshard.formats.base import FolderFormat, Request
 from unshard.formats.files import Kind, read_json, sniff
 from unshard.formats.hf.reader import INDEX_SUFFIX
+from unshard.formats.sharded.reader import MANIFEST
 from unshard.messages import emit_notices, held_notices, listed, notice
+from unshard.runs.choice import choose_latest, once_settled
+from unshard.runs.entries import Entry
+from unshard.runs.names import read_name
 from unshard.storage import Location, Stat
-from unshard.storage.base import absent
+from unshard.storage.base import absent, changed
+from unshard.storage.union import Union
 
 _CHECKS = "{} checks that."
 
 
 def discover(sources: Sequence[Location], request: Request) -> Found:
-    found = _find(sources, request)
-    mention_mixed_steps(found.parts)
+    try:
+        return _of_one_step(_find(sources, request), request)
+    except (DamageError, loose.NoModel):
+        for source in sources:
+            if source.afresh().stat() is None:
+                raise changed(source) from None
+        raise
+
+
+def survey_of(folder: Location, depth: int = 0, children: dict[str, Stat] | None = None) -> Survey:
+    return survey(folder, lambda inner: _of_one_step(_read_folder(inner, Request(), depth + 1), Request()), children)
+
+
+def examiner_of(folder: Location, depth: int = 0) -> FolderExaminer:
+    return FolderExaminer(folder, lambda run, entry: _of_one_step(_read_entry(run, entry, Request(), depth), Request()))
+
+
+def _of_one_step(found: Found, request: Request) -> Found:
+    require_one_step(found.parts, request)
     first = found.parts[0]
     if first.info.step is None:
         first.info = replace(first.info, step=find_step(first.extra))
@@ -51,10 +72,17 @@ def _find(sources: Sequence[Location], request: Request) -> Found:
         if not request.has_reference and not found.parts[0].plain:
             question_part_folder(sources[0], request)
         return found
+    require_named_for_one_step(sources, request)
     if all(source.is_file() for source in sources):
         return _read_files(sources, request)
     nodes = joined_nodes(sources, named=True) if all(source.is_folder() for source in sources) else None
-    return _read_each(sources, request) if nodes is None else _read_folder(nodes, request)
+    return _read_each(sources, request) if nodes is None else _read_nodes(nodes, request)
+
+
+def _read_nodes(nodes: Union, request: Request) -> Found:
+    found = _read_folder(nodes, request)
+    require_nodes_of_one_step(found.parts[0], request)
+    return found
 
 
 def _read_files(files: Sequence[Location], request: Request) -> Found:
@@ -62,12 +90,12 @@ def _read_files(files: Sequence[Location], request: Request) -> Found:
         _refuse_part_of_a_format(file)
     unique = len({file.name for file in files}) == len(files)
     members = [Member(file.name if unique else str(file), file) for file in files]
-    return Found(loose.read(members, "The list of sources", request, explicit=True), files[0].parent)
+    return Found(loose.read(members, "The list of sources", request, explicit=True), files[0].parent, files[0].parent)
 
 
 def _read_each(sources: Sequence[Location], request: Request) -> Found:
     """Each source is a checkpoint of a part: of one stage, say, or of the optimizer."""
-    names = [numbering(source.name) for source in sources]
+    names = [read_name(source.name) for source in sources]
     if len({name.family for name in names}) == 1:
         sources = sorted(sources, key=lambda source: natural_order(source.name))
         if not request.has_reference and (error := missing_places(names, "The list of sources", request)):
@@ -76,14 +104,14 @@ def _read_each(sources: Sequence[Location], request: Request) -> Found:
     found = [discover([source], replace(request, has_reference=True)) for source in sources]
     parts = []
     for source, one in zip(sources, found, strict=True):
-        stage = numbering(source.name).stage
+        stage = read_name(source.name).stage
         for part in one.parts:
             label = f"{source}/{part.origin.label}".rstrip("/")
             parts.append(replace(part, origin=Origin(label, part.origin.stage if stage is None else stage)))
     if not request.has_reference and len({frozenset(part.model) for part in parts if part.model}) > 1:
         advice = request.advise("like", _CHECKS)
         notice(f"Nothing in the files proves that the sources hold all parts of the model.{advice}")
-    return Found(parts, found[0].folder)
+    return Found(parts, found[0].folder, sources[0].parent)
 
 
 def _names_a_format(file: Location) -> bool:
@@ -105,7 +133,7 @@ def _read_one_file(file: Location, request: Request) -> Found:
             raise UsageError(
                 f"{file} is JSON, but not the index of a checkpoint. Give the folder, {folder}.", path=file
             )
-        return Found(loose.read([Member(file.name + INDEX_SUFFIX, file)], file, request), folder)
+        return Found(loose.read([Member(file.name + INDEX_SUFFIX, file)], file, request), folder, file)
     try:
         parts = loose.read([Member(file.name, file)], file, request)
     except MissingPart as error:
@@ -113,21 +141,110 @@ def _read_one_file(file: Location, request: Request) -> Found:
             f"This is only one shard of a checkpoint; give its folder, {folder}. {error.message}", path=folder
         ) from None
     # What unshard wrote is whole, whatever it is called.
-    if not request.has_reference and numbering(file.name).places and not parts[0].plain:
+    if not request.has_reference and read_name(file.name).places and not parts[0].plain:
         question_lone_part(file, request)
-    return Found(parts, folder)
+    return Found(parts, folder, file)
 
 
 def _read_folder(folder: Location, request: Request, depth: int = 0) -> Found:
+    if depth > 2 * MOST_DEPTH:  # links may lead in a circle
+        raise loose.NoModel(f"{folder} holds no checkpoint that unshard knows. Check the path.")
     children = folder.children()
+    # What is only looked at in a run must not count among the sources, which no output may replace.
+    may_be_run = any(name.counts or name.is_called_last for name in map(read_name, children))
+    contents = survey_of(folder.afresh() if may_be_run else folder, depth, children)
+    is_chosen_by_key = request.key and not any(entry.counts or entry.stat.is_folder for entry in contents.entries)
+    if contents.is_run and not is_chosen_by_key:
+        return _read_run(folder, contents, request, depth)
+    try:
+        return _read_itself(folder, children, request, depth)
+    except (DamageError, loose.NoModel):
+        if _is_changing(folder, children):
+            raise changed(folder) from None
+        raise
+
+
+def _is_changing(folder: Location, children: dict[str, Stat]) -> bool:
+    """Says whether another process is at work in a folder that was listed as `children`, and seems to be incomplete."""
+    with tolerating_errors():
+        now = folder.afresh().children()
+        if now.keys() != children.keys() or now.get(MANIFEST) != children.get(MANIFEST):
+            return True
+        claims = (folder / MANIFEST).claims()
+        return any(map(claims.is_alive, claims.names()))
+    return False
+
+
+def _read_run(folder: Location, contents: Survey, request: Request, depth: int) -> Found:
+    """Reads the checkpoint that `latest` gives."""
+    examiner, surveys = examiner_of(folder, depth), 0
+
+    def entries_now() -> list[Entry]:
+        nonlocal surveys
+        surveys += 1
+        return contents.candidates() if surveys == 1 else survey_of(folder.afresh(), depth).candidates()
+
+    def read(entries: list[Entry]) -> tuple[Found, bool]:
+        entry = _choose(entries, examiner, request)
+        found = _read_entry(folder if surveys == 1 else folder.afresh(), entry, request, depth)
+        _mention_choice(folder, entries, entry, found, request)
+        if entry.name and not entry.files and not found.is_of_run:
+            found = found._replace(location=folder / entry.name, is_of_run=True)
+        return found, entry is entries[-1]
+
+    return once_settled(folder, entries_now, read)
+
+
+def _mention_choice(folder: Location, entries: list[Entry], chosen: Entry, found: Found, request: Request) -> None:
+    family = chosen.reading.family
+    series = {entry.name for entry in entries if entry.reading.family == family}
+    if chosen.name:
+        which = f", the latest of the {len(series)} checkpoints" if len(series) > 1 else ""
+        notice(f"Reading {chosen.name!r}{which} in {folder}.")
+        mention_leftovers(folder)
+        others = [name for entry in entries if entry.name not in series for name in entry.files or [entry.name] if name]
+        mention_unread(folder, find_weights(folder.afresh(), others), found.parts, request)
+
+
+def _choose(entries: list[Entry], examiner: FolderExaminer, request: Request) -> Entry:
+    if request.wants_base and (base := final_weights.own_model(entries)):
+        return base
+    if len(entries) == 1 and entries[0].is_save:
+        return entries[0]
+    try:
+        chosen = choose_latest(examiner.folder, entries, examiner)
+    except DamageError:
+        if not request.has_reference and request.wants_model:  # a reference may prove that no part is missing after all
+            raise
+        chosen = None
+    if chosen is None:  # reading it says what is wrong
+        return next((entry for entry in reversed(entries) if entry.counts), entries[-1])
+    if not request.wants_step:
+        final_weights.require_accounted_for(entries, chosen[0], examiner, request)
+    return chosen[0]
+
+
+def _read_entry(folder: Location, entry: Entry, request: Request, depth: int) -> Found:
+    if not entry.name:
+        children = folder.children()
+        if not format_of(children):  # the steps beside it are entries of their own
+            children = {name: stat for name, stat in children.items() if stat.is_folder or not read_name(name).steps}
+        return _read_itself(folder, children, request, depth)
+    if entry.stat.is_folder:
+        return _read_folder(folder / entry.name, request, depth + 1)
+    found = _read_members([Member(name, folder / name) for name in entry.files or [entry.name]], folder, request)
+    return found._replace(location=folder) if entry.files else found
+
+
+def _read_itself(folder: Location, children: dict[str, Stat], request: Request, depth: int) -> Found:
+    """Reads a folder as one checkpoint."""
     mention_leftovers(folder)
     if (reader := format_of(children)) and (found := _read_format(reader, folder, request, depth)):
         return found
     members, below = members_of(folder, children), subfolders(children)
-    part_folders = [name for name in below if numbering(name).places and not numbering(name).steps]
-    may_be_nodes = not members and not Run.by_step(below)
-    if may_be_nodes and (nodes := joined_nodes([folder / name for name in below], named=False)):
-        return _read_folder(nodes, request)
+    part_folders = [name for name in below if read_name(name).places and not read_name(name).steps]
+    if not members and (nodes := joined_nodes([folder / name for name in below], named=False)):
+        return _read_nodes(nodes, request)
     if len(part_folders) > 1 and not members:
         found = _read_part_folders(folder, part_folders, request)
         mention_unread(folder, find_weights(folder, [n for n in below if n not in part_folders]), found.parts, request)
@@ -140,15 +257,6 @@ def _read_folder(folder: Location, request: Request, depth: int = 0) -> Found:
         if inside := _read_inside(folder, below, request, depth):
             return inside
         raise
-    if steps := [name for name in Run.by_step(below) if may_hold_checkpoint(folder / name, depth + 1)]:
-        if not any(has_parameters(part.model) for part in found.parts):  # a data set's statistics, say
-            notice(f"Not read, since no model is among them: {listed(member.name for member in members)}.")
-            mention_unread(folder, find_weights(folder, [name for name in below if name not in steps]), [], request)
-            return _read_below(folder, steps, request, depth)
-        notices.append(
-            f"Reading the files in {folder} itself, not those in {listed(reversed(steps), 2)}. They may be older, or "
-            f"of another model. For the run's highest step, give {folder / steps[-1]}."
-        )
     emit_notices(notices)
     if request.wants_model and _lacks_model(found, below):
         with held_notices() as notices:
@@ -158,8 +266,8 @@ def _read_folder(folder: Location, request: Request, depth: int = 0) -> Found:
             if any(part.model for part in found.parts) or any(part.optimizers for part in inside.parts):
                 notice(f"Not read, since no model is among them: {listed(member.name for member in members)}.")
                 return inside
-            return Found([*inside.parts, *found.parts], inside.folder)
-    mention_unread(folder, find_weights(folder, [name for name in below if name not in steps]), found.parts, request)
+            return Found([*inside.parts, *found.parts], inside.folder, folder)
+    mention_unread(folder, find_weights(folder, below), found.parts, request)
     return found
 
 
@@ -174,7 +282,7 @@ def _read_format(reader: FolderFormat, folder: Location, request: Request, depth
     if (parts := reader.read(folder, request)) is None:
         return None
     inner = reader.follow_pointer(folder)
-    found = _read_folder(parts, request, depth + 1) if isinstance(parts, Location) else Found(parts, folder)
+    found = _read_folder(parts, request, depth + 1) if isinstance(parts, Location) else Found(parts, folder, inner)
     unread = {folder: [name for name in folder.children() if inner is folder or name != inner.name]}
     if inner is not folder and not isinstance(parts, Location):
         mention_leftovers(inner)
@@ -189,32 +297,33 @@ def _read_inside(folder: Location, below: list[str], request: Request, depth: in
     """Reads the checkpoint among the subfolders, if there is one."""
     inside = [name for name in below if may_hold_checkpoint(folder / name, depth + 1)]
     deeper = find_weights(folder, [name for name in below if name not in inside])
-    if not Run.by_step(inside):
-        refuse_tree_of_tensors(folder, [*inside, *deeper])
+    refuse_tree_of_tensors(folder, [*inside, *deeper])
     if not inside:
         return None
-    steps = Run.by_step([name for name in below if name not in deeper])
-    if empty := list(takewhile(lambda name: name not in inside, reversed(steps))):
-        notice(f"Skipping {listed(empty)} in {folder}, where no checkpoint is found.")
-    found = _read_below(folder, inside, request, depth)
-    if len(inside) > 1 and set(inside) == set(map(str, range(len(inside)))):
-        _question_bare_numbers(folder, found, request)
+    models = inside if len(inside) == 1 else [name for name in inside if _may_hold_model(folder / name, depth)]
+    if len(models) != 1:
+        raise SeveralModels(
+            f"{folder} holds several checkpoints: {listed(models or inside, 8)}. Give the path of one. If they are the "
+            "parts of one model, name them all as sources.",
+            path=folder,
+        )
+    found = _read_folder(folder / models[0], request, depth + 1)
+    notice(f"Reading {models[0]!r} in {folder}.")
+    if others := [name for name in inside if name not in models]:
+        notice(f"Not read, since no model is among them: {listed(others)}.")
     mention_unread(folder, deeper, found.parts, request)
     return found
 
 
-def _question_bare_numbers(folder: Location, last: Found, request: Request) -> None:
-    """Subfolders that are called 0, 1, 2 and so on may be epochs, and may as well be ranks or stages."""
-    first = last
+def _may_hold_model(folder: Location, depth: int) -> bool:
+    """Tells a model from the state of an optimizer, a trainer or a loader. What cannot be read may be a model."""
     with tolerating_errors(), held_notices():
-        first = _read_folder(folder / "0", replace(request, problems=None))
-    way_out = "If they are the parts of one model, name them all as sources."
-    if {name for part in first.parts for name in part.model} != {name for part in last.parts for name in part.model}:
-        raise AmbiguityError(
-            f"The numbered subfolders of {folder} hold different tensors. {way_out} Otherwise give the path of one.",
-            path=folder,
-        )
-    notice(f"The numbered subfolders of {folder} are taken for steps. {way_out}")
+        try:
+            parts = _read_folder(folder.afresh(), Request(has_reference=True), depth + 1).parts
+        except loose.NoModel:
+            return False
+        return any(holds_model(part.model) for part in parts)
+    return True
 
 
 def _read_part_folders(folder: Location, names: list[str], request: Request) -> Found:
@@ -231,26 +340,14 @@ def _read_part_folders(folder: Location, names: list[str], request: Request) -> 
     return _read_members(members, folder, request)
 
 
-def _read_below(folder: Location, names: list[str], request: Request, depth: int) -> Found:
-    return Run(folder).read_subfolder(names, partial(_read_folder, depth=depth + 1), request)
-
-
 def _read_members(members: list[Member], folder: Location, request: Request) -> Found:
     if not members:
         raise loose.NoModel(f"{folder} holds no checkpoint that unshard knows. Check the path.")
-    return Run(folder).read_files(members, partial(_read_step, folder, members), request)
-
-
-def _read_step(folder: Location, all_steps: list[Member], members: list[Member], request: Request) -> Found:
     parts = loose.read(members, folder, request)
     holders = [part.origin.label for part in parts if part.model]
-    if len(holders) == 1 and (name := numbering(holders[0])).places and not name.totals and not request.has_reference:
+    if len(holders) == 1 and (name := read_name(holders[0])).places and not name.totals and not request.has_reference:
         if error := missing_places([name], folder, request):
             request.refuse(error)
         notice(f"By its name, {holders[0]} may be only one part of a model.{request.advise('like', _CHECKS)}")
-    families = {member.numbering.family for member in members}
-    if absent := {m.numbering.family: m.name for m in all_steps if m.numbering.family not in families}:
-        notice(
-            f"Not read, since they are of another step, although this has none like them: {listed(absent.values())}."
-        )
-    return Found(parts, folder)
+    files = [member.location for member in members if len(parts) == 1 and member.name in holders]
+    return Found(parts, folder, files[0] if files and files[0].is_file() else folder)

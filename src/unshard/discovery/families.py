@@ -6,17 +6,26 @@ from typing import NamedTuple
 
 from unshard.catalog.values import is_sharded
 from unshard.containers.entries import model_names
-from unshard.discovery.numbering import MissingPart, Numbering, missing_places, numbering
-from unshard.discovery.words import Meaning, any_of
+from unshard.discovery.missing import MissingPart, missing_places
 from unshard.errors import AmbiguityError, DamageError
 from unshard.formats.base import Request, Saved
 from unshard.formats.hf.reader import INDEX_SUFFIX
 from unshard.messages import listed, notice, numbered
 from unshard.options import flag
 from unshard.patterns import regex
+from unshard.runs.names import Name, read_name
+from unshard.runs.words import Meaning, any_of
 from unshard.storage import Location
 
 _MODEL_FILE = regex(r"(pytorch_|diffusion_pytorch_|adapter_)?model(_fsdp)?|weights")
+
+
+class SeveralModels(AmbiguityError):
+    """A folder holds several files or subfolders of which each is a model."""
+
+
+def is_called_model(name: str) -> bool:
+    return bool(_MODEL_FILE.fullmatch(read_name(name).label))
 
 
 class Member(NamedTuple):
@@ -26,8 +35,8 @@ class Member(NamedTuple):
     location: Location
 
     @property
-    def numbering(self) -> Numbering:
-        return numbering(self.name)
+    def reading(self) -> Name:
+        return read_name(self.name)
 
 
 class Family(NamedTuple):
@@ -40,7 +49,7 @@ class Family(NamedTuple):
 
     @property
     def label(self) -> str:
-        return self.members[0].numbering.label
+        return self.members[0].reading.label
 
     @property
     def words(self) -> set[str]:
@@ -63,7 +72,7 @@ def choose_model(candidates: Sequence[Family], where: object, key: str | None) -
     likely = _likely_models(candidates)
     if len(likely) != 1:
         choice = f", or choose it with {flag('key')}" if key is None else ""
-        raise AmbiguityError(
+        raise SeveralModels(
             f"{where} holds several models: {listed((family.name for family in candidates), 8)}. If they are parts of "
             f"one, name them all as sources. Otherwise give the path of one{choice}.",
             path=where,
@@ -93,7 +102,7 @@ def _likely_models(candidates: Sequence[Family]) -> list[Family]:
     # Under FSDP the Trainer saves the weights twice. It resumes from this file; the other may hold flat slices.
     named = [family for family in named if family.label == "pytorch_model_fsdp"] or named
     # Accelerate calls a second model `model_1`.
-    return [family for family in named if not family.members[0].numbering.others] or named or likely
+    return [family for family in named if not family.members[0].reading.others] or named or likely
 
 
 def missing_part(family: Family, where: object, request: Request | None = None) -> DamageError | None:
@@ -108,7 +117,7 @@ def missing_part(family: Family, where: object, request: Request | None = None) 
                 path=where,
                 ranks=missing,
             )
-    names = [member.numbering for member in family.members]
+    names = [member.reading for member in family.members]
     if len({name.totals for name in names}) > 1:
         return DamageError(
             f"{where} mixes the files of jobs of different sizes. Keep only one job's in the folder.", path=where
@@ -118,6 +127,6 @@ def missing_part(family: Family, where: object, request: Request | None = None) 
     return missing_places(names if names[0].places else _placed_by_what_varies(names), where, request)
 
 
-def _placed_by_what_varies(names: list[Numbering]) -> list[Numbering]:
+def _placed_by_what_varies(names: list[Name]) -> list[Name]:
     varying = [axis for axis in range(len(names[0].others)) if len({name.others[axis] for name in names}) > 1]
     return [name._replace(places=tuple(("part", name.others[axis]) for axis in varying[-1:])) for name in names]

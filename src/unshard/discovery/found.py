@@ -5,19 +5,17 @@ from typing import NamedTuple
 
 from unshard.catalog import Box, Catalog
 from unshard.catalog.coverage import Prover
-from unshard.discovery.numbering import numbering
 from unshard.errors import DamageError, tolerating_errors
-from unshard.formats.base import Request
 from unshard.messages import held_notices, listed
+from unshard.runs.names import read_name
 from unshard.storage import Location
 
 
 class Found(NamedTuple):
     parts: list[Catalog]
     folder: Location  # where a config and a tokenizer would be
-
-
-Reading = Callable[[Request], Found]
+    location: Location  # the file or folder that stands for it
+    is_of_run: bool = False  # it was chosen from a run
 
 
 def require_coverage(parts: list[Catalog]) -> None:
@@ -35,13 +33,13 @@ def require_coverage(parts: list[Catalog]) -> None:
         raise DamageError(f"It lacks shards of {listed(short, 3)}.")
 
 
-def require_no_less(parts: list[Catalog], previous: Reading, request: Request) -> None:
-    """Loose files cannot tell that one is missing, but the step before them can."""
+def require_no_less(parts: list[Catalog], previous: Callable[[], Found]) -> None:
+    """Refuses loose files that lack tensors of the step before them, since they cannot tell that one is missing."""
     names = {name for part in parts for name in part.model}
-    if names and not numbering(parts[0].origin.label).places:
+    if names and not read_name(parts[0].origin.label).places:
         return
     before = []
     with tolerating_errors(), held_notices():
-        before = previous(request).parts
+        before = previous().parts
     if names < {name for part in before for name in part.model}:
         raise DamageError("It lacks tensors that the step before it has.")

@@ -5,18 +5,17 @@ from collections.abc import Iterable, Sequence
 from unshard.catalog import Catalog, Tensor
 from unshard.catalog.values import leaves
 from unshard.containers.entries import holds_tensors, model_names
-from unshard.discovery.folders import MOST_DEPTH, is_leftover, may_hold_checkpoint, subfolders
-from unshard.discovery.numbering import numbering
+from unshard.discovery.folders import MOST_DEPTH, is_leftover, is_named_like_weights, may_hold_checkpoint, subfolders
 from unshard.edits import peft
 from unshard.edits.configs import ADAPTER
 from unshard.errors import UnshardError, UnsupportedError, tolerating_errors
 from unshard.formats.base import Request
 from unshard.formats.files import Kind, read_file, sniff
-from unshard.formats.hf.reader import INDEX_SUFFIX
 from unshard.formats.registry import weight_suffixes
 from unshard.messages import listed, notice
 from unshard.options import flag
 from unshard.patterns import regex
+from unshard.runs.names import read_name
 from unshard.storage import Location
 from unshard.storage.union import Union
 
@@ -29,29 +28,25 @@ def find_weights(folder: Location, names: Iterable[str]) -> list[str]:
     """Returns those of a folder's files and subfolders that may hold weights. One file speaks for its family."""
     children, found = folder.children(), []
     verdicts: dict[str, bool] = {}
-    for name in (name for name in names if not is_leftover(name)):
+    for name in (name for name in names if name in children and not is_leftover(name)):  # some may have been pruned
         if children[name].is_folder:
             with tolerating_errors():  # credentials may cover only the checkpoint
                 found += [name] if may_hold_checkpoint(folder / name, _FURTHER) else []
-        elif _is_named_like_weights(name) or (children[name].size and not _TEXT.search(name)):
-            if (family := numbering(name).family) not in verdicts and len(verdicts) < _MOST_OPENED:
+        elif is_named_like_weights(name) or (children[name].size and not _TEXT.search(name)):
+            if (family := read_name(name).family) not in verdicts and len(verdicts) < _MOST_OPENED:
                 verdicts[family] = _may_hold_weights(folder / name)
-            found += [name] if verdicts.get(family, _is_named_like_weights(name)) else []
+            found += [name] if verdicts.get(family, is_named_like_weights(name)) else []
     return found
-
-
-def _is_named_like_weights(name: str) -> bool:
-    return name.removesuffix(INDEX_SUFFIX).endswith(weight_suffixes())
 
 
 def _may_hold_weights(file: Location) -> bool:
     """A scheduler or a random generator's state is not worth a notice."""
     try:
         if sniff(file.open()) is not Kind.TENSORS:
-            return _is_named_like_weights(file.name)
+            return is_named_like_weights(file.name)
         tree = read_file(file).tree
     except UnshardError:  # it is only to be named, which hides nothing
-        return _is_named_like_weights(file.name)
+        return is_named_like_weights(file.name)
     return holds_tensors(tree) or any(tensor.dtype.is_floating and tensor.shape for _, tensor in leaves(tree, Tensor))
 
 

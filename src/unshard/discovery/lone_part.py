@@ -2,12 +2,12 @@
 
 from unshard.catalog import Tensor
 from unshard.catalog.values import leaves
-from unshard.discovery.numbering import Numbering, numbering
 from unshard.errors import UsageError, tolerating_errors
 from unshard.formats.base import Request
 from unshard.formats.files import read_file
 from unshard.formats.registry import folder_formats
 from unshard.messages import notice
+from unshard.runs.names import Name, read_name
 from unshard.storage import Location
 
 
@@ -23,7 +23,7 @@ def question_surroundings(source: Location, request: Request) -> None:
 
 def question_lone_part(file: Location, request: Request) -> None:
     """A file beside others of its family is a whole model only if they are its replicas."""
-    own, family = numbering(file.name), _family_of(file)
+    own, family = read_name(file.name), _family_of(file)
     sibling = next((name for name in family if name != file.name), None)
     if sibling is None:
         notice(f"By its name, {file.name} may be only one part of a model.{request.advise('like', '{} checks that.')}")
@@ -39,7 +39,7 @@ def question_lone_part(file: Location, request: Request) -> None:
 def question_part_folder(source: Location, request: Request) -> None:
     """The source may be, or lie in, one of several folders such as `tp0` and `tp1`. Those count from zero."""
     folder = source if source.is_folder() else source.parent
-    if not (own := numbering(folder.name)).places:
+    if not (own := read_name(folder.name)).places:
         return
     family = {}
     with tolerating_errors():  # credentials may cover only the source
@@ -53,9 +53,13 @@ def question_part_folder(source: Location, request: Request) -> None:
         notice(f"Only {folder.name} is read. If {sibling} is another part and not a replica, give their folder.")
 
 
-def _family_of(part: Location) -> dict[str, Numbering]:
-    own, names = numbering(part.name), {name: numbering(name) for name in part.parent.children()}
-    return {name: other for name, other in names.items() if other._replace(places=own.places) == own}
+def _family_of(part: Location) -> dict[str, Name]:
+    own, names = read_name(part.name), {name: read_name(name) for name in part.parent.children()}
+    return {name: other for name, other in names.items() if _without_place(other) == _without_place(own)}
+
+
+def _without_place(name: Name) -> object:
+    return name.family, name.totals, name.steps, name.others
 
 
 def _refuse(source: Location, sibling: str, whole: Location, request: Request) -> None:

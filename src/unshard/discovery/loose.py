@@ -30,6 +30,10 @@ class NoModel(UsageError):
     """The files hold neither a model nor an optimizer."""
 
 
+def is_training_state(name: str) -> bool:
+    return "model" not in name and bool(_TRAINING_STATE.search(name))
+
+
 def read_member(member: Member, request: Request) -> Saved:
     if member.location.is_folder():
         return dcp.read_saved(member.location, request)
@@ -89,16 +93,15 @@ def _families(members: Sequence[Member], request: Request) -> tuple[list[Family]
     grouped: dict[str, list[Member]] = {}
     for member in members:
         # Accelerate numbers the folders of its models and optimizers, not of their parts.
-        alone = member.location.is_folder() or member.numbering.is_variant
-        grouped.setdefault(member.name if alone else member.numbering.family, []).append(member)
+        alone = member.location.is_folder() or member.reading.is_variant
+        grouped.setdefault(member.name if alone else member.reading.family, []).append(member)
     families, problem = [], None
     for group in grouped.values():
         group.sort(key=lambda member: natural_order(member.name))
         try:
             families.append(Family(group, [read_member(member, request) for member in group]))
         except UnshardError as error:
-            name = group[0].location.name
-            if "model" in name or not _TRAINING_STATE.search(name):
+            if not is_training_state(group[0].location.name):
                 raise
             problem = error
     return families, problem
@@ -129,7 +132,7 @@ def _companions(families: list[Family], candidates: list[Family], chosen: list[F
 
 
 def _part(member: Member, saved: Saved, key: str | None) -> Catalog:
-    stage = member.numbering.stage
+    stage = member.reading.stage
     return replace(saved.catalog(key), origin=Origin(member.name, saved.job.stage if stage is None else stage))
 
 
@@ -164,7 +167,7 @@ def _info(parts: list[Catalog], model: Family, request: Request) -> Info:
         return info
     job = model.files[0].job
     staged = len({frozenset(part.model) for part in parts[: len(model.files)]}) > 1
-    counted = model.members[0].numbering.totals or (job.ranks and all(s.job.ranks == job.ranks for s in model.files))
+    counted = model.members[0].reading.totals or (job.ranks and all(s.job.ranks == job.ranks for s in model.files))
     if staged and not counted and not request.has_reference:
         advice = request.advise("like", "{} checks that.")
         notice(f"Nothing in the files proves that {model.members[-1].name!r} is the last stage.{advice}")

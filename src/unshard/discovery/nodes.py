@@ -5,13 +5,19 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from unshard.catalog import Catalog, Tensor
+from unshard.discovery.steps import refuse_mixed_steps
+from unshard.engine import Budget, Reader
 from unshard.errors import AccessDenied, DamageError
+from unshard.formats.base import Request
 from unshard.formats.dcp.metadata import DATA_FILE, METADATA
 from unshard.formats.sharded.reader import MANIFEST, SHARD_FILE, STATE_FOLDER
 from unshard.messages import notice, numbered
-from unshard.storage import Location
+from unshard.storage import File, Location
 from unshard.storage.threads import at_once
 from unshard.storage.union import Union
+
+_MOST_COUNTS = 64
 
 
 class _Node(NamedTuple):
@@ -57,6 +63,18 @@ def joined_nodes(folders: Sequence[Location], *, named: bool) -> Union | None:
     if True in is_dcp and len(indexes) < len(nodes):
         notice(f"{union} are read as one checkpoint. Nothing in DCP's files proves that they are of the same step.")
     return union
+
+
+def require_nodes_of_one_step(catalog: Catalog, request: Request) -> None:
+    """Refuses DCP's node folders if their optimizer state shows different steps. Nothing else in them tells."""
+    reader, counts = Reader(Budget.of()), dict[str, list[int]]()
+    for state in (state for optimizer in catalog.optimizers for state in optimizer.state.values()):
+        if isinstance(count := state.get("step"), Tensor) and count.box.size == 1:
+            for node in {str(file.location.parent) for file in count.files() if isinstance(file, File)}:
+                if len(counts.setdefault(node, [])) < _MOST_COUNTS:
+                    counts[node].append(int(reader.read_whole("step", count).item()))
+    # A parameter that is not used in every step has a lower count.
+    refuse_mixed_steps("the optimizer's step", {node: max(own) for node, own in counts.items()}, request)
 
 
 def _are_equal(files: Sequence[Location]) -> bool:

@@ -1,42 +1,58 @@
-"""Which step a checkpoint is of, and which loose files of a folder belong to one step."""
+"""Which step a checkpoint says it is of, and that all of its parts say the same."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from unshard.catalog import Catalog
-from unshard.catalog.values import Unread, is_sharded
-from unshard.containers.entries import model_names
-from unshard.discovery.families import Member
-from unshard.discovery.loose import read_member
-from unshard.discovery.words import Meaning, words_for
+from unshard.catalog.values import Unread
 from unshard.errors import DamageError
 from unshard.formats.base import Request
-from unshard.messages import notice
+from unshard.options import flag
+from unshard.patterns import regex
+from unshard.runs.names import read_name
+from unshard.runs.words import Meaning, words_for
+from unshard.storage import Location
+
+_OF_ONE_RANK = regex(r"(?i)loader|sampler|data|rng")  # ranks may well count differently in these
 
 
 def find_step(extra: dict[Any, Any]) -> int | None:
     return _find_count(extra, words_for(Meaning.ENTRY))
 
 
-def mention_mixed_steps(parts: Sequence[Catalog]) -> None:
-    """Ranks that each overwrite their own file leave such a mixture when the job is killed between them.
-
-    It is not refused, since a stage may keep a count of its own, and parts may have been trained apart.
-    """
+def require_one_step(parts: Sequence[Catalog], request: Request) -> None:
+    """Refuses parts that record different steps, as ranks leave them that were killed while each overwrote its file."""
+    shared = [{key: v for key, v in part.extra.items() if not _OF_ONE_RANK.search(str(key))} for part in parts]
     for key in (*words_for(Meaning.ENTRY), "epoch") if len(parts) > 1 else ():
-        labels = {_find_count(part.extra, [key]): part.origin.label for part in reversed(parts)}
-        if len(counts := sorted(count for count in labels if count is not None)) > 1:
-            low, high = counts[0], counts[-1]
-            notice(
-                f"The parts are not of one moment: {key!r} is {low} in {labels[low]} and {high} in {labels[high]}. If "
-                "the job was killed while it saved, they make up a model that never existed; use an earlier checkpoint."
-            )
+        counts = {part.origin.label: _find_count(extra, [key]) for part, extra in zip(parts, shared, strict=True)}
+        if len(known := {label: count for label, count in counts.items() if count is not None}) > 1:
+            refuse_mixed_steps(repr(key), known, request)
             return
 
 
-def _find_count(extra: dict[Any, Any], keys: Sequence[str]) -> int | None:
+def require_named_for_one_step(sources: Sequence[Location], request: Request) -> None:
+    """Refuses sources whose names, or whose folders' names, give different steps."""
+    for names in ([source.name for source in sources], [source.parent.name for source in sources]):
+        readings = dict(zip(map(str, sources), map(read_name, names), strict=True))
+        steps = {label: name.step for label, name in readings.items() if name.steps and name.step is not None}
+        refuse_mixed_steps("the step in the path", steps, request)
+
+
+def refuse_mixed_steps(what: str, counts: Mapping[str, int], request: Request) -> None:
+    """Refuses if the parts, which `counts` has by their labels, differ in `what`."""
+    if len(set(counts.values())) > 1 and "mixed_steps" not in request.passed:
+        low, high = min(counts, key=counts.__getitem__), max(counts, key=counts.__getitem__)
+        request.refuse(
+            DamageError(
+                f"The parts are not of one step: {what} is {counts[low]} in {low} and {counts[high]} in {high}. "
+                "Together they are a model that never existed, so give the parts of one step. If they were trained "
+                f"apart, pass {flag('mixed_steps')}."
+            )
+        )
+
+
+def _find_count(extra: dict[Any, Any], keys: Iterable[str]) -> int | None:
     for holder in (extra, *(value for value in extra.values() if isinstance(value, dict))):
         for key in keys:
             value = holder.get(key)
@@ -44,45 +60,3 @@ def _find_count(extra: dict[Any, Any], keys: Sequence[str]) -> int | None:
                 if type(value := value.read() if isinstance(value, Unread) else value) is int:
                     return value
     return None
-
-
-def group_by_step(members: Sequence[Member], request: Request) -> dict[str, list[Member]]:
-    """Returns the files of each step, lowest first, by the name of one of them. A file without a step is in each."""
-    families: dict[str, list[Member]] = {}
-    for member in members:
-        families.setdefault(member.numbering.family, []).append(member)
-    counting = [member for family in families.values() if _counts_steps(family, request) for member in family]
-    steps: dict[tuple[int, ...], list[Member]] = {}
-    for member in counting:
-        steps.setdefault(member.numbering.steps or member.numbering.others, []).append(member)
-    # `optimizer_2.pt` goes with `model_2.pt`, although nothing in it says that it is a step.
-    rest = [member for member in members if member not in counting]
-    common = [member for member in rest if member.numbering.others not in steps]
-    for member in rest:
-        steps.get(member.numbering.others, []).append(member)
-    return {own[0].name: [*own, *common] for _, own in sorted(steps.items())}
-
-
-def _counts_steps(family: list[Member], request: Request) -> bool:
-    names = [member.numbering for member in family]
-    if names[0].steps:
-        return True
-    if len({name.others for name in names}) == 1 or not names[0].may_count_steps or family[0].location.is_folder():
-        return False
-    if names[0].places:  # a place that comes again shows another step
-        return max(Counter(name.place for name in names).values()) > 1
-    return _are_whole_steps(sorted(family, key=lambda member: member.numbering.others), request)
-
-
-def _are_whole_steps(family: list[Member], request: Request) -> bool:
-    """`model_0.pt` and `model_1.pt` may be parts or steps. Steps are whole and alike, and differ in when they are."""
-    trees = []
-    for member in dict.fromkeys([family[0], *family[-2:]]):
-        with suppress(DamageError):  # the newest may still be being written
-            trees.append(read_member(member, request).tree)
-    if is_sharded(trees) or len(set(map(model_names, trees))) != 1:
-        return False
-    first, last = family[0].numbering.others[-1], family[-1].numbering.others[-1]
-    could_be_ranks = first <= 1 and last - first < 2 * len(family)
-    moments = {(find_step(tree), str(tree.get("epoch"))) for tree in trees if isinstance(tree, dict)}
-    return not could_be_ranks or len(moments) > 1

@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from zlib_ng.zlib_ng import crc32
+
 from unshard.catalog import Catalog
 from unshard.catalog.output import FileChecksums, OutputFile
 from unshard.containers.distributed_objects import SavingJob
@@ -26,6 +28,8 @@ class Request:
     problems: list[str] | None = None  # given by `inspect`, which describes even what cannot be converted
     passed: frozenset[str] = frozenset()  # the options that the user gave, which no message may suggest again
     wants_model: bool = True  # false where only optimizer state is asked for
+    wants_step: bool = False  # weights alone would not do, so in a run only a step can be meant
+    wants_base: bool = False  # a folder's own model is meant, whatever steps lie beside it
 
     def advise(self, option: str, sentence: str) -> str:
         """Returns a sentence to append to a message, with the option for its `{}`; or nothing, if that was passed."""
@@ -67,10 +71,19 @@ class Order(NamedTuple):
     sequence: int  # one more than the highest that it found
     after_step: int | None = None  # the highest step that it found among those without a sequence number
     keep: int | None = None  # which lets the next save finish its pruning
+    lineage: str | None = None  # as in `runs.lineage`
+    score: tuple[str, float | None] | None = None  # the entry of `extra` that says which save is the best
 
 
 _ANY_NAME = regex(".*")
-_OPTIONAL_NUMBERS = ("after_step", "keep", "step")
+_RECORD = {
+    "sequence": int,
+    "has_state": bool,
+    **dict.fromkeys(("after_step?", "keep?", "step?", "signature?"), int),
+    "has_optimizer?": bool,
+    "lineage?": str,
+    "score?": (str, float | None),
+}
 
 
 class Target(NamedTuple):
@@ -103,22 +116,27 @@ class Stamp(NamedTuple):
     step: int | None = None
     order: Order | None = None
     time: float | None = None  # of the commit, which is all that the first releases recorded about the order
+    has_optimizer: bool | None = None  # None in what earlier releases wrote
+    signature: int | None = None  # a checksum of the names and shapes of its weights
 
     @staticmethod
     def of_save(catalog: Catalog, order: Order) -> "Stamp":
         has_state = bool(catalog.optimizers or catalog.extra or any(catalog.per_rank))
-        return Stamp(True, has_state, catalog.info.step, order)
+        signature = crc32(ascii(sorted((name, tuple(t.shape)) for name, t in catalog.model.items())).encode())
+        return Stamp(True, has_state, catalog.info.step, order, None, bool(catalog.optimizers), signature)
 
     @staticmethod
     def of_record(record: Any) -> "Stamp":
-        expect(record, {"sequence": int, "has_state": bool})
-        after_step, keep, step = (None if record.get(k) is None else expect(record[k], int) for k in _OPTIONAL_NUMBERS)
-        return Stamp(True, record["has_state"], step, Order(record["sequence"], after_step, keep))
+        get = expect(record, _RECORD).get
+        score = get("score") and tuple(get("score"))
+        order = Order(record["sequence"], get("after_step"), get("keep"), get("lineage"), score)
+        return Stamp(True, record["has_state"], get("step"), order, None, get("has_optimizer"), get("signature"))
 
     def record(self) -> dict[str, Any]:
         """Returns the entry `run` of a manifest or a header."""
         assert self.order is not None
-        return {**self.order._asdict(), "step": self.step, "has_state": self.has_state}
+        contents = {name: getattr(self, name) for name in ("step", "has_state", "has_optimizer", "signature")}
+        return {**self.order._asdict(), **contents}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)

@@ -65,6 +65,10 @@ def sniff(file: File) -> Kind:
     return Kind.PICKLE if head[:1] == b"\x80" and head[1:2] in b"\x02\x03\x04\x05" else Kind.UNKNOWN
 
 
+def has_foreign_magic(head: bytes) -> bool:
+    return head.startswith(tuple(_FOREIGN))
+
+
 def read_json(location: Location, form: Any = object) -> Any:
     with parsing(location):
         return decode_json(location.open().read_all(), form)

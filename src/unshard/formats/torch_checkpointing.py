@@ -15,7 +15,6 @@ from unshard.catalog.values import Unread, Unreadable
 from unshard.containers.distributed_objects import checked_cut, placed_shard
 from unshard.containers.entries import as_catalog
 from unshard.containers.unpickle import unpickle
-from unshard.discovery.numbering import numbering
 from unshard.errors import DamageError, Malformed, UnsupportedError, parsing
 from unshard.formats.base import FolderFormat, Request
 from unshard.formats.files import read_file, read_json
@@ -23,6 +22,7 @@ from unshard.forms import decode_json, expect
 from unshard.info import Info
 from unshard.messages import listed, notice
 from unshard.patterns import regex
+from unshard.runs.names import read_name
 from unshard.storage import Location, Stat
 
 NAME = "torch-checkpointing"
@@ -41,8 +41,8 @@ _DTENSOR = {"mesh_spec": {"mesh_shape": object, "mesh_data": list | tuple}, "pla
 
 def recognises(children: dict[str, Stat]) -> bool:
     if METADATA in children:
-        return any(_FIRST_RANK.fullmatch(name) and not numbering(name).steps for name in children)
-    return "model_0.pt" in children and any(numbering(name).steps for name in children) and bool(_ranks(children))
+        return any(_FIRST_RANK.fullmatch(name) and not read_name(name).steps for name in children)
+    return "model_0.pt" in children and any(read_name(name).steps for name in children) and bool(_ranks(children))
 
 
 def _ranks(children: dict[str, Stat]) -> int:
@@ -79,7 +79,7 @@ def read(folder: Location, request: Request) -> list[Catalog] | None:
 
 def enclosing(source: Location) -> Location | None:
     folder = source.parent
-    if not numbering(source.name).others or not (folder / METADATA).is_file() or not recognises(folder.children()):
+    if not read_name(source.name).others or not (folder / METADATA).is_file() or not recognises(folder.children()):
         return None
     if (document := _document(folder)) is None:
         return None

@@ -5,12 +5,14 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from math import prod
 
+from unshard import limits
 from unshard.catalog import Catalog
 from unshard.catalog.output import FileChecksums, OutputFile
 from unshard.engine import Reader, write_files
 from unshard.engine.write import Committed
-from unshard.errors import StorageError, UsageError
+from unshard.errors import StorageError, UnsupportedError, UsageError
 from unshard.formats.base import FolderFormat, Format, Layout, Order, Target
 from unshard.formats.registry import file_formats, folder_formats, writable_formats
 from unshard.formats.sharded.reader import SHARD_FILE, STATE_FOLDER
@@ -23,6 +25,18 @@ from unshard.storage.base import ANYONE
 from unshard.storage.local.durable import PARTIAL
 
 _FILE_ENDING = regex(r"\.(tar|gz|zip|pkl|pickle|npz|h5|onnx|gguf|safetensor|sft)$", re.IGNORECASE)
+
+
+def require_within_limits(catalog: Catalog) -> None:
+    """Refuses to write what unshard would refuse to read."""
+    for count, (name, tensor) in enumerate(catalog.tensors()):
+        if len(tensor.shape) > limits.DIMENSIONS or prod(size or 1 for size in tensor.shape) > limits.TENSOR_ELEMENTS:
+            raise UnsupportedError(
+                f"{name!r} has {len(tensor.shape)} dimensions, of {list(tensor.shape)}. A checkpoint's tensors have at "
+                f"most {limits.DIMENSIONS}, and {limits.TENSOR_ELEMENTS:,} elements. Reshape it, or leave it out."
+            )
+        if count == limits.TENSORS:
+            raise UnsupportedError(f"A checkpoint holds at most {limits.TENSORS:,} tensors. Stack the small ones.")
 
 
 def earlier_output(folder: Location) -> list[str]:
@@ -103,6 +117,7 @@ class Destination:
         self, catalog: Catalog, part: Part, config_folders: Sequence[Location] = (), order: Order | None = None
     ) -> Layout:
         assert self.format.lay_out is not None
+        require_within_limits(catalog)
         target = Target(self.location.name, part, self.max_shard_size, config_folders, order)
         return self.format.lay_out(catalog, target)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from unshard import limits
-from unshard.errors import DamageError, StorageError, UnshardError, UnsupportedError, UsageError
+from unshard.errors import Changed, DamageError, StorageError, UnshardError, UnsupportedError, UsageError
 from unshard.messages import sized
 from unshard.patterns import regex
 from unshard.storage.threads import UploadMemory
@@ -35,8 +35,8 @@ def busy(path: object) -> StorageError:
 
 
 def changed(path: object) -> StorageError:
-    return StorageError(
-        f"{path} changed while it was being read: another process has replaced or removed it. Try again, or read a "
+    return Changed(
+        f"{path} changed while it was being read: another process is writing or removing it. Try again, or read a "
         "checkpoint that stays.",
         path=path,
     )
@@ -316,6 +316,9 @@ class Claim(ABC):
     @abstractmethod
     def remove(self, *, sync: bool) -> None:
         """Removes the file, unless the claim has been revoked."""
+
+    def abandon(self) -> None:  # noqa: B027
+        """Leaves the claim as a kill would, so that the next save finishes the work."""
 
     @abstractmethod
     def release(self) -> None:

@@ -116,8 +116,8 @@ def read_stamp(folder: Location) -> Stamp | None:
     if not (location := folder / MANIFEST).is_file():
         return None
     file = location.open()
-    head = file.read(0, min(file.size, 512)).partition(b'"version"')[0]
-    if record := re.search(rb'"run":\s*(\{[^}]*\})', head):
+    head = file.read(0, min(file.size, 2048)).partition(b'"version":')[0]
+    if record := re.search(rb'"run":\s*(\{.*\})', head, re.DOTALL):
         with suppress(DamageError), parsing(location):  # reading the checkpoint reports that
             return Stamp.of_record(decode_json(record[1], dict))
     time = re.search(rb'"committed":\s*([0-9]+\.?[0-9]*)', head)

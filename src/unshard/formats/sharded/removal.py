@@ -22,12 +22,12 @@ def parse_claim(name: str) -> tuple[str, str]:
     return generation, rank
 
 
-def sweep(folder: Location, *, sync: bool, committed: int | None = None) -> None:
+def sweep(folder: Location, *, sync: bool, committed: int | None = None, only: int | None = None) -> None:
     """Removes the shards of every generation that has neither a claim nor the manifest, also the unfinished ones.
 
     The order of the three looks makes this safe beside any other process. A claim is taken before its first shard is
     written, so a shard whose claim is gone afterwards was either committed, which the manifest then shows, or never
-    will be. The generation that the caller has just `committed` is kept without a look.
+    will be. The generation that the caller has just `committed` is kept without a look. With `only`, no other goes.
     """
     folder = folder.afresh()
     children = folder.children()
@@ -35,6 +35,7 @@ def sweep(folder: Location, *, sync: bool, committed: int | None = None) -> None
     if STATE_FOLDER in children:
         names += [f"{STATE_FOLDER}/{name}" for name in (folder / STATE_FOLDER).children()]
     found = {name: generation for name in names if (generation := _generation(name)) not in (None, str(committed))}
+    found = {name: generation for name, generation in found.items() if only is None or generation == str(only)}
     if not found:
         return
     folder = folder.afresh()

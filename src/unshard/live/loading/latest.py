@@ -2,24 +2,25 @@
 
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Unpack
 
 from unshard.api.listing import path_of
 from unshard.api.source import Source
+from unshard.discovery.discover import examiner_of, survey_of
+from unshard.discovery.examiner import judge
 from unshard.discovery.found import Found
-from unshard.discovery.order import Entry, in_order
-from unshard.discovery.run import Run
-from unshard.discovery.survey import State, Survey, Verdict, choose_latest, examine, judge
-from unshard.errors import DamageError, StorageError
+from unshard.discovery.survey import Survey
 from unshard.messages import emit_notices, held_notices
 from unshard.options import Options, PathLike, RunOptions
+from unshard.runs.choice import Examiner, State, Verdict, choose_latest, once_settled
+from unshard.runs.entries import Entry
+from unshard.runs.run import Run
 from unshard.storage import Location, Storage, files_closed
 
 if TYPE_CHECKING:
     from unshard.live.ranks.team import Team
-
-_ATTEMPTS = 8
 
 
 @files_closed()
@@ -49,35 +50,32 @@ def latest(folder: PathLike, **options: Unpack[RunOptions]) -> str | None:
         background.join()  # which may yet commit a later one, and prune this one
         team = Team.assemble("latest", checked)
         job = _Job(team, folder, checked, team.step(locate))
-        chosen, notices = _choose(job.location, job.entries, job.examine)
-        notices = notices if team.rank == 0 else []
+        with held_notices() as notices:
+            name = _choose(job.location, job.survey, job)
+        emit_notices(notices if team.rank == 0 else [])
     else:
         location = locate()
-        chosen, notices = _choose(location, lambda: in_order(*Survey.of(location)), partial(examine, location))
-    emit_notices(notices)
-    return path_of(folder, chosen) if chosen else None
+        name = _choose(location, lambda: survey_of(location.afresh()), examiner_of(location))
+    return None if name is None else path_of(folder, name)
 
 
-def _choose(
-    folder: Location, survey: Callable[[], list[Entry]], examined: Callable[[Entry, Entry | None], Verdict]
-) -> tuple[Entry | None, list[str]]:
-    """Another job may commit and prune meanwhile, so any doubtful answer stands only if the run has not changed."""
-    entries = survey()
-    for _ in range(_ATTEMPTS):
-        chosen, failure = None, None
-        with held_notices() as notices:
-            try:
-                chosen = choose_latest(folder, entries, examined)
-            except (DamageError, StorageError) as error:
-                failure = error
-        if chosen and chosen == entries[-1]:
-            return chosen, notices
-        before, entries = entries, survey()
-        if [(entry.name, entry.stamp) for entry in entries] == [(entry.name, entry.stamp) for entry in before]:
-            if failure:
-                raise failure
-            return chosen, notices
-    raise StorageError(f"{folder} keeps changing, so another job is saving there. End it, and try again.", path=folder)
+def _choose(folder: Location, survey: Callable[[], Survey], examiner: Examiner) -> str | None:
+    """Returns the latest checkpoint's path within the folder."""
+    whole: set[str] = set()  # the entries that a path of their own stands for
+
+    def candidates() -> list[Entry]:
+        contents = survey()
+        whole.update(entry.name for entry in contents.entries if not entry.files)
+        return contents.candidates()
+
+    def choose(entries: list[Entry]) -> tuple[str | None, bool]:
+        if (chosen := choose_latest(folder, entries, examiner)) is None:
+            return None, False
+        entry, verdict = chosen
+        name = entry.name or verdict.inner
+        return name if name.partition("/")[0] in whole else "", entry is entries[-1]
+
+    return once_settled(folder, candidates, choose)
 
 
 class _Job:
@@ -90,34 +88,43 @@ class _Job:
         self._looks = looks_for_its_machine(team, location)
         self._has_one_view = team.reduce(lambda: self._looks, lambda looks: sum(looks) == 1)
 
-    def entries(self) -> list[Entry]:
-        entries = self._team.reduce(lambda: Survey.of(self.location) if self._looks else None, _pooled)
-        Run(self.location).highest_sequence(entries)
-        return entries
+    def survey(self) -> Survey:
+        contents = self._team.reduce(lambda: survey_of(self.location.afresh()) if self._looks else None, _pooled)
+        Run(self.location).highest_sequence(contents.entries)
+        return contents
+
+    def is_copy(self, entry: Entry, original: Entry) -> bool:
+        return self._team.broadcast(lambda: examiner_of(self.location).is_copy(entry, original))
 
     def examine(self, entry: Entry, before: Entry | None) -> Verdict:
-        verdict = self._team.broadcast(lambda: examine(self.location, entry, before))
+        verdict = self._team.broadcast(lambda: examiner_of(self.location).examine(entry, before))
         if verdict.state is State.COMPLETE or self._has_one_view or entry.problem:
             return verdict
         # Rank 0 may see only a part of it.
         seen = verdict.state is State.INCOMPLETE
-        together = judge(entry, partial(self._find_together, entry))
+        together = judge(self.location, entry, partial(self._find_together, entry))
         if together.state is State.INCOMPLETE:
-            together = together._replace(is_unfinished=not entry.stamp and (verdict.is_unfinished or not seen))
+            is_killed_save = not entry.stamp and (verdict.is_killed_save or not seen)
+            together = together._replace(is_killed_save=is_killed_save, is_ours=verdict.is_ours)
+        elif together.state is State.OTHER:
+            together = verdict
         return self._team.broadcast(lambda: together)
 
     def _find_together(self, entry: Entry) -> Found:
         from unshard.live.ranks.node_files import find_together
 
-        source = self._team.step(lambda: Source.of(path_of(self._folder, entry), self._options))
-        with find_together(self._team, source) as found:
+        source = self._team.step(
+            lambda: Source.of(path_of(self._folder, "" if entry.files else entry.name), self._options)
+        )
+        with find_together(self._team, replace(source, wants_step=True)) as found:
             return found
 
 
-def _pooled(surveys: list[Survey | None]) -> list[Entry]:
+def _pooled(surveys: list[Survey | None]) -> Survey:
     entries: dict[str, Entry] = {}
     for entry in (entry for survey in surveys if survey for entry in survey.entries):
         known = entries.setdefault(entry.name, entry)
         if (entry.sequence, bool(entry.stamp)) > (known.sequence, bool(known.stamp)):
             entries[entry.name] = entry
-    return in_order(entries.values(), next((survey.pointed_at for survey in surveys if survey), None))
+    seen = [survey for survey in surveys if survey]
+    return Survey(list(entries.values()), any(survey.is_run for survey in seen), seen[0].pointed_at)

@@ -1,6 +1,7 @@
 """`load`: any checkpoint into any layout. All is checked on all ranks first, then each reads its own slices."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, Unpack, get_args
 
@@ -21,6 +22,7 @@ from unshard.live.loading.matching import match, outlines_of_job
 from unshard.live.loading.optimizers import restore_optimizers
 from unshard.live.model import state
 from unshard.live.model.inventory import Inventory, local_of, optimizers_of
+from unshard.live.model.lineage import descents_from, descents_of
 from unshard.live.model.local import Local
 from unshard.live.model.materialise import materialise, require_init
 from unshard.live.model.reference import configs_of, reference_from
@@ -96,6 +98,7 @@ def load(
     with held_notices() as notices:
         begun, some_optimize = team.step_and_reduce(begin, lambda _: optimizer is not None, any)
         origin, inventory = begun
+        origin = replace(origin, wants_step=some_optimize or bool(extra or per_rank))
         outlines, own = outlines_of_job(team, inventory)
         with find_together(team, origin) as found:
 
@@ -119,7 +122,11 @@ def load(
                 loader.prove()
 
             team.step(prepare)
+            descents = descents_of(model)
+            descents.clear()
+            inherited = descents_from(found.location) if team.rank == 0 else {}
             loader.run()
+            descents.update(inherited)
     report = loader.report
     notices += report.inexact
     report.notices = emit_notices(notices) if team.rank == 0 else notices

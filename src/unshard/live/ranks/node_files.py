@@ -22,6 +22,7 @@ from unshard.live.ranks.requests import Requests
 from unshard.live.ranks.team import Team
 from unshard.messages import numbered
 from unshard.storage import File, Location, Stat
+from unshard.storage.base import changed
 
 _MOST_DEPTH = 3
 _MOST_BYTES = 4 << 20  # of one reply
@@ -60,12 +61,23 @@ def find_together(team: Team, source: Source) -> Iterator[Found]:
         partial(_are_alike, team, root),
     )
     if is_shared:
-        yield team.step(source.find)
+        yield _find(team, source)
         return
     own, pool = team.step_and_reduce(lambda: own if looks else _listing(root, _MOST_DEPTH), dict, _pooled)
     peers = _Peers(team, root, own, pool)
     with peers.requests.serving():
-        yield team.step(replace(source, locations=[_PooledLocation(peers, "")]).find)
+        yield _find(team, replace(source, locations=[_PooledLocation(peers, "")]))
+
+
+def _find(team: Team, source: Source) -> Found:
+    """Finds the checkpoint on every rank. In a run that another job saves to, they may come upon different steps."""
+    root = source.locations[0]
+
+    def require_same(paths: list[str]) -> None:
+        if len(source.locations) == 1 and len(set(paths)) > 1:
+            raise changed(root)
+
+    return team.step_and_reduce(source.find, lambda found: found.location.path.removeprefix(root.path), require_same)[0]
 
 
 def looks_for_its_machine(team: Team, folder: Location) -> bool:

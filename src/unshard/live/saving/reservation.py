@@ -15,15 +15,18 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
-from unshard.discovery.order import Entry
-from unshard.discovery.retention import Retention
-from unshard.discovery.run import Run
 from unshard.errors import StorageError
-from unshard.formats.base import Order
+from unshard.formats.base import Order, Stamp
 from unshard.formats.sharded.reader import MANIFEST
 from unshard.formats.sharded.removal import claim_name, parse_claim, sweep
 from unshard.live.ranks.team import Team
 from unshard.output.destination import Destination
+from unshard.runs.entries import Entry
+from unshard.runs.lineage import Descent, descend
+from unshard.runs.pruning import Pruner, is_named_alike
+from unshard.runs.retention import Keep
+from unshard.runs.run import Run
+from unshard.storage import Stat
 from unshard.storage.base import Claim, busy
 
 T = TypeVar("T")
@@ -37,33 +40,42 @@ class _Seen(NamedTuple):
     committed: set[str]
 
 
+class Placing(NamedTuple):
+    """What the caller says about a save's place in its run."""
+
+    keep: Keep | None
+    score: tuple[str, float | None] | None
+    descents: dict[str, Descent]  # the model's, which the save brings up to date
+
+
 class Reservation:
     """A save's claim, and its place in the run. On the ranks that commit nothing, it holds no claim."""
 
     order: Order
 
-    def __init__(self, destination: Destination, keep: int | None) -> None:
+    def __init__(self, destination: Destination, placing: Placing) -> None:
         self.claim: Claim | None = None
         self.has_one_disk = True
-        self._destination, self._keep = destination, keep
+        self.may_be_copy = False  # any shards in the folder are not known to be a killed save's
+        self._destination, self._placing = destination, placing
         location = destination.location
         self._claims = (location / MANIFEST if destination.is_folder else location).claims()
         self._run = Run(location.parent)
-        self._retention: Retention | None = None
+        self._pruner: Pruner | None = None
         self._entries: list[Entry] = []
 
     def begin_alone(self, step: int | None) -> None:
         """Is for a single file, which one rank writes."""
         self._take(claim_name(int.from_bytes(os.urandom(8)), 0))
-        self._settle([self._look(step)], 0)
+        self._settle([self._look()], 0, step, self._descend(step))
 
     def begin_together(self, team: Team, generation: int, step: int | None) -> None:
         """Is for a sharded folder. `step` is rank 0's. On a shared disk, the other ranks look up one name each."""
         own = claim_name(generation, team.rank)
 
-        def lead() -> tuple[str, int | None]:
+        def lead() -> tuple[str, int | None, str]:
             self._take(own)
-            return self._claims.file.path, step
+            return self._claims.file.path, step, self._descend(step)
 
         def follow() -> None:
             in_same_store = self._claims.file.is_remote and self._claims.file.path == path
@@ -75,17 +87,17 @@ class Reservation:
                 holders = (parse_claim(name) for name in self._claims.names())
                 if any(number == str(generation) and int(rank) < team.rank for number, rank in holders):
                     self.release()
-            return self._look(step) if self.claim else None
+            return self._look() if self.claim else None
 
         def share(found: list[_Seen | None]) -> list[tuple[list[_Seen], int]]:
             disks = [seen for seen in found if seen]
             places = iter(range(len(disks)))
             return [(disks, next(places)) if seen else ([], 0) for seen in found]
 
-        path, step = team.broadcast(lead)
+        path, step, lineage = team.broadcast(lead)
         team.step(follow)
         disks, index = team.exchange(look, share)
-        team.step(lambda: self._settle(disks, index) if disks else None)
+        team.step(lambda: self._settle(disks, index, step, lineage) if disks else None)
 
     def guarded(self, work: Callable[[], T]) -> T:
         """Runs `work`, and names the true cause if it fails because the claim has been revoked."""
@@ -102,25 +114,36 @@ class Reservation:
             claim.release()
 
     def prune(self) -> None:
-        if self._retention:
-            self._retention.prune()
+        if self._pruner:
+            self._pruner.prune()
+
+    def _descend(self, step: int | None) -> str:
+        descents, key = self._placing.descents, self._run.key
+        descents[key] = descend(descents.get(key), self._destination.location.name, step)
+        return descents[key].lineage
 
     def _take(self, name: str) -> None:
         self.claim = self._claims.take(name, sync=self._destination.sync)
 
-    def _look(self, step: int | None) -> _Seen:
+    def _finds_earlier_claim(self) -> bool:
+        assert self.claim is not None
+        return any(parse_claim(name)[0] != parse_claim(self.claim.name)[0] for name in self._claims.names())
+
+    def _look(self) -> _Seen:
         assert self.claim is not None
         destination, name = self._destination, self._destination.location.name
         self.claim.require_standing()
+        self.may_be_copy = not destination.overwrite and not self._finds_earlier_claim()
         # The lowest rank on a disk leaves the others of its job to withdraw their claims, or does it for them.
         if not self._claims.revoke_others(sparing=self.claim.name, spare_living=False):
             raise busy(destination.location)
         if destination.is_folder and destination.overwrite:
             destination.location.finish_overwrite(sync=destination.sync)
         replace(destination, location=destination.location.afresh()).require_free()
-        if self._keep:
-            self._retention = Retention(self._run, name, step, self._keep, destination.sync)
-        in_series = self._retention.may_be_in_series if self._retention else lambda _: False
+
+        def in_series(other: str) -> bool:
+            return self._placing.keep is not None and is_named_alike(other, name)
+
         self._entries = self._run.entries_for_save(name, in_series)
         others = (entry for entry in self._entries if entry.name != name and not entry.name.startswith("."))
         steps = (entry.step for entry in others if not entry.stamp or (entry.stamp.saved and not entry.order))
@@ -130,14 +153,18 @@ class Reservation:
             {entry.name for entry in self._entries if entry.stamp and (entry.name == name or in_series(entry.name))},
         )
 
-    def _settle(self, disks: list[_Seen], index: int) -> None:
-        steps = [disk.step for disk in disks if disk.step is not None]
-        self.order = Order(max(disk.sequence for disk in disks) + 1, max(steps, default=None), self._keep)
+    def _settle(self, disks: list[_Seen], index: int, step: int | None, lineage: str) -> None:
+        destination, keep = self._destination, self._placing.keep
+        sequence = max(disk.sequence for disk in disks) + 1
+        after_step = max((disk.step for disk in disks if disk.step is not None), default=None)
+        self.order = Order(sequence, after_step, keep.last if keep else None, lineage, self._placing.score)
         self.has_one_disk = len(disks) == 1
         # A job that was killed between the commits on two disks has left a checkpoint that needs the shards of both.
         elsewhere = {name for disk in (*disks[:index], *disks[index + 1 :]) for name in disk.committed}
-        location = self._destination.location
-        if self._destination.is_folder and location.name not in elsewhere:
+        location = destination.location
+        if destination.is_folder and location.name not in elsewhere and not self.may_be_copy:
             sweep(location, sync=False)
-        if self._retention:
-            self._retention.make_room(self._entries, elsewhere)
+        if keep:
+            own = Entry(location.name, Stat(destination.is_folder, 0, 0), Stamp(True, None, step, self.order))
+            self._pruner = Pruner(self._run, own, keep, destination.sync, self.has_one_disk)
+            self._pruner.make_room(self._entries, elsewhere)

@@ -1,5 +1,6 @@
 """`save`"""
 
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -19,6 +20,7 @@ from unshard.formats.sharded import FORMAT as SHARDED
 from unshard.formats.sharded.writer import Plan, ShardFiles, Share
 from unshard.live.model import state
 from unshard.live.model.inventory import Inventory, optimizers_of
+from unshard.live.model.lineage import descents_of
 from unshard.live.model.reference import edits_of_job
 from unshard.live.ranks.memory import RankMemory
 from unshard.live.ranks.team import Team, last_name
@@ -26,11 +28,12 @@ from unshard.live.saving import background as saves_in_background
 from unshard.live.saving import sharded
 from unshard.live.saving.description import Contents, Description, describe
 from unshard.live.saving.job_catalog import IN_FLIGHT, catalog_of_job
-from unshard.live.saving.reservation import Reservation
+from unshard.live.saving.reservation import Placing, Reservation
 from unshard.live.saving.reuse import Assignment, PlanReuse
 from unshard.messages import emit_notices, held_notices, notice, notices_on_success
 from unshard.options import Options, Part, PathLike, SaveOptions
-from unshard.output.destination import Destination
+from unshard.output.destination import Destination, require_within_limits
+from unshard.runs.retention import Keep, as_policy
 from unshard.storage import Location, Storage, files_closed
 
 State = Mapping[str, Any] | None
@@ -44,7 +47,7 @@ def save(
     *,
     extra: State = None,
     per_rank: State = None,
-    keep: int | None = None,
+    keep: int | Keep | None = None,
     background: Literal[True],
     trainable_only: bool = False,
     **options: Unpack[SaveOptions],
@@ -57,7 +60,7 @@ def save(
     *,
     extra: State = None,
     per_rank: State = None,
-    keep: int | None = None,
+    keep: int | Keep | None = None,
     background: Literal[False] = False,
     trainable_only: bool = False,
     **options: Unpack[SaveOptions],
@@ -70,7 +73,7 @@ def save(
     *,
     extra: State = None,
     per_rank: State = None,
-    keep: int | None = None,
+    keep: int | Keep | None = None,
     background: bool,
     trainable_only: bool = False,
     **options: Unpack[SaveOptions],
@@ -83,7 +86,7 @@ def save(
     *,
     extra: State = None,
     per_rank: State = None,
-    keep: int | None = None,
+    keep: int | Keep | None = None,
     background: bool = False,
     trainable_only: bool = False,
     **options: Unpack[SaveOptions],
@@ -99,7 +102,7 @@ def save(
         optimizer: One optimizer or a list of them.
         extra: Further state, as rank 0 has it: plain values, tensors, and objects with a `state_dict`.
         per_rank: The same, for state of which each rank has its own.
-        keep: After the commit, only this many checkpoints of the same series stay.
+        keep: After the commit, only this many checkpoints of the same series stay, or those that a `Keep` names.
         background: Return once a snapshot is in host memory, and write it while training goes on.
         trainable_only: Save only the parameters that require gradients.
         **options: `convert`'s for writing, names and dtypes; and `group`, `timeout` and `alone`.
@@ -110,12 +113,11 @@ def save(
     checked = Options(SaveOptions, options)
     saves_in_background.join()
     team = Team.assemble("save", checked, about=last_name(path), background=background)
-    saver = _Saver(RankMemory(team), checked, keep)
+    saver = _Saver(RankMemory(team), checked)
 
     def contents() -> Contents:
         saves_in_background.wait()
-        if keep is not None and (type(keep) is not int or keep < 1):
-            raise UsageError(f"keep= is how many checkpoints stay, 1 or more, and is {keep!r}.")
+        policy = as_policy(keep)
         location = saver.storage.locate(path)
         if background and not location.is_remote:  # the working directory may change meanwhile
             location = location.at(os.path.abspath(location.path))
@@ -127,6 +129,8 @@ def save(
             state.checked_entries("per_rank", per_rank),
             trainable_only=trainable_only,
         )
+        score = _score(policy.by, found.extra) if policy and policy.by and team.rank == 0 else None
+        saver.placing = Placing(policy, score, descents_of(model))
         saver.prepare(Destination.of(location, checked.check(), "sharded"), found)
         return found
 
@@ -143,10 +147,22 @@ def save(
     return None
 
 
+def _score(key: str, extra: Mapping[Any, Any]) -> tuple[str, float | None]:
+    if key not in extra:
+        raise UsageError(f"Keep goes by {key!r}, which is not in extra=. Pass None for it in a save that has no value.")
+    value = extra[key].detach() if isinstance(extra[key], torch.Tensor) else extra[key]
+    try:
+        number = math.nan if value is None else float(value)
+    except (TypeError, ValueError, RuntimeError):
+        raise UsageError(f"Keep goes by extra[{key!r}], which must be one number. It is {value!r:.60}.") from None
+    return key, number if math.isfinite(number) else None
+
+
 class _Saver:
     """The steps of one save, in their order."""
 
     destination: Destination
+    placing: Placing
     reader: Reader
     part: Part = "model"
     plan: Plan | Layout | None = None  # on rank 0
@@ -155,8 +171,8 @@ class _Saver:
     config_folders: Sequence[Location] = ()
     clients: set[int]  # the ranks that read from others
 
-    def __init__(self, memory: RankMemory, options: Options, keep: int | None) -> None:
-        self.memory, self.options, self.keep = memory, options, keep
+    def __init__(self, memory: RankMemory, options: Options) -> None:
+        self.memory, self.options = memory, options
         self.storage = Storage(options.storage_options)
 
     def prepare(self, destination: Destination, contents: Contents) -> None:
@@ -170,7 +186,7 @@ class _Saver:
                 f"The format {kind.name!r} holds only a model. Save the optimizer and other state to a .pt file or a "
                 "folder."
             )
-        if self.keep is not None and not kind.read_stamp:
+        if self.placing.keep and not kind.read_stamp:
             raise UsageError(f"keep= prunes sharded folders and single files, not the format {kind.name!r}.")
         if team.alone and any(optimizer.is_sharded for optimizer in contents.optimizers):
             raise UsageError("alone=True is refused: the optimizer's state is sharded. Call save on all ranks.")
@@ -216,6 +232,7 @@ class _Saver:
         if self.destination.format is not SHARDED:
             self.plan = self._layout(catalog)
             return [(None, {0})] * ranks
+        require_within_limits(catalog)
         self.plan, clients = sharded.plan(catalog, ranks, self.destination.max_shard_size)
         return [(share, clients) for share in self.plan.shares]
 
@@ -246,7 +263,7 @@ class _Saver:
             catalog = replace(catalog, per_rank=[])
         if isinstance(self.destination.format, FileFormat):
             # The file's header holds its place in the run, so that is settled before the layout.
-            self.reservation = Reservation(self.destination, self.keep)
+            self.reservation = Reservation(self.destination, self.placing)
             self.reservation.begin_alone(catalog.info.step)
             return self.destination.lay_out(catalog, self.part, order=self.reservation.order)
         return self.destination.lay_out(catalog, self.part, self.config_folders)
@@ -255,7 +272,7 @@ class _Saver:
         try:
             if self.shards:
                 planned = self.plan if isinstance(self.plan, Plan) else None
-                self.reservation = reservation = Reservation(self.destination, self.keep)
+                self.reservation = reservation = Reservation(self.destination, self.placing)
                 sharded.write(
                     self.memory, self.reader, self.shards, planned, self.clients, self.destination, reservation
                 )

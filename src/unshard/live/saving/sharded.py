@@ -102,6 +102,6 @@ def write(
         if reservation.claim and reservation.has_one_disk:
             reservation.release()
             with suppress(UnshardError):
-                sweep(folder, sync=False)
+                sweep(folder, sync=False, only=own.generation if reservation.may_be_copy else None)
         raise
     team.step(remove_replaced)

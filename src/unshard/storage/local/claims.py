@@ -60,7 +60,7 @@ class _LocalClaim(Claim):
         self._made: list[str] = []
 
     def begin(self) -> Claim:
-        self.unlock()
+        self.abandon()
         self._made += make_folders(os.path.dirname(self.claims.file.path), sync=self._sync)
         make_folders(os.path.dirname(self._token), sync=False)
         self._descriptor = os.open(
@@ -83,14 +83,14 @@ class _LocalClaim(Claim):
             if sync:
                 sync_folder(os.path.dirname(self.claims.file.path))
 
-    def unlock(self) -> None:
+    def abandon(self) -> None:
         descriptor, self._descriptor = self._descriptor, None
         if descriptor is not None:
             with suppress(OSError):
                 os.close(descriptor)
 
     def release(self) -> None:
-        self.unlock()
+        self.abandon()
         with suppress(UnshardError):
             self.claims.revoke(self.name)
         remove_folders(self._made)
@@ -99,10 +99,10 @@ class _LocalClaim(Claim):
 _locked: WeakSet[_LocalClaim] = WeakSet()
 
 
-def _unlock_all() -> None:
+def _abandon_all() -> None:
     """A forked child, such as a loader's worker, may outlive the job, which must then not look alive."""
     for claim in list(_locked):
-        claim.unlock()
+        claim.abandon()
 
 
-os.register_at_fork(after_in_child=_unlock_all)
+os.register_at_fork(after_in_child=_abandon_all)

@@ -12,8 +12,8 @@ class Meaning(Flag):
     METRIC = auto()
     # More about steps.
     PRUNED = auto()  # sure enough for `keep`, which removes what it takes for an earlier step
-    SAVED = auto()  # what a run saves again and again, so that `keep` takes a name's only number for its step
-    CHECKPOINT = auto()  # any number in a folder's name with this word is a step
+    SAVED = auto()  # what a run saves again and again, so that the number after it is likely a step
+    CHECKPOINT = auto()  # in a folder's name, the number after it is a step
     ENTRY = auto()  # a checkpoint's entry of this name holds its step
     LAST = auto()  # the name of a run's last checkpoint
     # More about places.
@@ -27,8 +27,7 @@ class Meaning(Flag):
 
 # Of several entries that hold a step, the first in this table counts.
 _WORDS = {
-    "global_step": Meaning.STEP | Meaning.ENTRY,
-    "global_steps": Meaning.STEP | Meaning.ENTRY,
+    **dict.fromkeys(("global_step", "global_steps"), Meaning.STEP | Meaning.PRUNED | Meaning.ENTRY),
     "globalstep": Meaning.STEP | Meaning.PRUNED,
     "globalsteps": Meaning.STEP | Meaning.PRUNED,
     **dict.fromkeys(("step", "steps", "iteration"), Meaning.STEP | Meaning.PRUNED | Meaning.ENTRY),
@@ -52,18 +51,23 @@ _WORDS = {
     "part": Meaning.PLACE | Meaning.FROM_ONE,
     "consolidated": Meaning.PLACE | Meaning.SLICE | Meaning.CALLED_RANK,
     "file": Meaning.SLICE | Meaning.FROM_ONE | Meaning.COUNTS_ON,  # stands for the first number of `1-of-3`
-    **dict.fromkeys(("seed", "fold", "trial", "run", "exp", "lr", "fp", "bf", "int"), Meaning.VARIANT),
+    **dict.fromkeys(("seed", "fold", "trial", "run", "exp", "lr", "v", "fp", "bf", "int"), Meaning.VARIANT),
     **dict.fromkeys(("layer", "block", "expert", "chunk"), Meaning.PIECE),
     **dict.fromkeys(("loss", "acc", "accuracy", "score", "ppl"), Meaning.METRIC),
 }
 
 
+def meaning_of(word: str) -> Meaning:
+    return _WORDS.get(word, Meaning(0))
+
+
 def means(word: str, meaning: Meaning) -> bool:
-    return meaning in _WORDS.get(word, Meaning(0))
+    return meaning in meaning_of(word)
 
 
 def words_for(meaning: Meaning) -> list[str]:
-    return [word for word, meanings in _WORDS.items() if meaning in meanings]
+    """Returns the words that have any of these meanings."""
+    return [word for word, meanings in _WORDS.items() if meaning & meanings]
 
 
 def any_of(meaning: Meaning) -> str:

@@ -8,39 +8,9 @@ except among the sharded folders of releases that recorded only the time.
 from bisect import bisect_left
 from collections.abc import Iterable
 from itertools import accumulate
-from typing import NamedTuple
 
 from unshard.catalog.names import natural_order
-from unshard.discovery.numbering import is_called_last, numbering, step_in_name
-from unshard.errors import UnshardError
-from unshard.formats.base import Order, Stamp
-from unshard.storage import Stat
-
-
-class Entry(NamedTuple):
-    """A file or folder in a run, which may be a checkpoint. The empty name stands for the run's own loose files."""
-
-    name: str
-    stat: Stat
-    stamp: Stamp | None = None  # where unshard wrote it
-    problem: UnshardError | None = None  # why its stamp cannot be read
-
-    @property
-    def order(self) -> Order | None:
-        return self.stamp.order if self.stamp else None
-
-    @property
-    def sequence(self) -> int:
-        return self.order.sequence if self.order else 0
-
-    @property
-    def recorded_step(self) -> int | None:
-        return self.stamp.step if self.stamp else None
-
-    @property
-    def step(self) -> int | None:
-        named = step_in_name(self.name)
-        return self.recorded_step if named is None else named
+from unshard.runs.entries import Entry
 
 
 def in_order(entries: Iterable[Entry], pointed_at: str | None = None) -> list[Entry]:
@@ -66,13 +36,12 @@ def in_order(entries: Iterable[Entry], pointed_at: str | None = None) -> list[En
 
 def _by_step(entries: list[Entry]) -> list[Entry]:
     # `epoch2-batch5` comes after `epoch1-batch9`, but only names that count alike can be compared like that.
-    counts = {entry.name: numbering(entry.name).steps for entry in entries}
-    alike = len({len(steps) for steps in counts.values() if steps}) == 1
+    alike = len({len(entry.counts) for entry in entries if entry.counts}) == 1
 
     def key(entry: Entry) -> tuple[object, ...]:
         step = -1 if entry.step is None else entry.step
-        is_last = is_called_last(entry.name) and entry.step is None
-        return is_last, (alike and counts[entry.name]) or (step,), natural_order(entry.name)
+        is_last = entry.reading.is_called_last and entry.step is None
+        return is_last, (alike and entry.counts) or (step,), natural_order(entry.name)
 
     ordered = sorted(entries, key=key)
     times = {entry.name: entry.stamp.time for entry in entries if entry.stamp and entry.stamp.time}
