@@ -253,7 +253,7 @@ class SaveOptions(GatherOptions, WriteOptions, StorageOptions, total=False):
 
 
 class LoadOptions(OpenOptions, MemoryOptions, TeamOptions, total=False):
-    pass
+    same_config: Annotated[bool, Option("refuse a model whose config computes something else", default=True)]
 
 
 class GradientOptions(NameOptions, TeamOptions, total=False):

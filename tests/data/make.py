@@ -1,6 +1,6 @@
 """Writes the samples in this folder, once each. They are never rewritten: later code must go on reading them.
 
-python -m tests.data.make version-1     with the unshard that writes that format version
+python -m tests.data.make version-2     with the unshard that writes that format version
 python -m tests.data.make ordered-run   with 4d09916, whose saves record their order and not their lineage
 python -m tests.data.make torch         with another release of torch; needs no unshard
 """

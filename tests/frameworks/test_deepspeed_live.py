@@ -255,3 +255,30 @@ def test_a_load_says_when_it_empties_the_moments(tmp_path):
         assert not untrained
         assert ["is empty" in line for line in trained] == [True]
         assert again == first
+
+
+def scheduled_engine(stage, has_loss_scale):
+    schedule = {"type": "WarmupLR", "params": {"warmup_max_lr": 0.01, "warmup_num_steps": 12, "warmup_type": "linear"}}
+    scaling = {"enabled": has_loss_scale, "initial_scale_power": 18, "hysteresis": 1, "loss_scale_window": 3}
+    return start_engine(net := new_net(), adam(grouped(net)), stage, scheduler=schedule, fp16=scaling)
+
+
+def course(engine, steps):
+    return [(*losses(engine, [step]), *engine.get_lr(), getattr(engine.optimizer, "loss_scale", 1)) for step in steps]
+
+
+def stop_and_go_on(path, stage, has_loss_scale, resumes):
+    engine = scheduled_engine(stage, has_loss_scale)
+    if resumes:
+        assert unshard.load(path, engine, engine).extra == {}
+    else:
+        course(engine, range(7))
+        unshard.save(path, engine, engine)
+    return course(engine, range(7, 12)), engine.global_steps, engine.skipped_steps
+
+
+@pytest.mark.parametrize(("stage", "has_loss_scale"), [(0, False), (2, True), (3, True)])
+def test_counters_loss_scale_and_scheduler_go_on_with_other_ranks(tmp_path, stage, has_loss_scale):
+    unbroken = run_ranks(2, stop_and_go_on, tmp_path / "step-7", stage, has_loss_scale, False)[0]
+    resumed = run_ranks(4, stop_and_go_on, tmp_path / "step-7", stage, has_loss_scale, True)[0]
+    assert resumed == unbroken and bool(unbroken[2]) == has_loss_scale

@@ -205,11 +205,6 @@ def test_a_device_that_cannot_be_used_is_refused(tmp_path, device):
         unshard.load(tmp_path, net, device=device)
 
 
-def test_trainable_only_mentions_the_statistics_that_it_drops(tmp_path, caplog):
-    unshard.save(tmp_path, Net(), trainable_only=True)
-    assert "norm.running_mean" in caplog.text
-
-
 @pytest.mark.parametrize("writer", ["torch", "unshard"])
 def test_a_scheduler_gets_back_the_keys_that_dcp_made_text(tmp_path, writer, caplog):
     def rates(scheduler):

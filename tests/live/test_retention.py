@@ -302,3 +302,21 @@ def test_verify_tells_steps_from_parts():
     result = unshard.verify(sorted(os.listdir()))
     assert result.ok and [(one.step, one.tensors) for one in result.checkpoints] == [(1, 2), (2, 2)]
     assert [(one.step, one.tensors) for one in unshard.verify(".", all=True).checkpoints] == [(1, 2), (2, 2)]
+
+
+@each_form
+def test_a_job_comes_again_to_the_steps_that_it_went_back_from(ending):
+    Job(ending, keep=5).save(100).save(200, 300, full=False)
+    job = Job(ending, "run", keep=5).save(200)
+    assert unshard.average("run", "mean.pt", last=2).notices[0].endswith(f"'step-300{ending}'.")
+    job.save(300)
+    assert steps() == [100, 200, 300] and unshard.diff("run", f"run/step-300{ending}", part="all").equal
+    for other in (job, Job(ending), Job(ending, f"run/step-100{ending}", keep=None)):
+        with pytest.raises(unshard.UsageError, match="exists"):
+            other.save(300)
+
+
+def test_a_step_that_is_saved_again_as_the_best_is_no_rollback():
+    Job(keep=None).save(300, 500)
+    Job(resume="run/step-300", keep=None).save(300, name="best")
+    assert unshard.latest("run") == "run/step-500"

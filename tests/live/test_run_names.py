@@ -169,3 +169,65 @@ def test_what_a_job_writes_beside_its_steps_is_no_step():
     assert unshard.latest("run") is None
     our_folder("step-5", model(5))
     assert {float(read("run")) for read in VERBS.values()} == {5}
+
+
+def put(name, value, **entries):
+    Path("run", name).parent.mkdir(parents=True, exist_ok=True)
+    optimizer = torch.optim.SGD((net := model(value)).parameters())
+    torch.save({"model": net.state_dict(), "optimizer": optimizer.state_dict(), **entries}, f"run/{name}")
+
+
+@pytest.mark.parametrize("key", ["epoch", "global_step"])
+@pytest.mark.parametrize(
+    ("files", "latest"),
+    [
+        ({"checkpoint0199.pth": 199, "checkpoint.pth": 230}, 230),
+        ({"epoch_10.pt": 10, "best.pt": 7, "last.pt": 13}, 13),
+        ({"epoch_10.pt": 10, "best.pt": 7}, 10),
+        ({"epoch_10.pt": 10, "last.pt": 12, "final.pt": 13}, 13),
+        ({"epoch_10.pt": 10, "last.pt": 3}, None),
+        ({"step=4.ckpt": 4, "last.ckpt": 4, "last-v1.ckpt": 8}, None),
+    ],
+)
+def test_files_without_a_step_in_their_names_go_by_what_they_record(files, latest, key):
+    for name, count in files.items():
+        put(name, count, **{key: count})
+    for read in VERBS.values():
+        if latest:
+            assert read("run") == latest
+        else:
+            with pytest.raises(unshard.AmbiguityError, match="nothing tells which was saved last"):
+                read("run")
+    result = unshard.verify(sorted(Path("run").iterdir()))
+    assert result.ok and len(result.checkpoints) == len(files)
+
+
+def test_weights_that_a_job_saves_after_its_last_step_are_not_passed_over():
+    unshard.save("run/step-1", net := model(1), optimizer := torch.optim.SGD(net.parameters()))
+    unshard.save("run/final", net)
+    assert value_in("run") == 1
+    unshard.save("run/model.safetensors", model(2))
+    with pytest.raises(unshard.AmbiguityError, match="may be newer"):
+        value_in("run")
+    unshard.load("run", net, optimizer)
+
+
+def test_steps_of_several_files_one_folder_down():
+    for step in (100, 200, 300):
+        optimizer = torch.optim.SGD((net := model(step)).parameters(), lr=step)
+        Path("run/checkpoints").mkdir(exist_ok=True)
+        files = {"model": net, "opt": optimizer, "ema_0.9999_": model(-step)}
+        for start, owner in files.items():
+            torch.save(owner.state_dict(), f"run/checkpoints/{start}{step:06}.pt")
+    Path("run/checkpoints/train.log").write_text("loss 1.0")
+    for run in ("run/checkpoints", "run"):
+        unshard.load(unshard.latest(run), net := model(), optimizer := torch.optim.SGD(net.parameters()))
+        assert net[0].weight[0, 0] == optimizer.param_groups[0]["lr"] == 300
+        assert value_in(unshard.average(run, "mean.pt", last=2, overwrite=True).dest) == 250
+        assert [one.step for one in unshard.checkpoints(run)] == [100, 200, 300]
+        assert [(one.step, one.ok) for one in unshard.verify(run, all=True).checkpoints] == [
+            (100, True),
+            (200, True),
+            (300, True),
+        ]
+    assert len(unshard.verify(list(Path("run/checkpoints").iterdir())).checkpoints) == 3

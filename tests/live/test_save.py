@@ -250,12 +250,14 @@ def test_trainable_only_saves_and_loads_what_trains(tmp_path):
         return net
 
     unshard.save(tmp_path / "adapter", lora(0), trainable_only=True)
-    assert list(unshard.open(tmp_path / "adapter").model) == ["gate.weight"]
+    saved = lora(0).state_dict(keep_vars=True)
+    kept = {name: one for name, one in saved.items() if one.requires_grad or not isinstance(one, torch.nn.Parameter)}
+    assert unshard.open(tmp_path / "adapter").model.keys() == kept.keys()
     unshard.save(tmp_path / "whole", lora(0))
     for name in ("adapter", "whole"):
         net = lora(1)
         unshard.load(tmp_path / name, net, trainable_only=True)
-        assert_same_tensors(net.state_dict(), Net(1).state_dict() | {"gate.weight": Net(0).gate.weight})
+        assert_same_tensors(net.state_dict(), Net(1).state_dict() | kept)
     with pytest.raises(unshard.UnshardError, match="checkpoint lacks"):
         unshard.load(tmp_path / "adapter", lora(1))
 

@@ -262,6 +262,10 @@ def summed_once():
         for factor in (2, 4):
             unshard.map_gradients(job.model, lambda name, grad: 2 * grad, like=plain.model, tied="sum")
             torch.testing.assert_close(own.grad, factor * plain.model.embed.weight.grad)
+        job.backward(step)
+        with pytest.raises(unshard.UsageError, match="count a part twice"):
+            unshard.map_gradients(job.model, lambda name, grad: None, like=plain.model, tied="sum")
+        torch.optim.SGD([own], lr=0.0).step()
 
 
 class Offset(nn.Module):

@@ -137,3 +137,37 @@ def test_what_is_refused(job):
     assert not os.path.exists("out/model.safetensors")
     succeeds("convert", source, "raw", "--recipe", "none")
     assert_same_tensors(tensors_of("raw"), state)
+
+
+def stop_and_go_on(path, resumes):
+    sys.modules.update({name: Mock() for name in ("torch.utils.tensorboard", "datasets", "datasets.distributed")})
+    from torchtitan.components.lr_scheduler import LRSchedulersContainer
+    from torchtitan.components.optimizer import OptimizersContainer
+    from torchtitan.models import llama3
+
+    torch.manual_seed(int(resumes))
+    model = llama3.Transformer(
+        llama3.TransformerModelArgs(dim=32, n_layers=2, n_heads=4, vocab_size=50, max_seq_len=32)
+    )
+    with torch.no_grad():
+        model.init_weights()
+    optimizers = OptimizersContainer([fully_shard(model)], torch.optim.AdamW, {"lr": 0.01})
+    schedulers = LRSchedulersContainer(optimizers, lambda step: (1 + step) / 10)
+
+    def train(count):
+        for _ in range(count):
+            loss = torch.nn.functional.cross_entropy(model(TOKENS).flatten(0, 1), TOKENS.roll(1).flatten())
+            loss.backward(), optimizers.step(), schedulers.step(), optimizers.zero_grad()
+            yield loss.item()
+
+    if resumes:
+        unshard.load(path, [model], optimizers, extra={"schedulers": schedulers})
+    else:
+        list(train(3))
+        unshard.save(path, [model], optimizers, extra={"schedulers": schedulers})
+    return list(train(5))
+
+
+def test_its_optimizer_and_scheduler_go_on_with_other_ranks(tmp_path):
+    unbroken = run_ranks(2, stop_and_go_on, tmp_path / "step-3", False)[0]
+    assert run_ranks(4, stop_and_go_on, tmp_path / "step-3", True)[0] == unbroken

@@ -31,7 +31,8 @@ FUNCTIONS = {
     "latest": ("folder", f"storage_options {TEAM}"),
     "load": (
         "source model optimizer",
-        f"check_slices device extra if_resized init memory per_rank rng strict trainable_only {READING} {TEAM}",
+        "check_slices device extra if_resized init memory per_rank rng same_config strict trainable_only "
+        f"{READING} {TEAM}",
     ),
     "map_gradients": ("model fn", f"exclude include like replicas tied {TEAM}"),
     "open": ("source", f"check_slices {READING}"),
@@ -125,7 +126,7 @@ def test_results(tmp_path):
     )
     compared = "compared different differs_only_in equal in_both only_in_a only_in_b renamed"
     assert attributes(unshard.diff(path, path)) == compared
-    keys = f"{attributes(checkpoint.info)} extra model notices optimizer parts problems source"
+    keys = f"{attributes(checkpoint.info)} extra model models notices optimizer parts problems source"
     assert sorted(unshard.inspect(path)) == sorted(keys.split())
     described = unshard.inspect(path)["model"]["scale"]
     assert " ".join(sorted(described)) == "dtype nbytes pieces replicas shape split_dims tied_to"

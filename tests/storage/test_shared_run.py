@@ -51,14 +51,14 @@ class Actor(threading.Thread):
         self.ended = True
         self.paused.release()
 
-    def before_operation(self):
+    def before_operation(self, can_fail):
         if self.allowed <= 0 and not self.killed:
             self.paused.release()
             self.turn.acquire()
         if self.killed:
             raise Killed
         self.allowed -= 1
-        if self.fails_next:
+        if self.fails_next and can_fail:
             self.fails_next = False
             raise OSError(errno.EIO, os.strerror(errno.EIO))
 
@@ -77,7 +77,7 @@ def stepwise(monkeypatch):
     def stopping(function):
         def call(*arguments, **options):
             if isinstance(actor := threading.current_thread(), Actor):
-                actor.before_operation()
+                actor.before_operation(function.__name__ in (*DISK_OPERATIONS, "send"))
             return function(*arguments, **options)
 
         return call

@@ -14,12 +14,13 @@ from unshard.edits.average import average_models
 from unshard.edits.configs import CONFIG, differences, model_config
 from unshard.edits.layouts import in_one_layout
 from unshard.edits.parts import take_part
+from unshard.edits.several import require_one_model
 from unshard.edits.steps import as_result, join_parts
 from unshard.errors import UnshardError, UsageError, reworded
 from unshard.messages import counted, notice, notices_on_success
 from unshard.options import AverageOptions, Options, PathLike, Sources, flag
 from unshard.results import Conversion
-from unshard.storage import Location, files_closed
+from unshard.storage import files_closed
 
 
 @files_closed()
@@ -51,13 +52,14 @@ def average(sources: PathLike | Sequence[Sources], dest: PathLike, **options: Un
     with notices_on_success() as notices:
         origin = Source.of(given[-1], checked)
         if checked.last:
-            groups = last_checkpoints(origin.locations[0], count)
+            run, entries = last_checkpoints(origin.locations[0], count)
+            each = [origin.at(run, entry) for entry in entries]
         else:
-            groups = [[origin.storage.locate(part) for part in _as_list(one)] for one in given]
-        if not all(groups):
+            each = [replace(origin, locations=list(map(origin.storage.locate, _as_list(one)))) for one in given]
+        if not all(source.locations for source in each):
             raise UsageError("One of the sources is an empty list.")
-        origin = replace(origin, locations=[location for group in groups for location in group])
-        plan = plan_output(origin, dest, partial(_read_mean, groups, weights), weights)
+        origin = replace(origin, locations=[location for source in each for location in source.locations])
+        plan = plan_output(origin, dest, partial(_read_mean, each, weights), weights)
         plan.write()
     return plan.result(notices)
 
@@ -66,22 +68,23 @@ def _as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
-def _read_mean(groups: list[list[Location]], weights: Sequence[float], origin: Source) -> tuple[Catalog, list[Found]]:
+def _read_mean(each: list[Source], weights: Sequence[float], origin: Source) -> tuple[Catalog, list[Found]]:
     """The layout, the config and the tokenizer are those of the last checkpoint that has a config."""
     options, dtype = origin.edits.options, origin.edits.dtype
     if dtype and dtype.itemsize == 2:  # a dequantized weight must not be rounded before it is averaged
         origin = origin.with_edits(options=options.but(dtype="float32"))
-    found, joined, labels = [], [], [str(group[0]) for group in groups]
-    for group, label in zip(groups, labels, strict=True):
-        source = replace(origin, locations=group)
+    found, joined, labels = [], [], [source.label for source in each]
+    for one, label in zip(each, labels, strict=True):
+        source = replace(one, edits=origin.edits)
         try:
             found.append(source.find())
             joined.append(join_parts(found[-1].parts, source.edits_for(found[-1])))
             take_part(joined[-1].catalog, "model")
+            require_one_model(joined[-1].catalog, options.key)
         except UnshardError as error:
             raise error if label in error.message else reworded(error, f"{label}: {error.message}") from error.__cause__
     catalogs, documents = [one.catalog for one in joined], [one.edits.configs.own for one in joined]
-    home = max((place for place, own in enumerate(documents) if model_config(own)), default=len(groups) - 1)
+    home = max((place for place, own in enumerate(documents) if model_config(own)), default=len(each) - 1)
     edits = replace(joined[home].edits, options=options)
     if any(catalog.model.keys() != catalogs[home].model.keys() for catalog in catalogs):
         catalogs = in_one_layout(catalogs, documents, edits, home)

@@ -11,6 +11,7 @@ from unshard.catalog import Catalog
 from unshard.catalog.collector import collector_paused
 from unshard.discovery.found import Found
 from unshard.edits.parts import mention_left_out, take_part
+from unshard.edits.several import require_one_model
 from unshard.engine import Budget, Reader
 from unshard.errors import UsageError
 from unshard.formats.base import Layout
@@ -95,6 +96,8 @@ def plan_output(
     if destination.format.takes_config:
         origin = replace(origin, edits=origin.edits.for_hf_folder())
     everything, found = read(origin)
+    if options.part != "all":
+        require_one_model(everything, options.key)
     catalog = take_part(everything, options.part)
     mention_left_out(everything, options.part)
     reader.prove(catalog.tensors())

@@ -52,6 +52,7 @@ def inspect(source: Sources, **options: Unpack[ReadOptions]) -> dict[str, Any]:
         "source": [str(location) for location in origin.locations],
         **asdict(catalog.info),
         "parts": [name for name, content in parts.items() if content],
+        "models": list(catalog.models),
         "model": {name: _describe(tensor) | {"tied_to": ties.get(name)} for name, tensor in catalog.model.items()},
         "optimizer": {name: _describe(tensor) for name, tensor in state.items()},
         "extra": [str(key) for key in catalog.extra],

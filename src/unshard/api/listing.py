@@ -5,6 +5,7 @@ from typing import Unpack
 
 from unshard.discovery.discover import examiner_of, survey_of
 from unshard.discovery.folders import MOST_DEPTH
+from unshard.discovery.survey import ITSELF
 from unshard.errors import AccessDenied, AmbiguityError, UsageError, reworded
 from unshard.messages import counted, listed, notice
 from unshard.options import Options, PathLike, StorageOptions, flag
@@ -39,6 +40,8 @@ def list_checkpoints(folder: PathLike, storage: Storage, *, must_exist: bool = F
     if must_exist and run.stat() is None:
         raise absent(run)
     examined, listing = examine_all(run), []
+    if not any(entry.counts for entry, _ in examined) and (inner := run_within(run)):
+        run, folder, examined = run / inner, path_of(folder, inner), examine_all(run / inner)
     last = next((entry for entry, verdict in reversed(examined) if verdict.state is State.COMPLETE), None)
     for entry, verdict in examined:
         if verdict.problem:
@@ -51,7 +54,7 @@ def list_checkpoints(folder: PathLike, storage: Storage, *, must_exist: bool = F
                 verdict.step_of(entry),
                 info.format if info else None,
                 info.world_size if info else None,
-                _size(locations_of(run, entry)[0].afresh(), entry.stat, MOST_DEPTH),
+                _size((run / entry.name if entry.name else run).afresh(), entry.stat, MOST_DEPTH),
                 verdict.state is State.COMPLETE,
             )
         )
@@ -70,10 +73,11 @@ def examine_all(run: Location) -> list[tuple[Entry, Verdict]]:
     return once_settled(run, lambda: survey_of(run.afresh()).in_order(), examine)
 
 
-def last_checkpoints(run: Location, count: int) -> list[list[Location]]:
-    """Returns the complete ones that were saved last, oldest first. They are of one series, and of different steps."""
+def last_checkpoints(run: Location, count: int) -> tuple[Location, list[Entry]]:
+    """Returns the run, and its last complete checkpoints, oldest first: of one series and of different steps."""
     if run.stat() is None:
         raise absent(run)
+    run = run / inner if (inner := run_within(run)) else run
     examiner, passed_over = examiner_of(run), []
     chosen: dict[Entry, int | None] = {}
     for entry, before in reversed(list(with_previous(survey_of(run.afresh()).in_order()))):
@@ -90,7 +94,13 @@ def last_checkpoints(run: Location, count: int) -> list[list[Location]]:
         twin = next((other for other, own in chosen.items() if step is not None and own == step), None)
         # A `last` without a step may be a copy, and an export or an earlier mean is no step of the run.
         is_save = not verdict.is_conversion and (step is not None or entry.order is not None)
-        if entry.name and (entry.counts or is_save) and (twin is None or (entry.counts and twin.counts)):
+        is_abandoned = entry.is_save and any(() < later.counts < entry.counts for later in chosen)
+        if (
+            not is_abandoned
+            and entry.name
+            and (entry.counts or is_save)
+            and (twin is None or (entry.counts and twin.counts))
+        ):
             chosen[entry] = step
         else:
             passed_over.append(entry.name or str(run))
@@ -106,14 +116,16 @@ def last_checkpoints(run: Location, count: int) -> list[list[Location]]:
             path=run,
         )
     if passed_over:
-        notice(f"Not counted, since they are copies or have no step of their own: {listed(passed_over)}.")
+        notice(f"Not counted, since they are copies, were rolled back, or have no step: {listed(passed_over)}.")
     notice(f"Averaging {listed(names, 20)} in {run}.")
-    return [locations_of(run, entry) for entry in reversed(chosen)]
+    return run, list(reversed(chosen))
 
 
-def locations_of(run: Location, entry: Entry) -> list[Location]:
-    """Returns the sources that make up an entry."""
-    return [run / name for name in entry.files or [entry.name]] if entry.name else [run]
+def run_within(folder: Location) -> str:
+    """Returns the path from a folder to the one run in it, such as `checkpoints`, or "" for a run's own folder."""
+    if not folder.is_folder() or survey_of(folder.afresh()).is_run:
+        return ""
+    return examiner_of(folder).examine(ITSELF, None).inner_run
 
 
 def path_of(folder: PathLike, name: str) -> str:

@@ -21,10 +21,13 @@ from unshard.formats.base import Request
 from unshard.formats.files import read_json
 from unshard.formats.hf.documents import FolderDocuments
 from unshard.formats.hf.tokenizer import count_tokens
-from unshard.messages import held_notices
+from unshard.messages import emit_notices, held_notices, notice
 from unshard.options import Options, Sources, flag
+from unshard.runs.entries import Entry
 from unshard.storage import Location, Storage
 from unshard.storage.base import absent
+
+_TRAINED_WEIGHTS = "current_model_state"  # where Lightning has put their average in `state_dict`
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -48,6 +51,7 @@ class Source:
     reference: Reference = field(default_factory=Reference)
     base_folders: Sequence[Location] = ()
     wants_step: bool = False  # as in `Request`
+    files: tuple[str, ...] = ()  # likewise
 
     @staticmethod
     def of(
@@ -67,6 +71,10 @@ class Source:
         edits = Edits(options, reference.skeleton, base, configs, cache(_are_equal))  # several edits ask about one pair
         return Source(storage, locations, edits, given, reference, about_base.folders)
 
+    def at(self, run: Location, entry: Entry) -> "Source":
+        """Returns the source that one entry of a run is, with the same options."""
+        return replace(self, locations=[run / entry.name if entry.name and not entry.files else run], files=entry.files)
+
     def with_edits(self, **changes: Any) -> "Source":
         return replace(self, edits=replace(self.edits, **changes))
 
@@ -80,7 +88,16 @@ class Source:
         options = self.edits.options
         passed = frozenset(name for name, value in options.given.items() if value)
         wants_model, wants_step = options.part != "optimizer", self.wants_step or options.part != "model"
-        return discover(self.locations, Request(options.key, has_proof, problems, passed, wants_model, wants_step))
+        request = Request(options.key, has_proof, problems, passed, wants_model, wants_step, self.files)
+        with held_notices() as notices:
+            found = discover(self.locations, request)
+        if wants_step and options.key is None and _TRAINED_WEIGHTS in found.parts[0].extra:
+            notice(
+                f"The weights are those in {_TRAINED_WEIGHTS!r}, which the optimizer trained, and not their average."
+            )
+            return discover(self.locations, replace(request, key=_TRAINED_WEIGHTS))
+        emit_notices(notices)
+        return found
 
     @collector_paused()
     def plain(self, found: Found) -> Catalog:
@@ -100,6 +117,10 @@ class Source:
     def beside(self, found: Found) -> list[Location]:
         """Returns the folders where a tokenizer may be. The first that has one wins."""
         return [*self.given.folders, *_own_folders(found), *self.reference.folders, *self.base_folders]
+
+    @property
+    def label(self) -> str:
+        return str(self.locations[0] / self.files[0] if self.files else self.locations[0])
 
     @property
     def is_remote(self) -> bool:

@@ -5,19 +5,23 @@ from typing import Unpack
 
 import numpy
 
-from unshard.api.listing import examine_all, locations_of
+from unshard.api.listing import examine_all, run_within
 from unshard.api.source import Source
 from unshard.catalog import Box, Catalog, Tensor
 from unshard.catalog.names import natural_order
 from unshard.catalog.values import fully_read
+from unshard.discovery.discover import examiner_of, survey_of
+from unshard.discovery.nodes import joined_nodes
+from unshard.discovery.survey import ITSELF
 from unshard.engine import Budget, Reader, for_each_block
 from unshard.errors import DamageError, Unexpected, UnshardError, UsageError
-from unshard.messages import notice, notices_on_success
+from unshard.messages import listed, notice, notices_on_success
 from unshard.options import Options, Sources, VerifyOptions, flag
 from unshard.results import Verification
+from unshard.runs.choice import State
 from unshard.runs.names import read_name
 from unshard.runs.run import Run
-from unshard.storage import Location, Stat, files_closed
+from unshard.storage import Location, files_closed
 from unshard.storage.base import absent
 
 
@@ -37,51 +41,65 @@ def verify(source: Sources, **options: Unpack[VerifyOptions]) -> Verification:
     checked = Options(VerifyOptions, options)
     with notices_on_success() as notices:
         origin = replace(Source.of(source, checked), wants_step=True)
-        groups = _of_run(origin.locations) if checked.all else _separate(origin.locations)
-        if len(groups) == 1 and not checked.all:
-            result = _verify_one(origin)
+        each = _of_run(origin) if checked.all else _separate(origin)
+        if len(each) == 1 and not checked.all:
+            result = _verify_one(each[0])
         else:
-            results = (_verify_among_others(replace(origin, locations=group)) for group in groups)
-            result = _summed(str(origin.locations[0]), [one for one in results if one is not None])
+            result = _summed(origin.label, [one for one in map(_verify_among_others, each) if one is not None])
     result.notices = notices
     return result
 
 
-def _of_run(locations: list[Location]) -> list[list[Location]]:
-    if len(locations) > 1:
+def _of_run(origin: Source) -> list[Source]:
+    run, *others = origin.locations
+    if others:
         raise UsageError(f"With {flag('all')}, give one folder, which holds the run's checkpoints.")
-    if (run := locations[0]).stat() is None:
+    if run.stat() is None:
         raise absent(run)
+    run = run / inner if (inner := run_within(run)) else run
     if not (examined := examine_all(run)):
         raise UsageError(f"{run} holds no checkpoint. Check the path.", path=run)
     for entry in (entry for entry, verdict in examined if verdict.is_killed_save):
         notice(f"Not verified, since its save is still running or was killed: {entry.name!r}.")
-    return [locations_of(run, entry) for entry, verdict in examined if not verdict.is_killed_save]
+    return [origin.at(run, entry) for entry, verdict in examined if not verdict.is_killed_save]
 
 
-def _separate(locations: list[Location]) -> list[list[Location]]:
-    """Tells the steps of a run, as a shell's `run/step-*` gives them, from the parts of one checkpoint."""
-    if len(locations) == 1:
-        return [locations]
-    entries = [(Run(one.parent).entry(one.name, one.stat() or Stat(False, 0, 0)), one) for one in locations]
-    by_step: dict[object, list[Location]] = {}
-    for entry, location in sorted(entries, key=lambda pair: (pair[0].sequence, pair[0].counts)):
-        counts = entry.counts if entry.reading.is_called_step or (entry.step or 0) >= 2 * len(entries) else ()
-        counts = counts or read_name(location.parent.name).steps
-        is_whole = entry.is_save and not entry.reading.places and (entry.counts or not counts)
-        by_step.setdefault((entry.sequence, entry.name, entry.lineage) if is_whole else counts, []).append(location)
-    return list(by_step.values())
+def _separate(origin: Source) -> list[Source]:
+    """Tells whole checkpoints, as a shell's `run/*` gives them, from the parts of one."""
+    locations, names = origin.locations, {location.name for location in origin.locations}
+    are_nodes = all(one.is_folder() for one in locations) and joined_nodes(locations, named=True)
+    if len(locations) == 1 or are_nodes or not all(location.stat() for location in locations):
+        return [origin]
+    if len({location.parent.identity() for location in locations}) > 1:
+        by_step: dict[object, list[Location]] = {}
+        for location in locations:
+            is_save = Run(location.parent).entry(location.name, location.stat() or ITSELF.stat).is_save
+            steps = (read_name(location.name).steps, read_name(location.parent.name).steps)
+            by_step.setdefault(str(location) if is_save else steps, []).append(location)
+        return [replace(origin, locations=group) for group in by_step.values()]
+    folder, each = locations[0].parent, []
+    contents = survey_of(folder, children={name: stat for name, stat in folder.children().items() if name in names})
+    for entry in contents.in_order():
+        if not entry.name or (origin.edits.reference and not contents.is_run):
+            return [origin]
+        if entry.files or examiner_of(folder).examine(entry, None).state is not State.OTHER:
+            each.append(origin.at(folder, entry))
+    if len(each) < 2 and not contents.is_run:
+        return [origin]
+    if others := names - {name for one in each for name in one.files or [one.locations[0].name]}:
+        notice(f"Not verified, since they are links or no checkpoints: {listed(sorted(others), 8)}.")
+    return each or [origin]
 
 
 def _verify_one(origin: Source) -> Verification:
-    result = Verification(path=str(origin.locations[0]), step=read_name(origin.locations[0].name).step)
+    result = Verification(path=origin.label, step=read_name(origin.label.rpartition("/")[2]).step)
     budget = Budget.of(origin.edits.options.memory, remote=origin.is_remote)
     try:
         found = origin.find()
         catalog = origin.plain(found).map_trees(fully_read)
-        if found.is_of_run:
+        if found.run:
             result.path, result.step = str(found.location), read_name(found.location.name).step
-        result.step = result.step if catalog.info.step is None else catalog.info.step
+        result.step = catalog.info.step if catalog.info.step or result.step is None else result.step
         if isinstance(catalog.optimizer_problem, Unexpected):
             raise catalog.optimizer_problem
         if catalog.optimizer_problem:
@@ -106,7 +124,7 @@ def _verify_among_others(origin: Source) -> Verification | None:
         if location.afresh().stat() is None:
             notice(f"{location} was removed before it was verified.")
             return None
-        return Verification([error.message], path=str(location), step=read_name(location.name).step)
+        return Verification([error.message], path=origin.label, step=read_name(location.name).step)
     finally:
         origin.storage.close()
 

@@ -23,7 +23,16 @@ class OptimizerState:
     groups: list[dict[str, Any]] = field(default_factory=list)
     # Whether `groups` lists all parameters in the order of the plain model's optimizer.
     ordered: bool = False
-    shuffled: bool = False  # known not to be in that order, since the tracer lists parameters as they are used
+    # What else its state dict has: `values`, which has torch's form `at` a path, and the `params` that it was built on.
+    # Stages have one each.
+    rests: list[dict[str, Any]] = field(default_factory=list)
+    # Of a running job: its class, and the ranks that keep each state that not all replicas have.
+    kind: str = ""
+    holders: dict[str, list[int]] = field(default_factory=dict)
+    orders: dict[str, list[int]] = field(default_factory=dict)  # of dimensions in memory, where not by rows
+    unchanged: frozenset[str] = frozenset()  # of one rank: the states that it has not stepped since it loaded them
+    path: tuple[Any, ...] | None = None  # where a DCP folder has it
+    is_flattened: bool = False  # there it has one key for each value of each parameter
 
     @property
     def parameters(self) -> list[Parameter]:
@@ -63,6 +72,8 @@ class Catalog:
     for_others: dict[str, Tensor] = field(default_factory=dict)  # bytes that only other readers use, to be verified
     passed_over: dict[str, frozenset[str]] = field(default_factory=dict)  # files beside the model's, with their names
     unsealed: str | None = None  # the file that says where the bytes are, if that has no checksum
+    path: tuple[Any, ...] | None = None  # where a DCP folder has the model
+    models: tuple[str, ...] = ()  # where it holds several, their names, as in `edits.several`
     origin: Origin = field(default_factory=Origin)
 
     @property
@@ -83,19 +94,19 @@ class Catalog:
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Every tensor, with a name for messages."""
         yield from self.model.items()
-        groups = [optimizer.groups for optimizer in self.optimizers]
+        groups = [[optimizer.groups, optimizer.rests] for optimizer in self.optimizers]
         ranks = {"per_rank": self.per_rank, "rng": self.rng}
         for tree in (self.model_values, self.optimizer_entries(), self.extra, ranks, groups):
             yield from leaves(tree, Tensor)
 
     def map_trees(self, change: Callable[[Any], Any]) -> "Catalog":
         """Passes everything that the catalog holds through `change`, as one tree."""
-        states: Any = [[optimizer.state, optimizer.groups] for optimizer in self.optimizers]
+        states: Any = [[optimizer.state, optimizer.groups, optimizer.rests] for optimizer in self.optimizers]
         names = ("model", "model_values", "extra", "per_rank", "rng")
         states, trees = change([states, {name: getattr(self, name) for name in names}])
         optimizers = [
-            replace(old, state=state, groups=groups)
-            for (state, groups), old in zip(states, self.optimizers, strict=True)
+            replace(old, state=state, groups=groups, rests=rests)
+            for (state, groups, rests), old in zip(states, self.optimizers, strict=True)
         ]
         return replace(self, optimizers=optimizers, **trees)
 

@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 from unshard.catalog.tensor import Tensor
 
 T = TypeVar("T")
+_SCALARS = frozenset((type(None), bool, int, float, str))
+_LONG = 64
 
 
 @dataclass(frozen=True)
@@ -40,15 +42,20 @@ class TorchDevice:
     index: int | None
 
 
+def is_long_and_plain(tree: Any) -> bool:
+    """Says whether it is a long list or tuple of only numbers and text, which no walk needs to enter."""
+    return type(tree) in (list, tuple) and len(tree) > _LONG and _SCALARS.issuperset(map(type, tree))
+
+
 def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
-    """Returns a copy of `tree` with the same container types. Keys and the members of sets stay as they are."""
+    """Returns a copy of `tree` with the same container types. Keys, sets and long plain lists stay as they are."""
     if isinstance(tree, dict):
         copy = tree.copy()
         for key, value in tree.items():
             copy[key] = map_leaves(value, change)
         return copy
     if type(tree) in (list, tuple):
-        return type(tree)(map_leaves(value, change) for value in tree)
+        return type(tree)(tree if is_long_and_plain(tree) else (map_leaves(value, change) for value in tree))
     if type(tree) is Namespace:
         return Namespace(**map_leaves(vars(tree), change))
     return change(tree)
@@ -58,10 +65,25 @@ def leaves(tree: Any, kind: type[T], path: str = "") -> Iterator[tuple[str, T]]:
     """Returns the values of one kind, with their dotted paths."""
     if isinstance(tree, kind):
         yield path, tree
-    elif isinstance(tree, dict | list | tuple | Namespace):
+    elif isinstance(tree, dict | list | tuple | Namespace) and not is_long_and_plain(tree):
         tree = vars(tree) if isinstance(tree, Namespace) else tree
         for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
             yield from leaves(value, kind, f"{path}.{key}" if path else str(key))
+
+
+def is_hollow(tree: Any) -> bool:
+    """Says whether it is an empty dict, or holds only such. DCP drops those."""
+    if isinstance(tree, dict):
+        return all(map(is_hollow, tree.values()))
+    return type(tree) is list and bool(tree) and all(map(is_hollow, tree))
+
+
+def merged_into(tree: Any, path: tuple[Any, ...], entries: dict[Any, Any]) -> dict[Any, Any]:
+    """Returns a copy of a tree of dicts, with `entries` added at `path`. Dicts that both have there are joined."""
+    if path:
+        return {**tree, path[0]: merged_into(tree.get(path[0], {}), path[1:], entries)}
+    shared = [key for key in entries if isinstance(tree.get(key), dict) and isinstance(entries[key], dict)]
+    return {**tree, **entries, **{key: merged_into(tree[key], (), entries[key]) for key in shared}}
 
 
 def has_tensors(tree: Any) -> bool:

@@ -61,6 +61,7 @@ def description(found: dict[str, Any]) -> None:
         "nodes": found["nodes"],
         "step": found["step"],
         "saved with": ", ".join(f"{name} {version}" for name, version in found["versions"].items()),
+        "models": _some(found["models"]),
         "model": weights and f"{_total(weights, len(found['model']))}, {counted(elements, 'element')}",
         "optimizer": states and f"{_total(list(found['optimizer'].values()), states.total())}: {_some(list(states))}",
         "extra": _some(found["extra"] + (["per-rank state"] if "per_rank" in found["parts"] else [])),

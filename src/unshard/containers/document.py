@@ -14,12 +14,12 @@ from typing import Any
 from unshard import limits
 from unshard.catalog import Catalog, DType, OptimizerState, Tensor
 from unshard.catalog.dtypes import DTYPES
-from unshard.catalog.values import TorchDevice
+from unshard.catalog.values import TorchDevice, is_long_and_plain
 from unshard.errors import Malformed, UnsupportedError
 from unshard.forms import decode_json, decode_with, expect, hashable
 from unshard.info import Info
 
-VERSION = 1
+VERSION = 2
 _MAPPINGS: dict[type, str] = {dict: "dict", OrderedDict: "ordered_dict", Counter: "counter"}
 _COLLECTIONS: dict[type, str] = {tuple: "tuple", set: "set", frozenset: "frozenset"}
 _TREES = ("model_values", "extra", "per_rank", "rng")
@@ -31,7 +31,17 @@ _SAVED_WITH = {
 }
 _DOCUMENT = {
     "saved_with": _SAVED_WITH,
-    "optimizers": [{"state": object, "groups": object, "ordered": object}],
+    "optimizers": [
+        {
+            "state": object,
+            "groups": object,
+            "ordered": object,
+            "kind?": str,
+            "holders?": {str: [int]},
+            "orders?": {str: [int]},
+        }
+    ],
+    "models?": [str],
     **dict.fromkeys(("plain", "model", *_TREES), object),
 }
 
@@ -49,12 +59,15 @@ def to_document(catalog: Catalog, number_of: Callable[[Tensor], int]) -> dict[st
         "model": {name: number_of(tensor) for name, tensor in catalog.model.items()},
         "optimizers": [
             {"state": encode(o.state, number_of), "groups": encode(o.groups, number_of), "ordered": o.ordered}
-            | ({"shuffled": True} if o.shuffled else {})
+            | ({"rests": encode(o.rests, number_of)} if o.rests else {})
+            | ({"kind": o.kind, "holders": o.holders} if o.holders else {})
+            | ({"orders": o.orders} if o.orders else {})
             for o in catalog.optimizers
         ],
         **{tree: encode(getattr(catalog, tree), number_of) for tree in _TREES},
         **({"devices": catalog.devices} if catalog.devices else {}),
         **({"configs": encode_configs(catalog.configs)} if catalog.configs else {}),
+        **({"models": catalog.models} if catalog.models else {}),
     }
 
 
@@ -68,9 +81,9 @@ def decode_configs(texts: Any) -> dict[str, Any]:
 
 
 def require_known_version(document: dict[str, Any], where: object) -> None:
-    if expect(document, {"version": object})["version"] != VERSION:
+    if expect(document, {"version": object})["version"] not in range(1, VERSION + 1):
         raise UnsupportedError(
-            f"{where} has format version {document['version']!r:.20}, and this release of unshard reads version "
+            f"{where} has format version {document['version']!r:.20}, and this release of unshard reads those up to "
             f"{VERSION}. Upgrade unshard.",
             path=where,
         )
@@ -87,13 +100,20 @@ def from_document(document: dict[str, Any], tensors: list[Tensor], format_name: 
         model={name: tensors[number] for name, number in document["model"].items()},
         optimizers=[
             OptimizerState(
-                decode(o["state"], tensors), decode(o["groups"], tensors), bool(o["ordered"]), "shuffled" in o
+                decode(o["state"], tensors),
+                decode(o["groups"], tensors),
+                bool(o["ordered"]),
+                decode(o.get("rests", []), tensors),
+                o.get("kind", ""),
+                o.get("holders", {}),
+                o.get("orders", {}),
             )
             for o in document["optimizers"]
         ],
         plain=bool(document["plain"]),
         devices=expect(document.get("devices", {}), {str: str}),
         configs=decode_configs(document.get("configs")),
+        models=tuple(document.get("models") or ()),
         **{tree: decode(document[tree], tensors) for tree in _TREES},
     )
     _check_types(catalog)
@@ -106,6 +126,7 @@ def _check_types(catalog: Catalog) -> None:
         expect(expect(dicts, list), [dict])
     for optimizer in catalog.optimizers:
         expect(optimizer.state, {str | int: dict})
+        expect(optimizer.rests, [{"params?": [[str]], "at?": tuple, "values": object}])
         for group in optimizer.groups:
             expect(expect(group.get("params"), list), [str | int])
 
@@ -121,6 +142,8 @@ def encode(value: Any, number_of: Callable[[Tensor], int], path: str = "") -> An
     def inner(item: Any, key: object = "") -> Any:
         return encode(item, number_of, f"{path}[{key!r}]")
 
+    if is_long_and_plain(value) and all(math.isfinite(item) for item in value if type(item) is float):
+        return value if kind is list else {"tuple": value}
     if kind is list:
         return [inner(item, index) for index, item in enumerate(value)]
     if kind in _MAPPINGS:
@@ -139,7 +162,7 @@ def encode(value: Any, number_of: Callable[[Tensor], int], path: str = "") -> An
         return tagged
     raise UnsupportedError(
         f"{path or 'The value'} is a {kind.__module__}.{kind.__qualname__}, which cannot be saved without pickle. "
-        "Turn it into plain values, or give it state_dict() and load_state_dict()."
+        "Turn it into plain values, or make it an entry of its own, with state_dict() and load_state_dict()."
     )
 
 
@@ -170,7 +193,7 @@ def decode(value: Any, tensors: list[Tensor], depth: int = 0) -> Any:
         return decode(item, tensors, depth + 1)
 
     if type(value) is list:
-        return list(map(inner, value))
+        return value if is_long_and_plain(value) else list(map(inner, value))
     if type(value) is not dict:
         return value
     if len(value) != 1:

@@ -24,6 +24,7 @@ _TRAINING_STATE = regex(r"rng|random_state|schedul|(?<!up)scaler|loader|(?<!re)(
 _LIGHTNING_RECORDS = regex(r"callbacks|loops|.*hyper_param.*")  # may hold copies of the model, which `key` reaches
 _GENERATOR_BYTES = 5056  # of torch's random generator on the CPU
 _TAKEN = object()
+DCP = "torch.distributed.checkpoint"
 
 
 class NoSuchKey(UsageError):
@@ -39,6 +40,7 @@ def as_catalog(tree: Any, info: Info, key: str | None = None, *, with_model: boo
         tree = {"tensor" if isinstance(tree, Tensor) else "value": tree}
     catalog = Catalog(info)
     taken: list[Path] = []
+    is_dcp = info.format == DCP
     inside: dict[str, Any] = {}  # what a wrapper keeps in its optimizer's state dict, such as averaged weights
     for path, entry in _optimizers(tree, ()):
         taken.append(path)
@@ -46,10 +48,11 @@ def as_catalog(tree: Any, info: Info, key: str | None = None, *, with_model: boo
             if has_tensors(entry[word]) and (name := dotted((*path, word))) != key:
                 inside[name] = entry[word]
         try:
-            catalog.optimizers.append(optimizer_state(entry))
+            catalog.optimizers.append(replace(optimizer_state(entry), path=path if is_dcp else None))
         except UnshardError as error:
             catalog.optimizer_problem = error
     if with_model and (chosen := _model_path(tree, key)) is not None:
+        catalog.path = chosen if is_dcp else None
         taken += _take_model(catalog, tree, chosen, taken, whole=key is not None)
         refuse_flat_parameters(catalog, tree.get("shard_metadata") if isinstance(tree, dict) else None)
     rest = _without(tree, set(taken), {path[:n] for path in taken for n in range(len(path))}, ())
@@ -121,7 +124,8 @@ def optimizer_state(entry: dict[Any, Any]) -> OptimizerState:
             section, _, rest = key.partition(".")
             name, _, kind = rest.rpartition(".")
             nested[expect(section, nested.keys())].setdefault(name, {})[kind] = value
-        return OptimizerState(nested["state"], [{**g, "params": [name]} for name, g in nested["param_groups"].items()])
+        groups = [{**group, "params": [name]} for name, group in nested["param_groups"].items()]
+        return OptimizerState(nested["state"], groups, is_flattened=True)
 
     names: dict[Any, Any] = {}
     groups = []
@@ -140,11 +144,20 @@ def optimizer_state(entry: dict[Any, Any]) -> OptimizerState:
             "Two of its parameters have the same name. Build the optimizer from one named_parameters()."
         )
     state = expect(entry.get("state", {}), dict)
+    # Entries with tensors may be weights, which `as_catalog` keeps where `key` reaches them.
+    rest = {
+        key: value for key, value in entry.items() if key not in ("state", "param_groups") and not has_tensors(value)
+    }
+    if shared := {
+        key: v for key, v in state.items() if type(key) is str and key not in names and not isinstance(v, dict)
+    }:
+        rest["state"], state = shared, {key: value for key, value in state.items() if key not in shared}
     for key, values in state.items():
         if type(key) not in (int, str) or not isinstance(values, dict):
             raise UnsupportedError(f"Its entry {key!r:.60} does not belong to a parameter.")
     ordered = bool(groups) and all(str(key) in names for key in state)
-    return OptimizerState({names.get(str(key), key): dict(values) for key, values in state.items()}, groups, ordered)
+    rests = [{"params": None, "at": (), "values": rest}] if rest else []
+    return OptimizerState({names.get(str(key), key): dict(own) for key, own in state.items()}, groups, ordered, rests)
 
 
 def _state_dicts(tree: Any, path: Path) -> Iterator[tuple[Path, dict[str, Any]]]:

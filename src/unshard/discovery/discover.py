@@ -65,6 +65,8 @@ def _find(sources: Sequence[Location], request: Request) -> Found:
             raise absent(source)
     if len({source.identity() for source in sources}) < len(sources):
         raise UsageError("The same source is given twice. Name each part once.")
+    if request.files:
+        return _read_members([Member(name, sources[0] / name) for name in request.files], sources[0], request)
     if len(sources) == 1:
         if not request.has_reference:
             question_surroundings(sources[0], request)
@@ -188,8 +190,8 @@ def _read_run(folder: Location, contents: Survey, request: Request, depth: int) 
         entry = _choose(entries, examiner, request)
         found = _read_entry(folder if surveys == 1 else folder.afresh(), entry, request, depth)
         _mention_choice(folder, entries, entry, found, request)
-        if entry.name and not entry.files and not found.is_of_run:
-            found = found._replace(location=folder / entry.name, is_of_run=True)
+        if entry.name and not found.run:
+            found = found._replace(location=folder if entry.files else folder / entry.name, run=folder)
         return found, entry is entries[-1]
 
     return once_settled(folder, entries_now, read)

@@ -9,6 +9,7 @@ from unshard.discovery.folders import holds_unknown_data, is_named_for_step, is_
 from unshard.discovery.found import Found, require_coverage, require_no_less
 from unshard.discovery.loose import NoModel
 from unshard.discovery.samples import has_weights_of
+from unshard.discovery.steps import find_epoch
 from unshard.errors import (
     Changed,
     DamageError,
@@ -118,6 +119,9 @@ def judge(folder: Location, entry: Entry, read: Callable[[], Found]) -> Verdict:
         return Verdict(State.OTHER)  # a data set's statistics, say
     # A trainer puts its arguments beside the final weights too, so other entries count only with a step.
     is_conversion = parts[0].plain and not (has_optimizer and entry.step is not None)
-    inner = "" if entry.name else found.location.path.removeprefix(folder.path).lstrip("/")
     has_state = has_optimizer or (has_more and has_step)
-    return Verdict(State.COMPLETE, info, has_state, is_conversion, not has_optimizer, inner=inner)
+    verdict = Verdict(
+        State.COMPLETE, info, has_state, is_conversion, not has_optimizer, epoch=find_epoch(parts[0].extra)
+    )
+    inner, inner_run = (one.path.removeprefix(folder.path).lstrip("/") for one in (found.location, found.run or folder))
+    return verdict if entry.name else verdict._replace(inner=inner, inner_run=inner_run)

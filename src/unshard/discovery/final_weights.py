@@ -15,7 +15,7 @@ def own_model(entries: list[Entry]) -> Entry | None:
 
 
 def require_accounted_for(entries: list[Entry], chosen: Entry, examiner: FolderExaminer, request: Request) -> None:
-    """Refuses where another tool has left final weights that are those of no step, and so may be newer than all."""
+    """Refuses beside final weights that are those of no step, and so may be newer than all."""
     steps = [entry for entry in reversed(entries) if entry.counts]
     base = own_model(entries)
     for entry in entries if chosen.counts else ():
@@ -23,7 +23,8 @@ def require_accounted_for(entries: list[Entry], chosen: Entry, examiner: FolderE
             continue
         verdict = examiner.examine(entry, None)
         is_export = verdict.is_conversion and (entry.name or chosen.is_save)
-        has_known_age = entry.is_save or is_export or verdict.step_of(entry) is not None
+        is_older = entry.is_save and entry.sequence <= chosen.sequence
+        has_known_age = is_older or is_export or verdict.step_of(entry) is not None or verdict.epoch is not None
         if (
             verdict.state is State.COMPLETE
             and not has_known_age

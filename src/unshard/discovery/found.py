@@ -15,7 +15,7 @@ class Found(NamedTuple):
     parts: list[Catalog]
     folder: Location  # where a config and a tokenizer would be
     location: Location  # the file or folder that stands for it
-    is_of_run: bool = False  # it was chosen from a run
+    run: Location | None = None  # the run that it was chosen from
 
 
 def require_coverage(parts: list[Catalog]) -> None:

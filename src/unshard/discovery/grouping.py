@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from unshard.catalog.values import is_sharded
 from unshard.containers.entries import holds_model, holds_optimizer, model_names
-from unshard.discovery.families import Member
+from unshard.discovery.families import Member, is_called_model
 from unshard.discovery.loose import is_training_state, read_member
 from unshard.discovery.steps import find_step
 from unshard.errors import DamageError, tolerating_errors
@@ -88,7 +88,9 @@ def group_members(members: Sequence[Member], is_save: Callable[[str], bool]) -> 
             rest.append(member)
 
     def split(files: list[Member], is_step: bool) -> list[Group]:
-        models = sorted(filter(has_model, files), key=lambda member: not member.reading.is_called_last)
+        models = sorted(
+            filter(has_model, files), key=lambda one: (not one.reading.is_called_last, not is_called_model(one.name))
+        )
         others = [member for member in files if not has_model(member)]
         if any(map(_is_part, models)) or any(is_step or contents[other.reading.family][1] for other in others):
             return [Group([*models, *others], is_step)]

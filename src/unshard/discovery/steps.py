@@ -21,6 +21,10 @@ def find_step(extra: dict[Any, Any]) -> int | None:
     return _find_count(extra, words_for(Meaning.ENTRY))
 
 
+def find_epoch(extra: dict[Any, Any]) -> int | None:
+    return _find_count(extra, ["epoch"])
+
+
 def require_one_step(parts: Sequence[Catalog], request: Request) -> None:
     """Refuses parts that record different steps, as ranks leave them that were killed while each overwrote its file."""
     shared = [{key: v for key, v in part.extra.items() if not _OF_ONE_RANK.search(str(key))} for part in parts]

@@ -1,6 +1,6 @@
 """The documents that say what a model computes, and whose they are. The first of `Configs` that has one wins."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -55,13 +55,13 @@ def vocabulary_size(config: Config) -> int | None:
     return size if isinstance(size, int) else None
 
 
-def differences(first: Config, second: Config, *, nulls: bool = False) -> str:
+def differences(first: Config, second: Config, *, nulls: bool = False, only: Callable[[str], bool] = bool) -> str:
     """Lists the settings that both have and that differ, as in `rope_theta (10000.0, not 500000.0)`.
 
     A null counts as not having the setting, unless `nulls` is true.
     """
     ours, theirs = ({k: v for k, v in _settings(one) if nulls or v is not None} for one in (first, second))
-    keys = [key for key, value in ours.items() if theirs.get(key, value) != value]
+    keys = [key for key, value in ours.items() if theirs.get(key, value) != value and only(key)]
     return ", ".join(f"{key} ({ours[key]!r:.90}, not {theirs[key]!r:.90})" for key in keys[:8]) + ", ..." * (
         len(keys) > 8
     )

@@ -29,6 +29,7 @@ class Outline(NamedTuple):
     optional: frozenset[str] = frozenset()  # buffers of a traced stage, since the tracer makes them all persistent
     others: frozenset[str] = frozenset()  # extra state, and buffers that are not persistent
     traced: bool = False
+    statistics: frozenset[str] = frozenset()  # those among the frozen that training may change all the same
     has_global_names: bool = False  # as a traced stage has too: its numbers are those of the whole model
 
 
@@ -75,7 +76,10 @@ def fit(catalog: Catalog, outlines: Sequence[Outline], edits: Edits, *, trainabl
         wanted = {
             own: name
             for own, name in spelling.items()
-            if edits.selects(name) and not (trainable_only and own in outline.frozen)
+            if edits.selects(name)
+            and not (
+                trainable_only and own in outline.frozen and not (own in outline.statistics and name in catalog.model)
+            )
         }
         shapes = {name: outline.skeleton.shapes[own] for own, name in wanted.items()}
         ties = {spelling[own]: spelling[first] for own, first in outline.skeleton.ties.items()}
@@ -84,7 +88,8 @@ def fit(catalog: Catalog, outlines: Sequence[Outline], edits: Edits, *, trainabl
         missing |= {name: None for own, name in wanted.items() if own not in found and own not in outline.optional}
         misshapen |= {name: shapes[name] for name in found.values() if catalog.model[name].shape != shapes[name]}
         known.update(spelling.values(), outline.others)
-        frozen.update(spelling[own] for own in outline.frozen)
+        saved_statistics = {own for own in outline.statistics if spelling[own] in catalog.model}
+        frozen.update(spelling[own] for own in outline.frozen - saved_statistics)
     unexpected = [name for name in catalog.model if name not in known and not matches(name, edits.options.exclude)]
     if unexpected:
         require_scales_used(catalog.model, {name for found in names for name in found.values()}, unexpected)

@@ -7,9 +7,10 @@ from typing import Any
 from unshard.catalog import Catalog, OptimizerState, Origin, Shape, Tensor
 from unshard.catalog.catalog import Parameter
 from unshard.catalog.operations.replicas import Gap
-from unshard.catalog.values import fully_read, leaves, map_leaves
+from unshard.catalog.values import fully_read, has_tensors, leaves, map_leaves, map_tensors
 from unshard.edits.hand_split import review_hand_splits, split_dim
 from unshard.edits.join import Copy, join
+from unshard.edits.pooled import Pooled
 from unshard.edits.scales import find_scales
 from unshard.edits.settings import Edits
 from unshard.errors import MismatchError, UnshardError, UnsupportedError
@@ -74,7 +75,8 @@ def _merge_extra(parts: Sequence[Catalog], edits: Edits) -> dict[Any, Any]:
         extra |= {key: value for key, value in part.extra.items() if key not in extra}
         for path, tensor in leaves(part.extra, Tensor):
             shards.setdefault(path, []).append(Copy(part.origin, tensor))
-    whole = {tensor: join(path, shards[path], edits) for path, tensor in leaves(extra, Tensor) if tensor.is_partial}
+    cut = [(path, tensor) for path, tensor in leaves(extra, Tensor) if tensor.is_partial or isinstance(tensor, Pooled)]
+    whole = {tensor: join(path, shards[path], edits) for path, tensor in cut}
     return dict(map_leaves(extra, lambda value: whole.get(value, value) if isinstance(value, Tensor) else value))
 
 
@@ -96,8 +98,11 @@ def _merge_optimizers(
 
 def _merge_optimizer(held: Sequence[tuple[Origin, OptimizerState]], edits: Edits, shapes: Shapes) -> OptimizerState:
     found: dict[Parameter, dict[str, list[tuple[Origin, Any]]]] = {}
+    stepped = {key for _, optimizer in held for key in optimizer.state if key not in optimizer.unchanged}
     for origin, optimizer in held:
         for key, own in optimizer.state.items():
+            if key in optimizer.unchanged and key in stepped:  # its owner is another rank
+                continue
             entries = found.setdefault(key, {})
             for kind, value in own.items():
                 entries.setdefault(kind, []).append((origin, value))
@@ -106,6 +111,8 @@ def _merge_optimizer(held: Sequence[tuple[Origin, OptimizerState]], edits: Edits
         tensors = [Copy(origin, value) for origin, value in values if isinstance(value, Tensor)]
         if tensors:
             return join(str(key), tensors, edits, shapes.get(str(key)), kind)
+        if has_tensors(values[0][1]):
+            return _join_trees(f"{key}.{kind}", values, edits)
         if isinstance(values[0][1], int | float) and len({value for _, value in values}) > 1:
             labels = listed(dict.fromkeys(origin.label for origin, _ in values), 3)
             raise MismatchError(f"{key}.{kind} differs among {labels}. Those are not from one step of one run.")
@@ -116,9 +123,43 @@ def _merge_optimizer(held: Sequence[tuple[Origin, OptimizerState]], edits: Edits
     }
     optimizers = [optimizer for _, optimizer in held]
     members = {tuple(tuple(group["params"]) for group in optimizer.groups) for optimizer in optimizers}
+    rests = _merge_rests(held, edits)
+    orders = {path: order for optimizer in optimizers for path, order in optimizer.orders.items()}
     if len(members) == 1:
-        return replace(optimizers[0], state=state)
-    return OptimizerState(state, _merge_groups(optimizers), shuffled=any(one.shuffled for one in optimizers))
+        return replace(optimizers[0], state=state, rests=rests, orders=orders, unchanged=frozenset())
+    return OptimizerState(state, _merge_groups(optimizers), rests=rests, orders=orders)
+
+
+def _merge_rests(held: Sequence[tuple[Origin, OptimizerState]], edits: Edits) -> list[dict[str, Any]]:
+    """Joins those of the ranks that step the same parameters. Such ranks must agree in all that is not sharded."""
+    alike: dict[str, list[tuple[Origin, dict[str, Any]]]] = {}
+    for origin, optimizer in held:
+        for rest in optimizer.rests:
+            alike.setdefault(repr(rest["params"]), []).append((origin, rest))
+    joined = []
+    for copies in alike.values():
+        origins, rests = zip(*copies, strict=True)
+        if rests[0]["params"] is None:  # from files, where it may well be each rank's own
+            joined.append(rests[0])
+            continue
+        if len({repr(map_leaves(rest, lambda v: v.shape if isinstance(v, Tensor) else v)) for rest in rests}) > 1:
+            raise MismatchError(
+                f"The optimizer keeps values of its own that differ among {listed((o.label for o in origins), 3)}. "
+                "Put it in per_rank= instead, which resumes on the same ranks."
+            )
+        values = _join_trees("optimizer", [(origin, rest["values"]) for origin, rest in copies], edits)
+        joined.append({**rests[0], "values": values})
+    return joined
+
+
+def _join_trees(label: str, trees: Sequence[tuple[Origin, Any]], edits: Edits) -> Any:
+    """Returns the first tree, with each tensor joined from those at the same path in all."""
+    copies: dict[str, list[Copy]] = {}
+    for origin, tree in trees:
+        for path, tensor in leaves(tree, Tensor, label):
+            copies.setdefault(path, []).append(Copy(origin, tensor))
+    joined = {tensor: join(path, copies[path], edits) for path, tensor in leaves(trees[0][1], Tensor, label)}
+    return map_tensors(trees[0][1], joined.__getitem__)
 
 
 def _merge_groups(optimizers: Iterable[OptimizerState]) -> list[dict[str, Any]]:

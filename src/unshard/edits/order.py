@@ -65,7 +65,8 @@ def _reordered(optimizer: OptimizerState, reference: Skeleton, edits: Edits) -> 
     for group in optimizer.groups:
         members = set(map(reference.first_name, group["params"]))
         groups.append({**group, "params": [name for name in reference if name in members]})
-    return OptimizerState({name: _one_state(states, edits) for name, states in copies.items()}, groups, ordered=True)
+    joined: dict[Any, Any] = {name: _one_state(states, edits) for name, states in copies.items()}
+    return replace(optimizer, state=joined, groups=groups, ordered=True)
 
 
 def _one_state(states: dict[str, dict[str, Any]], edits: Edits) -> dict[str, Any]:

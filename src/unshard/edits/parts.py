@@ -6,7 +6,7 @@ from typing import Any
 
 from unshard.catalog import Catalog, OptimizerState, Tensor
 from unshard.catalog.operations.constant import constant
-from unshard.catalog.values import Placeholder, Unreadable, fully_read, leaves, map_leaves
+from unshard.catalog.values import Placeholder, Unreadable, fully_read, leaves, map_leaves, merged_into
 from unshard.errors import MismatchError, UnsupportedError, reworded
 from unshard.messages import listed, notice
 from unshard.options import Part, flag
@@ -37,7 +37,10 @@ def trusted_optimizers(catalog: Catalog) -> list[OptimizerState]:
         raise reworded(
             catalog.optimizer_problem, f"The optimizer state cannot be used. {catalog.optimizer_problem.message}"
         )
-    optimizers = [replace(o, state=fully_read(o.state), groups=fully_read(o.groups)) for o in catalog.optimizers]
+    optimizers = [
+        replace(o, state=fully_read(o.state), groups=fully_read(o.groups), rests=fully_read(o.rests))
+        for o in catalog.optimizers
+    ]
     for optimizer in optimizers:
         for path, value in leaves(optimizer.state, Unreadable):
             raise UnsupportedError(f"The optimizer state {path!r} cannot be read: it is {value.reason}.")
@@ -46,10 +49,22 @@ def trusted_optimizers(catalog: Catalog) -> list[OptimizerState]:
     return optimizers
 
 
+def with_rest(optimizer: OptimizerState, stock: dict[str, Any]) -> Any:
+    """Returns the state dict that the optimizer's own class takes, from the part of it that has torch's form."""
+    if len(optimizer.rests) > 1:
+        raise UnsupportedError(
+            "Each stage's optimizer has state of its own that goes by no name, so they do not make up one state dict. "
+            f"Write it with {flag('to', 'sharded')}."
+        )
+    for rest in optimizer.rests:
+        return rest["values"] if rest["at"] is None else merged_into(rest["values"], rest["at"], stock)
+    return stock
+
+
 def lacks_moments(optimizer: OptimizerState) -> bool:
     """Says whether it has no state at all, although it is of a kind that keeps some. Plain SGD keeps none."""
     is_plain_sgd = bool(optimizer.groups) and not any(group.get("momentum", 1) for group in optimizer.groups)
-    return not is_plain_sgd and not any(optimizer.state.values())
+    return not is_plain_sgd and not any(optimizer.state.values()) and not optimizer.rests
 
 
 def _regrouped(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:

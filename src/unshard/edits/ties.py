@@ -71,7 +71,7 @@ def _drop_by_values(parts: list[Catalog], name: str, stages: list[Stage], edits:
     parts[last[0]] = replace(parts[last[0]], model=own | {name: Tensor.of(used.shape, used.dtype, trained)})
     for place in places:
         model = {other: tensor for other, tensor in parts[place].model.items() if other != name}
-        parts[place] = _as_traced(replace(parts[place], model=model))
+        parts[place] = replace(parts[place], model=model)
 
 
 def _untrained_copy(name: str, last: str, earlier: str, gap: Gap) -> UnshardError:
@@ -85,11 +85,7 @@ def _untrained_copy(name: str, last: str, earlier: str, gap: Gap) -> UnshardErro
 def without_copy(part: Catalog, name: str) -> Catalog:
     """Takes the tracer's copy from a stage. Where it is a further name of a tensor, that keeps the optimizer state."""
     alias = next((other for other, tensor in part.model.items() if tensor is part.model[name] and other != name), None)
-    return _as_traced(rename(part, lambda n: None if n == name else n, lambda n: alias if n == name else n))
-
-
-def _as_traced(part: Catalog) -> Catalog:
-    return replace(part, optimizers=[replace(optimizer, shuffled=True) for optimizer in part.optimizers])
+    return rename(part, lambda n: None if n == name else n, lambda n: alias if n == name else n)
 
 
 def check_ties(catalog: Catalog, edits: Edits) -> Catalog:

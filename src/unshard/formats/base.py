@@ -11,6 +11,7 @@ from unshard.catalog import Catalog
 from unshard.catalog.output import FileChecksums, OutputFile
 from unshard.containers.distributed_objects import SavingJob
 from unshard.containers.entries import as_catalog
+from unshard.edits.several import one_model, require_known
 from unshard.errors import UnshardError, parsing
 from unshard.forms import expect
 from unshard.info import Info
@@ -29,6 +30,7 @@ class Request:
     passed: frozenset[str] = frozenset()  # the options that the user gave, which no message may suggest again
     wants_model: bool = True  # false where only optimizer state is asked for
     wants_step: bool = False  # weights alone would not do, so in a run only a step can be meant
+    files: tuple[str, ...] = ()  # only these of the folder are meant, as a step of a run
     wants_base: bool = False  # a folder's own model is meant, whatever steps lie beside it
 
     def advise(self, option: str, sentence: str) -> str:
@@ -57,8 +59,12 @@ class Saved:
     is_rewritten: bool = False  # as in `SafetensorsFile`
 
     def catalog(self, key: str | None = None, *, with_model: bool = True) -> Catalog:
-        if self.own and key is None:
+        if self.own and (key is None or (self.own.models and key == ".")):
             return replace(self.own)
+        if self.own and key in self.own.models:
+            return one_model(self.own, key)
+        if self.own and key and self.own.models:
+            require_known(self.own, key, self.tree)
         with parsing(self.location):
             catalog = as_catalog(self.tree, Info(self.format, self.world_size), key, with_model=with_model)
         catalog.plain, catalog.unsealed = bool(self.own and self.own.plain), self.unsealed

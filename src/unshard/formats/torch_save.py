@@ -18,12 +18,12 @@ from unshard.catalog.dtypes import DTYPES
 from unshard.catalog.operations.constant import constant
 from unshard.catalog.output import WHOLE, OutputFile, Segment
 from unshard.catalog.tensor import checked_shape
-from unshard.catalog.values import map_leaves
+from unshard.catalog.values import is_long_and_plain, map_leaves
 from unshard.containers.document import compact, from_document, require_known_version, to_document
 from unshard.containers.torch_file import OWN_RECORD, ZIP_MAGIC, is_legacy, read_torch_file
 from unshard.containers.torch_objects import Loaded, TorchStorage, View
 from unshard.containers.zip_reader import Archive
-from unshard.edits.parts import without_stand_ins
+from unshard.edits.parts import with_rest, without_stand_ins
 from unshard.errors import UnsupportedError, parsing
 from unshard.formats.base import FileFormat, Layout, Saved, Stamp, Target
 from unshard.formats.layout import one_or_list
@@ -118,17 +118,19 @@ def beside(own: dict[str, Any], catalog: Catalog, key: str, form: Callable[[Opti
     return own | catalog.extra
 
 
-def _state_dict(optimizer: OptimizerState) -> dict[str, Any]:
-    """A stock optimizer matches state by position, even where there are names."""
+def _state_dict(optimizer: OptimizerState) -> Any:
+    return with_rest(optimizer, _in_torchs_form(optimizer))
+
+
+def _in_torchs_form(optimizer: OptimizerState) -> dict[str, Any]:
+    """Numbers the state, since a stock optimizer matches it by position even where there are names."""
     if not optimizer.ordered:
-        outcome = "refuses it" if optimizer.shuffled else "would match it by position"
         notice(
-            "The parameters' order and groups are not known in full, so the optimizer state is keyed by name. "
-            f"Load it with unshard.load: a stock load_state_dict {outcome}."
+            "The parameters' order is not known, so the optimizer state is keyed by name, and a stock load_state_dict "
+            f"refuses it. Load it with unshard.load, or give the order with {flag('like')} and the plain model."
         )
         # One group too many makes a stock optimizer raise. Loaders that go by name pass over an empty group.
-        guard: list[dict[str, Any]] = [{"params": []}] if optimizer.shuffled else []
-        return {"state": optimizer.state, "param_groups": optimizer.groups + guard}
+        return {"state": optimizer.state, "param_groups": [*optimizer.groups, {"params": []}]}
     positions = {key: position for position, key in enumerate(optimizer.parameters)}
     groups = [
         {**group, "params": [positions[key] for key in group["params"]]}
@@ -148,7 +150,7 @@ def loadable(tree: Any) -> Any:
         if isinstance(value, dict):
             kind = type(value) if type(value) in (OrderedDict, Counter) else dict
             return kind({visit(key): visit(item) for key, item in value.items()})
-        if type(value) in (list, tuple, set):
+        if type(value) in (list, tuple, set) and not is_long_and_plain(value):
             return type(value)(map(visit, value))
         if isinstance(value, Namespace):
             nearest: Any = visit(vars(value))

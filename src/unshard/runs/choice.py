@@ -9,6 +9,7 @@ from unshard.info import Info
 from unshard.messages import emit_notices, held_notices, notice
 from unshard.runs.entries import Entry
 from unshard.runs.run import is_named_like_checkpoint
+from unshard.runs.words import Meaning, means
 
 T = TypeVar("T")
 _ATTEMPTS = 8
@@ -32,14 +33,17 @@ class Verdict(NamedTuple):
     problem: UnshardError | None = None
     is_killed_save: bool = False  # or one that is running
     is_ours: bool = False  # by its files, where it has no stamp
+    epoch: int | None = None
     inner: str = ""  # of the folder itself: the one file or subfolder that it has been read from
+    inner_run: str = ""  # and the subfolder that is a run, if it was chosen from one
 
     @property
     def fullness(self) -> tuple[bool, bool]:
         return self.has_state, not self.is_conversion
 
     def step_of(self, entry: Entry) -> int | None:
-        return entry.step if self.info is None or self.info.step is None else self.info.step
+        recorded = self.info.step if self.info else None
+        return recorded if recorded or entry.step is None else entry.step  # Accelerate records a count of its own, 0
 
 
 class Examiner(Protocol):
@@ -58,7 +62,14 @@ def choose_latest(folder: object, entries: Sequence[Entry], examiner: Examiner) 
     """Chooses among `entries`, which are in order, and examines no more than it must. None means a first launch."""
     best: tuple[Entry, Verdict] | None = None
     skipped: list[tuple[Entry, Verdict]] = []
+    steps = {entry.recorded_step for entry in entries if entry.counts} - {None}
     for entry, before in reversed(list(with_previous(entries))):
+        # A step that was saved again as `best`, say, is no news. It counts only where the step itself is lost.
+        is_second_name = (
+            best and not (best[0].counts or best[0].reading.is_called_last) and best[0].recorded_step in steps
+        )
+        if is_second_name and best and entry.counts and (entry.recorded_step or 0) > (best[0].recorded_step or 0):
+            best = None
         if best and not _may_displace(entry, *best):
             continue
         verdict = examiner.examine(entry, before)
@@ -71,6 +82,7 @@ def choose_latest(folder: object, entries: Sequence[Entry], examiner: Examiner) 
     if best is None:
         _require_first_launch(folder, skipped)
     else:
+        best = best if best[0].stamp else _furthest(folder, entries, best, examiner)
         _require_one_model(folder, entries, *best, examiner)
     _require_readable(entries, best[0] if best else None)
     for entry, verdict in skipped:
@@ -125,6 +137,44 @@ def _are_kin(entry: Entry, other: Entry) -> bool:
     return (entry.step is not None and entry.step == other.step) or entry.shares_lineage_with(other)
 
 
+def _furthest(
+    folder: object, entries: Sequence[Entry], best: tuple[Entry, Verdict], examiner: Examiner
+) -> tuple[Entry, Verdict]:
+    """Weighs another tool's files without a step in their names, such as `checkpoint.pth`, by what they record."""
+    numbered = [entry for entry in entries if entry.counts and not best[0].counts][-1:]
+    rivals = [
+        entry
+        for entry in (*numbered, *(e for e in entries if not e.counts))
+        if not entry.stamp and entry is not best[0]
+    ]
+    for entry in rivals:
+        verdict = examiner.examine(entry, None)
+        if verdict.state is not State.COMPLETE or verdict.fullness != best[1].fullness:
+            continue
+        lead = _lead(verdict, best[1])
+        behind, ahead = (best, (entry, verdict)) if lead and lead > 0 else ((entry, verdict), best)
+        name = behind[0].reading
+        # What is called the last and is behind may be stale, and may as well be where a rollback went.
+        is_doubtful = name.is_called_last or (
+            lead is None and not behind[0].counts and means(name.label.split("_")[0], Meaning.CHECKPOINT)
+        )
+        if is_doubtful and lead != 0 and "final" not in ahead[0].reading.words and not examiner.is_copy(entry, best[0]):
+            raise AmbiguityError(
+                f"{folder} holds {ahead[0].name!r} and {behind[0].name!r}, and nothing tells which was saved last. "
+                "Give the path of one, or move the other out of the run.",
+                path=folder,
+            )
+        best = ahead
+    return best
+
+
+def _lead(verdict: Verdict, other: Verdict) -> int | None:
+    """Returns by how many steps, or else epochs, one is further on. None means that they record neither."""
+    steps = [one.info.step if one.info else None for one in (verdict, other)]
+    pairs = [pair for pair in (steps, [verdict.epoch, other.epoch]) if None not in pair]
+    return next(((own or 0) - (theirs or 0) for own, theirs in pairs if own != theirs), 0 if pairs else None)
+
+
 def _may_be_latest(entry: Entry, problem: UnshardError | None) -> UnshardError:
     assert problem
     return (
@@ -149,7 +199,8 @@ def _require_one_model(
         if rival.shares_lineage_with(twin) or (other := examiner.examine(rival, None)).state is not State.COMPLETE:
             continue
         is_as_full = (other.fullness, other.lacks_optimizer) == (verdict.fullness, verdict.lacks_optimizer)
-        if is_as_full and not examiner.is_copy(rival, twin):
+        is_dated = not twin.counts and not twin.stamp and _lead(other, verdict)
+        if is_as_full and not is_dated and not examiner.is_copy(rival, twin):
             what = "two models of one step" if twin.counts else "and nothing tells which was saved last, or is wanted"
             raise AmbiguityError(
                 f"{folder} holds {rival.name!r} and {twin.name!r}, {what}. Give the path of one, and save each model "

@@ -28,6 +28,11 @@ class Descent(NamedTuple):
             return child.counts >= parent.counts
         return are_recorded or (step is None and not child.counts)
 
+    def is_before(self, name: str, step: int | None) -> bool:
+        """Says whether a save is known to lie after this."""
+        is_same = step == self.step and read_name(name).counts in ((), read_name(self.name).counts)
+        return self.goes_on_to(name, step) and not is_same and (step is not None or bool(read_name(name).counts))
+
 
 def descend(parent: Descent | None, name: str, step: int | None) -> Descent:
     """Returns a model's place after a save that is called `name`, and records `step`."""

@@ -167,4 +167,5 @@ def _may_count(match: re.Match[str]) -> bool:
     if _UNIT.match(name, end) or _FRACTION.match(name, end):
         return False
     is_date = any(date.start() <= start < date.end() for date in _DATE.finditer(name))
-    return bool(match["word"]) or not (_BEFORE_OTHER.search(name[:start]) or is_date)
+    is_padded = name[start] == "0" and end - start > 3 and name[start - 1 : start].isalpha()  # as in `opt000300`
+    return bool(match["word"]) or is_padded or not (_BEFORE_OTHER.search(name[:start]) or is_date)

@@ -118,7 +118,7 @@ def _follow(
         for group in optimizer.groups
     ]
     _require_groups_agree(groups)
-    return OptimizerState(state, groups, shuffled=optimizer.shuffled)
+    return OptimizerState(state, groups, rests=optimizer.rests)
 
 
 def _shared_value(kind: str, values: dict[str, Any], is_renamed: bool) -> Any:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from unshard import limits
 from unshard.catalog import Catalog, Origin
-from unshard.containers.entries import as_catalog
+from unshard.containers.entries import DCP, as_catalog
 from unshard.errors import DamageError, parsing
 from unshard.formats.base import Request, Saved
 from unshard.formats.dcp.metadata import DATA_FILE, METADATA, RANK_METADATA, Metadata
@@ -17,7 +17,7 @@ from unshard.messages import notice, numbered
 from unshard.patterns import regex
 from unshard.storage import Location, Stat
 
-NAME = "torch.distributed.checkpoint"
+NAME = DCP
 OWN_FILES = regex(f"{DATA_FILE.pattern}|{re.escape(METADATA)}")
 READS = regex(r"meta\.pt|.*\.distcp")
 

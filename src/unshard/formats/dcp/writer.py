@@ -1,7 +1,7 @@
 """A torch.distributed.checkpoint folder, written without torch.
 
 The model alone is a flat state dict. With other parts it is `{"model": ..., "optimizer": ..., ...}`, the optimizer
-keyed by name as `get_state_dict` has it.
+keyed by name as `get_state_dict` has it. What came from a DCP folder keeps its keys, so that its job can load it.
 """
 
 from collections.abc import Iterator
@@ -10,12 +10,12 @@ from typing import Any
 from unshard.catalog import Box, Catalog, OptimizerState, Tensor
 from unshard.catalog.operations.moves import window
 from unshard.catalog.output import WHOLE, OutputFile, Segment
-from unshard.catalog.values import leaves
+from unshard.catalog.values import leaves, merged_into
 from unshard.containers.document import compact
 from unshard.containers.pickler import Call, New, Pairs, pickled
 from unshard.containers.torch_writer import append_torch_archive
 from unshard.containers.unpickle import Global
-from unshard.edits.parts import without_stand_ins
+from unshard.edits.parts import with_rest, without_stand_ins
 from unshard.errors import UnsupportedError
 from unshard.formats.base import Layout, Target
 from unshard.formats.dcp.reader import METADATA
@@ -31,8 +31,11 @@ def lay_out(catalog: Catalog, target: Target) -> Layout:
     catalog = without_stand_ins(catalog)
     tree: dict[Any, Any] = catalog.model | catalog.model_values
     if target.part != "model":
-        own = {"model": tree} if tree else {}
-        tree = beside(own, catalog, "optimizer", _optimizer_entry)
+        has_keys = catalog.path is not None and all(_is_of_dicts(optimizer.path) for optimizer in catalog.optimizers)
+        if has_keys and _is_of_dicts(catalog.path):
+            tree = _under_own_keys(catalog, tree)
+        else:
+            tree = beside({"model": tree} if tree else {}, catalog, "optimizer", _optimizer_entry)
         if altered := [path for entries in (catalog.extra, *catalog.per_rank) for path in _altered(entries)]:
             notice(f"DCP turns keys into text and drops empty dicts, which changes {listed(dict.fromkeys(altered))}.")
     data = _DataFiles(target.max_shard_size or DEFAULT_SHARD_BYTES)
@@ -62,21 +65,46 @@ def lay_out(catalog: Catalog, target: Target) -> Layout:
     return Layout(data.files, (METADATA, lambda _: pickled(metadata)))
 
 
-def _altered(tree: Any, path: str = "") -> Iterator[str]:
+def _is_of_dicts(path: tuple[Any, ...] | None) -> bool:
+    return path is not None and all(type(word) is str for word in path)
+
+
+def _under_own_keys(catalog: Catalog, model: dict[str, Any]) -> dict[Any, Any]:
+    tree = merged_into(catalog.extra, catalog.path or (), model)
+    for optimizer in catalog.optimizers:
+        tree = merged_into(tree, optimizer.path or (), _optimizer_entry(optimizer))
+    return tree
+
+
+def _altered(tree: Any, path: str = "", *, hollow_too: bool = True) -> Iterator[str]:
     """Returns the dicts that do not come back from DCP as they are."""
     for inner, found in leaves(tree, dict, path):
-        if inner and not (found and all(type(key) is str for key in found)):
+        if inner and not ((found or not hollow_too) and all(type(key) is str for key in found)):
             yield inner
         for key, value in found.items():
-            yield from _altered(value, f"{inner}.{key}".lstrip("."))
+            yield from _altered(value, f"{inner}.{key}".lstrip("."), hollow_too=hollow_too)
 
 
 def _optimizer_entry(optimizer: OptimizerState) -> dict[str, Any]:
-    """An optimizer that was built from `named_parameters()` asks for `param_names`, and no other minds them."""
+    """Returns its state dict. One that was built from `named_parameters()` asks for `param_names`; no other minds."""
+    if optimizer.is_flattened:
+        settings = {name: group for group in optimizer.groups for name in group["params"]}
+        sections = {"state": optimizer.state, "param_groups": settings}
+        return {
+            f"{section}.{name}.{kind}": value
+            for section, entries in sections.items()
+            for name, own in entries.items()
+            for kind, value in own.items()
+            if kind != "params"
+        }
+    if any(_altered([rest["values"] for rest in optimizer.rests], "rest", hollow_too=False)):
+        raise UnsupportedError(
+            "The optimizer keeps state under keys that DCP would turn into text. Write a torch file."
+        )
     groups = [
         group if optimizer.by_position else {**group, "param_names": group["params"]} for group in optimizer.groups
     ]
-    return {"state": optimizer.state, "param_groups": groups}
+    return dict(with_rest(optimizer, {"state": optimizer.state, "param_groups": groups}))
 
 
 class _DataFiles:

@@ -13,12 +13,14 @@ from typing import Any, NamedTuple
 from zlib_ng.zlib_ng import crc32
 
 from unshard import limits
-from unshard.catalog import Catalog, Checksums, Span, Stored, Tensor, dense_strides
+from unshard.catalog import Array, Catalog, Checksums, Span, Stored, Tensor, dense_strides
 from unshard.catalog.dtypes import DTYPES
 from unshard.catalog.tensor import Fetched, FilePieces, checked_box, checked_shape
 from unshard.catalog.tiling import Tiling
+from unshard.containers.arrays import unpacked
 from unshard.containers.document import compact, from_document, require_known_version
 from unshard.containers.entries import as_catalog
+from unshard.edits.several import one_model, require_known
 from unshard.errors import DamageError, Malformed, UnsupportedError, parsing
 from unshard.formats.base import Request, Stamp
 from unshard.forms import decode_json, decode_with, expect
@@ -136,7 +138,11 @@ def read(folder: Location, request: Request) -> list[Catalog]:
         tilings = [_tiling(*entry) for entry in document["tilings"]]
         tensors = [_tensor(entry, tilings, files, block, folder) for entry in document["tensors"]]
         catalog = from_document(document, tensors, NAME)
-        if request.key not in (None, "model"):
+        catalog.extra, catalog.per_rank = unpacked([catalog.extra, catalog.per_rank], _read_array)
+        if request.key in catalog.models:
+            catalog = one_model(catalog, request.key)
+        elif request.key not in (None, "model") and not (catalog.models and request.key == "."):
+            require_known(catalog, request.key, catalog.extra)
             catalog = as_catalog(catalog.extra, catalog.info, request.key)
         copies = expect(document["copies"], {str: range(len(tensors))})
         catalog.for_others = {f"the copy {name}": tensors[number] for name, number in copies.items()}
@@ -146,6 +152,16 @@ def read(folder: Location, request: Request) -> list[Catalog]:
         if max((tensor.nbytes for tensor in (*tensors, *catalog.for_others.values())), default=0) > stored:
             raise Malformed("a tensor is larger than all of its files")
         return [catalog]
+
+
+def _read_array(tensor: Tensor) -> Array:
+    from unshard.engine import Budget, Reader  # `inspect` needs nothing of the engine
+
+    reader = Reader(Budget.of(remote=tensor.is_remote))
+    reader.prove([("an array among the values", tensor)])
+    array = reader.read(tensor, tensor.box)
+    reader.finish()
+    return array.view(tensor.dtype.numpy)
 
 
 def _files(folder: Location, entries: list[dict[str, Any]], request: Request) -> list[File]:

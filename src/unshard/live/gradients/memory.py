@@ -28,6 +28,7 @@ class GradientShard(NamedTuple):
     terms: int
     is_copy: bool
     is_edited: bool  # an earlier call wrote it, and it has not been cleared since
+    has_stepped: bool  # its weight has changed since that call
 
 
 @dataclass(eq=False)
@@ -68,7 +69,10 @@ class GradientMemory(RankMemory):
             pieces.append(Piece(box, Held(self.team.rank, key)))
         tensor = Tensor(local.shape, dtype_named(found.dtype), pieces)
         is_edited = local.is_parameter and hasattr(local.owner.grad, _EDITED)
-        return GradientShard(tensor, found.scale, found.term, found.terms, found.store is not None, is_edited)
+        has_stepped = is_edited and getattr(local.owner.grad, _EDITED) != local.owner._version
+        return GradientShard(
+            tensor, found.scale, found.term, found.terms, found.store is not None, is_edited, has_stepped
+        )
 
     def clear(self, pieces: Iterable[Held]) -> None:
         """Takes away the gradients that have these pieces. Those in a flat parameter cannot go one by one."""
@@ -112,4 +116,4 @@ class GradientMemory(RankMemory):
                     with self.bus.as_caller():
                         found.store()
                 if (grad := lookup.local.owner.grad) is not None:
-                    setattr(grad, _EDITED, True)
+                    setattr(grad, _EDITED, lookup.local.owner._version)

@@ -24,7 +24,7 @@ from unshard.live.gradients.parameters import Parameter
 from unshard.live.model.device import as_bytes, to_host, to_host_array
 from unshard.live.model.local import plain, torch_dtype
 from unshard.live.ranks.copies import gap_among, read_all, refuse_copies
-from unshard.messages import listed, notice, numbered
+from unshard.messages import listed, numbered
 from unshard.options import Choice, Options, flag
 
 
@@ -120,10 +120,11 @@ class WholeGradient:
         elif all(own.is_edited for own in self._targets if own.tensor.pieces):
             # Each has the whole gradient already, unless they were zeroed in place and a backward pass has followed.
             self._summed = self._copies_differ = gap_among(self.by_copy, reader) is not None
-            if self._summed:
-                notice(
-                    f"The gradients of {names} have changed since an earlier call, and are summed again. That counts "
-                    "a part twice unless they were zeroed in between. zero_grad(set_to_none=True) shows that they were."
+            if self._summed and not all(own.has_stepped for own in self._targets if own.tensor.pieces):
+                raise UsageError(
+                    f"The gradients of {names} were summed by an earlier call, and have grown since without a step. A "
+                    "second sum would count a part twice. Make the call once, after the step's last backward pass, and "
+                    "clear gradients with zero_grad(set_to_none=True)."
                 )
 
     def finite_copies(self, reader: Reader) -> list[Held]:

@@ -26,7 +26,11 @@ def fill(fills: Sequence[Fill], reader: Reader) -> None:
 
 def roundings(fills: Sequence[Fill]) -> list[str]:
     """Returns the notice to give, if any fill loses precision."""
-    names = [name for name, t, local in fills if t.dtype != local.dtype and t.dtype.itemsize >= local.dtype.itemsize]
+    copies = {local.working for _, _, local in fills}
+    cast = [
+        (name, tensor, local) for name, tensor, local in fills if tensor.dtype != local.dtype and local not in copies
+    ]
+    names = [name for name, tensor, local in cast if tensor.dtype.itemsize >= local.dtype.itemsize]
     return [f"Cast to the model's dtypes, with rounding: {listed(names, 3)}."] if names else []
 
 
@@ -53,5 +57,5 @@ def plan_fills(
             reader.prove([(tied[0], tensor)])
             read_through(reader, [Region(tensor, box) for box, _ in local.regions])
             tensor = saved[tied[0]]
-        fills.append((tied[0], tensor, local))
+        fills += [(tied[0], tensor, target) for target in (local, local.working) if target]
     return fills

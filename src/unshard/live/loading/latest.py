@@ -116,8 +116,8 @@ class _Job:
         source = self._team.step(
             lambda: Source.of(path_of(self._folder, "" if entry.files else entry.name), self._options)
         )
-        with find_together(self._team, replace(source, wants_step=True)) as found:
-            return found
+        with find_together(self._team, source) as find:
+            return find(replace(source, wants_step=True))
 
 
 def _pooled(surveys: list[Survey | None]) -> Survey:

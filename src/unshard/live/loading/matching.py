@@ -14,6 +14,7 @@ from unshard.edits.align import best_prefix
 from unshard.edits.configs import CONFIG
 from unshard.edits.fit import Fit, Outline, fit, whole_model
 from unshard.edits.hf.tied_head import omitted_ties
+from unshard.edits.several import require_one_model
 from unshard.errors import AmbiguityError
 from unshard.live.loading.excuses import excuses
 from unshard.live.model.inventory import Inventory
@@ -41,6 +42,7 @@ def outlines_of_job(team: Team, inventory: Inventory) -> tuple[list[Outline], li
 def match(source: Source, found: Found, outlines: list[Outline], *, strict: bool, trainable_only: bool) -> Fit:
     # Stages that count their layers from zero cannot serve as the reference; the checkpoint is theirs instead.
     like = source.edits.reference
+    require_one_model(found.parts[0], source.edits.options.key)
     source = source.with_edits(reference=like or whole_model(outlines), adapts_prefix=bool(like), must_fit=False)
     catalog, tied = _with_omitted_ties(source.plain(found), like, found, outlines)
     result = fit(catalog, outlines, source.edits, trainable_only=trainable_only)

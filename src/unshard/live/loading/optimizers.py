@@ -5,13 +5,18 @@ from typing import Any, NamedTuple
 
 from unshard.catalog import Catalog, OptimizerState, Shape, Tensor
 from unshard.catalog.catalog import Parameter
+from unshard.discovery.found import Found
 from unshard.edits.parts import lacks_moments, trusted_optimizers
-from unshard.errors import MismatchError, UnshardError
+from unshard.errors import MismatchError
+from unshard.live.loading.proofs import places_in_file, require_same_order, require_same_ties
+from unshard.live.loading.rests import restore_rest
 from unshard.live.loading.step_counts import carry_step_count, require_step_counts
 from unshard.live.model.inventory import Inventory
 from unshard.live.model.local import Local
 from unshard.live.model.optimizers import NOT_RESTORED, LiveOptimizer
+from unshard.live.model.owned_state import note_as_loaded
 from unshard.live.model.restore_plan import RestorePlan
+from unshard.live.model.strides import restore_orders
 from unshard.messages import listed
 
 # Hyperparameters that tell one kind of optimizer from another.
@@ -27,26 +32,44 @@ class _Saved(NamedTuple):
     group: dict[str, Any] | None
 
 
+class Restored(NamedTuple):
+    inexact: list[str]
+    groups: dict[int, tuple[int | None, dict[str, Any]]]  # as `require_scheduler_fits` takes them
+
+
 def restore_optimizers(
     optimizers: list[LiveOptimizer],
     inventory: Inventory,
     names: dict[Local, list[str]],
+    checkpoint: Found,
     catalog: Catalog,
+    rank: int | None,
     strict: bool,
     into: RestorePlan,
-) -> list[str]:
-    """`names` are the checkpoint's names for each tensor that is loaded. Returns what will not be exact."""
+) -> Restored:
+    """Plans the restoring of all optimizers.
+
+    `names` are the checkpoint's names for each tensor that is loaded. `rank` is None on another number of ranks.
+    """
     saved = trusted_optimizers(catalog)
     if not saved:
         raise MismatchError("The checkpoint holds no optimizer state. Load it without the optimizer.")
+    if strict:
+        require_same_ties(inventory, names, catalog)
     inexact, trained, moved = [], set[Local](), False
+    planned: dict[int, tuple[int | None, dict[str, Any]]] = {}
     for number, optimizer in enumerate(optimizers):
         members = optimizer.members(inventory)
         trained.update(*members)
         # The optimizer in the same place is asked first, in case several have state for one parameter.
         candidates = saved[number : number + 1] + saved[:number] + saved[number + 1 :]
         if candidates[0].by_position:
-            _require_fit(candidates[0], members, inventory, len(saved) == len(optimizers))
+            # A file may also have the optimizers of other models, which their shapes tell apart.
+            fitting = [one for one in saved if one.by_position and not _misfit(one, members)]
+            is_singled_out = len(saved) > len(optimizers) and len(fitting) == 1
+            candidates = fitting if is_singled_out else candidates
+            _require_fit(candidates[0], members, inventory, is_singled_out or len(saved) == len(optimizers))
+            require_same_order(members, places_in_file(checkpoint, catalog, names))
             found = dict(zip(_flat(members), _by_key(candidates[0]).values(), strict=False))
         else:
             found = _by_name(candidates, names, catalog)
@@ -58,40 +81,60 @@ def restore_optimizers(
                     f"The saved optimizer did not train {listed(lacking)}. Pass strict=False to start them afresh."
                 )
             inexact.append(f"{listed(lacking)} have no saved optimizer state, and start afresh.")
-        # An optimizer that unshard saved before its first step is restored exactly. Others may have lost their state.
-        is_empty = lacks_moments(candidates[0]) and not catalog.info.versions
+        # Where unshard saved no state, a parameter had none. Others may have lost it.
+        may_have_lost = not catalog.info.versions and (
+            lacks_moments(candidates[0]) or any(candidates[0].state.values())
+        )
         stateless = [p for p in _flat(loaded) if p in found and not found[p].state and p.owner.requires_grad]
-        if emptied := [names[p][0] for p in stateless if is_empty or optimizer.has_state(p)]:
+        if emptied := [names[p][0] for p in stateless if may_have_lost or optimizer.has_state(p)]:
             inexact.append(f"The saved optimizer state of {listed(emptied)} is empty, so they start afresh.")
         for index, group in enumerate(loaded):
             groups = [saved_group for p in group if p in found and (saved_group := found[p].group) is not None]
             # DCP keeps only one stage's list of names, and a stage may have none of a group's parameters.
             if not groups and len(candidates[0].groups) == len(members):
                 groups = [candidates[0].groups[index]]
-            if groups and len(own := candidates[0].groups) == len(members) and candidates[0].ordered:
-                moved = moved or (groups[0] is not own[index] and any(groups[0] is other for other in own))
             if groups:
+                place = _place_of(groups[0], candidates[0])
+                moved = moved or (place not in (None, index) and len(candidates[0].groups) == len(members))
+                planned[id(optimizer.groups[index]["params"])] = place, groups[0]
                 optimizer.restore_settings(index, _agreed(groups, optimizer.settings(index), index), into)
             elif group:
                 inexact.append(f"The hyperparameters of group {index} are not in the checkpoint, and stay as they are.")
             states = []
             for p in group:
                 name = names[p][0]
-                state = optimizer.translated(index, name, p, found[p].state if p in found else {}, into)
+                values = found[p].state if p in found and not _is_anothers(name, candidates[0], optimizer, rank) else {}
+                state = optimizer.translated(index, name, p, values, into)
                 states.append((name, p, state, catalog.model[name].dtype == p.dtype))
             require_step_counts(optimizer, {name: state for name, _, state, _ in states}, groups[0] if groups else {})
             optimizer.restore_states(index, states, into)
+            for name, p, *_ in states if candidates[0].orders else ():
+                into.commits.append(partial(restore_orders, name, optimizer.state, p.owner, candidates[0].orders))
             if groups:
                 into.commits.append(partial(carry_step_count, optimizer, index, groups[0]))
-        into.commits.append(optimizer.restored)
+        inexact += restore_rest(optimizer, members, names, candidates, catalog, strict, into)
+        into.commits += [optimizer.restored, partial(note_as_loaded, optimizer.optimizer)]
 
     if moved:
         inexact.append("The parameter groups are in another order than they were saved in, which a scheduler goes by.")
     with_state = {key for optimizer in saved for key in optimizer.state}
     untrained = (own for parameter, own in names.items() if parameter.regions and parameter not in trained)
-    if unused := [own[0] for own in untrained if with_state.intersection(own)]:
+    is_sharded = any(optimizer.is_sharded for optimizer in optimizers)
+    if unused := [own[0] for own in untrained if with_state.intersection(own) and not is_sharded]:
         inexact.append(f"The saved optimizer state of {listed(unused)} is not used: no optimizer has them.")
-    return inexact
+    return Restored(inexact, planned)
+
+
+def _place_of(group: dict[str, Any], optimizer: OptimizerState) -> int | None:
+    """Returns a saved group's number, unless the groups are those of several stages."""
+    places = (place for place, other in enumerate(optimizer.groups) if other is group)
+    return next(places, None) if optimizer.ordered else None
+
+
+def _is_anothers(name: str, saved: OptimizerState, optimizer: LiveOptimizer, rank: int | None) -> bool:
+    """Says whether other ranks kept this state, and will again."""
+    is_same_job = rank is not None and saved.kind == type(optimizer.optimizer).__qualname__
+    return is_same_job and rank not in saved.holders.get(name, [rank])
 
 
 def _flat(groups: list[list[Local]]) -> list[Local]:
@@ -118,24 +161,29 @@ def _by_name(candidates: list[OptimizerState], names: dict[Local, list[str]], ca
     return found
 
 
-def _require_fit(saved: OptimizerState, members: list[list[Local]], inventory: Inventory, same_count: bool) -> None:
-    def refusal(problem: str) -> UnshardError:
-        return MismatchError(
-            f"The checkpoint's optimizer state is keyed by position, and does not fit: {problem}. Build the optimizer "
-            "as the run that saved it did, load, and save with unshard.save, which records names."
-        )
-
-    sizes, live_sizes = [len(group["params"]) for group in saved.groups], list(map(len, members))
+def _require_fit(saved: OptimizerState, members: list[list[Local]], inventory: Inventory, is_chosen: bool) -> None:
     if inventory.stages[0].stage.total > 1:
-        raise refusal("a pipeline stage has only some of the parameters")
-    if not same_count:
-        raise refusal("the number of optimizers differs")
+        problem = "a pipeline stage has only some of the parameters"
+    elif not is_chosen:
+        problem = "the number of optimizers differs, and their shapes do not tell which is this model's"
+    elif not (problem := _misfit(saved, members)):
+        return
+    raise MismatchError(
+        f"The checkpoint's optimizer state is keyed by position, and does not fit: {problem}. Build the optimizer "
+        "as the run that saved it did, load, and save with unshard.save, which records names."
+    )
+
+
+def _misfit(saved: OptimizerState, members: list[list[Local]]) -> str:
+    """Says why state that is keyed by position cannot be these parameters'. It is empty if it can."""
+    sizes, live_sizes = [len(group["params"]) for group in saved.groups], list(map(len, members))
     if sizes != live_sizes:
-        raise refusal(f"its groups have {sizes} parameters and the optimizer's have {live_sizes}")
+        return f"its groups have {sizes} parameters and the optimizer's have {live_sizes}"
     for parameter, (key, entry) in zip(_flat(members), _by_key(saved).items(), strict=False):
         shapes = [value.shape for value in entry.state.values() if isinstance(value, Tensor) and value.shape]
         if not _fits(shapes, parameter.shape):
-            raise refusal(f"the state at position {key} is {list(shapes[0])}, its parameter {list(parameter.shape)}")
+            return f"the state at position {key} is {list(shapes[0])}, its parameter {list(parameter.shape)}"
+    return ""
 
 
 def _fits(shapes: list[Shape], parameter: Shape) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim.lr_scheduler import LRScheduler
 
 from unshard.catalog import Skeleton
 from unshard.catalog.names import without_wrappers
@@ -17,8 +18,12 @@ from unshard.live.model.adapters import graphs, modules
 from unshard.live.model.adapters.base import Adapter
 from unshard.live.model.local import Local, whole
 from unshard.live.model.optimizers import LiveOptimizer
+from unshard.live.model.own_state_dict import OwnStateDict, groups_of, has_own_state_dict
+from unshard.live.model.stateful import is_stateful
 from unshard.live.model.walk import Stage, StandIn, Walk
 from unshard.messages import numbered
+
+COMPANION = "unshard: "
 
 
 @dataclass
@@ -44,7 +49,20 @@ class StageContents:
             frozenset(name for name, local in self.tensors.items() if self.stage.traced and not local.is_parameter),
             frozenset((*self.values, *self.transient)),
             self.stage.traced,
+            frozenset(name for name in self.trained() if not self.tensors[name].owner.requires_grad),
         )
+
+    def trained(self) -> list[str]:
+        """Names what training may change: parameters with gradients, and buffers, but for a quantized layer's."""
+        matrices = (
+            name for name, local in self.tensors.items() if len(local.shape) > 1 and is_packed(local.torch_dtype)
+        )
+        quantized = {name.rpartition(".")[0] for name in matrices}
+        return [
+            name
+            for name, local in self.tensors.items()
+            if local.owner.requires_grad or not (local.is_parameter or name.rpartition(".")[0] in quantized)
+        ]
 
     def unread_parameters(self) -> frozenset[str]:
         """Names the parameters that no graph reads, which are the tracer's copies of tied weights."""
@@ -159,6 +177,10 @@ class Inventory(Walk):
             )
 
 
+def is_packed(dtype: torch.dtype) -> bool:
+    return not dtype.is_floating_point or dtype.itemsize == 1
+
+
 def local_of(name: str, tensor: torch.Tensor, among: list[Adapter] | None = None) -> Local:
     try:
         return _first(among or adapters.active(), lambda adapter: adapter.local(tensor)) or whole(_checked(tensor))
@@ -234,16 +256,23 @@ def unwrap(model: Any) -> nn.Module:
     return module
 
 
-def _unwrap_optimizers(optimizer: Any) -> list[LiveOptimizer]:
+def unwrap_optimizers(optimizer: Any) -> list[LiveOptimizer]:
     if optimizer is None:
         return []
     if isinstance(optimizer, LiveOptimizer):
         return [optimizer]
     if isinstance(optimizer, list | tuple):
-        return [found for item in optimizer for found in _unwrap_optimizers(item)]
+        return [found for item in optimizer for found in unwrap_optimizers(item)]
     for adapter in adapters.active():
         if (found := adapter.optimizers(optimizer)) is not None:
-            return _unwrap_optimizers(found)
+            return unwrap_optimizers(found)
+    if (
+        is_stateful(optimizer)
+        and not isinstance(optimizer, nn.Module | LRScheduler)
+        and has_own_state_dict(optimizer)
+        and groups_of(optimizer)
+    ):
+        return [OwnStateDict(optimizer)]
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise UsageError(f"Expected an optimizer or a list of them, and got a {type(optimizer).__name__}.")
     return [LiveOptimizer(optimizer)]
@@ -251,4 +280,10 @@ def _unwrap_optimizers(optimizer: Any) -> list[LiveOptimizer]:
 
 def optimizers_of(optimizer: Any, inventory: Inventory) -> list[LiveOptimizer]:
     """Returns those that the user passed, and with them those inside the model."""
-    return [] if optimizer is None else _unwrap_optimizers([optimizer, *inventory.optimizers])
+    return [] if optimizer is None else unwrap_optimizers([optimizer, *inventory.optimizers])
+
+
+def companions_of(optimizers: list[LiveOptimizer], inventory: Inventory) -> dict[str, Any]:
+    """Returns the objects whose state goes along with these optimizers, by their keys in a checkpoint's `extra`."""
+    named = [inventory.companions, *(optimizer.companions for optimizer in optimizers)] if optimizers else []
+    return {f"{COMPANION}{name}": companion for own in reversed(named) for name, companion in own.items()}

@@ -10,7 +10,7 @@ import torch
 from unshard.catalog import Box, DType, Shape
 from unshard.catalog.dtypes import dtype_named
 from unshard.errors import UnsupportedError
-from unshard.live.model.adapters.modules import unwrapped
+from unshard.live.model.adapters.modules import storage_kind, unwrapped
 
 Regions = list[tuple[Box, torch.Tensor]]
 
@@ -41,6 +41,7 @@ class Local:
     make_zeros: Callable[[torch.dtype], torch.Tensor] | None = None
     # Where `owner` is only a working copy: the tensor that the optimizer steps. `regions` and `regions_of` are its own.
     master: torch.Tensor | None = None
+    working: "Local | None" = None  # what this rank has of `owner` itself, where a load has to fill that too
     # For a gradient that `regions_of(owner.grad)` does not describe.
     find_gradient: Callable[[], Gradient | None] | None = None
     is_flat: bool = False  # `owner` is an FSDP flat parameter, which holds other tensors too
@@ -110,6 +111,8 @@ def _store_sparse(parameter: torch.Tensor, dense: torch.Tensor) -> None:
 
 def plain(tensor: torch.Tensor) -> torch.Tensor:
     """Returns the same memory, outside autograd and without a subclass's behaviour."""
+    if kind := storage_kind(tensor):  # what stands in for its memory would be a copy, which no write reaches through
+        raise UnsupportedError(f"it is a {kind}, whose values only its own code can compute, as with FP8 parameters")
     tensor = unwrapped(tensor).detach()
     return tensor if type(tensor) is torch.Tensor else tensor.as_subclass(torch.Tensor)
 

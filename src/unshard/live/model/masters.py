@@ -13,7 +13,7 @@ from unshard.catalog import Box, Shape
 from unshard.catalog.box import flat_range
 from unshard.errors import MismatchError, UnsupportedError, UsageError
 from unshard.live.model.local import Local, Regions, plain
-from unshard.live.model.optimizers import LiveOptimizer
+from unshard.live.model.optimizers import LiveOptimizer, require_nothing_hidden
 from unshard.live.model.restore_plan import RestorePlan
 from unshard.live.model.walk import Walk
 from unshard.messages import counted
@@ -32,6 +32,7 @@ class MasteredOptimizer(LiveOptimizer):
 
     def __init__(self, optimizer: Any, working: Sequence[Sequence[torch.Tensor]]) -> None:
         super().__init__(optimizer)
+        require_nothing_hidden(optimizer)
         self._working = working
         self._masters: list[dict[torch.Tensor, None]] = []
 
@@ -43,11 +44,16 @@ class MasteredOptimizer(LiveOptimizer):
                 "the boosted model that it trains."
             )
         members = [[mastered[id(parameter)] for parameter in group] for group in self._working]
-        self._masters = [dict.fromkeys(_stepped(local).owner for local in group) for group in members]
+        self._masters = [dict.fromkeys(self.stepped(local).owner for local in group) for group in members]
         return members
 
+    def stepped(self, local: Local) -> Local:
+        """Returns a parameter as the optimizer has it."""
+        assert local.master is not None
+        return replace(local, owner=local.master)
+
     def state_of(self, parameter: Local) -> dict[str, Any]:
-        state = super().state_of(_stepped(parameter))
+        state = super().state_of(self.stepped(parameter))
         for kind, value in state.items():
             if isinstance(value, torch.Tensor) and value.numel() > 1:
                 raise UnsupportedError(
@@ -60,12 +66,12 @@ class MasteredOptimizer(LiveOptimizer):
         return [state for master in self._masters[number] if (state := self.optimizer.state.get(master))]
 
     def has_state(self, parameter: Local) -> bool:
-        return super().has_state(_stepped(parameter))
+        return super().has_state(self.stepped(parameter))
 
     def restore_states(
         self, number: int, saved: list[tuple[str, Local, dict[str, Any], bool]], into: RestorePlan
     ) -> None:
-        stepped = [(name, _stepped(local), values, same_dtype) for name, local, values, same_dtype in saved]
+        stepped = [(name, self.stepped(local), values, same_dtype) for name, local, values, same_dtype in saved]
         firsts: dict[torch.Tensor, tuple[str, set[str]]] = {}
         for name, local, values, _ in stepped:
             first, kinds = firsts.setdefault(local.owner, (name, set(values)))
@@ -86,8 +92,3 @@ class MasteredOptimizer(LiveOptimizer):
         finally:
             for group, parameters in zip(self.groups, listed, strict=True):
                 group["params"] = parameters
-
-
-def _stepped(local: Local) -> Local:
-    assert local.master is not None
-    return replace(local, owner=local.master)

@@ -1,8 +1,7 @@
 """The user's other state, between live values and a catalog's."""
 
 import copy
-import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,16 +10,12 @@ import torch
 
 from unshard.catalog import DType, Tensor
 from unshard.catalog.dtypes import dtype_named
-from unshard.catalog.values import TorchDevice, fully_read, leaves, map_leaves
+from unshard.catalog.values import TorchDevice, is_long_and_plain, leaves, map_leaves
+from unshard.containers.arrays import packed
 from unshard.containers.document import encode
-from unshard.errors import MismatchError, UsageError
+from unshard.errors import UsageError
 from unshard.live.model.local import Local, torch_dtype
 from unshard.live.model.restore_plan import RestorePlan
-from unshard.messages import listed
-
-
-def is_stateful(value: Any) -> bool:
-    return callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None))
 
 
 def checked_entries(argument: str, entries: Any) -> Mapping[Any, Any]:
@@ -29,49 +24,9 @@ def checked_entries(argument: str, entries: Any) -> Mapping[Any, Any]:
     return entries or {}
 
 
-def require_same_scheduler(label: str, live: Any, saved: Any) -> None:
-    """A scheduler takes any dict into its attributes, and would go on with a mixture of two schedules."""
-    if isinstance(live, torch.optim.lr_scheduler.LRScheduler) and isinstance(saved := fully_read(saved), dict):
-        # Private attributes and `verbose` come and go with torch's releases, and DCP drops an empty dict.
-        own = live.state_dict()
-        optional = {"verbose", *(key for key, value in own.items() if isinstance(value, dict) and not value)}
-        differing = [key for key in (own.keys() ^ saved.keys()) - optional if not str(key).startswith("_")]
-        if differing:
-            raise MismatchError(
-                f"{label} was saved by another kind of scheduler than this {type(live).__name__}: only one of them has "
-                f"{listed(sorted(map(str, differing)))}. Use the same kind, or leave it out."
-            )
-
-
-def with_keys_of(owner: Any, saved: Any) -> Any:
-    """DCP turns keys into text, and a scheduler with the milestone "30" would never reach it."""
-
-    def has_numerals(tree: Any) -> bool:
-        dicts = (found for _, found in leaves(tree, dict))
-        return any(any(map(_is_numeral, found)) or has_numerals(list(found.values())) for found in dicts)
-
-    def mended(tree: Any, template: Any) -> Any:
-        if type(tree) is list and isinstance(template, list) and len(tree) == len(template):
-            return list(map(mended, tree, template))
-        if not isinstance(tree, dict) or not isinstance(template, dict):
-            return tree
-        spelled: dict[Any, Any] = {str(key): key for key in template}
-        numbered = bool(template) and all(type(key) is int for key in template)
-        result = Counter[Any]() if type(template) is Counter else type(tree)()
-        for key, value in tree.items():
-            own = int(key) if numbered and _is_numeral(key) and "." not in key else key
-            own = spelled.get(own, own) if _is_numeral(own) and own not in template else own
-            result[own] = mended(value, template.get(own))
-        return result
-
-    return mended(saved, owner.state_dict()) if has_numerals(saved) else saved
-
-
-def _is_numeral(key: Any) -> bool:
-    return isinstance(key, str) and re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", key) is not None
-
-
-def describe(label: str, tree: Any, describe_tensor: Callable[[str, torch.Tensor | Local], Tensor]) -> Any:
+def describe(
+    label: str, tree: Any, describe_tensor: Callable[[str, torch.Tensor | Local], Tensor], *, packs_arrays: bool = False
+) -> Any:
     """Returns a copy that later changes do not reach, but for the tensors' memory. It refuses types that are lost."""
 
     def change(value: Any) -> Any:
@@ -88,7 +43,8 @@ def describe(label: str, tree: Any, describe_tensor: Callable[[str, torch.Tensor
         return copy.copy(value) if isinstance(value, set | bytearray | numpy.ndarray) else value
 
     try:
-        result = map_leaves(_without_defaultdicts(tree), change)
+        tree = _without_defaultdicts(tree)
+        result = map_leaves(packed(tree, torch.from_numpy) if packs_arrays else tree, change)
     except RecursionError:
         raise UsageError(f"{label} contains itself, so it cannot be saved.") from None
     encode(result, lambda _: 0, label)
@@ -99,14 +55,18 @@ def _without_defaultdicts(tree: Any) -> Any:
     """An optimizer's state is one, and comes back from a plain dict."""
     if type(tree) in (dict, defaultdict):
         return {key: _without_defaultdicts(value) for key, value in tree.items()}
+    if type(tree) is list and not is_long_and_plain(tree):
+        return list(map(_without_defaultdicts, tree))
     return tree
 
 
-def restore(label: str, tree: Any, into: RestorePlan, template: Any = None, root: str | None = None) -> Any:
+def restore(
+    label: str, tree: Any, into: RestorePlan, template: Any = None, root: str | None = None, device: Any = "cpu"
+) -> Any:
     """Returns live values, whose tensors `into` will fill.
 
     They are sharded as in `template`, and on its accelerator. Otherwise they go where `into.devices` has the paths
-    below `root`, and else to the CPU.
+    below `root`, and else to `device`.
     """
     present = dict(leaves(template, torch.Tensor))
     made: dict[Tensor, torch.Tensor] = {}
@@ -118,10 +78,10 @@ def restore(label: str, tree: Any, into: RestorePlan, template: Any = None, root
             made[saved] = torch.empty_like(present[path], dtype=torch_dtype(saved.dtype))
             into.fill_tensor(name, saved, made[saved])
         else:
-            device = into.devices.get(f"{root}.{path}" if path else str(root), "cpu")
+            place = into.devices.get(f"{root}.{path}" if path else str(root), device)
             if path in present and present[path].device.type not in ("cpu", "meta"):
-                device = present[path].device
-            made[saved] = into.new_tensor(name, saved, device)
+                place = present[path].device
+            made[saved] = into.new_tensor(name, saved, place)
 
     def change(value: Any) -> Any:
         if isinstance(value, TorchDevice):

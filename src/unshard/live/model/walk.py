@@ -42,6 +42,11 @@ class Walk(ABC):
         self.offloaded: set[int] = set()  # ids of parameters that belong on the CPU, wherever the model computes
         self.optimizers: list[Any] = []  # those inside the model, which go along with the one that is passed
         self.after_load: list[Callable[[], None]] = []
+        # By name, objects with a state dict that are saved and restored whenever an optimizer is, such as a loss scale.
+        self.companions: dict[str, Any] = {}
+        self.load_problem: str | None = None  # why a load would not last
+        # Where ranks divide flattened parameters among their masters: by id, the element at which this rank's starts.
+        self.first_elements: dict[int, int] = {}
         self.has_global_names = False  # layers and experts are numbered through the whole model, not per rank
         self.mesh: dict[str, int] = {}
         self.device_type: str | None = None

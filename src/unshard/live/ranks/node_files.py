@@ -5,7 +5,7 @@ can, a range at a time, so every reader works unchanged and checksums are checke
 """
 
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -50,8 +50,11 @@ class _Shared(NamedTuple):
 
 
 @contextmanager
-def find_together(team: Team, source: Source) -> Iterator[Found]:
-    """Entering and leaving are collective. The files can be read inside the block."""
+def find_together(team: Team, source: Source) -> Iterator[Callable[[Source], Found]]:
+    """Gives a function that finds a checkpoint at the source's path, with any options. Use its files inside the block.
+
+    Entering, leaving and the function are collective.
+    """
     root = source.locations[0]
     local = team.size > 1 and len(source.locations) == 1 and not root.is_remote
     looks = looks_for_its_machine(team, root) and local
@@ -61,12 +64,12 @@ def find_together(team: Team, source: Source) -> Iterator[Found]:
         partial(_are_alike, team, root),
     )
     if is_shared:
-        yield _find(team, source)
+        yield partial(_find, team)
         return
     own, pool = team.step_and_reduce(lambda: own if looks else _listing(root, _MOST_DEPTH), dict, _pooled)
     peers = _Peers(team, root, own, pool)
     with peers.requests.serving():
-        yield _find(team, replace(source, locations=[_PooledLocation(peers, "")]))
+        yield lambda wanted: _find(team, replace(wanted, locations=[_PooledLocation(peers, "")]))
 
 
 def _find(team: Team, source: Source) -> Found:

@@ -10,19 +10,23 @@ import torch
 
 from unshard.catalog import Catalog, Held, OptimizerState, Origin, Tensor
 from unshard.catalog.catalog import RUNNING_JOB
-from unshard.catalog.names import is_running_statistic
-from unshard.catalog.values import is_sharded, leaves
+from unshard.catalog.values import is_hollow, is_sharded, leaves
 from unshard.edits.configs import Documents
 from unshard.edits.hf.tied_head import is_table
 from unshard.edits.peft import plain_name
 from unshard.errors import UnsupportedError
 from unshard.info import Info
 from unshard.live.model import state
-from unshard.live.model.inventory import Inventory, StageContents
+from unshard.live.model.inventory import Inventory, StageContents, companions_of
 from unshard.live.model.local import Local
-from unshard.live.model.optimizers import LiveOptimizer
+from unshard.live.model.objects import as_values
+from unshard.live.model.optimizers import LiveOptimizer, is_stock
+from unshard.live.model.own_state_dict import OwnStateDict
+from unshard.live.model.owned_state import is_as_loaded
 from unshard.live.model.reference import configs_of, has_added_tokens
 from unshard.live.model.rng import rng_state
+from unshard.live.model.stateful import is_stateful, state_of
+from unshard.live.model.strides import unusual_orders
 from unshard.live.ranks.memory import RankMemory
 from unshard.messages import listed, notice
 
@@ -37,6 +41,7 @@ class Contents:
     per_rank: Mapping[Any, Any] = field(default_factory=dict)
     rng: bool = False
     trainable_only: bool = False
+    packs_arrays: bool = False  # long lists and arrays become tensors, which keeps them out of a manifest
 
 
 class Description(NamedTuple):
@@ -50,6 +55,8 @@ class Description(NamedTuple):
     is_replica: bool = False  # DDP keeps all of its parameters equal to every other rank's
     has_optimizer: bool | None = None  # None on a rank that has nothing to train
     configs: Documents | None = None  # rank 0's, which a reused plan must still have
+    # For each optimizer that may give each parameter an owner, the states that this rank keeps, and its `unchanged`.
+    owned: Sequence[tuple[frozenset[str], frozenset[str]]] = ()
 
 
 def describe(contents: Contents, memory: RankMemory) -> Description:
@@ -59,8 +66,8 @@ def describe(contents: Contents, memory: RankMemory) -> Description:
         return memory.add_source(name, value if isinstance(value, Local) else inventory.local(name, value))
 
     def saved(label: str, entries: Mapping[Any, Any]) -> dict[Any, Any]:
-        values = {key: value.state_dict() if state.is_stateful(value) else value for key, value in entries.items()}
-        return state.describe(label, values, tensor)
+        values = {key: state_of(value) if is_stateful(value) else value for key, value in entries.items()}
+        return state.describe(label, values, tensor, packs_arrays=contents.packs_arrays)
 
     members = [optimizer.members(inventory) for optimizer in contents.optimizers]
     parts = []
@@ -69,10 +76,8 @@ def describe(contents: Contents, memory: RankMemory) -> Description:
         label = f"rank {team.ranks[team.rank]}" + ("" if number is None else f" (stage {number})")
         info = Info(RUNNING_JOB, mesh=inventory.mesh, batches_in_flight=stage.stage.in_flight)
         part = Catalog(info, plain=True, origin=Origin(label, number))
-        wanted = {n: t for n, t in stage.tensors.items() if t.owner.requires_grad or not contents.trainable_only}
+        wanted = {name: stage.tensors[name] for name in (stage.trained() if contents.trainable_only else stage.tensors)}
         part.model = {name: tensor(name, local) for name, local in wanted.items()}
-        if moving := [name for name in stage.tensors if name not in wanted and is_running_statistic(name)]:
-            notice(f"trainable_only=True leaves out {listed(moving, 2)}, which change in training mode too.")
         tables = [name for name in stage.tensors if name not in wanted and is_table(plain_name(name) or "")]
         if tables and team.rank == 0 and has_added_tokens(inventory.model):
             notice(
@@ -92,7 +97,7 @@ def describe(contents: Contents, memory: RankMemory) -> Description:
         part.optimizers = [one for one in states if one.parameters or len(inventory.stages) == 1]
         parts.append(part)
 
-    extra = saved("extra", contents.extra)
+    extra = saved("extra", {**contents.extra, **companions_of(contents.optimizers, inventory)})
     # Of the other ranks' entries, only shards count.
     sharded = {key for key, value in extra.items() if is_sharded(value)}
     parts[0].extra = {key: value for key, value in extra.items() if team.rank == 0 or key in sharded}
@@ -112,6 +117,7 @@ def describe(contents: Contents, memory: RankMemory) -> Description:
         all(id(local.owner) in inventory.replicated for _, local in inventory if local.is_parameter),
         bool(contents.optimizers) if trains else None,
         None if team.rank else configs_of(inventory.model).own,
+        [(frozenset(map(str, one.state)), one.unchanged) for one in parts[0].optimizers if one.kind],
     )
 
 
@@ -121,8 +127,11 @@ def _devices_of(parts: list[Catalog], memory: RankMemory) -> dict[str, str]:
         return {}
     states = (own for part in parts for optimizer in part.optimizers for own in optimizer.state.values())
     groups = (group for part in parts for optimizer in part.optimizers for group in optimizer.groups)
+    rests = (rest["values"] for part in parts for optimizer in part.optimizers for rest in optimizer.rests)
     trees = [("extra", parts[0].extra), ("per_rank", parts[0].per_rank[0])]
-    trees += [("model", part.model_values) for part in parts] + [("optimizer", own) for own in (*states, *groups)]
+    trees += [("model", part.model_values) for part in parts] + [
+        ("optimizer", own) for own in (*states, *groups, *rests)
+    ]
     return {
         path: memory.views[held.key].device.type
         for root, tree in trees
@@ -137,12 +146,26 @@ def _optimizer_state(
 ) -> OptimizerState:
     names = {local: name for name, local in reversed(stage.tensors.items())}
     traced = stage.stage.traced
-    result = OptimizerState({}, ordered=stage.stage.total == 1 and not traced, shuffled=traced)
+    result, real = OptimizerState({}, ordered=stage.stage.total == 1 and not traced), optimizer.optimizer
+    may_have_owners = (
+        not optimizer.is_sharded and not is_stock(real) and type(optimizer) in (LiveOptimizer, OwnStateDict)
+    )
+
+    def described(label: str, values: Any) -> Any:
+        return state.describe(label, as_values(values, real), tensor)
+
     for number, group in enumerate(members):
         own = [local for local in group if local in names]
-        settings = state.describe("param_groups", optimizer.settings(number), tensor)
+        settings = described("param_groups", optimizer.settings(number))
         result.groups.append({**settings, "params": [names[local] for local in own]})
         for local in own:
             if values := optimizer.state_of(local):
-                result.state[names[local]] = state.describe(f"the state of {names[local]}", values, tensor)
+                result.state[names[local]] = described(f"the state of {names[local]}", values)
+                result.orders |= unusual_orders(names[local], optimizer.state.get(local.owner), local.owner)
+    if may_have_owners and all(local.is_whole for group in members for local in group):
+        result.kind = type(real).__qualname__
+        result.unchanged = frozenset(name for local, name in names.items() if is_as_loaded(real, local.owner))
+    if result.parameters and (rest := optimizer.rest()) and not (is_hollow(rest) and not optimizer.at):
+        parameters = [[names.get(local, "") for local in group] for group in members]
+        result.rests = [{"params": parameters, "at": optimizer.at, "values": described("the optimizer's state", rest)}]
     return result

@@ -161,7 +161,20 @@ def _merge(descriptions: list[Description], edits: Edits) -> Catalog:
         parts[0].info, world_size=len(descriptions), step=find_step(extra_first), nodes=nodes, versions=versions
     )
     devices = {path: kind for description in descriptions for path, kind in description.parts[0].devices.items()}
+    _note_holders(catalog, descriptions)
     return replace(catalog, info=info, per_rank=per_rank, rng=rng, devices=devices, plain=True)
+
+
+def _note_holders(catalog: Catalog, descriptions: list[Description]) -> None:
+    """Records which replicas keep each state that not all of them keep."""
+    if len({(len(one.owned), one.parts[0].origin.stage) for one in descriptions}) > 1:
+        return
+    for number, optimizer in enumerate(one for one in catalog.optimizers if one.kind):
+        owned = [description.owned[number] for description in descriptions]
+        for name in map(str, optimizer.state) if len(set(owned)) > 1 else ():
+            ranks = [rank for rank, (kept, _) in enumerate(owned) if name in kept]
+            ranks = [rank for rank in ranks if name not in owned[rank][1]] or ranks
+            optimizer.holders |= {name: ranks} if 0 < len(ranks) < len(owned) else {}
 
 
 def _without_stale_copies(descriptions: list[Description]) -> list[Catalog]:

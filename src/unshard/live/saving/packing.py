@@ -20,6 +20,7 @@ from unshard.edits.pooled import Cut, Pooled
 from unshard.live.saving.description import Description
 
 _Share = tuple[tuple[Box, int], ...]  # a rank's boxes of one tensor, each with its key counted from the first one's
+_TREES = ("state", "groups", "rests")
 
 
 class _Slot(int):
@@ -46,7 +47,7 @@ def pack(description: Description) -> Packed:
         (
             part.origin.stage,
             map_leaves([part.model, part.model_values], slot),
-            [replace(o, state=map_leaves(o.state, slot), groups=map_leaves(o.groups, slot)) for o in part.optimizers],
+            [replace(o, **map_leaves({name: getattr(o, name) for name in _TREES}, slot)) for o in part.optimizers],
         )
         for part in description.parts
     ]
@@ -93,15 +94,17 @@ class _Pool:
             return self._tensors[value]
 
         def unpooled(tree: Any) -> Any:
-            """Only weights and a state's own entries are joined. A tensor anywhere else is the first rank's."""
+            """Only weights and optimizer state are joined. A tensor anywhere else is the first rank's."""
             return map_tensors(map_leaves(tree, tensor), lambda one: Tensor(one.shape, one.dtype, one.pieces))
-
-        def state(own: dict[str, Any]) -> dict[str, Any]:
-            return {kind: tensor(value) if type(value) is _Slot else unpooled(value) for kind, value in own.items()}
 
         _, (model, values), optimizers = self._contents[place]
         filled = [
-            replace(o, state={key: state(own) for key, own in o.state.items()}, groups=unpooled(o.groups))
+            replace(
+                o,
+                state=map_leaves(o.state, tensor),
+                groups=unpooled(o.groups),
+                rests=map_leaves(o.rests, tensor),
+            )
             for o in optimizers
         ]
         return {"model": map_leaves(model, tensor), "model_values": unpooled(values), "optimizers": filled}

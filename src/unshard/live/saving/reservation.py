@@ -48,6 +48,16 @@ class Placing(NamedTuple):
     descents: dict[str, Descent]  # the model's, which the save brings up to date
 
 
+def may_replace(destination: Destination, placing: Placing) -> bool:
+    """Says whether a job with `keep` has come again to a step of its own that it went back from."""
+    location = destination.location.afresh()
+    descent, run = placing.descents.get(Run(location.parent).key), Run(location.parent)
+    if destination.overwrite or not (placing.keep and descent and (stat := location.stat())):
+        return False
+    entry = run.entry(location.name, stat)
+    return entry.lineage == descent.lineage and descent.is_before(entry.name, entry.recorded_step)
+
+
 class Reservation:
     """A save's claim, and its place in the run. On the ranks that commit nothing, it holds no claim."""
 
@@ -57,7 +67,7 @@ class Reservation:
         self.claim: Claim | None = None
         self.has_one_disk = True
         self.may_be_copy = False  # any shards in the folder are not known to be a killed save's
-        self._destination, self._placing = destination, placing
+        self.destination, self._placing = destination, placing
         location = destination.location
         self._claims = (location / MANIFEST if destination.is_folder else location).claims()
         self._run = Run(location.parent)
@@ -73,9 +83,9 @@ class Reservation:
         """Is for a sharded folder. `step` is rank 0's. On a shared disk, the other ranks look up one name each."""
         own = claim_name(generation, team.rank)
 
-        def lead() -> tuple[str, int | None, str]:
+        def lead() -> tuple[str, int | None, str, bool]:
             self._take(own)
-            return self._claims.file.path, step, self._descend(step)
+            return self._claims.file.path, step, self._descend(step), self.destination.overwrite
 
         def follow() -> None:
             in_same_store = self._claims.file.is_remote and self._claims.file.path == path
@@ -94,7 +104,8 @@ class Reservation:
             places = iter(range(len(disks)))
             return [(disks, next(places)) if seen else ([], 0) for seen in found]
 
-        path, step, lineage = team.broadcast(lead)
+        path, step, lineage, overwrite = team.broadcast(lead)
+        self.destination = replace(self.destination, overwrite=overwrite)
         team.step(follow)
         disks, index = team.exchange(look, share)
         team.step(lambda: self._settle(disks, index, step, lineage) if disks else None)
@@ -113,17 +124,23 @@ class Reservation:
         if claim:
             claim.release()
 
+    def abandon(self) -> None:
+        """Leaves the claim, which shows the next save that the shards beside it are a failed save's."""
+        claim, self.claim = self.claim, None
+        if claim:
+            claim.abandon()
+
     def prune(self) -> None:
         if self._pruner:
             self._pruner.prune()
 
     def _descend(self, step: int | None) -> str:
         descents, key = self._placing.descents, self._run.key
-        descents[key] = descend(descents.get(key), self._destination.location.name, step)
+        descents[key] = descend(descents.get(key), self.destination.location.name, step)
         return descents[key].lineage
 
     def _take(self, name: str) -> None:
-        self.claim = self._claims.take(name, sync=self._destination.sync)
+        self.claim = self._claims.take(name, sync=self.destination.sync)
 
     def _finds_earlier_claim(self) -> bool:
         assert self.claim is not None
@@ -131,7 +148,7 @@ class Reservation:
 
     def _look(self) -> _Seen:
         assert self.claim is not None
-        destination, name = self._destination, self._destination.location.name
+        destination, name = self.destination, self.destination.location.name
         self.claim.require_standing()
         self.may_be_copy = not destination.overwrite and not self._finds_earlier_claim()
         # The lowest rank on a disk leaves the others of its job to withdraw their claims, or does it for them.
@@ -154,7 +171,7 @@ class Reservation:
         )
 
     def _settle(self, disks: list[_Seen], index: int, step: int | None, lineage: str) -> None:
-        destination, keep = self._destination, self._placing.keep
+        destination, keep = self.destination, self._placing.keep
         sequence = max(disk.sequence for disk in disks) + 1
         after_step = max((disk.step for disk in disks if disk.step is not None), default=None)
         self.order = Order(sequence, after_step, keep.last if keep else None, lineage, self._placing.score)

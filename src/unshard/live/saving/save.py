@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, Unpack, overload
 
 import torch
@@ -13,24 +14,26 @@ import torch
 from unshard.catalog import Catalog, Held, Tensor
 from unshard.catalog.collector import collector_paused
 from unshard.edits.settings import Edits
+from unshard.edits.several import combined
 from unshard.engine import Reader, write_files
 from unshard.errors import UsageError
 from unshard.formats.base import FileFormat, Layout
 from unshard.formats.sharded import FORMAT as SHARDED
 from unshard.formats.sharded.writer import Plan, ShardFiles, Share
 from unshard.live.model import state
-from unshard.live.model.inventory import Inventory, optimizers_of
+from unshard.live.model.inventory import Inventory
 from unshard.live.model.lineage import descents_of
 from unshard.live.model.reference import edits_of_job
+from unshard.live.model.several import models_in, optimizers_by_model
 from unshard.live.ranks.memory import RankMemory
 from unshard.live.ranks.team import Team, last_name
 from unshard.live.saving import background as saves_in_background
 from unshard.live.saving import sharded
 from unshard.live.saving.description import Contents, Description, describe
 from unshard.live.saving.job_catalog import IN_FLIGHT, catalog_of_job
-from unshard.live.saving.reservation import Placing, Reservation
+from unshard.live.saving.reservation import Placing, Reservation, may_replace
 from unshard.live.saving.reuse import Assignment, PlanReuse
-from unshard.messages import emit_notices, held_notices, notice, notices_on_success
+from unshard.messages import emit_notices, held_notices, listed, notice, notices_on_success
 from unshard.options import Options, Part, PathLike, SaveOptions
 from unshard.output.destination import Destination, require_within_limits
 from unshard.runs.retention import Keep, as_policy
@@ -99,6 +102,7 @@ def save(
         path: A path or a URL. With `.safetensors` or `.pt` it is a plain file, which rank 0 streams. Anything else is
             a sharded folder, which all ranks write, unless `to` names another format.
         model: A module in any wrappers, a pipeline stage or a list of them, a schedule, or a DeepSpeed engine.
+            Or a dict of several such, by name.
         optimizer: One optimizer or a list of them.
         extra: Further state, as rank 0 has it: plain values, tensors, and objects with a `state_dict`.
         per_rank: The same, for state of which each rank has its own.
@@ -112,31 +116,34 @@ def save(
     """
     checked = Options(SaveOptions, options)
     saves_in_background.join()
-    team = Team.assemble("save", checked, about=last_name(path), background=background)
+    team = Team.assemble("save", checked, about=_about(path, model), background=background)
     saver = _Saver(RankMemory(team), checked)
 
-    def contents() -> Contents:
+    def contents() -> dict[str | None, Contents]:
         saves_in_background.wait()
         policy = as_policy(keep)
         location = saver.storage.locate(path)
         if background and not location.is_remote:  # the working directory may change meanwhile
             location = location.at(os.path.abspath(location.path))
-        inventory = Inventory(model, alone=team.alone)
-        found = Contents(
-            inventory,
-            optimizers_of(optimizer, inventory),
-            state.checked_entries("extra", extra),
-            state.checked_entries("per_rank", per_rank),
-            trainable_only=trainable_only,
+        models = models_in(model)
+        inventories = [Inventory(one, alone=team.alone) for one in models.values()]
+        first, *others = (
+            Contents(inventory, optimizers, trainable_only=trainable_only)
+            for inventory, optimizers in zip(inventories, optimizers_by_model(optimizer, inventories), strict=True)
         )
-        score = _score(policy.by, found.extra) if policy and policy.by and team.rank == 0 else None
-        saver.placing = Placing(policy, score, descents_of(model))
-        saver.prepare(Destination.of(location, checked.check(), "sharded"), found)
-        return found
+        first.extra, first.per_rank = state.checked_entries("extra", extra), state.checked_entries("per_rank", per_rank)
+        score = _score(policy.by, first.extra) if policy and policy.by and team.rank == 0 else None
+        saver.placing = Placing(policy, score, descents_of(first.inventory.model))
+        by_name = dict(zip(models, (first, *others), strict=True))
+        saver.prepare(Destination.of(location, checked.check(), "sharded"), by_name)
+        return by_name
 
     try:
         with notices_on_success(), collector_paused():
-            saver.agree_on_plan(lambda: describe(contents(), saver.memory), model)
+            if isinstance(model, Mapping):
+                saver.agree_on_plan_for_several(team.step(contents))
+            else:
+                saver.agree_on_plan(lambda: describe(contents()[None], saver.memory), model)
         if background:
             saver.snapshot()
             return saves_in_background.start(saver.write)
@@ -145,6 +152,11 @@ def save(
         raise
     saver.write()
     return None
+
+
+def _about(path: PathLike, model: Any) -> str:
+    """Returns what all ranks must agree on."""
+    return last_name(path) + (f" of {listed(model, 100)}" if isinstance(model, Mapping) else "")
 
 
 def _score(key: str, extra: Mapping[Any, Any]) -> tuple[str, float | None]:
@@ -175,11 +187,15 @@ class _Saver:
         self.memory, self.options = memory, options
         self.storage = Storage(options.storage_options)
 
-    def prepare(self, destination: Destination, contents: Contents) -> None:
+    def prepare(self, destination: Destination, models: Mapping[str | None, Contents]) -> None:
         self.destination = destination
         self.reader = self.memory.reader(self.options.memory, uploads=destination.location.is_remote)
         team, kind = self.memory.team, self.destination.format
-        self.part = "all" if contents.optimizers or contents.extra or contents.per_rank else "model"
+        contents, optimizers = next(iter(models.values())), [one for own in models.values() for one in own.optimizers]
+        self.part = "all" if optimizers or contents.extra or contents.per_rank or None not in models else "model"
+        if None not in models and kind.name not in ("sharded", "torch"):
+            raise UsageError(f"The format {kind.name!r} holds one model. Save several to a folder or a .pt file.")
+        contents.packs_arrays = kind is SHARDED
         contents.rng = kind is SHARDED or self.part == "all"
         if self.part == "all" and not kind.holds_state:
             raise UsageError(
@@ -188,12 +204,15 @@ class _Saver:
             )
         if self.placing.keep and not kind.read_stamp:
             raise UsageError(f"keep= prunes sharded folders and single files, not the format {kind.name!r}.")
-        if team.alone and any(optimizer.is_sharded for optimizer in contents.optimizers):
+        if team.alone and any(optimizer.is_sharded for optimizer in optimizers):
             raise UsageError("alone=True is refused: the optimizer's state is sharded. Call save on all ranks.")
-        is_sharded = contents.inventory.stages[0].stage.total > 1 or not all(t.is_whole for _, t in contents.inventory)
+        inventories = [own.inventory for own in models.values()]
+        is_sharded = any(one.stages[0].stage.total > 1 or not all(t.is_whole for _, t in one) for one in inventories)
         if is_sharded and any(isinstance(value, torch.optim.Optimizer) for value in contents.extra.values()):
             raise UsageError("extra= would keep only rank 0's part of an optimizer. Pass it after the model.")
         if team.rank == 0:
+            if may_replace(destination, self.placing):
+                self.destination = destination = replace(destination, overwrite=True)
             self.destination.require_free()
             self.destination.mention_surprises()
             self.destination = destination.as_private_as_before()
@@ -202,24 +221,31 @@ class _Saver:
         """`describe_own` calls `prepare`."""
         memory, team, reuse = self.memory, self.memory.team, PlanReuse(self.memory, self.options)
 
-        def edits() -> Edits:
-            found, self.config_folders = edits_of_job(model, self.options, self.storage)
-            return self.for_format(found)
-
         share: Share | None
         if recalled := reuse.recall(describe_own, lambda: self.destination.format is SHARDED):
             self.plan, share, self.clients = recalled
         else:
             with held_notices() as notices:
-                job = catalog_of_job(memory, lambda: reuse.description, edits, spread=True)
+                job = catalog_of_job(memory, lambda: reuse.description, partial(self._edits_for, model), spread=True)
                 share, self.clients = team.scatter(lambda: self.assign(job.catalog) if job else [])
             emit_notices(notices)
             if share and not isinstance(self.plan, Layout):
                 reuse.remember(Assignment(self.plan, share, self.clients), notices)
         team.step(lambda: self.lay_out(share))
 
-    def for_format(self, edits: Edits) -> Edits:
+    def agree_on_plan_for_several(self, models: Mapping[str | None, Contents]) -> None:
+        memory, catalogs = self.memory, {}
+        for name, contents in models.items():
+            edits = partial(self._edits_for, contents.inventory.model)
+            if job := catalog_of_job(memory, partial(describe, contents, memory), edits, spread=True):
+                catalogs[str(name)] = job.catalog
+        shared = next(iter(models.values())).extra.keys()
+        share, self.clients = memory.team.scatter(lambda: self.assign(combined(catalogs, shared)) if catalogs else [])
+        memory.team.step(lambda: self.lay_out(share))
+
+    def _edits_for(self, model: Any) -> Edits:
         """A job resumes from a sharded folder with each stage's copy of a tied weight. A config can untie a head."""
+        edits, self.config_folders = edits_of_job(model, self.options, self.storage)
         if self.destination.format is SHARDED:
             return replace(edits, broken_ties="keep")
         return edits.for_hf_folder() if self.destination.format.takes_config else edits

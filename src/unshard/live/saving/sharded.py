@@ -16,7 +16,7 @@ from unshard.catalog.collector import collector_paused
 from unshard.catalog.held import HeldPieces
 from unshard.engine import Reader
 from unshard.engine.plan import bytes_by_rank
-from unshard.errors import UnshardError
+from unshard.errors import RankError, UnshardError
 from unshard.formats.sharded.places import WrittenShare
 from unshard.formats.sharded.reader import MANIFEST, OWN_FILES
 from unshard.formats.sharded.removal import sweep
@@ -66,7 +66,7 @@ def write(
     team, folder, sync = memory.team, destination.location, destination.sync
 
     def write_own() -> WrittenShare:
-        replaced = [folder / MANIFEST] if destination.overwrite else []  # only rank 0 has listed the folder
+        replaced = [folder / MANIFEST] if reservation.destination.overwrite else []  # only rank 0 has listed the folder
         return own.written(destination.no_more_readable_than(replaced).fill(folder, own.files, reader))
 
     def manifest(results: list[tuple[WrittenShare, bool]]) -> list[bytes | None]:
@@ -79,7 +79,7 @@ def write(
             reservation.claim.write(text)
 
     def remove_replaced() -> None:
-        if reservation.claim and destination.overwrite:
+        if reservation.claim and reservation.destination.overwrite:
             of_other_formats = [name for name in earlier_output(folder.afresh()) if not OWN_FILES.fullmatch(name)]
             folder.remove(reversed(of_other_formats), sync=sync)
             sweep(folder, sync=sync, committed=own.generation)
@@ -87,7 +87,9 @@ def write(
     try:
         reservation.begin_together(team, own.generation, planned.step if planned else None)
         written = reservation.guarded(lambda: memory.step(write_own, clients))
-    except BaseException:
+    except BaseException as error:
+        if team.size > 1 and (isinstance(error, RankError) or not isinstance(error, UnshardError)):
+            reservation.abandon()  # other ranks may leave files
         with suppress(UnshardError):
             folder.remove([file.name for file in own.files], sync=False)
             folder.remove_if_empty()
@@ -103,5 +105,6 @@ def write(
             reservation.release()
             with suppress(UnshardError):
                 sweep(folder, sync=False, only=own.generation if reservation.may_be_copy else None)
+        reservation.abandon()
         raise
     team.step(remove_replaced)

@@ -13,6 +13,7 @@ from unshard.api.source import Source
 from unshard.catalog import Catalog, Tensor
 from unshard.edits.parts import take_part
 from unshard.edits.settings import Edits
+from unshard.edits.several import require_one_model
 from unshard.engine import Budget, Reader
 from unshard.errors import RankError, UsageError
 from unshard.live.loading.fill import fill
@@ -73,7 +74,8 @@ def _is_source(model: Any) -> bool:
 def _from_files(source: Any, to: str | None, device: torch.device, options: Options) -> Generator[Item, None, None]:
     origin = Source.of(source, options, reference_from)
     origin = replace(origin, edits=_for_format(origin.edits, to))
-    tensors = _tensors(take_part(origin.plain(origin.find()), "model"))
+    require_one_model(catalog := origin.plain(origin.find()), options.key)
+    tensors = _tensors(take_part(catalog, "model"))
     reader, bus, ahead = Reader(Budget.of(remote=origin.is_remote)), Bus([device]), Ahead[Item]()
     reader.prove(tensors.items())
 

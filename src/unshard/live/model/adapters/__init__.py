@@ -14,6 +14,7 @@ _ADAPTERS = {
     "deepspeed": "deepspeed",
     "colossalai": "colossalai",
     "megatron": "megatron.core",
+    "torchtitan": "torchtitan.components.optimizer",
     "pipelining": "torch.distributed.pipelining",
     "fsdp1": "torch.distributed.fsdp",
     "fsdp2": "torch.distributed.fsdp",

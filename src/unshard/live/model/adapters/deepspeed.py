@@ -9,6 +9,7 @@ from torch import nn
 
 from unshard.errors import UnsupportedError, UsageError
 from unshard.live.model.adapters.base import UNREDUCED, Adapter
+from unshard.live.model.adapters.deepspeed_counters import EngineCounters
 from unshard.live.model.adapters.deepspeed_masters import masters_of, refresh_partitioned, untrained
 from unshard.live.model.local import Local
 from unshard.live.model.masters import MasteredOptimizer
@@ -55,6 +56,7 @@ def _claim(engine: Any, walk: Walk) -> None:
             f"A running DeepSpeed engine with {feature} is not supported. Call engine.save_checkpoint, and give that "
             "folder to unshard."
         )
+    walk.companions["DeepSpeed engine"] = EngineCounters(engine)
     masters = masters_of(engine.optimizer)
     made = {id(local.owner): local for local in masters.locals()} if masters else {}
     walk.claimed[id(engine.module)] = {}

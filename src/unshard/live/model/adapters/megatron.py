@@ -16,6 +16,8 @@ from unshard.edits.recipes.megatron import EMBEDDING, HEAD
 from unshard.edits.recipes.megatron_settings import settings_from
 from unshard.errors import UnsupportedError
 from unshard.live.model.adapters.base import Adapter
+from unshard.live.model.adapters.megatron_optimizers import first_elements, optimizers_in, with_master
+from unshard.live.model.adapters.modules import storage_kind
 from unshard.live.model.local import Local, Regions, plain
 from unshard.live.model.walk import Walk
 from unshard.patterns import regex
@@ -51,7 +53,7 @@ def _tensors(model: Any) -> Iterator[tuple[str, Local]]:
 
 
 def _local(name: str, owner: torch.Tensor, shards: list[Any]) -> Local:
-    if any(shard.data.untyped_storage() is not owner.untyped_storage() for shard in shards):
+    if storage_kind(owner) or any(shard.data.untyped_storage() is not owner.untyped_storage() for shard in shards):
         raise UnsupportedError(f"Megatron saves a copy of {name!r} in another form, which unshard cannot load into.")
     stacked = shards[0].prepend_axis_num
 
@@ -78,11 +80,22 @@ class _Megatron(Adapter):
         return bool(_mesh(module))
 
     def prepare(self, module: nn.Module, walk: Walk) -> None:
+        if isinstance(module, DistributedDataParallel) and module.ddp_config.use_distributed_optimizer:
+            walk.first_elements |= first_elements(module)
         if (mesh := _mesh(module)) or (isinstance(module, GPTModel) and module.config.moe_grouped_gemm):
-            walk.claimed[id(module)] = dict(_tensors(module))
+            walk.claimed[id(module)] = {name: with_master(local, walk) for name, local in _tensors(module)}
             walk.hidden.add(id(module))
             walk.note_mesh(mesh, next(module.parameters()).device.type)
             walk.has_global_names = True
+            return
+        for name, parameter in module._parameters.items():
+            if parameter is not None and hasattr(parameter, "main_param"):
+                tied = (local for own in walk.claimed.values() for local in own.values() if local.owner is parameter)
+                local = next(tied, None) or with_master(walk.local(name, parameter), walk)
+                walk.claimed.setdefault(id(module), {})[name] = local
+
+    def optimizers(self, optimizer: Any) -> list[Any] | None:
+        return optimizers_in(optimizer) if type(optimizer).__module__.startswith("megatron.") else None
 
     def configs(self, module: nn.Module) -> Configs | None:
         if not isinstance(module, GPTModel):

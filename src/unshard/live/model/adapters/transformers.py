@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
 
@@ -14,21 +14,44 @@ from unshard.edits.configs import ADAPTER as ADAPTER_CONFIG
 from unshard.edits.configs import CONFIG, GENERATION, Configs, Running, vocabulary_size
 from unshard.live.model.adapters.base import Adapter
 
+_WRAPPED = ("base_layer", "original_module")  # the model's own, inside a layer of PEFT
+
 
 def _pretrained(module: Any) -> Any:
     inner = module.get_base_model() if hasattr(type(module), "get_base_model") else module
     return inner if isinstance(inner, transformers.PreTrainedModel) else None
 
 
-def _initialise(module: Any, owner: Any, wanted: set[int]) -> bool:
+def _initialise(module: Any, owner: Any, wanted: set[int], starts: Mapping[str, Any]) -> bool:
     """Runs the model's own initialisation on the modules that contain a wanted tensor. Says whether this one does."""
     owner = module if isinstance(module, transformers.PreTrainedModel) else owner
-    below = [_initialise(child, owner, wanted) for child in module.children()]
+    if _is_foreign(module, owner):
+        _initialise_adapters(module, wanted, starts)
+        inside = [child for name, child in module.named_children() if name in _WRAPPED or owner is None]
+        return sum(_initialise(child, owner, wanted, starts) for child in inside) > 0
+    below = [_initialise(child, owner, wanted, starts) for child in module.children()]
     own = (*module.parameters(recurse=False), *module.buffers(recurse=False), *vars(module).values())
     is_wanted = any(below) or any(id(value) in wanted for value in own)
     if is_wanted and owner is not None:
         owner._init_weights(module)
     return is_wanted
+
+
+def _is_foreign(module: nn.Module, owner: Any) -> bool:
+    """Says whether a module is of a class that the model's own initialisation cannot know."""
+    known = {kind.__module__ for kind in type(owner).__mro__}
+    package = next((kind.__module__ for kind in type(module).__mro__ if not kind.__module__.startswith("torch.")), "")
+    return package not in known and not package.startswith("transformers") and package != "builtins"
+
+
+def _initialise_adapters(layer: Any, wanted: set[int], starts: Mapping[str, Any]) -> None:
+    """Starts LoRA as PEFT does, with no effect. Adapters that start from the weights' values stay unfilled."""
+    if not hasattr(layer, "reset_lora_parameters") or getattr(layer, "lora_variant", None):
+        return
+    for name in {*layer.lora_A, *layer.lora_embedding_A}:
+        own = (parameter for path, parameter in layer.named_parameters() if name in path.split("."))
+        if any(id(parameter) in wanted for parameter in own) and (how := starts.get(name)) in (True, "gaussian"):
+            layer.reset_lora_parameters(name, how)
 
 
 def _fill(module: nn.Module, tensors: Collection[torch.Tensor]) -> None:
@@ -38,7 +61,10 @@ def _fill(module: nn.Module, tensors: Collection[torch.Tensor]) -> None:
     for tensor in unmarked:
         tensor._is_hf_initialized = True  # which transformers' functions leave alone
     try:
-        _initialise(module, None, wanted)
+        configs = {k: v for one in module.modules() for k, v in (getattr(one, "peft_config", None) or {}).items()}
+        _initialise(
+            module, None, wanted, {name: getattr(one, "init_lora_weights", None) for name, one in configs.items()}
+        )
     finally:
         for tensor in unmarked:
             del tensor._is_hf_initialized

@@ -7,7 +7,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from unshard.errors import UnsupportedError
 from unshard.live.model.adapters.base import Adapter
-from unshard.live.model.optimizers import LiveOptimizer
+from unshard.live.model.optimizers import LiveOptimizer, require_nothing_hidden
 
 
 class _Partitioned(LiveOptimizer):
@@ -15,6 +15,7 @@ class _Partitioned(LiveOptimizer):
 
     def __init__(self, outer: Any) -> None:
         super().__init__(outer.optim)
+        require_nothing_hidden(outer.optim)
         self._outer = outer
         self._own = {id(parameter) for group in outer.optim.param_groups for parameter in group["params"]}
 

@@ -1,0 +1,155 @@
+"""What must hold, beyond names and shapes, for a load to continue the saved run. It is checked before any change."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from unshard.api.source import documents_of
+from unshard.catalog import Catalog, OptimizerState, Tensor
+from unshard.catalog.values import fully_read, is_hollow
+from unshard.discovery.found import Found
+from unshard.edits.configs import ADAPTER, CONFIG, MEGATRON, Configs, differences
+from unshard.errors import MismatchError, tolerating_errors
+from unshard.live.model.inventory import Inventory
+from unshard.live.model.local import Local
+from unshard.live.model.optimizers import NOT_RESTORED, LiveOptimizer
+from unshard.messages import listed
+from unshard.options import flag
+from unshard.patterns import regex
+
+# Settings that change nothing in what given weights compute, or that the shapes have already proven.
+_IDLE_SETTING = regex(
+    r"(.*\.)?(.*token_ids?|id2label|label2id|num_labels|problem_type|vocab_size|tie_.*|initializer_.*|init_.*|output_.*"
+    r"|return_dict|torchscript|use_bfloat16|.*_implementation|gradient_checkpointing|chunk_size_feed_forward|auto_map"
+    r"|task_specific_params|max_length|min_length|do_sample|temperature|top_[kp]|num_beams|.*_penalty|pretraining_tp"
+    r"|base_model_name_or_path|revision|inference_mode|task_type|auto_mapping|peft_version|.*_parallel.*"
+    r"|target_(modules|parameters)|exclude_modules|modules_to_save)"
+)
+_TRAINING_SETTING = regex(r".*(drop|aux_loss|jitter|mask_).*")
+
+
+def require_same_computation(found: Found, configs: Configs, *, resumes: bool) -> None:
+    """Refuses a running model whose config computes something else than the one that the checkpoint has recorded."""
+    for name in (CONFIG, ADAPTER, MEGATRON):
+        saved = None
+        with tolerating_errors():  # the weights load without it
+            saved = (configs.given.get(name) or documents_of(found).get(name)) if name in configs.reference else None
+        if not saved or saved.get("model_type") != configs.reference[name].get("model_type"):
+            continue
+
+        def matters(key: str) -> bool:
+            return not _IDLE_SETTING.fullmatch(key) and (resumes or not _TRAINING_SETTING.fullmatch(key))
+
+        if changed := differences(configs.reference[name], saved, only=matters):
+            raise MismatchError(
+                f"The model's config computes something else than the checkpoint's: {changed}. Build the model with "
+                f"the saved settings. If the change is meant, as for a longer context, pass {flag('same_config')}."
+            )
+
+
+def require_same_order(members: Sequence[Sequence[Local]], places: Mapping[Local, tuple[int, int, str]]) -> None:
+    """Refuses state that is keyed by position if the file lists the parameters in another order than the model.
+
+    `places` has each parameter's place in the model, its place in the file, and its name.
+    """
+    for group in members:
+        in_model = sorted(places[parameter] for parameter in group if parameter in places)
+        for own, saved in zip(in_model, sorted(in_model, key=lambda place: place[1]), strict=True):
+            if own != saved:
+                raise MismatchError(
+                    f"The checkpoint's optimizer state is keyed by position, and the file has {saved[2]!r} where this "
+                    f"model has {own[2]!r}. Declare the modules in the order of the run that saved it, load, and save "
+                    "with unshard.save, which records names."
+                )
+
+
+def require_same_ties(inventory: Inventory, names: Mapping[Local, list[str]], catalog: Catalog) -> None:
+    """Refuses to train as two parameters what was trained as one. Only a pipeline has reason to hold copies."""
+    stage = inventory.stages[0].stage
+    if stage.total > 1 or stage.traced:
+        return
+    first: dict[Tensor, str] = {}
+    for name in (own[0] for local, own in names.items() if local.owner.requires_grad and 0 not in local.shape):
+        if (other := first.setdefault(catalog.model[name], name)) != name:
+            raise MismatchError(
+                f"{other!r} and {name!r} were trained as one tied weight, and are two in this model. Tie them, or pass "
+                "strict=False to train them apart from here on."
+            )
+
+
+def has_lost_groups(optimizer: OptimizerState) -> bool:
+    """Says whether it has the groups of only one stage, as DCP leaves them of a pipeline."""
+    return bool(optimizer.groups and optimizer.state.keys() - {key for g in optimizer.groups for key in g["params"]})
+
+
+def built_settings(optimizers: Sequence[LiveOptimizer]) -> set[tuple[int, str]]:
+    """Returns the hyperparameters that each group was built with, by the group's number."""
+
+    def spelled(settings: dict[str, Any]) -> str:
+        settings["lr"] = settings.get("initial_lr", settings.get("lr"))
+        return repr([item for item in sorted(settings.items()) if item[0] not in (*NOT_RESTORED, "step")])
+
+    return {(number, spelled(one.settings(number))) for one in optimizers for number in range(len(one.groups))}
+
+
+def require_stages_built_alike(by_rank: list[set[tuple[int, str]]]) -> None:
+    groups = [number for number, _ in set[tuple[int, str]]().union(*by_rank)]
+    if len(set(groups)) < len(groups):
+        raise MismatchError(
+            "The checkpoint has the hyperparameters of only one stage, as DCP keeps them, and this job's stages differ "
+            "in theirs. Save with unshard.save, or with DCP's flatten_optimizer_state_dict=True."
+        )
+
+
+def require_scheduler_fits(label: str, live: Any, saved: Any, groups: Mapping[int, tuple[int | None, Any]]) -> None:
+    """Refuses a scheduler's state that is of another kind, or whose values would go to other groups.
+
+    `groups` has, by the id of each live group's list of parameters, the place and the settings that it was saved with.
+    """
+    if not isinstance(live, torch.optim.lr_scheduler.LRScheduler) or not isinstance(saved := fully_read(saved), dict):
+        return
+    # Private attributes and `verbose` come and go with torch's releases, and DCP drops what is hollow.
+    own = live.state_dict()
+    optional = {"verbose", *(key for key, value in own.items() if is_hollow(value))}
+    if differing := [key for key in (own.keys() ^ saved.keys()) - optional if not str(key).startswith("_")]:
+        raise MismatchError(
+            f"{label} was saved by another kind of scheduler than this {type(live).__name__}: only one of them has "
+            f"{listed(sorted(map(str, differing)))}. Use the same kind, or leave it out."
+        )
+    for inner, state in zip(getattr(live, "_schedulers", ()), saved.get("_schedulers") or (), strict=False):
+        require_scheduler_fits(label, inner, state, groups)
+    planned = [groups.get(id(group["params"])) for group in live.optimizer.param_groups]
+    rates = saved.get("base_lrs", saved.get("min_lrs"))
+    if isinstance(rates, list) and len(rates) != len(planned):
+        raise MismatchError(
+            f"{label} was saved for {len(rates)} parameter groups, and the optimizer has {len(planned)}."
+        )
+    by_group = [v for v in saved.values() if isinstance(v, list) and len(v) == len(planned) and _is_uneven(v)]
+    for number, (place, settings) in ((number, one) for number, one in enumerate(planned) if one):
+        first_rate, base = settings.get("initial_lr"), saved.get("base_lrs")
+        is_other_stage = place is None and base and isinstance(first_rate, float) and first_rate != base[number]
+        if is_other_stage or (by_group and place not in (None, number)):
+            raise MismatchError(
+                f"{label} keeps its values by the position of each group, and those for group {number} were saved for "
+                "other parameters. Build the groups in the order of the run that saved it. If stages have schedules of "
+                "their own, save the scheduler in per_rank=."
+            )
+
+
+def _is_uneven(values: list[Any]) -> bool:
+    return any(value != values[0] for value in values if not isinstance(value, Tensor))
+
+
+def places_in_file(
+    found: Found, catalog: Catalog, names: Mapping[Local, list[str]]
+) -> dict[Local, tuple[int, int, str]]:
+    """Returns what `require_same_order` takes. It is empty where the format, or a tool, has sorted the names."""
+    model = found.parts[0].model
+    if found.parts[0].info.format != "torch.save" or found.parts[0].plain:
+        return {}
+    in_file = {tensor: place for place, tensor in reversed(list(enumerate(model.values())))}
+    if len(model) > 2 and list(model) == sorted(model):
+        return {}
+    tensors = {local: catalog.model[own[0]] for local, own in names.items()}
+    return {local: (n, in_file[t], names[local][0]) for n, (local, t) in enumerate(tensors.items()) if t in in_file}

@@ -1,0 +1,29 @@
+"""State that only some replicas keep, as in distributed Muon, where each parameter has an owner that steps it.
+
+On another number of ranks nothing tells who the owners are, so every rank gets all state. The copies that no rank has
+stepped since are stale by the next save, and are told by their not having changed.
+"""
+
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from unshard.catalog.values import leaves
+
+_Versions = list[tuple[int, int]]
+_as_loaded: WeakKeyDictionary[Any, dict[int, _Versions]] = WeakKeyDictionary()
+
+
+def note_as_loaded(optimizer: Any) -> None:
+    if isinstance(state := getattr(optimizer, "state", None), dict):
+        _as_loaded[optimizer] = {id(parameter): _versions(own) for parameter, own in state.items()}
+
+
+def is_as_loaded(optimizer: Any, parameter: torch.Tensor) -> bool:
+    versions = _as_loaded.get(optimizer, {}).get(id(parameter))
+    return bool(versions) and versions == _versions(optimizer.state.get(parameter))
+
+
+def _versions(state: Any) -> _Versions:
+    return [(id(tensor), tensor._version) for _, tensor in leaves(state, torch.Tensor) if not tensor.is_inference()]

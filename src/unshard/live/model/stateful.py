@@ -1,0 +1,98 @@
+"""Objects that are saved and restored through their `state_dict` and `load_state_dict`, such as schedulers."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from functools import partial
+from inspect import isroutine
+from typing import Any
+
+import numpy
+from torch.optim.lr_scheduler import LRScheduler
+
+from unshard.catalog.values import is_hollow, is_long_and_plain, leaves, map_leaves
+from unshard.errors import MismatchError
+from unshard.live.model.objects import as_objects, as_values
+from unshard.live.model.restore_plan import RestorePlan
+
+# Stands for a scheduler or a function inside a state dict. The running program has its own, which gets the state.
+_HELD = "unshard.held"
+
+
+def is_stateful(value: Any) -> bool:
+    return callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None))
+
+
+def state_of(owner: Any) -> Any:
+    def change(value: Any) -> Any:
+        if isinstance(value, LRScheduler):
+            return {_HELD: state_of(value)}
+        return {_HELD: None} if _is_function(value) else value
+
+    return as_values(map_leaves(owner.state_dict(), change))
+
+
+def plan_load(label: str, owner: Any, saved: Any, into: RestorePlan) -> None:
+    """Undoes `state_of`, and plans that the owner loads the result."""
+
+    def with_held(tree: Any, own: Any) -> Any:
+        if not _has_key(tree, _HELD.__eq__):
+            return tree
+        if tree == {_HELD: None} and _is_function(own):
+            return own
+        if isinstance(tree, dict) and tree.get(_HELD) and isinstance(own, LRScheduler):
+            plan_load(label, own, tree[_HELD], into)
+            return own
+        if isinstance(tree, dict) and _HELD not in tree and isinstance(own, dict):
+            return {key: with_held(value, own.get(key)) for key, value in tree.items()}
+        if type(tree) in (list, tuple) and type(own) is type(tree) and len(own) == len(tree):
+            return type(tree)(map(with_held, tree, own))
+        raise MismatchError(f"{label} lacks a scheduler or a function that it was saved with. Build it as it was then.")
+
+    saved = with_held(saved, owner.state_dict()) if _has_key(saved, _HELD.__eq__) else saved
+    into.commits.append(partial(owner.load_state_dict, as_objects(saved)))
+
+
+def with_containers_of(owner: Any, saved: Any) -> Any:
+    """Applies `with_containers_like` where it is needed: asking a data loader for its state starts its workers."""
+    is_scheduler = isinstance(owner, LRScheduler)
+    has_defaults = any(type(value) is defaultdict for value in getattr(owner, "__dict__", {}).values())
+    if is_scheduler or has_defaults or _has_key(saved, _is_numeral):
+        return with_containers_like(owner.state_dict(), saved, adds_hollow=is_scheduler)
+    return saved
+
+
+def with_containers_like(template: Any, tree: Any, *, adds_hollow: bool = False) -> Any:
+    """Puts back what files lose: a defaultdict's type, and in DCP the keys that are numbers and what is hollow."""
+    inner = partial(with_containers_like, adds_hollow=adds_hollow)
+    if type(tree) is list and isinstance(template, list) and len(tree) == len(template):
+        return tree if is_long_and_plain(tree) else list(map(inner, template, tree))
+    if not isinstance(tree, dict) or not isinstance(template, dict):
+        return tree
+    spelled: dict[Any, Any] = {str(key): key for key in template}
+    numbered = bool(template) and all(type(key) is int for key in template)
+    result = (template if type(template) in (Counter, defaultdict) else tree).copy()
+    result.clear()
+    for key, value in tree.items():
+        own = int(key) if numbered and _is_numeral(key) and "." not in key else key
+        own = spelled.get(own, own) if _is_numeral(own) and own not in template else own
+        result[own] = inner(template.get(own), value)
+    if adds_hollow:
+        result.update({key: value for key, value in template.items() if key not in result and is_hollow(value)})
+    return result
+
+
+def _has_key(tree: Any, is_wanted: Callable[[str], bool]) -> bool:
+    dicts = (found for _, found in leaves(tree, dict))
+    return any(
+        any(isinstance(key, str) and is_wanted(key) for key in found) or _has_key(list(found.values()), is_wanted)
+        for found in dicts
+    )
+
+
+def _is_function(value: Any) -> bool:
+    return isroutine(value) or isinstance(value, numpy.ufunc | partial)
+
+
+def _is_numeral(key: Any) -> bool:
+    return isinstance(key, str) and re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", key) is not None
