@@ -26,4 +26,6 @@ def is_as_loaded(optimizer: Any, parameter: torch.Tensor) -> bool:
 
 
 def _versions(state: Any) -> _Versions:
-    return [(id(tensor), tensor._version) for _, tensor in leaves(state, torch.Tensor) if not tensor.is_inference()]
+    # A ShardedTensor answers neither question.
+    tensors = (tensor for _, tensor in leaves(state, torch.Tensor) if type(tensor).__name__ != "ShardedTensor")
+    return [(id(tensor), tensor._version) for tensor in tensors if not tensor.is_inference()]
