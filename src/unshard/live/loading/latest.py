@@ -12,6 +12,7 @@ from unshard.discovery.discover import examiner_of, survey_of
 from unshard.discovery.examiner import judge
 from unshard.discovery.found import Found
 from unshard.discovery.survey import Survey
+from unshard.errors import UnsupportedError
 from unshard.messages import emit_notices, held_notices
 from unshard.options import Options, PathLike, RunOptions
 from unshard.runs.choice import Examiner, State, Verdict, choose_latest, once_settled
@@ -100,10 +101,14 @@ class _Job:
         verdict = self._team.broadcast(lambda: examiner_of(self.location).examine(entry, before))
         if verdict.state is State.COMPLETE or self._has_one_view or entry.problem:
             return verdict
+        if not self._team.reduce(lambda: self._looks and self.location.afresh().stat() is not None, any):
+            return verdict
         # Rank 0 may see only a part of it.
         seen = verdict.state is State.INCOMPLETE
         together = judge(self.location, entry, partial(self._find_together, entry))
-        if together.state is State.INCOMPLETE:
+        if together.state is not State.COMPLETE and isinstance(verdict.problem, UnsupportedError):
+            together = verdict  # a file in a foreign format reads as damage, and must not be skipped for that
+        elif together.state is State.INCOMPLETE:
             is_killed_save = not entry.stamp and (verdict.is_killed_save or not seen)
             together = together._replace(is_killed_save=is_killed_save, is_ours=verdict.is_ours)
         elif together.state is State.OTHER:
