@@ -395,3 +395,39 @@ def test_state_dicts_get_back_their_containers_and_what_they_hold(name):
     (third := start())[2].inner = None
     with pytest.raises(unshard.MismatchError, match="lacks a scheduler"):
         unshard.load(name, *third[:2], extra={"scheduler": third[2]})
+
+
+class WithMasters:
+    def __init__(self, parameters):
+        self.working = list(parameters)
+        self.masters = [one.detach().double().requires_grad_() for one in self.working]
+        self.inner = torch.optim.Adam(self.masters)
+
+    def zero_grad(self):
+        for one in self.working:
+            one.grad = None
+
+    def step(self):
+        for master, one in zip(self.masters, self.working, strict=True):
+            master.grad = one.grad.double()
+        self.inner.step()
+        for master, one in zip(self.masters, self.working, strict=True):
+            one.data.copy_(master)
+
+    def state_dict(self):
+        return {"inner": self.inner.state_dict(), "masters": self.masters}
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state["inner"])
+        for master, saved in zip(self.masters, state["masters"], strict=True):
+            master.data.copy_(saved)
+
+
+def test_a_wrapper_that_steps_its_own_copies_resumes_as_its_refusal_advises():
+    first, second = ((model, WithMasters(model.parameters())) for model in (net(), net(seed=1)))
+    train(*first, 3)
+    with pytest.raises(unshard.UsageError, match="pass it in per_rank="):
+        unshard.save("step", *first)
+    unshard.save("step", first[0], per_rank={"optimizer": first[1]})
+    unshard.load("step", second[0], per_rank={"optimizer": second[1]})
+    assert train(*second, 5) == train(*first, 5)
