@@ -55,7 +55,7 @@ class StageContents:
     def trained(self) -> list[str]:
         """Names what training may change: parameters with gradients, and buffers, but for a quantized layer's."""
         matrices = (
-            name for name, local in self.tensors.items() if len(local.shape) > 1 and is_packed(local.torch_dtype)
+            name for name, local in self.tensors.items() if len(local.shape) > 1 and _is_quantized(local.torch_dtype)
         )
         quantized = {name.rpartition(".")[0] for name in matrices}
         return [
@@ -177,7 +177,7 @@ class Inventory(Walk):
             )
 
 
-def is_packed(dtype: torch.dtype) -> bool:
+def _is_quantized(dtype: torch.dtype) -> bool:
     return not dtype.is_floating_point or dtype.itemsize == 1
 
 

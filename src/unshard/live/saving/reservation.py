@@ -51,7 +51,8 @@ class Placing(NamedTuple):
 def may_replace(destination: Destination, placing: Placing) -> bool:
     """Says whether a job with `keep` has come again to a step of its own that it went back from."""
     location = destination.location.afresh()
-    descent, run = placing.descents.get(Run(location.parent).key), Run(location.parent)
+    run = Run(location.parent)
+    descent = placing.descents.get(run.key)
     if destination.overwrite or not (placing.keep and descent and (stat := location.stat())):
         return False
     entry = run.entry(location.name, stat)
