@@ -99,24 +99,28 @@ def test_a_frozen_rank_is_named_and_a_slow_one_is_not(tmp_path):
             assert unshard.latest(tmp_path / str(victim)) == str(tmp_path / str(victim) / "slow")
 
 
-def dies_in_mid_transfer():
+def dies_in_mid_transfer(frozen_for):
     team, data = Team.assemble("test"), torch.zeros(256 << 20, dtype=torch.uint8)
 
     def die_at_the_first_byte():
         while not data[0]:
             pass
-        os._exit(9)
+        os.kill(os.getpid(), signal.SIGSTOP if frozen_for else signal.SIGKILL)
 
+    processes = team.gather(os.getpid)
     if team.rank:
         threading.Thread(target=die_at_the_first_byte).start()
     else:
         data[0] = 1
+        if frozen_for:
+            threading.Timer(frozen_for, os.kill, (processes[1], signal.SIGKILL)).start()
     return failure_of(lambda: team.step(lambda: team.receive(0, data) if team.rank else team.send(1, data)))[0]
 
 
-def test_a_rank_that_dies_in_the_middle_of_a_transfer_is_named():
-    """gloo itself leaves that transfer waiting."""
-    assert run_ranks(2, dies_in_mid_transfer, may_die=True, timeout=60) == [[1], Died(9)]
+@pytest.mark.parametrize("frozen_for", [0, 2.5])
+def test_a_rank_that_dies_in_the_middle_of_a_transfer_is_named(frozen_for):
+    """gloo itself leaves that transfer waiting. A rank that was frozen first dies while it owes a sign of life."""
+    assert run_ranks(2, dies_in_mid_transfer, frozen_for, may_die=True, timeout=60) == [[1], Died(-signal.SIGKILL)]
 
 
 @pytest.mark.parametrize("dead", [[0], [2], [0, 1], [0, 1, 2]])

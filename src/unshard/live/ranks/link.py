@@ -152,6 +152,7 @@ class Pulse:
     def ask(self) -> bool:
         """Returns whether the last question has been answered, and if so asks again."""
         if self._asked and not self._asked[-1][0][0]:
+            self._link.post("recv", self._one, _NEVER_SENT)  # only a new operation fails on a connection that is gone
             return False
         self._asked.append(self._post(_PONG, _PING))
         return True
