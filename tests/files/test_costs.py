@@ -22,7 +22,14 @@ from unshard.storage.threads import at_once
 
 
 def test_a_plain_command_loads_nothing_that_it_does_without():
-    slow = ["logging", "pathlib", "shutil", "unshard.edits.lora", "unshard.edits.merge", "unshard.edits.recipes"]
+    slow = [
+        "logging",
+        "pathlib",
+        "shutil",
+        "unshard.edits.adapters.lora",
+        "unshard.edits.joining.merge",
+        "unshard.edits.recipes",
+    ]
     program = f"""
 import sys
 before = set(sys.modules)

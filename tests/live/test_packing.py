@@ -13,7 +13,7 @@ from tests.live.test_plan_reuse import files_of
 from tests.support.layouts import start
 from tests.support.ranks import run_ranks
 from unshard.catalog import Held, Piece
-from unshard.edits.pooled import Pooled
+from unshard.edits.joining.pooled import Pooled
 from unshard.live.saving import job_catalog, reuse
 from unshard.live.saving.packing import Packed
 

@@ -8,10 +8,10 @@ from unshard.catalog import Catalog, Tensor
 from unshard.catalog.values import leaves
 from unshard.containers.entries import NoSuchKey
 from unshard.discovery.found import Found
+from unshard.edits.adapters.peft import has_adapters
 from unshard.edits.layouts import in_one_layout
-from unshard.edits.naming import all_names
+from unshard.edits.names.naming import all_names
 from unshard.edits.parts import optimizer_tensors, take_part
-from unshard.edits.peft import has_adapters
 from unshard.engine import Budget, Reader
 from unshard.messages import notices_on_success
 from unshard.options import DiffOptions, Options, Part, Sources

@@ -6,7 +6,7 @@ from unshard.catalog import Catalog, Tensor
 from unshard.catalog.values import leaves
 from unshard.containers.entries import holds_tensors, model_names
 from unshard.discovery.folders import MOST_DEPTH, is_leftover, is_named_like_weights, may_hold_checkpoint, subfolders
-from unshard.edits import peft
+from unshard.edits.adapters import peft
 from unshard.edits.configs import ADAPTER
 from unshard.errors import UnshardError, UnsupportedError, tolerating_errors
 from unshard.formats.base import Request

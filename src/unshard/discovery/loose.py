@@ -1,7 +1,7 @@
 """Files that a training script, Ray Train or Accelerate put in a folder: one, or one per rank or stage.
 
 One family of files holds the model; the others hold optimizers and further state. A family's files are the parts that
-`edits.merge` joins.
+`edits.joining.merge` joins.
 """
 
 from collections.abc import Sequence

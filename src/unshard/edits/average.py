@@ -6,8 +6,8 @@ from unshard.catalog import Catalog, DType, Tensor
 from unshard.catalog.dtypes import DTYPES
 from unshard.catalog.names import matches
 from unshard.catalog.operations.average import Average
-from unshard.edits.peft import has_adapters
-from unshard.edits.scales import find_scales
+from unshard.edits.adapters.peft import has_adapters
+from unshard.edits.quantized.scales import find_scales
 from unshard.edits.settings import Edits
 from unshard.errors import MismatchError, UnsupportedError
 from unshard.messages import listed, notice

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from unshard.catalog import Catalog, Skeleton, Tensor
 from unshard.catalog.operations.moves import window
+from unshard.edits.adapters.peft import has_adapters, in_peft_names, plain_name
 from unshard.edits.configs import Configs, model_config, vocabulary_size
 from unshard.edits.fit import supply_ties
 from unshard.edits.hf.heads import replaced_head
 from unshard.edits.hf.tied_head import head_and_embedding
-from unshard.edits.peft import has_adapters, in_peft_names, plain_name
-from unshard.edits.scales import find_scales
+from unshard.edits.quantized.scales import find_scales
 from unshard.edits.settings import Edits
 from unshard.errors import AmbiguityError, MismatchError, UnshardError, UnsupportedError, UsageError
 from unshard.messages import counted, listed, notice

@@ -10,11 +10,11 @@ from typing import NamedTuple
 from unshard.catalog import Catalog, Origin, Shape, Skeleton, Tensor
 from unshard.catalog.names import matches
 from unshard.catalog.operations.constant import constant
-from unshard.edits.align import align
-from unshard.edits.naming import Names, rename_keys
-from unshard.edits.scales import require_scales_used
+from unshard.edits.names.align import align
+from unshard.edits.names.naming import Names, rename_keys
+from unshard.edits.names.wrappers import AVERAGED_COUNT
+from unshard.edits.quantized.scales import require_scales_used
 from unshard.edits.settings import Edits
-from unshard.edits.wrappers import AVERAGED_COUNT
 from unshard.errors import MismatchError
 from unshard.messages import listed, notice
 from unshard.options import flag

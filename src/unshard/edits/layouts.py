@@ -8,12 +8,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from unshard.catalog import Catalog, Shape, Skeleton, Tensor
-from unshard.edits.align import best_prefix
+from unshard.edits.adapters.peft import PART, has_adapters, inside_shell, plain_name, plain_skeleton
 from unshard.edits.configs import ADAPTER, CONFIG, Documents, model_config
 from unshard.edits.fill import without_replaced_head
 from unshard.edits.hf.tied_head import omitted_ties
-from unshard.edits.naming import apply_renames
-from unshard.edits.peft import PART, has_adapters, inside_shell, plain_name, plain_skeleton
+from unshard.edits.names.align import best_prefix
+from unshard.edits.names.naming import apply_renames
 from unshard.edits.settings import Edits
 from unshard.info import Info
 from unshard.messages import held_notices

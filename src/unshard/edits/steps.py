@@ -12,12 +12,15 @@ from unshard.catalog.catalog import RUNNING_JOB
 from unshard.catalog.names import matches
 from unshard.catalog.operations.arithmetic import cast
 from unshard.catalog.values import Unreadable
-from unshard.edits.align import align
+from unshard.edits.adapters.peft import has_adapters, into_peft_model, without_repeats
 from unshard.edits.configs import ADAPTER, model_config
 from unshard.edits.fill import fill_from_base, trim_padding
 from unshard.edits.fit import Fit, Outline, fit
 from unshard.edits.hf.heads import as_fine_tuned
 from unshard.edits.hf.tied_head import PRETRAINED_FORMATS, omitted_ties
+from unshard.edits.joining.order import check_optimizer_order, order_like_reference
+from unshard.edits.joining.placeholders import refuse_placeholders
+from unshard.edits.joining.ties import check_ties, drop_unused_copies
 from unshard.edits.layouts import (
     guided_by,
     kept_in_float32,
@@ -27,14 +30,11 @@ from unshard.edits.layouts import (
     without_derived,
     without_peft_reference,
 )
-from unshard.edits.naming import Names, all_names, apply_renames, rename, select, strip_wrappers
-from unshard.edits.order import check_optimizer_order, order_like_reference
-from unshard.edits.peft import has_adapters, into_peft_model, without_repeats
-from unshard.edits.placeholders import refuse_placeholders
-from unshard.edits.scales import find_uncastable, may_be_quantized, require_scales_kept
+from unshard.edits.names.align import align
+from unshard.edits.names.naming import Names, all_names, apply_renames, rename, select, strip_wrappers
+from unshard.edits.names.wrappers import strip_outer_wrappers
+from unshard.edits.quantized.scales import find_uncastable, may_be_quantized, require_scales_kept
 from unshard.edits.settings import Edits
-from unshard.edits.ties import check_ties, drop_unused_copies
-from unshard.edits.wrappers import strip_outer_wrappers
 from unshard.errors import UnsupportedError
 from unshard.messages import counted, listed, notice
 from unshard.options import flag
@@ -103,7 +103,7 @@ def _run(steps: Sequence[Callable[[T, Edits], T]], subject: T, edits: Edits) -> 
 def _merge_parts(parts: Parts, edits: Edits) -> Catalog:
     if len(parts) == 1:
         return parts[0]
-    from unshard.edits.merge import merge_parts
+    from unshard.edits.joining.merge import merge_parts
 
     return merge_parts(parts, edits)
 
@@ -111,8 +111,8 @@ def _merge_parts(parts: Parts, edits: Edits) -> Catalog:
 def _merge_adapters(parts: Parts, edits: Edits) -> Parts:
     if not edits.options.merge_lora:
         return parts
-    from unshard.edits.lora import merge_lora
-    from unshard.edits.lora_config import LoraConfig
+    from unshard.edits.adapters.lora import merge_lora
+    from unshard.edits.adapters.lora_config import LoraConfig
 
     document = edits.configs.find(ADAPTER)
     config = None if document is None else LoraConfig.parse(document, ADAPTER)
@@ -171,7 +171,7 @@ def _fill_from_base(catalog: Catalog, edits: Edits) -> Catalog:
 def _apply_scales(catalog: Catalog, edits: Edits) -> Catalog:
     if not any(map(may_be_quantized, catalog.model.values())):
         return catalog
-    from unshard.edits.dequantize import apply_scales
+    from unshard.edits.quantized.dequantize import apply_scales
 
     return apply_scales(catalog, edits)
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from unshard.catalog import Catalog, Tensor
 from unshard.catalog.operations.moves import concatenated
 from unshard.edits.configs import META
-from unshard.edits.replicas import one_of
+from unshard.edits.joining.replicas import one_of
 from unshard.errors import DamageError
 from unshard.formats.base import FolderFormat, Request
 from unshard.formats.files import read_file, read_json

@@ -5,9 +5,9 @@ from typing import Any
 
 from unshard.catalog import Tensor
 from unshard.edits.configs import CONFIG, Config, is_diffusers, vocabulary_size
-from unshard.edits.dequantize import is_dequantized
 from unshard.edits.hf.tied_head import EMBEDDINGS, TIE, head_and_embedding, needs_head, says_tied
-from unshard.edits.scales import find_scales, may_be_quantized
+from unshard.edits.quantized.dequantize import is_dequantized
+from unshard.edits.quantized.scales import find_scales, may_be_quantized
 from unshard.edits.settings import Edits
 from unshard.errors import UnsupportedError
 from unshard.messages import listed, notice

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from unshard.catalog import Catalog, Skeleton
+from unshard.edits.adapters.peft import as_adapter_folder, has_adapters
 from unshard.edits.configs import (
     ADAPTER,
     CONFIG,
@@ -17,13 +18,12 @@ from unshard.edits.configs import (
 from unshard.edits.hf.config import matching_config
 from unshard.edits.hf.heads import with_task
 from unshard.edits.hf.tied_head import head_and_embedding, says_tied
-from unshard.edits.peft import as_adapter_folder, has_adapters
+from unshard.edits.names.renumber import NUMBER
+from unshard.edits.quantized.scales import find_scales
 from unshard.edits.recipes.architectures import CLASSES, expected_skeleton, require_shapes
 from unshard.edits.recipes.frameworks import framework_of
 from unshard.edits.recipes.in_memory import in_memory, installed_model
 from unshard.edits.recipes.transformers import table_for
-from unshard.edits.renumber import NUMBER
-from unshard.edits.scales import find_scales
 from unshard.edits.settings import Edits
 from unshard.errors import MismatchError, UnsupportedError
 from unshard.messages import counted, listed, notice

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from unshard.catalog import Skeleton, Tensor
 from unshard.edits.configs import CONFIG, Config
 from unshard.edits.hf.tied_head import head_and_embedding
-from unshard.edits.renumber import NUMBER
+from unshard.edits.names.renumber import NUMBER
 from unshard.messages import notice
 from unshard.patterns import regex
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from unshard.catalog import Catalog, OptimizerState, Skeleton, Tensor
 from unshard.catalog.dtypes import DTYPES
+from unshard.edits.quantized.scales import find_scales
 from unshard.edits.recipes.steps import Step, Wanted, Weight, Weights, pattern
-from unshard.edits.scales import find_scales
 from unshard.errors import MismatchError, UnshardError, UnsupportedError
 from unshard.messages import held_notices, listed
 from unshard.options import flag

@@ -6,6 +6,9 @@ from functools import partial
 
 from unshard.catalog import Catalog, Shape, Skeleton
 from unshard.edits.configs import CONFIG, MEGATRON, META, Config, Documents, model_config
+from unshard.edits.joining.replicas import one_of
+from unshard.edits.joining.ties import tie_is_broken
+from unshard.edits.names.renumber import NUMBER
 from unshard.edits.recipes import frameworks, megatron
 from unshard.edits.recipes.architectures import EMBEDDING, HEAD, expected_skeleton, require_shapes
 from unshard.edits.recipes.in_memory import NAME as IN_MEMORY
@@ -20,10 +23,7 @@ from unshard.edits.recipes.recipe import (
     translate_skeleton,
 )
 from unshard.edits.recipes.steps import Weights
-from unshard.edits.renumber import NUMBER
-from unshard.edits.replicas import one_of
 from unshard.edits.settings import Edits
-from unshard.edits.ties import tie_is_broken
 from unshard.errors import UnsupportedError, UsageError
 from unshard.messages import listed, notice
 from unshard.options import flag

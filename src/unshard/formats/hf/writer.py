@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from unshard.catalog import Catalog
 from unshard.catalog.output import OutputFile
 from unshard.containers.safetensors import checked_file
+from unshard.edits.adapters.peft import has_adapters, is_adapter_folder
 from unshard.edits.configs import ADAPTER, CONFIG, is_diffusers, vocabulary_size
-from unshard.edits.peft import has_adapters, is_adapter_folder
 from unshard.errors import UnsupportedError, tolerating_errors
 from unshard.formats.base import Layout, Target
 from unshard.formats.hf.documents import FolderDocuments, with_subfolders

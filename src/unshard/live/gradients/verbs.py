@@ -11,7 +11,7 @@ from typing import Any, Unpack
 import torch
 
 from unshard.catalog import Held, Shape
-from unshard.edits.replicas import keys_to_compare
+from unshard.edits.joining.replicas import keys_to_compare
 from unshard.edits.settings import Edits
 from unshard.errors import AmbiguityError, UnsupportedError, UsageError
 from unshard.live.gradients.description import StageShards, describe_stages

@@ -13,8 +13,8 @@ from unshard.catalog.dtypes import dtype_named
 from unshard.catalog.operations.arithmetic import Sum, cast_whole
 from unshard.catalog.operations.constant import of_array
 from unshard.catalog.operations.replicas import Gap, Replicas
-from unshard.edits.join import Copy, join
-from unshard.edits.replicas import Settler
+from unshard.edits.joining.join import Copy, join
+from unshard.edits.joining.replicas import Settler
 from unshard.edits.settings import Edits
 from unshard.engine import Reader, copy_into, read_array
 from unshard.errors import AmbiguityError, DamageError, MismatchError, RankError, UnshardError, UsageError

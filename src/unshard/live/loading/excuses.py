@@ -4,13 +4,13 @@ from collections.abc import Collection, Sequence
 
 from unshard.api.source import documents_of, is_saved_pretrained
 from unshard.discovery.found import Found
+from unshard.edits.adapters.peft import PART, has_adapters, is_adapter_folder
 from unshard.edits.configs import model_config
 from unshard.edits.fit import Fit, Outline
-from unshard.edits.naming import all_names
-from unshard.edits.peft import PART, has_adapters, is_adapter_folder
+from unshard.edits.names.naming import all_names
+from unshard.edits.names.renumber import NUMBER
 from unshard.edits.recipes.in_memory import in_memory
 from unshard.edits.recipes.torchtitan import DERIVED
-from unshard.edits.renumber import NUMBER
 from unshard.edits.settings import Edits
 
 _OF_LAYERS = (".weight", ".bias", ".running_mean", ".running_var")

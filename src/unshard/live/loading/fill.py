@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from unshard.catalog import Region, Tensor
 from unshard.catalog.operations.arithmetic import cast_whole
 from unshard.catalog.operations.replicas import Complaint
-from unshard.edits.replicas import one_of
+from unshard.edits.joining.replicas import one_of
+from unshard.edits.joining.ties import distinct_copies, tie_is_broken
 from unshard.edits.settings import Edits
-from unshard.edits.ties import distinct_copies, tie_is_broken
 from unshard.engine import Reader, copy_into, read_through
 from unshard.live.model.local import Local
 from unshard.live.model.restore_plan import Fill

@@ -15,7 +15,7 @@ from unshard.catalog.names import is_running_statistic
 from unshard.catalog.values import Unreadable, fully_read, has_tensors, leaves, map_tensors
 from unshard.discovery.found import Found
 from unshard.edits.fit import Fit
-from unshard.edits.ties import tie_complaint
+from unshard.edits.joining.ties import tie_complaint
 from unshard.engine import Reader
 from unshard.errors import MismatchError, RankError, UnsupportedError, UsageError, reworded
 from unshard.live.loading import proofs

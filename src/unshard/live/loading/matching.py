@@ -10,10 +10,10 @@ from unshard.api.source import Source, documents_of
 from unshard.catalog import Catalog, Skeleton
 from unshard.catalog.collector import collector_paused
 from unshard.discovery.found import Found
-from unshard.edits.align import best_prefix
 from unshard.edits.configs import CONFIG
 from unshard.edits.fit import Fit, Outline, fit, whole_model
 from unshard.edits.hf.tied_head import omitted_ties
+from unshard.edits.names.align import best_prefix
 from unshard.edits.several import require_one_model
 from unshard.errors import AmbiguityError
 from unshard.live.loading.excuses import excuses

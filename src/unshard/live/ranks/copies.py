@@ -6,7 +6,7 @@ from typing import NoReturn
 from unshard.catalog import Region, Tensor
 from unshard.catalog.coverage import Prover
 from unshard.catalog.operations.replicas import Gap, Replicas
-from unshard.edits.replicas import one_of
+from unshard.edits.joining.replicas import one_of
 from unshard.engine import Reader, read_through
 from unshard.errors import MismatchError, UnshardError
 

@@ -11,9 +11,9 @@ import torch
 from unshard.catalog import Catalog, Held, OptimizerState, Origin, Tensor
 from unshard.catalog.catalog import RUNNING_JOB
 from unshard.catalog.values import is_hollow, is_sharded, leaves
+from unshard.edits.adapters.peft import plain_name
 from unshard.edits.configs import Documents
 from unshard.edits.hf.tied_head import is_table
-from unshard.edits.peft import plain_name
 from unshard.errors import UnsupportedError
 from unshard.info import Info
 from unshard.live.model import state

@@ -15,10 +15,10 @@ from unshard.catalog.coverage import Prover
 from unshard.catalog.held import HeldCopies
 from unshard.catalog.operations.replicas import Gap, Replicas
 from unshard.discovery.steps import find_step
-from unshard.edits.replicas import Settler, keys_to_compare
+from unshard.edits.joining.replicas import Settler, keys_to_compare
+from unshard.edits.joining.ties import without_copy
 from unshard.edits.settings import Edits
 from unshard.edits.steps import apply_edits
-from unshard.edits.ties import without_copy
 from unshard.errors import DamageError, RankError, UnshardError, UsageError
 from unshard.live.model.inventory import require_all_stages
 from unshard.live.ranks.copies import refuse_copies

@@ -14,10 +14,10 @@ import transformers
 from unshard.catalog import Skeleton
 from unshard.catalog.names import natural_order
 from unshard.edits.configs import Config
+from unshard.edits.names.renumber import NUMBER
 from unshard.edits.recipes.installed.tracing import Tracer
 from unshard.edits.recipes.recipe import stand_ins
 from unshard.edits.recipes.steps import Wanted, Weight, Weights
-from unshard.edits.renumber import NUMBER
 from unshard.errors import MismatchError, UnshardError
 from unshard.messages import listed
 

@@ -11,11 +11,11 @@ from unshard.catalog.operations.low_rank import Adapted, DoraFactors, Shifted
 from unshard.catalog.operations.moves import concatenated, unstacked, window
 from unshard.catalog.operations.scaled import Scaled
 from unshard.catalog.operations.views import permuted, reshaped, stacked
+from unshard.edits.adapters.lora_config import LoraConfig
+from unshard.edits.adapters.peft import MAGNITUDES, PART, TOKENS, adapter_names, has_adapters, inside_shell, plain_name
 from unshard.edits.configs import ADAPTER
 from unshard.edits.hf.tied_head import head_and_embedding
-from unshard.edits.lora_config import LoraConfig
-from unshard.edits.naming import rename
-from unshard.edits.peft import MAGNITUDES, PART, TOKENS, adapter_names, has_adapters, inside_shell, plain_name
+from unshard.edits.names.naming import rename
 from unshard.edits.settings import Edits
 from unshard.errors import AmbiguityError, MismatchError, UnsupportedError, UsageError
 from unshard.messages import counted, listed, notice

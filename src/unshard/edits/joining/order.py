@@ -10,9 +10,9 @@ from typing import Any
 
 from unshard.catalog import Catalog, Deferred, OptimizerState, Skeleton, Tensor
 from unshard.catalog.catalog import RUNNING_JOB
-from unshard.edits.replicas import one_of
+from unshard.edits.joining.replicas import one_of
+from unshard.edits.joining.ties import tie_is_broken
 from unshard.edits.settings import Edits
-from unshard.edits.ties import tie_is_broken
 from unshard.errors import DamageError
 
 

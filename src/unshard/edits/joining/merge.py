@@ -8,10 +8,10 @@ from unshard.catalog import Catalog, OptimizerState, Origin, Shape, Tensor
 from unshard.catalog.catalog import Parameter
 from unshard.catalog.operations.replicas import Gap
 from unshard.catalog.values import fully_read, has_tensors, leaves, map_leaves, map_tensors
-from unshard.edits.hand_split import review_hand_splits, split_dim
-from unshard.edits.join import Copy, join
-from unshard.edits.pooled import Pooled
-from unshard.edits.scales import find_scales
+from unshard.edits.joining.hand_split import review_hand_splits, split_dim
+from unshard.edits.joining.join import Copy, join
+from unshard.edits.joining.pooled import Pooled
+from unshard.edits.quantized.scales import find_scales
 from unshard.edits.settings import Edits
 from unshard.errors import MismatchError, UnshardError, UnsupportedError
 from unshard.messages import listed

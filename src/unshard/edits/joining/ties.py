@@ -10,9 +10,9 @@ from dataclasses import replace
 from unshard.catalog import Catalog, Tensor
 from unshard.catalog.catalog import RUNNING_JOB
 from unshard.catalog.operations.replicas import Complaint, Gap, Replicas, TrainedCopy
-from unshard.edits.naming import rename
-from unshard.edits.renumber import NUMBER
-from unshard.edits.replicas import one_of
+from unshard.edits.joining.replicas import one_of
+from unshard.edits.names.naming import rename
+from unshard.edits.names.renumber import NUMBER
 from unshard.edits.settings import Edits
 from unshard.errors import AmbiguityError, MismatchError, UnshardError, reworded
 from unshard.messages import listed, notice

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from unshard.catalog import Catalog, Shape, Tensor
-from unshard.edits.peft import plain_name
+from unshard.edits.adapters.peft import plain_name
 from unshard.edits.settings import Edits
 from unshard.errors import UnsupportedError
 from unshard.messages import listed, notice

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from functools import partial
 
-from unshard.edits.naming import Names, Spelling, names_in
+from unshard.edits.names.naming import Names, Spelling, names_in
 from unshard.messages import listed, notice
 from unshard.patterns import regex
 

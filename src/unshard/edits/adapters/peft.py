@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from unshard.catalog import Catalog, Skeleton, Tensor
 from unshard.edits.configs import ADAPTER, Config, differences
-from unshard.edits.naming import rename
+from unshard.edits.names.naming import rename
 from unshard.edits.settings import Edits
 from unshard.errors import AmbiguityError, MismatchError
 from unshard.messages import listed, notice

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from unshard.edits.naming import Names, Respelling, Spelling
-from unshard.edits.renumber import NUMBER, renumber
+from unshard.edits.names.naming import Names, Respelling, Spelling
+from unshard.edits.names.renumber import NUMBER, renumber
 from unshard.errors import AmbiguityError
 from unshard.messages import listed, notice
 from unshard.options import flag

@@ -6,9 +6,9 @@ from typing import NamedTuple
 from unshard.catalog import Box, Origin, Piece, Shape, Tensor
 from unshard.catalog.names import is_running_statistic
 from unshard.catalog.operations.replicas import Complaint
-from unshard.edits.hand_split import join_hand_split, split_dim
-from unshard.edits.pooled import Pooled
-from unshard.edits.replicas import complaint_for, one_of
+from unshard.edits.joining.hand_split import join_hand_split, split_dim
+from unshard.edits.joining.pooled import Pooled
+from unshard.edits.joining.replicas import complaint_for, one_of
 from unshard.edits.settings import Edits
 from unshard.errors import AmbiguityError
 from unshard.options import flag

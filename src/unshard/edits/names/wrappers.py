@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from unshard.catalog import Catalog
-from unshard.edits.naming import all_names, rename
+from unshard.edits.names.naming import all_names, rename
 from unshard.edits.settings import Edits
 from unshard.messages import notice
 from unshard.options import flag

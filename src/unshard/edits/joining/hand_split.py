@@ -13,7 +13,7 @@ from typing import NamedTuple
 from unshard.catalog import Origin, Shape, Tensor
 from unshard.catalog.names import matches
 from unshard.catalog.operations.moves import concatenated, window
-from unshard.edits.renumber import NUMBER
+from unshard.edits.names.renumber import NUMBER
 from unshard.edits.settings import Edits
 from unshard.errors import AmbiguityError, MismatchError
 from unshard.messages import listed, notice

@@ -9,7 +9,14 @@ from unshard.catalog.names import matches
 from unshard.catalog.operations.scaled import Scaled, unpacked_float4
 from unshard.catalog.operations.views import reshaped, transposed
 from unshard.edits.configs import Config, model_config
-from unshard.edits.scales import MXFP4_BLOCK, find_scales, is_activation_scale, leaf_of, module_of, scale_of_mxfp4
+from unshard.edits.quantized.scales import (
+    MXFP4_BLOCK,
+    find_scales,
+    is_activation_scale,
+    leaf_of,
+    module_of,
+    scale_of_mxfp4,
+)
 from unshard.edits.settings import Edits
 from unshard.messages import counted, listed, notice
 from unshard.patterns import regex

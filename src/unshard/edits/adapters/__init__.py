@@ -1,0 +1,1 @@
+"""PEFT's and diffusers' adapters: their names, their settings, and merging them."""

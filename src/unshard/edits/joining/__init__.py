@@ -1,0 +1,1 @@
+"""Making one model of the parts that ranks and stages saved."""

@@ -1,0 +1,1 @@
+"""Changing names: wrappers, prefixes, layer numbers, and the user's own choices."""
