@@ -2,8 +2,8 @@
 
     torchrun --nproc-per-node 2 examples/update_engine.py
 
-The separate model stands for an inference engine on rank 0. For vLLM's or SGLang's `load_weights`, which take the names
-of a Hugging Face folder, add `to="hf"`.
+The separate model stands for an inference engine on rank 0. For vLLM or SGLang, which take the names of a Hugging
+Face folder, add `to="hf"`.
 """
 
 import torch

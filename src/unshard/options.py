@@ -9,7 +9,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Annotated, Any, Literal, NamedTuple, Self, TypedDict, get_args, is_typeddict
+from typing import Annotated, Any, Literal, NamedTuple, Protocol, Self, TypedDict, get_args, is_typeddict
 
 from unshard.errors import UsageError
 
@@ -20,6 +20,26 @@ Part = Literal["model", "optimizer", "all"]
 Choice = Literal["first", "last", "mean"]
 Tied = Literal["equal", "sum"]
 Size = int | str
+
+# A checkpoint; or for running models a state dict, or what can be called: a module, or a function that builds one.
+ModelLike = PathLike | Mapping[str, Any] | Callable[..., Any]
+
+
+class ConfigObject(Protocol):
+    """A config of transformers."""
+
+    def to_json_string(self) -> str: ...
+
+
+class TorchDType(Protocol):
+    """A `torch.dtype`, in terms that need no import of torch."""
+
+    @property
+    def is_floating_point(self) -> bool: ...
+
+
+ConfigLike = PathLike | Mapping[str, Any] | ConfigObject
+DTypeLike = str | TorchDType
 
 Parse = Callable[[str, Any], Any]  # takes the option's name and the value that was given
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
@@ -135,9 +155,9 @@ def _seconds(name: str, value: Any) -> float:
 class NameOptions(TypedDict, total=False):
     """These say which tensors are meant, and which are one."""
 
-    # For running models it may also be a module, a state dict, or a function that builds a module.
     like: Annotated[
-        Any, Option("the plain model; settles prefixes, renumbered stages and hand-split tensors", "REFERENCE")
+        ModelLike | None,
+        Option("the plain model; settles prefixes, renumbered stages and hand-split tensors", "REFERENCE"),
     ]
     replicas: Annotated[
         Globs | Mapping[str, str] | None,
@@ -154,13 +174,17 @@ class EditOptions(NameOptions, total=False):
         Globs | Mapping[str, Sequence[int]] | None,
         Option("the parts of a fused tensor: '*.qkv.*=4096,1024,1024'", "GLOB=SIZES", _fused, ()),
     ]
-    dtype: Annotated[Any, Option("cast floating-point weights, as to bfloat16", "TYPE")]
+    dtype: Annotated[DTypeLike | None, Option("cast floating-point weights, as to bfloat16", "TYPE")]
     keep_dtype: Annotated[Globs | None, Option("weights that are not cast", "GLOB", _globs, ())]
     merge_lora: Annotated[
         bool, Option("fold in PEFT's LoRA adapters, by the adapter_config.json beside the source", default=False)
     ]
-    # In Python it may also be a config object.
-    config: Annotated[Any, Option("the Hugging Face config and tokenizer to use; needs no weights", "FOLDER")]
+    config: Annotated[
+        ConfigLike | None, Option("supplies the Hugging Face config and tokenizer; needs no weights", "FOLDER")
+    ]
+    same_config: Annotated[
+        bool, Option("allow a config that computes something else than the checkpoint's", default=True)
+    ]
     recipe: Annotated[
         str | None, Option("translate layouts by this recipe, or by none; by default as the result needs", "NAME")
     ]
@@ -253,7 +277,7 @@ class SaveOptions(GatherOptions, WriteOptions, StorageOptions, total=False):
 
 
 class LoadOptions(OpenOptions, MemoryOptions, TeamOptions, total=False):
-    same_config: Annotated[bool, Option("refuse a model whose config computes something else", default=True)]
+    pass
 
 
 class GradientOptions(NameOptions, TeamOptions, total=False):
@@ -283,12 +307,48 @@ class Options:
     A value is checked when it is first used, or by `check`, so that a job can do that where all ranks hear of an error.
     """
 
+    like: ModelLike | None
+    replicas: Sequence[tuple[str, Choice]]
+    include: Sequence[str]
+    exclude: Sequence[str]
+    rename: Sequence[tuple[re.Pattern[str], str]]
+    keep_names: bool
+    fused: Sequence[tuple[str, tuple[int, ...]]]
+    dtype: DTypeLike | None
+    keep_dtype: Sequence[str]
+    merge_lora: bool
+    config: ConfigLike | None
+    same_config: bool
+    recipe: str | None
+    trim_padding: bool
+    storage_options: Mapping[str, Any] | None
+    key: str | None
+    mixed_steps: bool
+    fill_from: PathLike | None
+    memory: int | None
+    check_slices: bool
+    part: Part
+    to: str | None
+    max_shard_size: int | None
+    overwrite: bool
+    sync: bool
+    dry_run: bool
+    weights: tuple[float, ...] | None
+    last: int | None
+    all: bool
+    atol: float | None
+    rtol: float | None
+    group: object
+    timeout: float
+    alone: bool
+    tied: Tied
+
     def __init__(self, group: type = TeamOptions, given: Mapping[str, Any] | None = None) -> None:
         self.given = dict(given or {})
         for name in self.given.keys() - group.__annotations__.keys():
             raise TypeError(f"got an unexpected keyword argument {name!r}")
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name not in _OPTIONS:
             raise AttributeError(name)
         option, value = _OPTIONS[name], self.given.get(name)

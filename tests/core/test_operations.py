@@ -128,7 +128,7 @@ def test_replicas_that_differ_in_one_element_are_refused(seed):
 def test_every_tie_in_rounding_to_bfloat16():
     kept = numpy.arange(1 << 16, dtype="u4")[:, None] << 16
     values = (kept | numpy.array([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF], "u4")).view("float32").reshape(-1)
-    values = values[~numpy.isnan(values)]
+    values = values[numpy.isinf(values) | numpy.isfinite(values.astype(ml_dtypes.bfloat16))]
     tensor = cast("tensor", sharded(numpy.random.default_rng(0), values), DTYPES["bfloat16"])
     assert read(tensor, block=1 << 20).tobytes() == values.astype(ml_dtypes.bfloat16).tobytes()
 

@@ -222,4 +222,4 @@ def test_a_reference_finds_renamed_and_dropped_tensors(write):
     assert "'door.weight'" in said
     write(Path("longer"), WEIGHTS | ADDED)
     result, said = convert("longer", "--like", "plain.pt")
-    assert has(result, WEIGHTS) and "'bridge.weight'" in said
+    assert result is None and "'bridge.weight'" in said

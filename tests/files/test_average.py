@@ -143,7 +143,7 @@ def test_adapters_are_merged_before_they_are_averaged():
         model.save_pretrained(f"adapter{seed}")
         merged.append(model.merge_and_unload().state_dict())
     assert_close(averaged("adapter1", "adapter2", "--merge-lora", "--fill-from", "base")[0], mean_of(merged))
-    assert "factors are averaged one by one" in averaged("adapter1", "adapter2")[1]
+    refused("the mean of their factors", "average", "adapter1", "adapter2", "-o", "factors.safetensors")
 
 
 def test_quantized_weights_are_averaged_only_as_values():

@@ -49,10 +49,10 @@ def test_an_mlp_as_wide_as_the_attention_does_not_hide_it():
     converted("ckpt", *like, "--fused", "*.attn.a.*=8,8,8")
 
 
-def test_a_grouped_query_attention_is_pointed_out():
+def test_a_grouped_query_attention_is_refused():
     ranks = [{"attn.a.weight": torch.randn(6, 8), "attn.b.weight": torch.randn(8, 4)} for _ in range(2)]
     _, like = write(ranks, {"attn.a.weight": 0, "attn.b.weight": 1})
-    converted("ckpt", *like, notice="Check 'attn.a.weight' above all")
+    not_converted("'attn.a.weight' looks like a fused tensor", "ckpt", *like)
 
 
 def test_every_other_join_is_reported():

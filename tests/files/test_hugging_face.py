@@ -14,7 +14,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import unshard
-from tests.files.helpers import converted, not_converted, prefixed, saved, saved_dcp, succeeds
+from tests.files.helpers import converted, not_converted, prefixed, refused, saved, saved_dcp, succeeds
 from tests.support.compare import assert_same_tensors
 from tests.support.pretrained import TOKENS, config_of, served
 from tests.support.ranks import run_ranks
@@ -73,10 +73,10 @@ def test_a_head_that_drifted_from_the_embedding_is_untied(make, options):
     assert torch.equal(served("out")(TOKENS).logits, model(TOKENS).logits)
 
 
-def test_a_tied_head_is_said_to_be_tied():
+def test_a_tied_head_is_written_where_the_config_has_it_apart():
     llama(tied=False).config.save_pretrained("run")
     succeeds("convert", saved("run/model.pt", llama().state_dict()), "out")
-    assert config_of("out")["tie_word_embeddings"] is True
+    assert torch.equal(served("out").lm_head.weight, llama().lm_head.weight)
 
 
 def test_a_padded_vocabulary():
@@ -183,7 +183,7 @@ def test_what_a_merge_needs():
     not_converted("--fill-from", "adapter", "--merge-lora")
     not_converted("no layer in common", "adapter", "--merge-lora", "--fill-from", saved("gpt2.pt", gpt2().state_dict()))
     source = saved_whole(model)
-    assert "--merge-lora" in succeeds("convert", source, "unmerged").err
+    refused("--merge-lora", "convert", source, "unmerged")
     edit_json("whole/adapter_config.json", r=4)
     not_converted("rank 3.*says 4", source, "--merge-lora")
     Path("whole/adapter_config.json").unlink()

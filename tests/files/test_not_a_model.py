@@ -53,14 +53,15 @@ def test_one_placeholder_among_gathered_weights():
 
 
 @pytest.mark.parametrize("flat", [{"fc.weight": FLAT, "fc.bias": FLAT[:3]}, {"embed_tokens.weight": FLAT}])
-def test_flattened_matrices_are_pointed_out(flat):
-    converted(saved("flat.pt", flat), notice="look like flattened matrices")
+def test_flattened_matrices_are_refused(flat):
+    not_converted("look like flattened matrices", source := saved("flat.pt", flat))
+    assert converted(source, "--like", saved("plain.pt", flat)).keys() == flat.keys()
 
 
 def test_a_root_unit_that_fsdp_did_not_gather_is_refused():
     layers = {f"layers.{n}.up_proj.weight": torch.ones(4, 4) for n in range(8)}
     root = {"embed_tokens.weight": torch.ones(18), "norm.weight": torch.ones(0)}
-    not_converted("'norm.weight' have no elements: they are the placeholders", saved("root.pt", layers | root))
+    not_converted("an FSDP job saved them without gathering", saved("root.pt", layers | root))
     assert not unshard.convert(saved("norm.pt", torch.nn.LayerNorm(4).state_dict()), "out.pt").notices
 
 

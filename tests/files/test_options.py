@@ -74,7 +74,8 @@ def test_python_callers_see_keyword_arguments():
 @pytest.mark.parametrize("prefix", ["model.", "module.model.", "model.module.", "a.b.c."])
 def test_like_settles_a_prefix(like, prefix):
     source = saved("model.pt", prefixed(prefix, state()) | {"criterion.weight": torch.ones(2)})
-    assert_same_tensors(converted(source, *like, notice="reference lacks them.*criterion"), state())
+    not_converted("reference lacks 1 tensor.*criterion.*--exclude", source, *like)
+    assert_same_tensors(converted(source, *like, "--exclude", "criterion.*"), state())
 
 
 def test_like_adds_a_prefix():
@@ -167,7 +168,11 @@ def awkward_values():
 
 @pytest.mark.parametrize("dtype", [*FLOATS, "float8_e5m2fnuz"])
 def test_casts_round_as_torch_does(dtype):
-    values = awkward_values()
+    limit = torch.finfo(getattr(torch, dtype)).max
+    values = {
+        name: tensor.double().where(~tensor.double().isfinite() | (tensor.double().abs() <= limit), 0).to(tensor.dtype)
+        for name, tensor in awkward_values().items()
+    }
     succeeds("convert", saved("values.pt", values), "cast.pt", "--dtype", dtype, "--no-sync")
     for name, got in torch.load("cast.pt").items():
         want = values[name].to(getattr(torch, dtype))
@@ -182,6 +187,7 @@ def test_the_fast_way_to_bfloat16_rounds_as_torch_does():
     dropped = torch.tensor([0, 1, 0x7FFE, 0x7FFF, 0x8000, 0x8001, 0xFFFF], dtype=torch.int32)
     values = (kept + dropped).view(torch.float32)
     values = values.where(~values.isnan(), 0)  # a block with NaN goes the slow way
+    values = values.where(values.isinf() | values.bfloat16().isfinite(), 0)
     got = converted(saved("values.pt", {"a.weight": values}), "--dtype", "bfloat16")
     assert torch.equal(got["a.weight"].view(torch.int16), values.bfloat16().view(torch.int16))
 
@@ -190,7 +196,17 @@ def test_a_cast_spares_integers_and_what_is_kept():
     got = converted(saved("model.pt", Net()), "--dtype", "bf16", "--keep-dtype", "head.*")
     kept = ("head.weight", "embed.weight", "norm.num_batches_tracked")
     assert_same_tensors(got, {n: t if n in kept else t.bfloat16() for n, t in Net().state_dict().items()})
-    converted(saved("large.pt", {"a.weight": torch.tensor([1e6])}), "--dtype", "float16", notice="too large")
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float8_e5m2", "float8_e4m3fn", "float8_e4m3fnuz"])
+def test_a_value_is_refused_once_it_no_longer_rounds_to_the_largest(dtype):
+    kind = getattr(torch, dtype)
+    largest = torch.tensor([torch.finfo(kind).max], dtype=torch.float64)
+    before = (largest.to(kind).view(torch.uint8 if kind.itemsize == 1 else torch.int16) - 1).view(kind).double()
+    edge = (largest + (largest - before) / 2).float()
+    got = converted(saved("fits.pt", {"a.weight": edge.nextafter(edge * 0)}), "--dtype", dtype)
+    assert got["a.weight"].double() == largest
+    not_converted("too large", saved("large.pt", {"a.weight": -edge}), "--dtype", dtype)
 
 
 def test_fill_from():

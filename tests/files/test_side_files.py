@@ -68,11 +68,12 @@ def test_a_tree_with_a_file_for_each_tensor():
     not_converted("a file for each tensor", "ckpt")
 
 
-def test_an_adapter_in_a_side_folder_is_pointed_out():
+def test_an_adapter_in_a_side_folder_is_not_dropped():
     saved("ckpt/model.pt", state())
     saved("ckpt/lora_adapter/adapter_model.bin", {"base_model.model.head.lora_A.weight": torch.ones(2, 10)})
     Path("ckpt/lora_adapter/adapter_config.json").write_text("{}")
-    assert_same_tensors(converted("ckpt", notice="lacks the adapter in 'lora_adapter'"), state())
+    not_converted("has an adapter too, in ckpt/lora_adapter", "ckpt")
+    assert_same_tensors(converted("ckpt/model.pt"), state())
 
 
 def test_a_base_never_replaces_what_a_second_file_holds():
@@ -180,7 +181,7 @@ def test_pointer_files_from_windows():
 
 
 def test_a_diffusers_folder_keeps_the_names_that_diffusers_opens():
-    config = {"_class_name": "UNet2DModel", "_diffusers_version": "0.35.0", "in_channels": 3}
+    config = {"_class_name": "OwnUNet", "_diffusers_version": "0.35.0", "in_channels": 3}
     saved_safetensors("unet/diffusion_pytorch_model.safetensors", state())
     Path("unet/config.json").write_text(json.dumps(config))
     succeeds("convert", "unet", "out", "--max-shard-size", "2kB")

@@ -173,18 +173,19 @@ def save_adapted(folder):
     logits = model(torch.arange(5)[None]).logits.detach()
     torch.distributed.fsdp.fully_shard(model)
     unshard.save(folder / "merged", model, to="hf", merge_lora=True)
-    unshard.save(folder / "apart", model, to="hf")
+    with pytest.raises(unshard.MismatchError, match="merge_lora=True restores them"):
+        unshard.save(folder / "apart", model, to="hf")
     return logits
 
 
-def test_adapters_are_merged_or_get_no_config_that_would_hide_them(tmp_path):
+def test_adapters_are_merged_or_refused(tmp_path):
     from transformers import AutoModelForCausalLM
 
     logits = run_ranks(2, save_adapted, tmp_path)[0]
     torch.testing.assert_close(
         AutoModelForCausalLM.from_pretrained(tmp_path / "merged")(torch.arange(5)[None]).logits, logits
     )
-    assert not (tmp_path / "apart/config.json").exists()
+    assert not (tmp_path / "apart").exists()
 
 
 def test_a_scheduler_of_another_kind_is_refused(tmp_path):

@@ -97,7 +97,10 @@ def run_blocks(page):
     job = start(LAYOUTS[page] or "plain", seed=1)
     names = {"unshard": unshard, "torch": torch, "Net": new_net, "tokens": batch(0)[0]}
     names |= {"model": job.model, "schedule": job.model, "optimizer": job.optimizer}
-    names["scheduler"], names["engine"] = new_scheduler(), SimpleNamespace(load_weights=dict)
+    names["scheduler"], names["worker"] = (
+        new_scheduler(),
+        SimpleNamespace(reload_weights=lambda weights_iterator, **_: dict(weights_iterator)),
+    )
     for block in python_blocks(page):
         if "loss.backward()" in block:
             names["loss"] = loss_of(job.model(batch(0)[0]), batch(0)[1])

@@ -13,7 +13,7 @@ from tests.support.command import command
 from tests.support.models import Net
 
 EDITS = "dtype exclude fused include keep_dtype keep_names like merge_lora rename replicas trim_padding"
-EDITS += " config recipe"
+EDITS += " config recipe same_config"
 READING = f"mixed_steps {EDITS} fill_from key storage_options"
 TEAM = "alone group timeout"
 # Positional arguments in their order, then keyword arguments.
@@ -31,8 +31,7 @@ FUNCTIONS = {
     "latest": ("folder", f"storage_options {TEAM}"),
     "load": (
         "source model optimizer",
-        "check_slices device extra if_resized init memory per_rank rng same_config strict trainable_only "
-        f"{READING} {TEAM}",
+        f"check_slices device extra if_resized init memory per_rank rng strict trainable_only {READING} {TEAM}",
     ),
     "map_gradients": ("model fn", f"exclude include like replicas tied {TEAM}"),
     "open": ("source", f"check_slices {READING}"),
@@ -71,7 +70,7 @@ RESULTS = [
 READING_FLAGS = (
     "dtype exclude fill-from fused include keep-dtype keep-names key like merge-lora rename replicas trim-padding"
 )
-READING_FLAGS += " config mixed-steps recipe"
+READING_FLAGS += " config mixed-steps no-same-config recipe"
 FLAGS = {
     "average": f"dry-run last max-shard-size memory no-sync output overwrite to weights {READING_FLAGS}",
     "convert": f"dry-run max-shard-size memory no-sync output overwrite part to {READING_FLAGS}",

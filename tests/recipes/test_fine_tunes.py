@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import unshard
-from tests.files.helpers import command, saved, saved_dcp, succeeds
+from tests.files.helpers import command, refused, saved, saved_dcp, succeeds
 from tests.support.compare import assert_same_tensors
 from tests.support.pretrained import assert_serves, config_of, outputs, served, tensors_of
 from tests.support.tiny import adapted, randomised, tiny
@@ -34,7 +34,11 @@ def test_whose_config_and_tokenizer_win():
     assert served("own").generation_config.eos_token_id == 7
     assert "tuned" in Path("own/tokenizer_config.json").read_text()
 
-    assert "rope_theta (10000.0, not 50.0)" in succeeds("convert", "tuned", "other", "--config", "given").err
+    assert "rope_theta (50.0, not 10000.0)" in succeeds("convert", "tuned", "kept", "--config", "given").err
+    assert_serves("kept", model)
+    assert "tuned" in Path("kept/tokenizer_config.json").read_text()
+
+    succeeds("convert", "tuned", "other", "--config", "given", "--no-same-config")
     assert served("other").config.rope_parameters["rope_theta"] == 1e4
     assert "given" in Path("other/tokenizer_config.json").read_text()
 
@@ -111,9 +115,7 @@ def test_a_tokenizer_alone_keeps_the_trained_config():
     model = served("base", rope_parameters={"rope_type": "default", "rope_theta": 50.0})
     model.resize_token_embeddings(53, mean_resizing=False)
     unshard.save("run", model)
-    said = succeeds("convert", "run", "other", "--config", "base").err
-    assert "is followed: rope_theta (10000.0, not 50.0). To keep what was trained" in said
-    assert "whose model has 50 tokens, and this one has 53" in said
+    refused("whose model has 50 tokens, and this one has 53", "convert", "run", "other", "--config", "base")
 
     Path("tokenizer").mkdir()
     Path("tokenizer/tokenizer_config.json").write_text('{"eos_token": "new"}', encoding="utf-8-sig")
@@ -122,14 +124,14 @@ def test_a_tokenizer_alone_keeps_the_trained_config():
     assert json.loads(Path("out/tokenizer_config.json").read_text()) == {"eos_token": "new"}
 
 
-def test_a_bases_config_loses_nothing_unsaid():
+def test_a_bases_config_loses_nothing():
     base("MistralForCausalLM", pad_token_id=None, sliding_window=None)
     settings = {"pad_token_id": 3, "id2label": {0: "bad", 1: "good"}, "sliding_window": 4}
     model = transformers.AutoModelForSequenceClassification.from_pretrained("base", **settings)
     unshard.save("run", model)
-    assert "sliding_window (None, not 4)" in succeeds("convert", "run", "out", "--config", "base").err
+    succeeds("convert", "run", "out", "--config", "base")
+    assert_serves("out", model)
     assert (served("out").config.pad_token_id, served("out").config.id2label) == (3, {0: "bad", 1: "good"})
-    assert "no pad_token_id" in succeeds("convert", saved("run.pt", model.state_dict()), "bare", "--config", "base").err
 
 
 @pytest.mark.parametrize("name", ["Qwen3MoeForCausalLM", "LlavaForConditionalGeneration"])
@@ -140,25 +142,18 @@ def test_the_config_of_another_type_is_refused(name):
         unshard.convert("run", "out", config="other")
 
 
-def test_a_config_with_too_few_layers_is_pointed_out():
+def test_a_config_with_too_few_layers_is_refused():
     base(num_hidden_layers=1)
     source = saved("run.pt", tiny("LlamaForCausalLM").state_dict())
-    assert "will ignore 'model.layers.1." in succeeds("convert", source, "out", "--config", "base").err
+    refused("would ignore 9 tensors.*model.layers.1.", "convert", source, "out", "--config", "base")
 
 
 @pytest.mark.parametrize("trained", [None, ["embed_tokens"]])
-def test_frozen_rows_of_added_tokens_are_not_lost_unsaid(trained, caplog):
-    unshard.save("plain", adapted(base(), target_modules=["q_proj"]), trainable_only=True)
-    assert "added tokens" not in caplog.text
-    (model := served("base")).resize_token_embeddings(53, mean_resizing=False)
-    model.save_pretrained("resized")
-    unshard.save(
-        "run", model := adapted(model, target_modules=["q_proj"], modules_to_save=trained), trainable_only=True
-    )
-    assert "rows for added tokens" in caplog.text
-    with pytest.raises(unshard.MismatchError, match="The base must be the resized model"):
-        unshard.convert("run", "out", merge_lora=True, fill_from="base")
-    unshard.convert("run", "out", merge_lora=True, fill_from="resized")
+def test_frozen_rows_of_added_tokens_are_saved(trained):
+    (model := base()).resize_token_embeddings(53, mean_resizing=False)
+    model = adapted(model, target_modules=["q_proj"], modules_to_save=trained)
+    unshard.save("run", model, trainable_only=True)
+    unshard.convert("run", "out", merge_lora=True, fill_from="base")
     assert_serves("out", model)
 
 
@@ -186,6 +181,7 @@ def test_an_adapter_with_added_tokens_trained_in_full():
 def test_a_tied_and_an_untied_folder_meet_in_either_order(order):
     tied, untied = base(tie_word_embeddings=True), tiny("LlamaForCausalLM", seed=1, rms_norm_eps=0.5)
     untied.save_pretrained("untied")
-    assert "rms_norm_eps" in succeeds("average", *order, "-o", "out").err
+    refused("rms_norm_eps", "average", *order, "-o", "out")
+    succeeds("average", *order, "-o", "out", "--no-same-config")
     torch.testing.assert_close(served("out").lm_head.weight, (tied.lm_head.weight + untied.lm_head.weight) / 2)
     assert "only in" not in command("diff", *order).out

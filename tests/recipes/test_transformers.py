@@ -103,7 +103,7 @@ def test_a_folder_in_the_layout_of_memory_still_loads():
 def test_a_missing_expert_and_another_models_config():
     tiny("Qwen3MoeForCausalLM").save_pretrained("theirs")
     tiny("Qwen3MoeForCausalLM", moe_intermediate_size=8).config.save_pretrained("other")
-    refused("not this model's", "convert", "theirs", "out", "--config", "other")
+    refused("not this model's", "convert", "theirs", "out", "--config", "other", "--no-same-config")
     lacking = {name: tensor for name, tensor in tensors_of("theirs").items() if "1.mlp.experts.2." not in name}
     save_file(lacking, "theirs/model.safetensors")
     with pytest.raises(unshard.MismatchError, match="experts"):

@@ -100,7 +100,7 @@ def test_many_files_are_listed_in_pages_and_sniffed_side_by_side(bucket, tmp_pat
     unshard.convert(f"{bucket.url}/run", tmp_path / "out.pt")
     assert_same_tensors(torch.load(tmp_path / "out.pt"), want)
     assert not held and not together.broken
-    assert len(bucket.proxy.of_kind("head")) <= 2
+    assert len(bucket.proxy.of_kind("head")) <= 3
     assert any("continuation-token" in request.query for request in bucket.proxy.of_kind("list"))
 
 

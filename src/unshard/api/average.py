@@ -1,23 +1,26 @@
 """`average`"""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, Unpack
 
 from unshard.api.convert import plan_output
 from unshard.api.listing import last_checkpoints
+from unshard.api.references import with_true_comparisons
 from unshard.api.source import Source
 from unshard.catalog import Catalog
 from unshard.discovery.found import Found
 from unshard.edits.average import average_models
-from unshard.edits.configs import CONFIG, differences, model_config
+from unshard.edits.configs import CONFIG, Documents, computed_differences, model_config
 from unshard.edits.layouts import in_one_layout
 from unshard.edits.parts import take_part
+from unshard.edits.settings import Edits
 from unshard.edits.several import require_one_model
-from unshard.edits.steps import as_result, join_parts
-from unshard.errors import UnshardError, UsageError, reworded
-from unshard.messages import counted, notice, notices_on_success
+from unshard.edits.steps import Joined, as_result, join_parts
+from unshard.errors import MismatchError, UnshardError, UsageError, reworded
+from unshard.messages import counted, notices_on_success
 from unshard.options import AverageOptions, Options, PathLike, Sources, flag
 from unshard.results import Conversion
 from unshard.storage import files_closed
@@ -73,25 +76,52 @@ def _read_mean(each: list[Source], weights: Sequence[float], origin: Source) -> 
     options, dtype = origin.edits.options, origin.edits.dtype
     if dtype and dtype.itemsize == 2:  # a dequantized weight must not be rounded before it is averaged
         origin = origin.with_edits(options=options.but(dtype="float32"))
-    found, joined, labels = [], [], [source.label for source in each]
-    for one, label in zip(each, labels, strict=True):
-        source = replace(one, edits=origin.edits)
-        try:
+    sources, labels = [replace(one, edits=origin.edits) for one in each], [source.label for source in each]
+    found = []
+    for source in sources:
+        with _naming(source.label):
             found.append(source.find())
-            joined.append(join_parts(found[-1].parts, source.edits_for(found[-1])))
-            take_part(joined[-1].catalog, "model")
-            require_one_model(joined[-1].catalog, options.key)
-        except UnshardError as error:
-            raise error if label in error.message else reworded(error, f"{label}: {error.message}") from error.__cause__
-    catalogs, documents = [one.catalog for one in joined], [one.edits.configs.own for one in joined]
+    edits = [source.edits_for(one) for source, one in zip(sources, found, strict=True)]
+    documents = [one.configs.own for one in edits]
     home = max((place for place, own in enumerate(documents) if model_config(own)), default=len(each) - 1)
-    edits = replace(joined[home].edits, options=options)
-    if any(catalog.model.keys() != catalogs[home].model.keys() for catalog in catalogs):
-        catalogs = in_one_layout(catalogs, documents, edits, home)
-    model = average_models(catalogs, labels, weights, edits)
+
+    def mean() -> Catalog:
+        joined = list(map(_join, found, edits, labels))
+        catalogs, final = [one.catalog for one in joined], replace(joined[home].edits, options=options)
+        if any(catalog.model.keys() != catalogs[home].model.keys() for catalog in catalogs):
+            catalogs = in_one_layout(catalogs, documents, final, home)
+        model, first = average_models(catalogs, labels, weights, final), catalogs[home]
+        if options.same_config:
+            _require_same_computation(documents, labels, home)
+        info, values = replace(first.info, step=None), catalogs[-1].model_values
+        result = Catalog(info, model, values, configs=first.configs, traits=first.traits)
+        return as_result(joined[home]._replace(catalog=result, edits=final))
+
+    unchecked = [] if options.dry_run else [one.comparisons for one in edits]
+    return with_true_comparisons(unchecked, mean), [found.pop(home), *found]
+
+
+def _join(found: Found, edits: Edits, label: str) -> Joined:
+    with _naming(label):
+        joined = join_parts(found.parts, edits)
+        take_part(joined.catalog, "model")
+        require_one_model(joined.catalog, edits.options.key)
+        return joined
+
+
+@contextmanager
+def _naming(label: str) -> Iterator[None]:
+    """Makes an error say which checkpoint it is about."""
+    try:
+        yield
+    except UnshardError as error:
+        raise error if label in error.message else reworded(error, f"{label}: {error.message}") from error.__cause__
+
+
+def _require_same_computation(documents: Sequence[Documents], labels: Sequence[str], home: int) -> None:
     for own, label in zip(documents, labels, strict=True):
-        if changed := differences(model_config(own) or {}, model_config(documents[home]) or {}):
-            notice(f"{label} has another {CONFIG} than {labels[home]}: {changed}. Check that they belong in one mean.")
-    first = catalogs[home]
-    mean = Catalog(replace(first.info, step=None), model, catalogs[-1].model_values, configs=first.configs)
-    return as_result(joined[home]._replace(catalog=mean, edits=edits)), [found.pop(home), *found]
+        if changed := computed_differences(model_config(own) or {}, model_config(documents[home]) or {}):
+            raise MismatchError(
+                f"{label} computes something else than {labels[home]}, by its {CONFIG}: {changed}. To average them "
+                f"under the config of the latter, pass {flag('same_config')}."
+            )

@@ -11,6 +11,7 @@ from unshard.catalog import Catalog
 from unshard.catalog.collector import collector_paused
 from unshard.discovery.found import Found
 from unshard.edits.parts import mention_left_out, take_part
+from unshard.edits.settings import Purpose
 from unshard.edits.several import require_one_model
 from unshard.engine import Budget, Reader
 from unshard.errors import UsageError
@@ -94,7 +95,7 @@ def plan_output(
     reader = Reader(Budget.of(options.memory, remote=origin.is_remote or location.is_remote))
 
     if destination.format.takes_config:
-        origin = replace(origin, edits=origin.edits.for_hf_folder())
+        origin = replace(origin, edits=origin.edits.towards(Purpose.HF))
     everything, found = read(origin)
     if options.part != "all":
         require_one_model(everything, options.key)
@@ -103,6 +104,7 @@ def plan_output(
     reader.prove(catalog.tensors())
     beside = origin.beside(found[0]) if destination.format.takes_config else []
     layout = destination.lay_out(catalog, options.part, beside)
+    destination.require_no_config_lost(layout)
     given_folder = any(map(Location.is_folder, origin.locations))
     holders = _holders(catalog, found, given_folder)
     destination = destination.no_more_readable_than(holders).as_private_as_before()
@@ -111,6 +113,8 @@ def plan_output(
     plan = ConversionPlan(destination, layout, reader, count, origin.storage.files(), choices, options.dry_run)
     if location.stat():
         sources = [file.location for file in plan.provenance.files]
+        if any(folder.identity() == location.identity() for folder in origin.given.folders):  # its files are rewritten
+            sources = list(_holders(catalog, [], given_folder=False))
         for folder in (one.folder for one in found) if given_folder else ():
             sources += folder.folders if isinstance(folder, Union) else [folder]
         _protect(sources, destination.replaced(layout))

@@ -3,7 +3,8 @@
 from typing import Unpack
 
 from unshard.api.differences import Tolerance, differences, pair_by_values
-from unshard.api.source import Source, documents_of
+from unshard.api.references import documents_of
+from unshard.api.source import Source
 from unshard.catalog import Catalog, Tensor
 from unshard.catalog.values import leaves
 from unshard.containers.entries import NoSuchKey

@@ -1,43 +1,40 @@
 """From the user's sources and options to a catalog of the plain model."""
 
-import json
-import os
-from collections import ChainMap
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
-from unshard.catalog import Catalog, Skeleton, Tensor
+from unshard.api.references import (
+    Reference,
+    documents_of,
+    is_pretrained,
+    is_with_config,
+    models_beside,
+    own_folders,
+    places_beside,
+    read_config,
+    read_model,
+    read_reference,
+    with_true_comparisons,
+)
+from unshard.catalog import Catalog
 from unshard.catalog.collector import collector_paused
 from unshard.discovery.discover import discover
 from unshard.discovery.found import Found
-from unshard.edits.configs import ADAPTER, CONFIG, Configs, Documents, Running, model_config
-from unshard.edits.hf.tied_head import PRETRAINED_FORMATS, with_omitted_head
-from unshard.edits.settings import Edits
+from unshard.edits.comparisons import Comparisons
+from unshard.edits.configs import Configs, Evidence
+from unshard.edits.settings import Edits, Purpose
 from unshard.edits.steps import apply_edits
-from unshard.errors import UnshardError, UsageError, reworded, tolerating_errors
-from unshard.formats.base import Request
-from unshard.formats.files import read_json
-from unshard.formats.hf.documents import FolderDocuments
+from unshard.errors import UsageError
+from unshard.formats.base import Beside, Request
 from unshard.formats.hf.tokenizer import count_tokens
 from unshard.messages import emit_notices, held_notices, notice
-from unshard.options import Options, Sources, flag
+from unshard.options import Options, Sources
 from unshard.runs.entries import Entry
 from unshard.storage import Location, Storage
-from unshard.storage.base import absent
 
 _TRAINED_WEIGHTS = "current_model_state"  # where Lightning has put their average in `state_dict`
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Reference:
-    """What an option such as `like` says about a model, apart from its weights."""
-
-    skeleton: Skeleton | None = None
-    documents: Documents = field(default_factory=dict)
-    folders: Sequence[Location] = ()  # where its tokenizer may be
-    running: Running | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -49,7 +46,7 @@ class Source:
     edits: Edits
     given: Reference = field(default_factory=Reference)  # by `config`
     reference: Reference = field(default_factory=Reference)
-    base_folders: Sequence[Location] = ()
+    base: Reference = field(default_factory=Reference)  # by `fill_from`
     wants_step: bool = False  # as in `Request`
     files: tuple[str, ...] = ()  # likewise
 
@@ -66,10 +63,12 @@ class Source:
         reference = Reference() if options.like is None else (read_like or read_reference)(options.like, storage)
         base, about_base = None, Reference()
         if options.fill_from is not None:
-            base, about_base = _read_model(storage.locate(options.fill_from), "fill_from", Request(wants_base=True))
-        configs = Configs(given.documents, {}, reference.documents, about_base.documents, reference.running)
-        edits = Edits(options, reference.skeleton, base, configs, cache(_are_equal))  # several edits ask about one pair
-        return Source(storage, locations, edits, given, reference, about_base.folders)
+            base, about_base = read_model(storage.locate(options.fill_from), "fill_from", Request(wants_base=True))
+        given_wins = not options.same_config
+        configs = Configs(given.documents, {}, reference.documents, about_base.documents, reference.running, given_wins)
+        return Source(
+            storage, locations, Edits(options, reference.skeleton, base, configs), given, reference, about_base
+        )
 
     def at(self, run: Location, entry: Entry) -> "Source":
         """Returns the source that one entry of a run is, with the same options."""
@@ -101,22 +100,38 @@ class Source:
 
     @collector_paused()
     def plain(self, found: Found) -> Catalog:
-        return apply_edits(found.parts, self.edits_for(found))
+        edits = self.edits_for(found)
+        unchecked = [] if edits.options.dry_run else [edits.comparisons]
+        return with_true_comparisons(unchecked, lambda: apply_edits(found.parts, edits))
 
     def edits_for(self, found: Found) -> Edits:
-        """Adds what the checkpoint's own documents say."""
+        """Adds what the checkpoint's own documents and its folder say."""
         edits = self.with_configs(own=documents_of(found)).edits
-        if edits.for_hf and is_saved_pretrained(found):
-            edits = replace(edits, is_saved_pretrained=True)
-        if edits.options.trim_padding and self.reference.folders and (tokens := count_tokens(found.folder)):
-            folder = self.reference.folders[0]
-            is_known = str(folder) != str(found.folder) and tokens <= count_tokens(folder)
-            edits = edits if is_known else replace(edits, added_tokens=tokens)
-        return edits
+        return replace(edits, evidence=self._evidence(found), comparisons=Comparisons())
 
-    def beside(self, found: Found) -> list[Location]:
-        """Returns the folders where a tokenizer may be. The first that has one wins."""
-        return [*self.given.folders, *_own_folders(found), *self.reference.folders, *self.base_folders]
+    def _evidence(self, found: Found) -> Evidence:
+        references, pretrained = [self.given, self.reference, self.base], is_pretrained(found)
+        if not pretrained:
+            references.append(Reference(None, documents_of(found), [found.folder]))
+        return Evidence(
+            is_pretrained=pretrained and not self.edits.options.merge_lora,
+            is_with_config=self.edits.purpose is Purpose.HF and is_with_config(found),
+            models_beside=cache(partial(models_beside, references)),
+            added_tokens=self._count_added_tokens(found),
+            base_name=self.base.folders[0].name if self.base.folders else "",
+        )
+
+    def _count_added_tokens(self, found: Found) -> int:
+        if not (self.edits.options.trim_padding and self.reference.folders and (tokens := count_tokens(found.folder))):
+            return 0
+        folder = self.reference.folders[0]
+        return 0 if str(folder) != str(found.folder) and tokens <= count_tokens(folder) else tokens
+
+    def beside(self, found: Found) -> list[Beside]:
+        """Returns the folders whose files may go into a Hugging Face folder. The first that has a file wins."""
+        own = [Beside(folder, is_trained=True) for folder in own_folders(found)]
+        own += [Beside(found.run, is_trained=True, is_run=True)] if found.run else []
+        return places_beside(self.given, own, [self.reference, self.base], given_wins=self.edits.configs.given_wins)
 
     @property
     def label(self) -> str:
@@ -125,72 +140,3 @@ class Source:
     @property
     def is_remote(self) -> bool:
         return any(location.is_remote for location in self.locations)
-
-
-def _are_equal(name: str, first: Tensor, second: Tensor) -> bool:
-    from unshard.engine.compare import are_equal  # `inspect` otherwise needs nothing of the engine
-
-    return are_equal(name, first, second)
-
-
-def _own_folders(found: Found) -> Iterator[Location]:
-    yield from (found.folder, found.folder / "model", found.folder / "modeling")  # ColossalAI has a subfolder
-    with tolerating_errors():  # credentials may cover only the checkpoint
-        above = found.folder.parent
-        if (above / "latest").is_file() or (above / "trainer_state.json").is_file():  # inside a Trainer's checkpoint
-            yield above
-
-
-def documents_of(found: Found) -> Documents:
-    """What a checkpoint has recorded counts for more than the files that lie beside it."""
-    beside: Any = FolderDocuments(_own_folders(found))
-    return ChainMap(dict(found.parts[0].configs), beside)
-
-
-def is_saved_pretrained(found: Found) -> bool:
-    """Says whether it is a folder that transformers wrote. An `hf` folder of unshard's may be in another layout."""
-    first = found.parts[0]
-    return first.info.format in PRETRAINED_FORMATS and not first.plain and bool(model_config(documents_of(found)))
-
-
-def read_config(config: Any, storage: Storage) -> Reference:
-    """`config` is the folder of a model, an adapter or a tokenizer, the config in it, a config object or a dict."""
-    if config is None:
-        return Reference()
-    if hasattr(config, "to_json_string"):
-        return Reference(documents={CONFIG: json.loads(config.to_json_string())})
-    if isinstance(config, Mapping):
-        return Reference(documents={CONFIG: dict(config)})
-    if not isinstance(config, str | os.PathLike):
-        raise UsageError(f"{flag('config')} takes a folder, a {CONFIG} or a config object, and got {config!r:.60}.")
-    location = storage.locate(config)
-    if location.stat() is None:
-        raise absent(location, flag("config"))
-    if location.is_file() and location.name not in (CONFIG, ADAPTER):
-        return Reference(documents={CONFIG: read_json(location, {"model_type": str})})
-    folder = location.parent if location.is_file() else location
-    documents = FolderDocuments([folder])
-    if {CONFIG, ADAPTER}.isdisjoint(documents) and not (folder / "tokenizer_config.json").is_file():
-        raise UsageError(f"{folder} has no {CONFIG}. Give {flag('config')} a Hugging Face model's folder.", path=folder)
-    return Reference(None, documents, [folder])
-
-
-def read_reference(like: Any, storage: Storage) -> Reference:
-    return _read_model(storage.locate(like), "like", Request(has_reference=True, wants_base=True))[1]
-
-
-def _read_model(location: Location, option: str, request: Request) -> tuple[Mapping[str, Tensor], Reference]:
-    with held_notices():
-        try:
-            found = discover([location], request)
-            documents = documents_of(found)
-            model = with_omitted_head(apply_edits(found.parts, Edits()).model, documents.get(CONFIG))
-        except UnshardError as error:
-            raise reworded(error, f"The checkpoint in {flag(option)} cannot be read. {error.message}") from error
-    if not model:
-        raise UsageError(
-            f"{location} holds no model. Give {flag(option)} a checkpoint of the plain model.", path=location
-        )
-    # Only one torch file keeps a module's order, and not if it was made from a format that sorts its names.
-    ordered = [part.info.format for part in found.parts] == ["torch.save"] and list(model) != sorted(model)
-    return model, Reference(Skeleton.of(model, ordered=ordered), documents, [found.folder])

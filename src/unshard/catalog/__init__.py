@@ -1,7 +1,7 @@
 """What a checkpoint holds and where its bytes are: pure data, no I/O."""
 
 from unshard.catalog.box import Box, Shape, dense_strides
-from unshard.catalog.catalog import Catalog, OptimizerState, Origin
+from unshard.catalog.catalog import Catalog, OptimizerState, Origin, Trait
 from unshard.catalog.dtypes import DType
 from unshard.catalog.skeleton import Skeleton
 from unshard.catalog.tensor import (
@@ -41,5 +41,6 @@ __all__ = [
     "Span",
     "Stored",
     "Tensor",
+    "Trait",
     "dense_strides",
 ]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from enum import Flag, auto
 from typing import Any, NamedTuple
 
 from unshard.catalog.skeleton import ties_among
@@ -14,6 +15,18 @@ Parameter = str | int  # a name, or a position where the files hold no names
 
 
 RUNNING_JOB = "running job"  # as a format
+
+
+class Trait(Flag):
+    """What a reader states about the producer of a catalog. Edits go by these, and not by a format's name."""
+
+    NONE = 0
+    RUNNING = auto()  # the tensors are the memory of a job
+    TRACED = auto()  # by torch's pipeline tracer, which drops what is unused and makes all buffers persistent
+    IN_MODULE_ORDER = auto()  # the names are in the order in which they were saved
+    SORTED = auto()  # the names are not, and neither is the order of the tensors in the files
+    OMITS_TIES = auto()  # a tied weight may have only one of its names, as `save_pretrained` leaves it
+    POOLS_STAGES = auto()  # of the tensors that several stages have under one name, any one was kept
 
 
 @dataclass(eq=False)
@@ -75,6 +88,8 @@ class Catalog:
     path: tuple[Any, ...] | None = None  # where a DCP folder has the model
     models: tuple[str, ...] = ()  # where it holds several, their names, as in `edits.several`
     origin: Origin = field(default_factory=Origin)
+    traits: Trait = Trait.NONE
+    buffers: frozenset[str] = frozenset()  # the names that are known not to be parameters
 
     @property
     def ties(self) -> dict[str, str]:

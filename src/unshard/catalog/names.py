@@ -9,6 +9,15 @@ WRAPPER_CHILDREN = frozenset(
     ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_dmp_wrapped_module", "_forward_module")
 )
 _RUNNING_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+# Tables that a model computes when it is built, and that some releases of its class have saved all the same.
+_DERIVED = (
+    *("inv_freq", "freqs_cis", "rope.freqs", "cos_cached", "sin_cached", "position_ids", "token_type_ids"),
+    *("causal_mask", "masked_bias", ".attn.bias", ".attention.bias", "._extra_state"),
+)
+
+
+def is_derived(name: str) -> bool:
+    return name.endswith(_DERIVED)
 
 
 def without_wrappers(name: str) -> str:

@@ -88,6 +88,19 @@ def choose_model(candidates: Sequence[Family], where: object, key: str | None) -
     return likely[0], key
 
 
+def refuse_base_without_adapter(base: object, adapter: object, request: Request) -> None:
+    """Refuses weights that lie with an adapter, since they may be its untrained base or have it merged already."""
+    if request.wants_model and not request.wants_base and not request.passed & {"merge_lora", "fill_from", "key"}:
+        request.refuse(
+            AmbiguityError(
+                f"{base} has an adapter too, in {adapter}, which the result would lack. To merge it, convert the "
+                f"adapter with {flag('merge_lora')} and {flag('fill_from', str(base))}. For the other weights alone, "
+                "give their file.",
+                path=base,
+            )
+        )
+
+
 def _likely_models(candidates: Sequence[Family]) -> list[Family]:
     # An earlier conversion may have been written beside its source.
     likely = [family for family in candidates if not all(saved.own for saved in family.files)] or list(candidates)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from unshard.catalog import Catalog, Tensor
 from unshard.catalog.values import leaves
 from unshard.containers.entries import holds_tensors, model_names
+from unshard.discovery.families import refuse_base_without_adapter
 from unshard.discovery.folders import MOST_DEPTH, is_leftover, is_named_like_weights, may_hold_checkpoint, subfolders
 from unshard.edits.adapters import peft
 from unshard.edits.configs import ADAPTER
@@ -13,7 +14,6 @@ from unshard.formats.base import Request
 from unshard.formats.files import Kind, read_file, sniff
 from unshard.formats.registry import weight_suffixes
 from unshard.messages import listed, notice
-from unshard.options import flag
 from unshard.patterns import regex
 from unshard.runs.names import read_name
 from unshard.storage import Location
@@ -70,11 +70,8 @@ def mention_unread(folder: Location, names: Sequence[str], parts: Sequence[Catal
     if isinstance(folder, Union) or any(peft.has_adapters(part.model) for part in parts):
         return
     for name in names:
-        if (folder / name / ADAPTER).is_file() and not request.passed & {"merge_lora", "fill_from"}:
-            notice(
-                f"The result lacks the adapter in {name!r}. If these weights are its base, convert {folder / name} "
-                f"with {flag('merge_lora')} and {flag('fill_from', str(folder))}."
-            )
+        if not read_name(name).steps and (folder / name / ADAPTER).is_file():
+            refuse_base_without_adapter(folder, folder / name, request)
 
 
 def refuse_tree_of_tensors(folder: Location, names: Sequence[str]) -> None:

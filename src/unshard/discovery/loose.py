@@ -10,7 +10,7 @@ from dataclasses import replace
 from unshard.catalog import Catalog, Origin, Tensor
 from unshard.catalog.names import natural_order
 from unshard.containers.entries import has_weights, holds_tensors
-from unshard.discovery.families import Family, Member, choose_model, missing_part
+from unshard.discovery.families import Family, Member, choose_model, missing_part, refuse_base_without_adapter
 from unshard.errors import UnshardError, UnsupportedError, UsageError
 from unshard.formats import sharded_safetensors
 from unshard.formats.base import Request, Saved
@@ -48,6 +48,8 @@ def read(members: Sequence[Member], where: object, request: Request, *, explicit
     if candidates and not explicit:
         family, key = choose_model(candidates, where, key)
         chosen = [family]
+        if adapter := next((one for one in candidates if one is not family and one.label == "adapter_model"), None):
+            refuse_base_without_adapter(where, adapter.members[0].location, request)
     for family in chosen:
         if not request.has_reference and (error := missing_part(family, where, request)):
             request.refuse(error)

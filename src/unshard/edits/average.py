@@ -10,7 +10,7 @@ from unshard.edits.adapters.peft import has_adapters
 from unshard.edits.quantized.scales import find_scales
 from unshard.edits.settings import Edits
 from unshard.errors import MismatchError, UnsupportedError
-from unshard.messages import listed, notice
+from unshard.messages import listed
 from unshard.options import flag
 
 
@@ -23,7 +23,10 @@ def average_models(
         _require_alike(catalog.model, label, last, labels[-1])
     quantized = _equal_quantized(catalogs, edits)
     if has_adapters(last):
-        notice("The adapters' factors are averaged one by one, which is not the mean of the models that they give.")
+        raise UnsupportedError(
+            "The checkpoints hold LoRA adapters, and the mean of their factors is not that of the models that they "
+            f"give. Pass {flag('merge_lora')}, and for adapters without their base {flag('fill_from')}."
+        )
     # In this unit the usual weights are exact in float32, and many are 1.
     shares = tuple(weight / min(weights) for weight in weights)
     means: dict[tuple[Tensor, ...], Tensor] = {}  # by their inputs, so that ties stay
@@ -80,7 +83,7 @@ def _equal_quantized(catalogs: Sequence[Catalog], edits: Edits) -> set[str]:
     pairs = {name: [] for name, tensor in last.items() if tensor.dtype.is_packed} | pairs
     for weight, scales in pairs.items():
         for name in (*scales, weight):
-            if not all(edits.holds_same(name, catalog.model[name], last[name]) for catalog in catalogs[:-1]):
+            if not edits.comparisons.are_equal(name, [(catalog.model[name], last[name]) for catalog in catalogs[:-1]]):
                 can_dequantize = last[weight].dtype.is_floating and edits.dtype is None
                 advice = f"Pass {flag('dtype', 'bfloat16')}" if can_dequantize else "Dequantize each checkpoint first"
                 raise UnsupportedError(

@@ -1,13 +1,30 @@
-"""The documents that say what a model computes, and whose they are. The first of `Configs` that has one wins."""
+"""The documents that say what a model computes, and whose they are."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
+
+from unshard.catalog import Catalog, Skeleton
+from unshard.patterns import regex
 
 CONFIG, GENERATION, ADAPTER, META = "config.json", "generation_config.json", "adapter_config.json", "params.json"
 MEGATRON = "megatron"  # its settings, which are in no one file
+HEADER = "header"  # the metadata of a safetensors file
+CODE = "code"  # the text of each file of a custom model's code
+SELECTION = "selection"  # in a save that holds only some of the model's tensors
+QUANTIZERS = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")  # ModelOpt's, GPTQ's and AWQ's
+ROTARY = frozenset(("rope_parameters", "rope_scaling", "rope_theta"))  # two spellings, which must not be mixed
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _BOOKKEEPING = ("transformers_version", "dtype", "torch_dtype", "use_cache", "architectures", "quantization_config")
+# Settings that change nothing in what given weights compute, or that the shapes have already proven.
+_IDLE_SETTING = regex(
+    r"(.*\.)?(.*token_ids?|id2label|label2id|num_labels|problem_type|vocab_size|tie_.*|initializer_.*|init_.*|output_.*"
+    r"|return_dict|torchscript|use_bfloat16|.*_implementation|gradient_checkpointing|chunk_size_feed_forward|auto_map"
+    r"|task_specific_params|max_length|min_length|do_sample|temperature|top_[kp]|num_beams|.*_penalty|pretraining_tp"
+    r"|base_model_name_or_path|revision|inference_mode|task_type|auto_mapping|peft_version|.*_parallel.*"
+    r"|target_(modules|parameters)|exclude_modules|modules_to_save)"
+)
+_TRAINING_SETTING = regex(r".*(drop|aux_loss|jitter|mask_).*")
 
 Config = Mapping[str, Any]
 Documents = Mapping[str, Config]  # by the names above. Those in files are read when they are asked for.
@@ -23,14 +40,18 @@ class Running(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Configs:
+    """The source's own documents win, and the others supply what it lacks."""
+
     given: Documents = field(default_factory=dict)  # in `config`
     own: Documents = field(default_factory=dict)  # the source's
     reference: Documents = field(default_factory=dict)  # of `like`, or of the model that is loaded
     base: Documents = field(default_factory=dict)
     running: Running | None = None
+    given_wins: bool = False  # the user has asked for that
 
     def __iter__(self) -> Iterator[Documents]:
-        return iter((self.given, self.own, self.reference, self.base))
+        first = (self.given, self.own) if self.given_wins else (self.own, self.given)
+        return iter((*first, self.reference, self.base))
 
     def find(self, name: str) -> Config | None:
         return next((documents[name] for documents in self if name in documents), None)
@@ -38,6 +59,25 @@ class Configs:
     def holder(self) -> Documents | None:
         """Returns the documents with the model's config. A training script may call its own settings the same."""
         return next((documents for documents in self if model_config(documents)), None)
+
+
+@dataclass(frozen=True, eq=False)
+class Evidence:
+    """What the folders around a source show about its model, apart from their documents."""
+
+    is_pretrained: bool = False  # the source is the weights that `from_pretrained` would read in its folder
+    is_with_config: bool = False  # the weights and their config were written in one go
+    is_selection: bool = False  # the source is known to hold only some of the model's tensors
+    # Gives each model that lies beside one of the configs, with that config. It reads their headers.
+    models_beside: Callable[[], Sequence[tuple[Config, Skeleton]]] = tuple
+    added_tokens: int = 0  # the size of the source's tokenizer, where that has more tokens than the reference's
+    base_name: str = ""  # of the folder in `fill_from`, which in a diffusers pipeline says which component it is
+
+
+def without_header_entries(catalog: Catalog, *words: str) -> Catalog:
+    header = {word: text for word, text in catalog.configs.get(HEADER, {}).items() if word not in words}
+    configs = {name: document for name, document in catalog.configs.items() if name != HEADER}
+    return replace(catalog, configs=configs | ({HEADER: header} if header else {}))
 
 
 def model_config(documents: Documents) -> Config | None:
@@ -49,9 +89,13 @@ def is_diffusers(config: Config) -> bool:
     return "_diffusers_version" in config or ("_class_name" in config and "model_type" not in config)
 
 
-def vocabulary_size(config: Config) -> int | None:
+def text_settings(config: Config) -> Config:
     text = config.get("text_config")
-    size = (text if isinstance(text, dict) else config).get("vocab_size")
+    return text if isinstance(text, dict) else config
+
+
+def vocabulary_size(config: Config) -> int | None:
+    size = text_settings(config).get("vocab_size")
     return size if isinstance(size, int) else None
 
 
@@ -61,10 +105,22 @@ def differences(first: Config, second: Config, *, nulls: bool = False, only: Cal
     A null counts as not having the setting, unless `nulls` is true.
     """
     ours, theirs = ({k: v for k, v in _settings(one) if nulls or v is not None} for one in (first, second))
-    keys = [key for key, value in ours.items() if theirs.get(key, value) != value and only(key)]
-    return ", ".join(f"{key} ({ours[key]!r:.90}, not {theirs[key]!r:.90})" for key in keys[:8]) + ", ..." * (
-        len(keys) > 8
-    )
+    keys = [key for key, value in ours.items() if key in theirs and not _are_same(value, theirs[key]) and only(key)]
+    shown = [f"{key} ({ours[key]!r:.90}, not {theirs[key]!r:.90})" for key in keys[:8]]
+    return ", ".join(shown + ["..."] * (len(keys) > 8))
+
+
+def computed_differences(first: Config, second: Config, *, in_training: bool = False, nulls: bool = False) -> str:
+    """Lists those of the `differences` with which the same weights compute something else."""
+
+    def matters(key: str) -> bool:
+        return not _IDLE_SETTING.fullmatch(key) and (in_training or not _TRAINING_SETTING.fullmatch(key))
+
+    return differences(first, second, nulls=nulls, only=matters)
+
+
+def _are_same(first: Any, second: Any) -> bool:
+    return bool(first == second or repr(first) == repr(second))  # a NaN equals nothing
 
 
 def _settings(config: Config, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -1,6 +1,6 @@
 """Supplying what a checkpoint left out, and cutting off what it added."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from unshard.catalog import Catalog, Skeleton, Tensor
@@ -8,7 +8,6 @@ from unshard.catalog.operations.moves import window
 from unshard.edits.adapters.peft import has_adapters, in_peft_names, plain_name
 from unshard.edits.configs import Configs, model_config, vocabulary_size
 from unshard.edits.fit import supply_ties
-from unshard.edits.hf.heads import replaced_head
 from unshard.edits.hf.tied_head import head_and_embedding
 from unshard.edits.quantized.scales import find_scales
 from unshard.edits.settings import Edits
@@ -99,10 +98,10 @@ def trim_padding(catalog: Catalog, edits: Edits) -> Catalog:
             "vocabulary. Check that they are the same model."
         )
     size = next(iter(rows.values()))
-    if size < edits.added_tokens <= max(catalog.model[name].shape[0] for name in rows):
+    if size < (tokens := edits.evidence.added_tokens) <= max(catalog.model[name].shape[0] for name in rows):
         raise MismatchError(
-            f"The tokenizer beside the source has {edits.added_tokens:,} tokens, so cutting {listed(rows)} to {size:,} "
-            f"rows would drop trained ones. Resize the plain model to {edits.added_tokens:,} rows."
+            f"The tokenizer beside the source has {tokens:,} tokens, so cutting {listed(rows)} to {size:,} "
+            f"rows would drop trained ones. Resize the plain model to {tokens:,} rows."
         )
     notice(f"Cut to {counted(size, 'row')}: {listed(rows)}.")
     catalog = replace(catalog, optimizer_problem=catalog.optimizer_problem or _unable_to_follow(catalog))
@@ -122,9 +121,3 @@ def _unable_to_follow(catalog: Catalog) -> UnshardError | None:
             f"It is keyed by position, so {flag('trim_padding')} cannot cut it too. Convert only the model."
         )
     return None
-
-
-def without_replaced_head(base: Mapping[str, Tensor], trained: Collection[str]) -> Mapping[str, Tensor]:
-    if old := replaced_head(trained, base):
-        notice(f"Not taken from {flag('fill_from')}, since the source has a head of its own: {listed(sorted(old), 3)}.")
-    return {name: tensor for name, tensor in base.items() if name not in old}

@@ -92,7 +92,10 @@ def fit(catalog: Catalog, outlines: Sequence[Outline], edits: Edits, *, trainabl
         frozen.update(spelling[own] for own in outline.frozen - saved_statistics)
     unexpected = [name for name in catalog.model if name not in known and not matches(name, edits.options.exclude)]
     if unexpected:
-        require_scales_used(catalog.model, {name for found in names for name in found.values()}, unexpected)
+        used = {name for found in names for name in found.values()}
+        placed = {catalog.model[name] for name in used}  # a further name of one of these loses nothing
+        unexpected = [name for name in unexpected if catalog.model[name] not in placed]
+        require_scales_used(catalog.model, used, unexpected)
     return Fit(catalog, names, list(missing), unexpected, misshapen, frozen)
 
 

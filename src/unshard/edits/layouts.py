@@ -7,14 +7,13 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from unshard.catalog import Catalog, Shape, Skeleton, Tensor
+from unshard.catalog import Catalog, Shape, Skeleton, Tensor, Trait
 from unshard.edits.adapters.peft import PART, has_adapters, inside_shell, plain_name, plain_skeleton
-from unshard.edits.configs import ADAPTER, CONFIG, Documents, model_config
-from unshard.edits.fill import without_replaced_head
-from unshard.edits.hf.tied_head import omitted_ties
+from unshard.edits.configs import ADAPTER, CONFIG, Configs, Documents, model_config
+from unshard.edits.joining.ties import restore_ties
 from unshard.edits.names.align import best_prefix
 from unshard.edits.names.naming import apply_renames
-from unshard.edits.settings import Edits
+from unshard.edits.settings import Edits, Purpose
 from unshard.info import Info
 from unshard.messages import held_notices
 
@@ -39,8 +38,8 @@ def with_base_in_layout(parts: Sequence[Catalog], edits: Edits) -> Edits:
     shapes = _shapes(parts if edits.options.merge_lora else apply_renames(parts, edits))
     base, is_adapted = edits.base, has_adapters(shapes)
     trained = _adapted_layers(shapes, edits) if is_adapted else Skeleton(shapes)
-    if edits.for_hf or edits.reference is None:
-        base = without_replaced_head(_with_prefix(base, trained) if is_adapted else base, trained)
+    if is_adapted and (edits.purpose is Purpose.HF or edits.reference is None):
+        base = _with_prefix(base, trained)
     if is_adapted and has_adapters(edits.reference or ()):  # the adapter may be too small to show its layout
         trained = plain_skeleton(edits.reference or trained)
     sides = replace(edits.configs, own=edits.configs.base, reference=edits.configs.own)
@@ -105,22 +104,26 @@ def without_derived(edits: Edits) -> Edits:
 def route_to_result(catalog: Catalog, edits: Edits, taken: "Route | None") -> "Route | None":
     """Only an `hf` folder and a recipe that the user named lead away from the layout of the source or the reference."""
     asked = edits.options.recipe
-    if asked == "none" or not edits.must_fit or not catalog.model or has_adapters(catalog.model):
+    if asked == "none" or edits.purpose.is_a_model or not catalog.model or has_adapters(catalog.model):
         return None
-    if not edits.for_hf and (not asked or (taken and asked in (taken.source.name, taken.target.name))):
+    if edits.purpose is not Purpose.HF and (not asked or (taken and asked in (taken.source.name, taken.target.name))):
         return None
     from unshard.edits.recipes.routes import route_to_output
 
     if taken:  # the catalog's settings are now the reference's
         own = {**catalog.configs} if CONFIG in catalog.configs else edits.configs.own
-        edits = replace(edits, configs=replace(edits.configs, own=own), is_saved_pretrained=taken.target.name == "hf")
-    return route_to_output(catalog, edits)
+        edits = replace(edits, configs=replace(edits.configs, own=own))
+    # What unshard wrote may be in another layout, and so may a pytorch_model.bin.
+    is_saved = edits.evidence.is_pretrained and Trait.OMITS_TIES in catalog.traits and not catalog.plain
+    return route_to_output(catalog, edits, has_saved_layout=taken.target.name == "hf" if taken else is_saved)
 
 
 def kept_in_float32(catalog: Catalog, edits: Edits) -> Collection[str]:
     """Returns globs for what a transformers model does not cast, in a job or for its folder."""
     configs = edits.configs
-    if not (edits.for_hf or configs.running) or not any(t.dtype.name == "float32" for t in catalog.model.values()):
+    if not (edits.purpose is Purpose.HF or configs.running) or not any(
+        t.dtype.name == "float32" for t in catalog.model.values()
+    ):
         return ()
     from unshard.edits.recipes.in_memory import in_memory
 
@@ -145,9 +148,7 @@ def in_one_layout(
         route = None if catalog is catalogs[home] else _route_between(_shapes([catalog]), target, sides)
         results.append(route.run(catalog).catalog if route else catalog)
         names.update(results[-1].model)
-    config = model_config(documents[home]) or model_config(edits.configs.given)
-    for place, (catalog, own) in enumerate(zip(results, documents, strict=True)):
-        omitted = omitted_ties(catalog.model, model_config(own) or config)
-        ties = {name: catalog.model[first] for name, first in omitted.items() if name in names}
-        results[place] = replace(catalog, model=catalog.model | ties)
+    for place, own in enumerate(documents):
+        stated = next((one for one in (own, documents[home]) if model_config(one)), edits.configs.given)
+        results[place] = restore_ties(results[place], Edits(configs=Configs(own=stated)), names)
     return results

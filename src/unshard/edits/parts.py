@@ -19,9 +19,8 @@ def take_part(catalog: Catalog, part: Part) -> Catalog:
             has = f" It holds optimizer state: pass {flag('part')} optimizer." if catalog.optimizers else ""
             raise MismatchError(f"The checkpoint holds no model.{has}")
         values = fully_read(catalog.model_values)
-        return Catalog(
-            catalog.info, catalog.model, values, plain=catalog.plain, configs=catalog.configs, omitted=catalog.omitted
-        )
+        model = Catalog(catalog.info, catalog.model, values, plain=catalog.plain, traits=catalog.traits)
+        return replace(model, configs=catalog.configs, omitted=catalog.omitted)
     optimizers = trusted_optimizers(catalog)
     if any(map(lacks_moments, optimizers)):
         notice("The optimizer's state is empty, so training would start it afresh. Only its settings were saved.")
@@ -29,7 +28,7 @@ def take_part(catalog: Catalog, part: Part) -> Catalog:
         return replace(catalog, optimizers=optimizers).map_trees(fully_read)
     if not optimizers:
         raise MismatchError("The checkpoint holds no optimizer state. If it is in a file of its own, give that too.")
-    return Catalog(catalog.info, optimizers=optimizers, plain=catalog.plain)
+    return Catalog(catalog.info, optimizers=optimizers, plain=catalog.plain, traits=catalog.traits)
 
 
 def trusted_optimizers(catalog: Catalog) -> list[OptimizerState]:

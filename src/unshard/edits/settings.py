@@ -1,15 +1,32 @@
-"""All that the edits go by: the user's options, and what those point to."""
+"""All that the edits go by: the user's options, what those point to, and what the result is for."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from enum import Enum, auto
 
 from unshard.catalog import DType, Skeleton, Tensor
 from unshard.catalog.dtypes import dtype_named
 from unshard.catalog.names import matches
-from unshard.edits.configs import Configs
+from unshard.edits.comparisons import Comparisons
+from unshard.edits.configs import Configs, Evidence
 from unshard.errors import UsageError
 from unshard.options import Choice, Options, flag
+
+
+class Purpose(Enum):
+    """What the result of the edits is for."""
+
+    PLAIN = auto()  # a file or a dict, for the plain model's `load_state_dict`
+    HF = auto()  # a Hugging Face folder, or a stream that is laid out as one. Its config can undo a tie.
+    AS_TRAINED = auto()  # a checkpoint to resume from, in which each stage keeps its copy of a tied weight
+    REFERENCE = auto()  # the `like` or `fill_from` of another source, which needs all names of a tied weight
+    MODULE = auto()  # a plain module, which may differ from the source by a prefix
+    JOB = auto()  # a running model
+
+    @property
+    def is_a_model(self) -> bool:
+        """Says whether the caller fits the result to a model, so that the reference only guides the names."""
+        return self in (Purpose.MODULE, Purpose.JOB)
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,15 +35,9 @@ class Edits:
     reference: Skeleton | None = None  # the plain model in `like`
     base: Mapping[str, Tensor] | None = None  # the model in `fill_from`
     configs: Configs = field(default_factory=Configs)
-    are_equal: Callable[[str, Tensor, Tensor], bool] | None = None  # reads two tensors, which an edit cannot do itself
-    added_tokens: int = 0  # the size of the source's tokenizer, where that has more tokens than the reference's
-    adapts_prefix: bool = True  # a prefix may be added or removed, to match the reference
-    must_fit: bool = True  # false where the reference only guides the names, and the caller fits them to a model
-    for_hf: bool = False  # the result is a Hugging Face folder, or is to be laid out as one
-    is_saved_pretrained: bool = False  # the source is such a folder, and transformers wrote it
-    traced: bool = False  # the source is a traced pipeline, which lacks what the tracer found unused
-    # What to do where the reference ties two names and their values differ. That depends on what the result is for.
-    broken_ties: Literal["refuse", "mention", "keep"] = "refuse"
+    purpose: Purpose = Purpose.PLAIN
+    evidence: Evidence = field(default_factory=Evidence)
+    comparisons: Comparisons = field(default_factory=Comparisons)
 
     def __post_init__(self) -> None:
         dtype = self.dtype
@@ -39,9 +50,8 @@ class Edits:
     def dtype(self) -> DType | None:
         return None if self.options.dtype is None else dtype_named(self.options.dtype)
 
-    def for_hf_folder(self) -> "Edits":
-        """A broken tie is only mentioned there, since the config can say that the head is not tied."""
-        return replace(self, broken_ties="mention", for_hf=True)
+    def towards(self, purpose: Purpose) -> "Edits":
+        return replace(self, purpose=purpose)
 
     def selects(self, *names: str) -> bool:
         """Says whether `include` and `exclude` keep a tensor that has these names."""
@@ -49,9 +59,6 @@ class Edits:
         if include and not any(matches(name, include) for name in names):
             return False
         return not any(matches(name, exclude) for name in names)
-
-    def holds_same(self, name: str, first: Tensor, second: Tensor) -> bool:
-        return first is second or bool(self.are_equal and self.are_equal(name, first, second))
 
     def replica_choice(self, *names: str) -> Choice | None:
         """Returns what `replicas` says about a tensor that has these names."""

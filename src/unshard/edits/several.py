@@ -17,7 +17,9 @@ from unshard.options import flag
 def combined(catalogs: Mapping[str, Catalog], shared: Collection[Any]) -> Catalog:
     """Joins the catalogs of several models. The first has what they share, with these keys in `extra`."""
     first = next(iter(catalogs.values()))
-    result = Catalog(first.info, per_rank=first.per_rank, rng=first.rng, plain=True, models=tuple(catalogs))
+    result = Catalog(
+        first.info, per_rank=first.per_rank, rng=first.rng, plain=True, models=tuple(catalogs), traits=first.traits
+    )
     for name, catalog in catalogs.items():
         result.model |= _prefixed(catalog.model, f"{name}.")
         result.model_values |= _prefixed(catalog.model_values, f"{name}.")

@@ -7,20 +7,17 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from unshard.catalog import Catalog, Skeleton
-from unshard.catalog.catalog import RUNNING_JOB
-from unshard.catalog.names import matches
+from unshard.catalog import Catalog, Skeleton, Trait
+from unshard.catalog.names import is_derived, matches
 from unshard.catalog.operations.arithmetic import cast
 from unshard.catalog.values import Unreadable
 from unshard.edits.adapters.peft import has_adapters, into_peft_model, without_repeats
-from unshard.edits.configs import ADAPTER, model_config
+from unshard.edits.configs import ADAPTER, CONFIG, SELECTION, model_config
 from unshard.edits.fill import fill_from_base, trim_padding
 from unshard.edits.fit import Fit, Outline, fit
-from unshard.edits.hf.heads import as_fine_tuned
-from unshard.edits.hf.tied_head import PRETRAINED_FORMATS, omitted_ties
 from unshard.edits.joining.order import check_optimizer_order, order_like_reference
 from unshard.edits.joining.placeholders import refuse_placeholders
-from unshard.edits.joining.ties import check_ties, drop_unused_copies
+from unshard.edits.joining.ties import check_ties, drop_unused_copies, restore_ties
 from unshard.edits.layouts import (
     guided_by,
     kept_in_float32,
@@ -33,8 +30,9 @@ from unshard.edits.layouts import (
 from unshard.edits.names.align import align
 from unshard.edits.names.naming import Names, all_names, apply_renames, rename, select, strip_wrappers
 from unshard.edits.names.wrappers import strip_outer_wrappers
+from unshard.edits.quantized.methods import settings_of
 from unshard.edits.quantized.scales import find_uncastable, may_be_quantized, require_scales_kept
-from unshard.edits.settings import Edits
+from unshard.edits.settings import Edits, Purpose
 from unshard.errors import UnsupportedError
 from unshard.messages import counted, listed, notice
 from unshard.options import flag
@@ -65,6 +63,7 @@ def join_parts(parts: Sequence[Catalog], edits: Edits) -> Joined:
     plain = not edits.options.keep_names or all(part.plain for part in parts)
     parts = _run(_CLEANING_THE_PARTS, list(parts), edits)
     saved = all_names(parts)
+    parts, edits = _choose_component(parts, edits)
     edits = with_base_in_layout(parts, edits)
     parts = _merge_adapters(parts, edits)
 
@@ -82,16 +81,29 @@ def join_parts(parts: Sequence[Catalog], edits: Edits) -> Joined:
 
 def as_result(joined: Joined) -> Catalog:
     catalog, edits, route, saved, plain = joined
+    is_folder, untrained = edits.purpose is Purpose.HF, set((edits.base or {}).values())
+    has_new_head = bool(untrained) and edits.reference is None and _has_more_than_base(catalog, edits)
+    if is_folder or has_new_head:
+        from unshard.edits.hf import folder
+    catalog = folder.unwrapped(catalog, edits) if is_folder else catalog
+    supplied = {name for name, tensor in catalog.model.items() if tensor in untrained}
     last = route_to_result(catalog, edits, route)
     catalog, origins = last.run(catalog) if last else (catalog, {})
-    catalog = _cast(catalog, edits, origins)
+    from_base = {name for name in catalog.model if supplied.issuperset(origins.get(name) or [name])}
+    if is_folder:
+        translated = next((one.config for one in (last, route) if one and one.config), None)
+        catalog = folder.as_hf_folder(catalog, edits, translated, from_base)
+        catalog = folder.with_final_dtype(_cast(catalog, edits, origins))
+    else:
+        catalog = folder.without_unused_base(catalog, edits, from_base) if has_new_head else catalog
+        catalog = _record_configs(_cast(catalog, edits, origins), edits)
     _mention_idle_patterns(saved, catalog, edits)
-    if not edits.for_hf:
-        return replace(_record_configs(catalog, edits), plain=plain)
-    from unshard.edits.hf.folder import as_hf_folder
+    return replace(catalog, plain=plain)
 
-    translated = next((one.config for one in (last, route) if one and one.config), None)
-    return replace(as_hf_folder(catalog, edits, translated), plain=plain)
+
+def _has_more_than_base(catalog: Catalog, edits: Edits) -> bool:
+    is_new = any(name not in (edits.base or ()) for name in catalog.model) and not has_adapters(catalog.model)
+    return is_new and edits.purpose is Purpose.PLAIN and model_config(edits.configs.base) is not None
 
 
 def _run(steps: Sequence[Callable[[T, Edits], T]], subject: T, edits: Edits) -> T:
@@ -106,6 +118,14 @@ def _merge_parts(parts: Parts, edits: Edits) -> Catalog:
     from unshard.edits.joining.merge import merge_parts
 
     return merge_parts(parts, edits)
+
+
+def _choose_component(parts: Parts, edits: Edits) -> tuple[Parts, Edits]:
+    if not edits.options.merge_lora:
+        return parts, edits
+    from unshard.edits.adapters.other_forms import in_pefts_form
+
+    return in_pefts_form(parts, edits)
 
 
 def _merge_adapters(parts: Parts, edits: Edits) -> Parts:
@@ -133,7 +153,8 @@ def _select_and_rename(parts: Parts, edits: Edits) -> Parts:
         return apply_renames(select(parts, edits), edits)
     parts = apply_renames(select(parts, replace(edits, options=edits.options.but(include=()))), edits)
     wanted = {name: None for name in edits.reference if not matches(name, edits.options.exclude)}
-    changes = align(list(map(Names.of, parts)), wanted, adapts_prefix=edits.adapts_prefix)
+    adapts_prefix = edits.purpose is not Purpose.JOB or edits.options.like is not None
+    changes = align(list(map(Names.of, parts)), wanted, adapts_prefix=adapts_prefix)
     return select(list(map(rename, parts, changes)), edits)
 
 
@@ -176,42 +197,55 @@ def _apply_scales(catalog: Catalog, edits: Edits) -> Catalog:
     return apply_scales(catalog, edits)
 
 
-def _supply_omitted_ties(catalog: Catalog, edits: Edits) -> Catalog:
-    """The reference need not show the tie that the source's own config states."""
-    lacking = {name for name in edits.reference or () if name not in catalog.model and edits.selects(name)}
-    if not lacking or catalog.info.format not in PRETRAINED_FORMATS:
-        return catalog
-    ties = omitted_ties(catalog.model, model_config(edits.configs.own))
-    return replace(catalog, model=catalog.model | {name: catalog.model[ties[name]] for name in lacking & ties.keys()})
-
-
 def _trim_padding(catalog: Catalog, edits: Edits) -> Catalog:
     return trim_padding(catalog, edits) if edits.options.trim_padding else catalog
 
 
 def _fit_to_reference(catalog: Catalog, edits: Edits) -> Catalog:
     reference = edits.reference
-    if reference is None or not edits.must_fit or not catalog.model:
+    if reference is None or edits.purpose.is_a_model or not catalog.model:
         return catalog
-    if edits.for_hf:
-        reference = as_fine_tuned(reference, catalog.model)
-    if edits.traced:
+    if Trait.TRACED in catalog.traits:
         held = {reference.first_name(name) for name in catalog.model}
         shapes = {name: shape for name, shape in reference.shapes.items() if reference.first_name(name) in held}
         if unused := [name for name in reference if name not in shapes and edits.selects(name)]:
             notice(f"Not in the result, since the tracer dropped them: {listed(unused)}.")
         reference = Skeleton(shapes, {name: first for name, first in reference.ties.items() if name in shapes})
     found = fit(catalog, [Outline(reference)], edits)
+    trained = [name for name in found.unexpected if _may_be_trained(name, catalog)]
+    # A fine-tune may have another head or more tokens than its base, which the proof of a folder sees.
+    if edits.purpose is not Purpose.HF or not _will_be_proven(catalog, edits):
+        _require_fit(found, trained, edits)
+    if dropped := [name for name in found.unexpected if name not in trained]:
+        notice(f"Left out, since the reference lacks them and they are not trained: {listed(dropped)}.")
+    surplus = found.catalog.model.keys() - {*reference, *trained}
+    return rename(found.catalog, lambda name: None if name in surplus else name) if surplus else found.catalog
+
+
+def _may_be_trained(name: str, catalog: Catalog) -> bool:
+    tensor = catalog.model[name]
+    is_mask = tensor.dtype.name in ("bool", "int64")
+    return not (name in catalog.buffers or is_derived(name) or is_mask or not tensor.box.size)
+
+
+def _will_be_proven(catalog: Catalog, edits: Edits) -> bool:
+    has_config = model_config(edits.configs.reference) is not None
+    return has_config and edits.options.recipe != "none" and not has_adapters(catalog.model)
+
+
+def _require_fit(found: Fit, trained: list[str], edits: Edits) -> None:
     if found.missing:
         raise found.error(
             f"The source lacks {counted(len(found.missing), 'tensor')} of the reference: {listed(found.missing)}. "
             f"{_advice_for_missing(found, edits)}"
         )
     found.require_shapes("the reference", edits)
-    if not (dropped := set(found.unexpected)):
-        return found.catalog
-    notice(f"Left out, since the reference lacks them: {listed(found.unexpected)}.")
-    return rename(found.catalog, lambda name: None if name in dropped else name)
+    if trained:
+        raise found.error(
+            f"The reference lacks {counted(len(trained), 'tensor')} of the source: {listed(trained)}. Give "
+            f"{flag('like')} the model that was trained. If the result is to do without them, name them with "
+            f"{flag('exclude')}."
+        )
 
 
 def _advice_for_missing(found: Fit, edits: Edits) -> str:
@@ -244,7 +278,8 @@ def _cast(catalog: Catalog, edits: Edits, origins: Mapping[str, Sequence[str]]) 
     precise = {name for name in among(kept_in_float32(catalog, edits)) if catalog.model[name].dtype.itemsize == 4}
     if precise:
         notice(f"Not cast, since the model keeps them in float32: {listed(sorted(precise), 3)}.")
-    kept = find_uncastable(catalog.model) | among(edits.options.keep_dtype) | precise
+    is_described = settings_of(catalog.configs if edits.purpose is Purpose.HF else edits.configs.own) is not None
+    kept = find_uncastable(catalog.model, is_described=is_described) | among(edits.options.keep_dtype) | precise
     changed = {catalog.model[name]: catalog.model[name] for name in kept}
     for name, tensor in catalog.model.items():
         if tensor not in changed:
@@ -254,11 +289,18 @@ def _cast(catalog: Catalog, edits: Edits, origins: Mapping[str, Sequence[str]]) 
 
 def _record_configs(catalog: Catalog, edits: Edits) -> Catalog:
     """A checkpoint of a running model keeps its configs, so that it can be exported later without them."""
-    configs = edits.configs
-    known = {**configs.reference, **configs.own} if catalog.info.format == RUNNING_JOB else {}
-    if edits.options.merge_lora:
+    configs, options = edits.configs, edits.options
+    known = {**configs.reference, **configs.own} if Trait.RUNNING in catalog.traits else {}
+    known |= catalog.configs
+    given = {name: one for name, one in configs.given.items() if name != CONFIG or model_config(configs.given)}
+    known = known | given if configs.given_wins else given | known
+    if options.merge_lora:
         known.pop(ADAPTER, None)
-    return replace(catalog, configs={**known, **catalog.configs, **configs.given})
+    if edits.base is not None:
+        known.pop(SELECTION, None)
+    if model_config(known) and (edits.evidence.is_selection or options.include or options.exclude):
+        known[SELECTION] = {}
+    return replace(catalog, configs=known)
 
 
 _CLEANING_THE_PARTS = (strip_wrappers, strip_outer_wrappers, refuse_placeholders)
@@ -266,7 +308,7 @@ _CLEANING_THE_PARTS = (strip_wrappers, strip_outer_wrappers, refuse_placeholders
 _NAMING_THE_PARTS = (_choose_names, _refuse_unreadable, drop_unused_copies)
 _IN_THE_SOURCES_LAYOUT = (check_optimizer_order, _fill_from_base, _apply_scales)
 _IN_THE_REFERENCES_LAYOUT = (
-    _supply_omitted_ties,
+    restore_ties,
     _into_peft_model,
     _trim_padding,
     order_like_reference,  # before the model takes the reference's order

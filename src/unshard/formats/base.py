@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 from zlib_ng.zlib_ng import crc32
 
-from unshard.catalog import Catalog
+from unshard.catalog import Catalog, Trait
 from unshard.catalog.output import FileChecksums, OutputFile
 from unshard.containers.distributed_objects import SavingJob
 from unshard.containers.entries import as_catalog
+from unshard.edits.configs import HEADER
 from unshard.edits.several import one_model, require_known
 from unshard.errors import UnshardError, parsing
 from unshard.forms import expect
@@ -18,6 +19,9 @@ from unshard.info import Info
 from unshard.options import Part, flag
 from unshard.patterns import regex
 from unshard.storage import Location, Stat
+
+# Entries of a safetensors header that describe the file and not the model, so that they would be untrue of a result.
+_ABOUT_THE_FILE = regex(r"format|unshard(\..*)?|DCP_.*|modelspec\.hash_sha256|sshs_.*hash")
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,10 +61,16 @@ class Saved:
     world_size: int | None = None
     unsealed: str | None = None  # as in `Catalog`
     is_rewritten: bool = False  # as in `SafetensorsFile`
+    traits: Trait = Trait.NONE
 
     def catalog(self, key: str | None = None, *, with_model: bool = True) -> Catalog:
+        catalog = self._entry(key, with_model)
+        header = {word: text for word, text in self.metadata.items() if not _ABOUT_THE_FILE.fullmatch(word)}
+        return replace(catalog, traits=self.traits, configs=catalog.configs | ({HEADER: header} if header else {}))
+
+    def _entry(self, key: str | None, with_model: bool) -> Catalog:
         if self.own and (key is None or (self.own.models and key == ".")):
-            return replace(self.own)
+            return self.own
         if self.own and key in self.own.models:
             return one_model(self.own, key)
         if self.own and key and self.own.models:
@@ -92,13 +102,21 @@ _RECORD = {
 }
 
 
+class Beside(NamedTuple):
+    """A folder whose tokenizer and other files may belong with a model."""
+
+    folder: Location
+    is_trained: bool = False  # its tokenizer is the one that training used, as against that of a base
+    is_run: bool = False  # it holds other checkpoints too, so it is never this model's own folder
+
+
 class Target(NamedTuple):
     """What a writer is told about its destination."""
 
     name: str  # of the file or folder
     part: Part = "model"  # the catalog holds only this
     max_shard_size: int | None = None
-    config_folders: Sequence[Location] = ()  # where a config and a tokenizer may be; the first that has one wins
+    config_folders: Sequence[Beside] = ()  # the first that has a file wins
     order: Order | None = None  # for a save
 
 
@@ -176,4 +194,6 @@ class FolderFormat(Format):
     # This finds the subfolder that `read` has read in place of the folder, where a file such as `latest` names one.
     follow_pointer: Callable[[Location], Location] = lambda folder: folder
     own_files: re.Pattern[str] | None = None  # the names that its writer gives, which a later output replaces
+    # This lists the other files of the model in a folder, which must not mix with the one that replaces it.
+    companions: Callable[[Location], list[str]] = lambda _: []
     index: str | None = None  # the one among them that makes the folder a checkpoint

@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from unshard.catalog import Catalog, OptimizerState, Tensor
-from unshard.catalog.catalog import RUNNING_JOB
+from unshard.catalog import Catalog, OptimizerState, Tensor, Trait
 from unshard.catalog.operations.replicas import Gap, Replicas
 from unshard.containers.document import compact, decode_configs, encode_configs
 from unshard.containers.safetensors import SafetensorsFile, checked_file, is_safetensors, read_safetensors
+from unshard.edits.configs import HEADER
 from unshard.edits.parts import optimizer_tensors
+from unshard.edits.secrets import without_secrets
 from unshard.errors import DamageError, UnshardError, UnsupportedError, parsing
 from unshard.formats.base import FileFormat, Layout, Saved, Stamp, Target
 from unshard.forms import decode_json
@@ -29,6 +30,7 @@ def read(location: Location) -> Saved:
         own=own,
         metadata=contents.metadata,
         is_rewritten=contents.is_rewritten,
+        traits=Trait.SORTED | Trait.OMITS_TIES,
     )
 
 
@@ -87,16 +89,16 @@ def lay_out(catalog: Catalog, target: Target) -> Layout:
     run = Stamp.of_save(catalog, target.order).record() if target.order else None
     more = {
         "optimizer": entries_json,
-        "saved": catalog.info.format == RUNNING_JOB,
+        "saved": Trait.RUNNING in catalog.traits,
         "run": run,
-        "configs": encode_configs(catalog.configs),
+        "configs": encode_configs({name: document for name, document in catalog.configs.items() if name != HEADER}),
     }
     return Layout([checked_file(target.name, catalog.model | state, own_metadata(catalog, **more))])
 
 
 def own_metadata(catalog: Catalog, **more: object) -> dict[str, str]:
     own = {key: value for key, value in {"plain": catalog.plain, "ties": catalog.ties, **more}.items() if value}
-    return {OWN_METADATA: compact(own).decode()}
+    return {**without_secrets(catalog.configs.get(HEADER, {}), "the header"), OWN_METADATA: compact(own).decode()}
 
 
 def mention_values_left_out(catalog: Catalog) -> None:

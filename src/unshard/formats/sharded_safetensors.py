@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from unshard.catalog import Catalog, Origin, Tensor
+from unshard.catalog import Catalog, Origin, Tensor, Trait
 from unshard.catalog.operations.moves import placed
 from unshard.catalog.tensor import checked_box, checked_shape
 from unshard.errors import DamageError, parsing
@@ -49,5 +49,5 @@ def read(files: Sequence[Saved], request: Request) -> list[Catalog]:
     for saved, own in zip(files, boxes, strict=True):
         tensors: dict[str, Tensor] = saved.tree
         model = {name: placed(shapes[name], t, [(t.box, own[name])]) for name, t in tensors.items()}
-        parts.append(Catalog(info, model, origin=Origin(saved.location.name, stage=0)))
+        parts.append(Catalog(info, model, origin=Origin(saved.location.name, stage=0), traits=Trait.SORTED))
     return parts

@@ -12,8 +12,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from unshard.catalog import Catalog, OptimizerState, Tensor, dense_strides
-from unshard.catalog.catalog import RUNNING_JOB
+from unshard.catalog import Catalog, OptimizerState, Tensor, Trait, dense_strides
 from unshard.catalog.dtypes import DTYPES
 from unshard.catalog.operations.constant import constant
 from unshard.catalog.output import WHOLE, OutputFile, Segment
@@ -41,7 +40,9 @@ def recognises(head: bytes) -> bool:
 
 def read(location: Location) -> Saved:
     loaded = read_torch_file(file := location.open())
-    return Saved(location, "torch.save", loaded.value, loaded.job, _own_catalog(loaded, file))
+    return Saved(
+        location, "torch.save", loaded.value, loaded.job, _own_catalog(loaded, file), traits=Trait.IN_MODULE_ORDER
+    )
 
 
 def _own_catalog(loaded: Loaded, file: File) -> Catalog | None:
@@ -86,7 +87,7 @@ def lay_out(catalog: Catalog, target: Target) -> Layout:
         tensors = [{"dtype": t.dtype.name, "shape": t.shape, "key": key_of(t)} for t in numbers]
         if target.order:
             document["run"] = Stamp.of_save(catalog, target.order).record()
-        return compact({**document, "saved": catalog.info.format == RUNNING_JOB, "tensors": tensors})
+        return compact({**document, "saved": Trait.RUNNING in catalog.traits, "tensors": tensors})
 
     segments: list[Segment] = []
     append_torch_archive(segments, loadable(_contents(catalog, target.part)), describe)

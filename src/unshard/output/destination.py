@@ -10,10 +10,11 @@ from math import prod
 from unshard import limits
 from unshard.catalog import Catalog
 from unshard.catalog.output import FileChecksums, OutputFile
+from unshard.edits.configs import CONFIG
 from unshard.engine import Reader, write_files
 from unshard.engine.write import Committed
 from unshard.errors import StorageError, UnsupportedError, UsageError
-from unshard.formats.base import FolderFormat, Format, Layout, Order, Target
+from unshard.formats.base import Beside, FolderFormat, Format, Layout, Order, Target
 from unshard.formats.registry import file_formats, folder_formats, writable_formats
 from unshard.formats.sharded.reader import SHARD_FILE, STATE_FOLDER
 from unshard.messages import notice
@@ -114,17 +115,34 @@ class Destination:
         return any(name != STATE_FOLDER and not SHARD_FILE.fullmatch(name) for name in names)
 
     def lay_out(
-        self, catalog: Catalog, part: Part, config_folders: Sequence[Location] = (), order: Order | None = None
+        self, catalog: Catalog, part: Part, config_folders: Sequence[Beside] = (), order: Order | None = None
     ) -> Layout:
         assert self.format.lay_out is not None
         require_within_limits(catalog)
         target = Target(self.location.name, part, self.max_shard_size, config_folders, order)
         return self.format.lay_out(catalog, target)
 
+    def require_no_config_lost(self, layout: Layout) -> None:
+        if self.overwrite and self.format.takes_config and CONFIG not in layout.names and CONFIG in self._earlier():
+            raise UsageError(
+                f"{self.location} has a {CONFIG}, and the result has none to replace it. If it is this model's too, "
+                f"pass {flag('config', str(self.location))}. Otherwise choose another path.",
+                path=self.location,
+            )
+
+    def _earlier(self) -> list[str]:
+        """Lists the files that a new output replaces, the index last."""
+        folder = self.location.at(self.location.path)
+        own = earlier_output(folder)
+        if not (self.overwrite and isinstance(self.format, FolderFormat)):
+            return own
+        companions = self.format.companions(folder.afresh())  # so that what is read there counts as no source
+        return [name for name in companions if name not in own] + own
+
     def replaced(self, layout: Layout) -> list[Location]:
         if not self.is_folder:
             return [self.location]
-        return [self.location, *(self.location / name for name in (*earlier_output(self.location), *layout.names))]
+        return [self.location, *(self.location / name for name in (*self._earlier(), *layout.names))]
 
     def write(
         self,
@@ -157,8 +175,7 @@ class Destination:
     # The steps of writing a folder. Any number of processes can fill it.
 
     def staging(self, layout: Layout) -> Staging:
-        folder = self.location.at(self.location.path)
-        return folder.stage(layout.names, earlier_output(folder), sync=self.sync)
+        return self.location.at(self.location.path).stage(layout.names, self._earlier(), sync=self.sync)
 
     def fill(
         self,
@@ -181,4 +198,4 @@ class Destination:
                 )
         if layout.last:
             (folder / layout.last[0]).write(layout.last[1](checksums), sync=self.sync, most=self.most)
-        staging.commit(layout.names, earlier_output(self.location.at(self.location.path)))
+        staging.commit(layout.names, self._earlier())

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from unshard.catalog import Array, Box, DType, Operation, Piece, Tensor
 from unshard.catalog.dtypes import DTYPES
 from unshard.catalog.tensor import FilePieces, Inputs
+from unshard.errors import MismatchError
 from unshard.options import flag
 
 _CACHED = 1 << 18  # so many float32 stay in the processor's cache through several passes
@@ -46,15 +47,24 @@ class Cast(Operation):
 
     def evaluate(self, box: Box, out: Array, inputs: Inputs) -> None:
         numbers = inputs.numbers(0)
+        if self.dtype.itemsize <= numbers.itemsize:
+            require_range(numbers, self.dtype, repr(self.name))
         store(numbers, out, self.dtype)
-        limit = _LARGEST.get(self.dtype.name)
-        if limit and self.dtype.itemsize <= numbers.itemsize and _exceeds(numbers, limit):
-            inputs.mention(
-                f"Values in {{}} are too large for {self.dtype}. {flag('keep_dtype')} keeps them.", self.name
-            )
 
 
-_LARGEST = {
+def require_range(numbers: Array, dtype: DType, what: str) -> None:
+    """Refuses finite numbers that `dtype` would make infinite, or clamp."""
+    if (limit := _TOO_LARGE.get(dtype.name)) and numbers.dtype != dtype.name and _exceeds(numbers, limit):
+        raise MismatchError(
+            f"Values in {what} are too large for {dtype}. Choose a wider type, or keep theirs with "
+            f"{flag('keep_dtype')}."
+        )
+
+
+# The least magnitude that no longer rounds to the largest number of each type.
+_TOO_LARGE = {
+    "float32": 2.0**128 - 2.0**103,
+    "bfloat16": 2.0**128 - 2.0**119,
     "float16": 65520,
     "float8_e4m3fn": 464,
     "float8_e4m3fnuz": 248,
@@ -63,8 +73,10 @@ _LARGEST = {
 }
 
 
-def _exceeds(numbers: Array, limit: int) -> bool:
+def _exceeds(numbers: Array, limit: float) -> bool:
     numbers = numbers.astype("float32") if numbers.itemsize < 4 else numbers
+    if numbers.dtype.kind != "f" or not numbers.size:
+        return False
     if numbers.max() < limit and numbers.min() > -limit:
         return False
     sizes = abs(numbers)

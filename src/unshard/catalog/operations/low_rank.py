@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from unshard.catalog import DType, Tensor
 from unshard.catalog.box import Box
-from unshard.catalog.operations.arithmetic import store
+from unshard.catalog.operations.arithmetic import require_range, store
 from unshard.catalog.tensor import Array, Inputs, Operation, Region
 
 _SUMMED_AT_ONCE = 1 << 18
@@ -42,7 +42,9 @@ class Adapted(Operation):
         down, up = _wide(inputs, 1).reshape(rank, -1), _wide(inputs, 2).reshape(-1, rank)
         total = (down.T @ up.T if self.transposed else up @ down).reshape(box.shape)
         total *= self.scale
-        store(total + _wide(inputs, 0), out, self.dtype)
+        total = total + _wide(inputs, 0)
+        require_range(total, self.dtype, "a merged weight")
+        store(total, out, self.dtype)
 
 
 @dataclass(eq=False)

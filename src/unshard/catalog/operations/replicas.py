@@ -1,4 +1,4 @@
-"""Copies that should be equal. `edits.joining.replicas` decides when they are compared, and what happens if they differ."""
+"""Copies that should be equal. `edits.joining.replicas` decides when to compare them, and what a difference means."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

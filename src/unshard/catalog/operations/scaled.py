@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from unshard.catalog import Array, Box, DType, Inputs, Operation, Region, Shape, Tensor
 from unshard.catalog.dtypes import DTYPES
-from unshard.catalog.operations.arithmetic import store
+from unshard.catalog.operations.arithmetic import require_range, store
 
 
 @dataclass(eq=False)
@@ -37,7 +37,9 @@ class Scaled(Operation):
             for axis, (start, end, length) in enumerate(zip(box.offset, box.end, self.block, strict=True)):
                 if scales.shape[axis] > 1:
                     scales = scales.take(numpy.arange(start, end) // length - start // length, axis)
-        store(inputs.numbers(0).astype("float32") * scales, out, self.dtype)
+        numbers = inputs.numbers(0).astype("float32") * scales
+        require_range(numbers, self.dtype, "a scaled weight")
+        store(numbers, out, self.dtype)
 
 
 _FLOAT4 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # the fourth bit is the sign

@@ -31,6 +31,7 @@ class _Adapter:
     is_embedding: bool = False
     tensors: Model = field(default_factory=dict)  # "A" and "B", and perhaps "bias" and the magnitudes; or the tokens
     parameter: str = "weight"
+    is_for_parameter: bool = False  # PEFT then takes a matrix as it is stored, whatever its layer does with it
 
     @property
     def target(self) -> str:
@@ -41,6 +42,8 @@ class _Adapter:
         a, b = self.tensors["A"].shape, self.tensors["B"].shape
         if len(a) < 2 or b[1:] != (a[0], *(1,) * (len(a) - 2)) or (is_stack and a[0] % max(shape[0], 1)):
             return []
+        if self.is_for_parameter and not is_stack:
+            return [False] if shape == (b[0], a[1]) else []
         own = shape[1:] if is_stack else shape
         fits = {False: own == (b[0], *a[1:]) and not self.is_embedding, True: own == (a[1], b[0])}
         return [transposed for transposed, does in fits.items() if does]
@@ -65,15 +68,13 @@ def merge_lora(catalog: Catalog, config: LoraConfig | None, edits: Edits, saved:
                 f"{flag('fill_from')}. Save it with path_initial_model_for_weight_conversion, or save the whole state "
                 "dict."
             )
-    for adapter in (adapter for adapter in adapters if TOKENS in adapter.tensors):
-        model |= _with_tokens(adapter, base.model, config, edits)
+    model |= _with_tokens([adapter for adapter in adapters if TOKENS in adapter.tensors], base.model, config, edits)
     factored = [adapter for adapter in adapters if "A" in adapter.tensors]
     for adapter, transposed in zip(factored, _orientations(factored, model, config), strict=True):
         model |= _fold(adapter, model, config, transposed)
     if untied := [name for name, first in base.ties.items() if model[name] is not model[first]]:
         notice(f"No longer tied, since an adapter changes one side: {listed(untied)}.")
-    changed = (name for name, tensor in model.items() if tensor is not base.model[name])
-    if all(edits.holds_same(name, model[name], base.model[name]) for name in changed):
+    if edits.comparisons.are_equal("the merge", [(model[name], base.model[name]) for name in model], likely=False):
         notice(
             "The adapter changes nothing, so every adapted weight equals the base's. It is untrained, or its effect is "
             "lost in the rounding of the base's dtype."
@@ -140,6 +141,7 @@ def _find_target(adapter: _Adapter, model: Model, config: LoraConfig, edits: Edi
             )
         if fitting:
             adapter.parameter, adapter.path = fitting[0], f"{adapter.path}.{fitting[0]}"
+            adapter.is_for_parameter = True
     advice = f"Pass {flag('fill_from')} with" if edits.base is None else "The base must be"
     for name in [adapter.target, f"{adapter.module}.bias"] if "bias" in adapter.tensors else [adapter.target]:
         if name not in model:
@@ -170,7 +172,7 @@ def _orientations(adapters: list[_Adapter], model: Model, config: LoraConfig) ->
                 f"The factors {adapter.tensors['B']} and {adapter.tensors['A']} do not make {adapter.module!r}, which "
                 f"is {weight}. Check that the adapter was trained on this model."
             )
-        if len(fits) == 1 and not adapter.is_embedding:
+        if len(fits) == 1 and not adapter.is_embedding and (is_stack or not adapter.is_for_parameter):
             seen[is_stack].add(fits[0])
     return [
         fits[0] if len(fits) == 1 else _square_orientation(adapter.module, model, seen[_is_stack(adapter, model)])
@@ -226,11 +228,24 @@ def _rescaled(merged: Tensor, magnitudes: Tensor, axis: int, weight: Tensor) -> 
     return Tensor.of(weight.shape, weight.dtype, Scaled((merged, factors), block, weight.dtype))
 
 
-def _with_tokens(adapter: _Adapter, model: Model, config: LoraConfig, edits: Edits) -> Model:
-    """Puts the trained rows in place, also in a head that is tied to them."""
-    table, rows = model[adapter.target], adapter.tensors[TOKENS]
+def _with_tokens(adapters: list[_Adapter], model: Model, config: LoraConfig, edits: Edits) -> Model:
+    """Puts the trained rows in place. A tied head gets the embedding's, unless it has its own; never the reverse."""
     head, embedding = head_and_embedding(model)
-    ends = [adapter.path, str(embedding).removesuffix(".weight")]
+    tables: dict[tuple[Tensor, Tensor], Tensor] = {}
+    own, shared = Model(), Model()
+    for adapter in adapters:
+        table = model[adapter.target]
+        merged = _with_rows(adapter, table, config, str(embedding).removesuffix(".weight"))
+        own[adapter.target] = merged = tables.setdefault((table, adapter.tensors[TOKENS]), merged)
+        if adapter.target != head:
+            shared |= {name: merged for name, other in model.items() if other is table}
+        if head and adapter.target == embedding and edits.comparisons.are_equal(head, [(model[head], table)]):
+            shared[head] = merged
+    return shared | own
+
+
+def _with_rows(adapter: _Adapter, table: Tensor, config: LoraConfig, embedding: str) -> Tensor:
+    rows, ends = adapter.tensors[TOKENS], [adapter.path, embedding]
     tokens = next((own for path in ends for end, own in config.tokens.items() if path.endswith(end)), ())
     if rows.shape != (len(tokens), *table.shape[1:]) or not all(0 <= token < table.shape[0] for token in tokens):
         raise MismatchError(
@@ -242,8 +257,4 @@ def _with_tokens(adapter: _Adapter, model: Model, config: LoraConfig, edits: Edi
     runs = [
         (rows, places[start], 1) if start in places else (table, start, stop - start) for start, stop in pairwise(edges)
     ]
-    merged = concatenated([window(one, one.box.along(0, start, count)) for one, start, count in runs])
-    twins = [name for name, other in model.items() if other is table]
-    if head and adapter.target == embedding and edits.holds_same(head, model[head], table):
-        twins.append(head)
-    return dict.fromkeys(twins, merged)
+    return concatenated([window(one, one.box.along(0, start, count)) for one, start, count in runs])

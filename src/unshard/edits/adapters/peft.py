@@ -6,15 +6,15 @@ names without the adapter's own, and only what was trained.
 """
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import replace
 
-from unshard.catalog import Catalog, Skeleton, Tensor
+from unshard.catalog import Catalog, Skeleton
 from unshard.edits.configs import ADAPTER, Config, differences
 from unshard.edits.names.naming import rename
 from unshard.edits.settings import Edits
 from unshard.errors import AmbiguityError, MismatchError
-from unshard.messages import listed, notice
+from unshard.messages import listed
 from unshard.options import flag
 from unshard.patterns import regex
 
@@ -91,17 +91,16 @@ def without_repeats(catalog: Catalog, edits: Edits) -> Catalog:
     """Where tokens were added, PEFT saves an embedding that it trained in full twice: also as `modules_to_save`."""
     model = catalog.model
     twins = {name: _REPEAT.sub("", name) for name in model if _REPEAT.search(name)}
-    repeats = {
-        name for name, twin in twins.items() if twin in model and edits.holds_same(name, model[name], model[twin])
-    }
+    pairs = {name: (model[name], model[twin]) for name, twin in twins.items() if twin in model}
+    repeats = {name for name, pair in pairs.items() if edits.comparisons.are_equal(name, [pair])}
     return rename(catalog, lambda name: None if name in repeats else name) if repeats else catalog
 
 
 def into_peft_model(catalog: Catalog, edits: Edits) -> Catalog:
     """Gives an adapter folder's tensors, or a plain model's, the names of the PEFT model that is the reference."""
     reference, is_adapted = edits.reference or Skeleton({}), has_adapters(catalog.model)
-    if is_adapted:
-        _compare_scaling(catalog.model, edits)
+    if is_adapted and edits.options.same_config:
+        _compare_scaling(edits)
     if is_adapted and not is_adapter_folder(catalog.model):
         return catalog
     if is_adapted and len(adapters := adapter_names(reference)) > 1:
@@ -121,18 +120,18 @@ def into_peft_model(catalog: Catalog, edits: Edits) -> Catalog:
     return replace(result, model=supplied | result.model)
 
 
-def _compare_scaling(model: Mapping[str, Tensor], edits: Edits) -> None:
+def _compare_scaling(edits: Edits) -> None:
     """The scale is in no tensor, so the model applies its own to whatever it is given."""
     theirs, ours = edits.configs.reference.get(ADAPTER, {}), edits.configs.own.get(ADAPTER, {})
     if changed := differences({key: theirs.get(key) for key in _SCALING}, ours):
-        problem = f"The model's adapter has other settings than the checkpoint's was trained with: {changed}."
-        if is_adapter_folder(model):
-            raise MismatchError(f"{problem} Build it from the {ADAPTER} of the checkpoint.")
-        notice(problem)
+        raise MismatchError(
+            f"The model's adapter has other settings than the checkpoint's was trained with: {changed}. Build it from "
+            f"the {ADAPTER} of the checkpoint. If the change is meant, pass {flag('same_config')}."
+        )
 
 
 def as_adapter_folder(catalog: Catalog, config: Config | None) -> Catalog:
-    """A whole PEFT model gets no config.json, with which `from_pretrained` would accept it and ignore its adapters."""
+    """Gives an adapter the names and the config of PEFT's folder. A whole PEFT model has no folder that opens."""
     wrapped = {
         name.rpartition(".base_layer.")[0]
         for name in catalog.model
@@ -142,12 +141,16 @@ def as_adapter_folder(catalog: Catalog, config: Config | None) -> Catalog:
         part and part["module"] in wrapped for part in map(PART.fullmatch, catalog.model)
     )
     if is_whole or len(adapter_names(catalog.model)) > 1:
-        notice(
+        raise MismatchError(
             f"The names are those of a PEFT model, which from_pretrained does not know. {flag('merge_lora')} "
             f"restores them. For the adapter alone, pass {flag('include', '*.lora_*')}, and likewise what else was "
             "trained, such as '*.modules_to_save.*'."
         )
-        return replace(catalog, configs={})
+    if config is None:
+        raise MismatchError(
+            f"The source is an adapter, and PEFT opens none without its {ADAPTER}. Pass {flag('config')} with the "
+            "folder that has it, or write a safetensors file."
+        )
     tied = {name for name in catalog.ties if TOKENS in name}  # a head's rows are the embedding's
     catalog = rename(catalog, lambda name: None if name in tied else _saved_name(name))
-    return replace(catalog, configs={ADAPTER: {**config, "inference_mode": True}} if config else {})
+    return replace(catalog, configs={ADAPTER: {**config, "inference_mode": True}})

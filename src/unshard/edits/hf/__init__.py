@@ -1,1 +1,1 @@
-"""What makes a catalog the contents of a Hugging Face folder: its config, its head and its one tied copy."""
+"""What makes a catalog the contents of a Hugging Face folder: its documents, and the proof that they fit it."""

@@ -1,92 +1,115 @@
-"""Making a config.json say what the weights beside it are: their dtype, vocabulary and quantization, and their tie."""
+"""The config.json of a result: whose it is, and making it say the dtype and the vocabulary of the weights."""
 
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 from unshard.catalog import Tensor
-from unshard.edits.configs import CONFIG, Config, is_diffusers, vocabulary_size
-from unshard.edits.hf.tied_head import EMBEDDINGS, TIE, head_and_embedding, needs_head, says_tied
-from unshard.edits.quantized.dequantize import is_dequantized
-from unshard.edits.quantized.scales import find_scales, may_be_quantized
+from unshard.edits.configs import (
+    CONFIG,
+    GENERATION,
+    ROTARY,
+    TOKEN_IDS,
+    Config,
+    Configs,
+    differences,
+    is_diffusers,
+    model_config,
+    vocabulary_size,
+)
+from unshard.edits.hf.tied_head import EMBEDDINGS, TIE, head_and_embedding
 from unshard.edits.settings import Edits
-from unshard.errors import UnsupportedError
-from unshard.messages import listed, notice
+from unshard.errors import MismatchError
+from unshard.messages import notice
+from unshard.options import flag
+
+_OF_A_TASK = ("pad_token_id", "id2label", "label2id", "problem_type")
 
 
-def matching_config(config: Config, model: dict[str, Tensor], edits: Edits) -> Config:
-    if is_diffusers(config):  # its keys are the arguments of the model's class
-        return config
-    config = _with_vocabulary(_without_quantization(config, model), model)
-    inner = {key: value for key, value in config.items() if key.endswith("_config") and isinstance(value, dict)}
-    dtype, tie = _main_dtype(model), _tie_setting(config, model, edits)
-    settings = tie | (dict.fromkeys(("dtype", "torch_dtype"), dtype) if dtype else {})
-
-    def updated(section: Config) -> dict[str, Any]:
-        return {key: settings.get(key, value) for key, value in section.items()}
-
-    result = updated(config) | {key: updated(section) for key, section in inner.items()} | tie
-    return result | {"dtype": dtype} if dtype and "torch_dtype" not in result else result
+def stated_config(configs: Configs) -> Config | None:
+    """Returns the checkpoint's own config, with what it lacks from the given one; or else the first that there is."""
+    own, given, holder = model_config(configs.own), model_config(configs.given), configs.holder()
+    config = holder[CONFIG] if holder else None
+    if own and given and configs.given_wins:
+        config = {**given, **{key: own[key] for key in _OF_A_TASK if given.get(key) is None and key in own}}
+    elif own and given:
+        config = _completed(own, given)
+    if config and config.get("architectures"):  # fully_shard renames a model's class, and the Trainer saves that name
+        return {**config, "architectures": [str(name).removeprefix("FSDP") for name in config["architectures"]]}
+    return config
 
 
-def _main_dtype(model: dict[str, Tensor]) -> str | None:
-    sizes: Counter[str] = Counter()
-    for tensor in model.values():
-        if tensor.dtype.is_floating and tensor.dtype.itemsize > 1:
-            sizes[tensor.dtype.name] += tensor.box.size
-    return sizes.most_common(1)[0][0] if sizes else None
+def _completed(own: Config, given: Config) -> Config:
+    if own.get("model_type") != given.get("model_type"):
+        raise MismatchError(
+            f"The config in {flag('config')} is for {given.get('model_type')!r}, and the checkpoint's own for "
+            f"{own.get('model_type')!r}. Give it this model's. If the change is meant, pass {flag('same_config')}."
+        )
+    if changed := differences(own, given, nulls=True, only=lambda key: not key.endswith(("vocab_size", TIE))):
+        notice(f"The checkpoint's own settings are kept, where {flag('config')} has others: {changed}.")
+    if "transformers_version" in own or is_diffusers(own):  # what such a config leaves out has its default
+        return (
+            own
+            if own.get("architectures") or "architectures" not in given
+            else {**own, "architectures": given["architectures"]}
+        )
+    stated = {"quantization_config", *(ROTARY if own.keys() & ROTARY else ())}
+    return {**{key: value for key, value in given.items() if key not in stated}, **own}
 
 
-def _tie_setting(config: Config, model: dict[str, Tensor], edits: Edits) -> dict[str, bool]:
-    """The result is empty where the config is right as it is."""
+def generation_config(config: Config, configs: Configs) -> Config | None:
+    """Returns the first that says more than its model's config does. It keeps a token that training has changed."""
+    holders = [documents for documents in configs if GENERATION in documents]
+    holder = next((documents for documents in holders if _is_stated(documents[GENERATION], documents)), None)
+    if (holder := holder or next(iter(holders), None)) is None:
+        return None
+    before = holder.get(CONFIG, config)
+    changed = {key: config[key] for key in TOKEN_IDS if config.get(key) not in (None, before.get(key))}
+    return {**holder[GENERATION], **changed}
+
+
+def _is_stated(generation: Config, documents: Mapping[str, Config]) -> bool:
+    """transformers derives a generation config from the config of a model that has none."""
+    config = documents.get(CONFIG, {})
+    own = (key for key in generation if not key.startswith(("_", "output_", "use_cache", "transformers_version")))
+    return not generation.get("_from_model_config") or any(generation[key] != config.get(key) for key in own)
+
+
+def with_vocabulary(config: Config, model: Mapping[str, Tensor], edits: Edits) -> Config:
+    """Gives the config the rows that training added. It loses rows only where the user has had them cut."""
     head, embedding = head_and_embedding(model)
-    if not head or not embedding:
-        if embedding and not says_tied(config) and needs_head(config):
-            notice("There is no lm_head.weight, and config.json ties none: from_pretrained will make a random one.")
-        return {}
-    also_scales = "t5" in str(config.get("model_type"))  # there the setting changes the logits too
-    if not says_tied(config):
-        return {TIE: True} if model[head] is model[embedding] and not also_scales else {}
-    if edits.holds_same(head, model[head], model[embedding]):  # most formats store no ties
-        return {TIE: True}  # which a class's default may not be
-    if also_scales and "scale_decoder_outputs" not in config:
-        raise UnsupportedError(
-            f"{head!r} differs from {embedding!r}, but config.json ties them, and untying a T5 also changes the scale "
-            f"of its logits. Write a safetensors file, or give it the config that it was trained with."
+    size, text = vocabulary_size(config), config.get("text_config")
+    # Some models have more embeddings than words, and then another table has the vocabulary's size.
+    tables = [tensor for name, tensor in model.items() if name in (head, embedding) or EMBEDDINGS.fullmatch(name)]
+    if not embedding or size is None or any(tensor.shape[:1] == (size,) for tensor in tables):
+        return config
+    if (rows := model[embedding].shape[0]) < size and not edits.options.trim_padding:
+        raise MismatchError(
+            f"{embedding!r} has {rows:,} rows, and {CONFIG} has {size:,} tokens. Check that no rank's file is missing, "
+            "and that the config is this model's."
         )
-    if TIE in config:
-        notice(f"{head!r} differs from {embedding!r}, so config.json now has {TIE} false.")
-    return {TIE: False}
-
-
-def _without_quantization(config: Config, model: dict[str, Tensor]) -> Config:
-    """A loader would look for scales that have been applied, or that only the base had."""
-    if "quantization_config" not in config:
-        return config
-    if any(map(is_dequantized, model.values())) and (kept := find_scales(model)):
-        raise UnsupportedError(
-            f"{listed(kept, 3)} stay quantized and other weights do not, which {CONFIG} cannot describe. Write a "
-            "safetensors file."
-        )
-    if any(map(may_be_quantized, model.values())):
-        return config
-    notice(f"The weights are not quantized, so {CONFIG} has no quantization_config.")
-    return {key: value for key, value in config.items() if key != "quantization_config"}
-
-
-def _with_vocabulary(config: Config, model: dict[str, Tensor]) -> Config:
-    """No rows are cut: they may be those of new tokens, and the model computes the same with padding."""
-    _, embedding = head_and_embedding(model)
-    text = config.get("text_config")
-    size = vocabulary_size(config)
-    if not embedding or size is None or any(tensor.shape[:1] == (size,) for tensor in _tables(model)):
-        return config
-    rows = model[embedding].shape[0]
     notice(f"{embedding!r} has {rows:,} rows, so {CONFIG} now has that vocab_size, and not {size}.")
     result = {**config, "text_config": {**text, "vocab_size": rows}} if isinstance(text, dict) else dict(config)
     return result | {"vocab_size": rows} if "vocab_size" in config else result
 
 
-def _tables(model: dict[str, Tensor]) -> list[Tensor]:
-    """Some models have more embeddings than words, and then another table has the vocabulary's size."""
-    head, embedding = head_and_embedding(model)
-    return [tensor for name, tensor in model.items() if name in (head, embedding) or EMBEDDINGS.fullmatch(name)]
+def with_dtype(config: Config, model: Mapping[str, Tensor]) -> Config:
+    sizes: Counter[str] = Counter()
+    for tensor in model.values():
+        if tensor.dtype.is_floating and tensor.dtype.itemsize > 1:
+            sizes[tensor.dtype.name] += tensor.box.size
+    if not sizes or is_diffusers(config):  # whose keys are the arguments of the model's class
+        return config
+    dtype = sizes.most_common(1)[0][0]
+    result = with_settings(config, dict.fromkeys(("dtype", "torch_dtype"), dtype))
+    return result if "torch_dtype" in result else result | {"dtype": dtype}
+
+
+def with_settings(config: Config, settings: Config) -> dict[str, Any]:
+    """Changes these settings where the config or one of its sections has them."""
+
+    def updated(section: Config) -> dict[str, Any]:
+        return {key: settings.get(key, value) for key, value in section.items()}
+
+    sections = (key for key, value in config.items() if key.endswith("_config") and isinstance(value, dict))
+    return updated(config) | {key: updated(config[key]) for key in sections if key != "quantization_config"}

@@ -1,166 +1,121 @@
-"""The last edit before an `hf` folder: the documents that go into it, and the tensors that they describe."""
+"""The last edits before an `hf` folder: the documents that go into it, and the tensors that they describe."""
 
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from unshard.catalog import Catalog, Skeleton
+from unshard.catalog import Catalog, Skeleton, Tensor
 from unshard.edits.adapters.peft import as_adapter_folder, has_adapters
-from unshard.edits.configs import (
-    ADAPTER,
-    CONFIG,
-    GENERATION,
-    TOKEN_IDS,
-    Config,
-    Configs,
-    Documents,
-    differences,
-    model_config,
-)
-from unshard.edits.hf.config import matching_config
-from unshard.edits.hf.heads import with_task
-from unshard.edits.hf.tied_head import head_and_embedding, says_tied
-from unshard.edits.names.renumber import NUMBER
-from unshard.edits.quantized.scales import find_scales
-from unshard.edits.recipes.architectures import CLASSES, expected_skeleton, require_shapes
-from unshard.edits.recipes.frameworks import framework_of
-from unshard.edits.recipes.in_memory import in_memory, installed_model
+from unshard.edits.configs import ADAPTER, CODE, CONFIG, GENERATION, HEADER, Config, model_config
+from unshard.edits.fit import supply_ties
+from unshard.edits.hf.config import generation_config, stated_config, with_dtype, with_settings, with_vocabulary
+from unshard.edits.hf.expectation import require_sane_size
+from unshard.edits.hf.proof import prove, without_wrapper
+from unshard.edits.hf.tied_head import TIE, head_and_embedding, says_tied
+from unshard.edits.names.naming import rename
+from unshard.edits.quantized.methods import describing
 from unshard.edits.recipes.transformers import table_for
 from unshard.edits.settings import Edits
-from unshard.errors import MismatchError, UnsupportedError
-from unshard.messages import counted, listed, notice
+from unshard.errors import UnsupportedError, tolerating_errors
+from unshard.messages import held_notices, listed, notice
 from unshard.options import flag
 
-_OF_A_TASK = ("pad_token_id", "id2label", "label2id", "problem_type")
+
+def is_adapter(catalog: Catalog, edits: Edits) -> bool:
+    """Says whether the folder is to be PEFT's. Its other methods than LoRA show only in their config."""
+    own = edits.configs.own
+    is_alone = ADAPTER in own and not model_config(own) and not edits.options.merge_lora and edits.base is None
+    return has_adapters(catalog.model) or (is_alone and edits.evidence.is_pretrained)
 
 
-def as_hf_folder(catalog: Catalog, edits: Edits, translated: Config | None) -> Catalog:
-    """`translated` is the config that a framework's recipe ran with."""
-    configs = edits.configs
-    if has_adapters(catalog.model):
-        return as_adapter_folder(catalog, configs.find(ADAPTER))
-    holder = configs.holder()
-    config = translated or (holder[CONFIG] if holder else configs.find(CONFIG))
+def unwrapped(catalog: Catalog, edits: Edits) -> Catalog:
+    """Readies a catalog for the recipe that leads to the folder's layout."""
+    with held_notices():
+        config = stated_config(edits.configs)
+    if config:
+        require_sane_size(config)
+    if config is None or edits.options.recipe == "none" or is_adapter(catalog, edits):
+        return catalog
+    return without_wrapper(catalog, config, edits)
+
+
+def as_hf_folder(catalog: Catalog, edits: Edits, translated: Config | None, from_base: Collection[str]) -> Catalog:
+    """Gives the catalog its documents, and proves that they fit. `translated` is the config that a recipe ran with."""
+    configs, documents = edits.configs, {name: one for name, one in catalog.configs.items() if name == HEADER}
+    if is_adapter(catalog, edits):
+        folder = as_adapter_folder(catalog, configs.find(ADAPTER))
+        return replace(folder, configs=documents | folder.configs)
+    config = translated or stated_config(configs)
     if config is None or not catalog.model:
-        return replace(catalog, configs={})
-    if holder is configs.given and not translated:
-        config = _with_own_labels(config, configs.own.get(CONFIG, {}))
-    is_raw = edits.options.recipe == "none" or "model_type" not in config
-    if not is_raw:
-        task = (configs.find(ADAPTER) or {}).get("task_type") if edits.options.merge_lora else None
-        config = with_task(_with_class(config, catalog, configs), catalog.model, task)
-    config = matching_config(config, catalog.model, edits)
-    documents = {CONFIG: config} | _generation_config(config, configs)
-    _mention_overridden(documents, configs)
-    if is_raw:
-        return replace(catalog, configs=documents)
-    is_own = edits.is_saved_pretrained and holder is configs.own and not translated
-    expected = None if is_own or "auto_map" in config else _expected(config, catalog, edits)
-    if expected and not find_scales(catalog.model):
-        _check(catalog, expected, edits, is_translated=bool(translated))
-    return replace(catalog, configs=documents, omitted=_tied_copies(catalog, config, expected, edits))
-
-
-def _with_own_labels(given: Config, own: Config) -> Config:
-    """A base's config leaves open what a fine-tune sets: a token for padding, and the labels of its task."""
-    if given.get("model_type") != own.get("model_type"):
-        return given
-    return {**given, **{key: own[key] for key in _OF_A_TASK if given.get(key) is None and own.get(key) is not None}}
-
-
-def _mention_overridden(documents: Documents, configs: Configs) -> None:
-    """A setting that the weights have put right since, such as the vocabulary's size, was not followed."""
-    for name in (name for name in documents if name in configs.given):
-        own = configs.own.get(name, {})
-        changed = differences(documents[name], own, nulls=True)
-        if changed and differences(configs.given[name], own, nulls=True):
-            notice(
-                f"The {name} in {flag('config')} differs from the checkpoint's own, and is followed: {changed}. To "
-                f"keep what was trained, leave {flag('config')} out, or give it a folder with only the tokenizer."
-            )
-
-
-def _is_of_another_type(configs: Configs) -> bool:
-    given, own = model_config(configs.given), model_config(configs.own)
-    return bool(given and own and given.get("model_type") != own.get("model_type"))
-
-
-def _with_class(config: Config, catalog: Catalog, configs: Configs) -> Config:
-    """A config that was never saved with a model names no class."""
-    if config.get("architectures"):
-        return config
-    kind, others = config["model_type"], filter(None, map(model_config, configs))
-    names = next(
-        (one["architectures"] for one in others if one.get("model_type") == kind and one.get("architectures")), None
-    )
-    if not names and kind in CLASSES and any(name.startswith("model.") for name in catalog.model):
-        names = [CLASSES[kind]]
-    if not names and (model := installed_model(config, catalog.model)):
-        names = [model.class_name]
-    return {**config, "architectures": names} if names else config
-
-
-def _generation_config(config: Config, configs: Configs) -> dict[str, Config]:
-    """A base's must not undo an end token that the model's own config has changed."""
-    holder = next((documents for documents in configs if GENERATION in documents), None)
-    if holder is None:
-        return {}
-    before = holder.get(CONFIG, config)
-    changed = {key: config[key] for key in TOKEN_IDS if config.get(key) not in (None, before.get(key))}
-    return {GENERATION: {**holder[GENERATION], **changed}}
-
-
-def _expected(config: Config, catalog: Catalog, edits: Edits) -> Skeleton | None:
-    """Returns what `save_pretrained` would write, with its ties, where that is known without a further import."""
-    if not edits.configs.running and config.get("architectures") == [CLASSES.get(config["model_type"])]:
-        return expected_skeleton(config)
-    if _is_of_another_type(edits.configs) and (model := installed_model(config, catalog.model)):
-        return model.saved
-    memory = None if table_for(config) and not edits.configs.running else in_memory(config, edits.configs.running, ())
-    return memory.installed.saved if memory and memory.installed else None
-
-
-def _check(catalog: Catalog, expected: Skeleton, edits: Edits, *, is_translated: bool) -> None:
-    """`from_pretrained` would only warn about a weight that it does not find, and make a random one."""
-    if not edits.configs.running:  # which may have been changed on purpose
-        require_shapes(catalog.model, expected, strictly=False)
-    held = {expected.first_name(name) for name in catalog.model}
-    missing = [name for name in expected if expected.first_name(name) not in held]
-    others = [name for name in catalog.model if name not in expected]
-    if not missing and (layers := _further_layers(others, expected)):
-        notice(
-            f"The model of the config has fewer layers, so from_pretrained will ignore {listed(layers, 3)}. Check that "
-            "the config is this model's."
+        # A config of another form is the user's own affair, and is carried only if they have named it.
+        return replace(
+            catalog, configs=documents | {name: configs.given[name] for name in configs.given.keys() & {CONFIG}}
         )
-    if not missing or edits.options.include or edits.options.exclude or edits.reference is not None:
-        return
-    problem = f"The model of the config has {counted(len(missing), 'tensor')} more: {listed(missing, 3)}"
-    if is_translated:
-        raise MismatchError(f"{problem}. Check that the config is this model's.", missing=missing)
-    if _is_of_another_type(edits.configs) and not edits.options.rename:
-        raise MismatchError(
-            f"{problem}. It is for {edits.configs.given[CONFIG].get('model_type')!r}, and the checkpoint's own for "
-            f"{edits.configs.own[CONFIG].get('model_type')!r}. Leave {flag('config')} out, or give it this model's.",
-            missing=missing,
-            unexpected=others,
+    if edits.dtype and edits.dtype.itemsize == 1:
+        raise UnsupportedError(
+            f"from_pretrained opens no folder that was cast to {edits.dtype}. Choose bfloat16 for {flag('dtype')}, or "
+            "write a safetensors file."
         )
-    if framework := framework_of(others, {}):
-        raise UnsupportedError(f"{problem}. The source has the layout {framework!r}, with no recipe for this type.")
-    advice = f" It lacks {listed(others, 3)}. If those are the same, match the names with {flag('rename')}."
-    notice(f"{problem}, which from_pretrained will make at random.{advice if others else ''}")
+    documents |= describing(config, catalog.model, configs)
+    config = documents[CONFIG]
+    if edits.options.recipe != "none":
+        catalog, config = _proven(catalog, with_vocabulary(config, catalog.model, edits), edits, from_base)
+    optional = {GENERATION: generation_config(config, configs), CODE: configs.own.get(CODE)}
+    return replace(catalog, configs=documents | {CONFIG: config} | {name: one for name, one in optional.items() if one})
 
 
-def _further_layers(names: list[str], expected: Skeleton) -> list[str]:
-    """Returns those names that differ from an expected one only in their numbers."""
-    kinds = {NUMBER.sub("", name) for name in expected} if names else set()
-    return [name for name in names if NUMBER.sub("", name) in kinds]
+def with_final_dtype(catalog: Catalog) -> Catalog:
+    """Makes the config say what the weights are after their cast."""
+    if not model_config(catalog.configs):
+        return catalog
+    return replace(catalog, configs=catalog.configs | {CONFIG: with_dtype(catalog.configs[CONFIG], catalog.model)})
 
 
-def _tied_copies(catalog: Catalog, config: Config, expected: Skeleton | None, edits: Edits) -> dict[str, str]:
-    """Returns the names that `save_pretrained` leaves out, each with the one that it keeps."""
-    model, ties = catalog.model, dict(expected.ties if expected else {})
-    head, embedding = head_and_embedding(model)
-    if head and embedding and not says_tied(config):
-        ties.pop(head, None)
-    elif head and embedding and table_for(config):
-        ties.setdefault(head, embedding)
-    held = {name: first for name, first in ties.items() if name in model and first in model}
-    return {name: first for name, first in held.items() if edits.holds_same(name, model[name], model[first])}
+def without_unused_base(catalog: Catalog, edits: Edits, from_base: Collection[str]) -> Catalog:
+    """Drops a base's head from a plain model, where the config's classes show that the source has another."""
+    with tolerating_errors():
+        with held_notices():
+            config = stated_config(edits.configs)
+            config = config and with_vocabulary(config, catalog.model, edits)
+        if config:
+            require_sane_size(config)
+            dropped = prove(catalog.model, config, edits, from_base).dropped
+            return rename(catalog, lambda name: None if name in dropped else name)
+    return catalog
+
+
+def _proven(catalog: Catalog, config: Config, edits: Edits, from_base: Collection[str]) -> tuple[Catalog, Config]:
+    """Leaves one name of each weight that the class ties, or unties the config if training has parted them."""
+    config, ties, dropped = prove(catalog.model, config, edits, from_base)
+    catalog = rename(catalog, lambda name: None if name in dropped else name)
+    head, embedding = head_and_embedding(catalog.model)
+    if head and embedding and says_tied(config) and not ties and (table_for(config) or config.get(TIE)):
+        ties = {head: embedding}  # no class has shown them
+    tied = Skeleton({name: () for pair in ties.items() for name in pair}, ties)
+    model = catalog.model | {
+        name: t for name, t in supply_ties(catalog, tied).model.items() if name not in catalog.model
+    }
+    if not (parted := _parted(model, ties, edits)):
+        omitted = {name: first for name, first in ties.items() if name in catalog.model}
+        kept = catalog.model | {first: model[first] for first in omitted.values()}
+        return replace(catalog, model=kept, omitted=omitted), _with_tie(config, True) if head in omitted else config
+    if "t5" in str(config.get("model_type")) and "scale_decoder_outputs" not in config:
+        raise UnsupportedError(
+            f"{listed(parted)} differs from {embedding!r}, but {CONFIG} ties them, and untying a T5 also changes the "
+            "scale of its logits. Write a safetensors file, or give it the config that it was trained with."
+        )
+    notice(f"{parted[0]!r} differs from {ties[parted[0]]!r}, so {CONFIG} now has {TIE} false.")
+    config, ties, _ = prove(model, _with_tie(config, False), edits, from_base)
+    # transformers leaves apart what a folder has twice with different values, whatever the class ties.
+    parted = _parted(model, ties, edits)
+    omitted = {name: first for name, first in ties.items() if name not in parted and {name, first} <= model.keys()}
+    return replace(catalog, model=model, omitted=omitted), config
+
+
+def _parted(model: Mapping[str, Tensor], ties: Mapping[str, str], edits: Edits) -> list[str]:
+    """Returns the names whose values are not those of the weight that they are tied to. Most formats store no ties."""
+    pairs = {name: (model[name], model[first]) for name, first in ties.items() if name in model and first in model}
+    return [name for name, pair in pairs.items() if not edits.comparisons.are_equal(f"the tie of {name}", [pair])]
+
+
+def _with_tie(config: Config, is_tied: bool) -> Config:
+    return with_settings(config, {TIE: is_tied}) | {TIE: is_tied}

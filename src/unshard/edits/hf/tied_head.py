@@ -7,7 +7,6 @@ from unshard.edits.configs import Config
 from unshard.patterns import regex
 
 TIE = "tie_word_embeddings"
-PRETRAINED_FORMATS = ("Hugging Face folder", "safetensors")  # those that `save_pretrained` writes
 _HEAD = regex(r"(.*\.)?(lm_head(\.decoder)?|embed_out|output_projection|proj_out|predictions\.decoder)\.weight")
 EMBEDDINGS = regex(r"(.*\.)?(shared|embed_tokens|wte|word_embeddings|embed_in|tok_embeddings|embeddings)\.weight")
 _HEAD_BESIDE = {
@@ -31,10 +30,6 @@ def is_table(name: str) -> bool:
 
 def needs_head(config: Config) -> bool:
     return any(str(name).endswith(_LANGUAGE_MODELS) for name in config.get("architectures") or ())
-
-
-def with_omitted_head(model: dict[str, Tensor], config: Config | None) -> dict[str, Tensor]:
-    return model | {name: model[first] for name, first in omitted_ties(model, config).items()}
 
 
 def omitted_ties(model: Mapping[str, Tensor], config: Config | None) -> dict[str, str]:

@@ -70,7 +70,7 @@ def review_hand_splits(copies: Mapping[str, Copies], shapes: Mapping[str, Shape]
     for name, split in splits.items():
         sizes = _rule_for(name, edits)
         count = _count_parts(split, surplus.get(name))
-        if sizes is None and (count or _CALLED_FUSED.search(name)):
+        if sizes is None and (name in surplus or _CALLED_FUSED.search(name)):
             raise _looks_fused(name, split, count)
         (in_parts if sizes and len(sizes) > 1 else plain.setdefault(split.dim, [])).append(name)
     if in_parts:
@@ -81,11 +81,6 @@ def review_hand_splits(copies: Mapping[str, Copies], shapes: Mapping[str, Shape]
         notice(
             f"Hand-split shards are joined end to end: {how}. That is wrong for a fused tensor whose shards each hold "
             f"a slice of every part; for such a one, {way_out}."
-        )
-    if doubtful := [name for name in surplus if _rule_for(name, edits) is None]:
-        notice(
-            f"Check {_kinds(doubtful)} above all: they put out more than the next matrix takes in, as a fused Q, K "
-            "and V does."
         )
 
 

@@ -25,6 +25,8 @@ def merge_parts(parts: Sequence[Catalog], edits: Edits) -> Catalog:
     result = replace(parts[0], model=_merge_model(parts, edits, shapes), optimizers=[], origin=Origin())
     result.model_values = {name: value for part in reversed(parts) for name, value in part.model_values.items()}
     result.extra = _merge_extra(parts, edits)
+    result.configs = {name: document for part in reversed(parts) for name, document in part.configs.items()}
+    result.buffers = frozenset().union(*(part.buffers for part in parts))
     result.per_rank = [state for part in parts for state in part.per_rank]
     result.rng = [state for part in parts for state in part.rng]
     result.optimizer_problem = next((part.optimizer_problem for part in parts if part.optimizer_problem), None)

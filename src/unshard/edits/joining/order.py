@@ -8,16 +8,15 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from unshard.catalog import Catalog, Deferred, OptimizerState, Skeleton, Tensor
-from unshard.catalog.catalog import RUNNING_JOB
+from unshard.catalog import Catalog, Deferred, OptimizerState, Skeleton, Tensor, Trait
 from unshard.edits.joining.replicas import one_of
 from unshard.edits.joining.ties import tie_is_broken
-from unshard.edits.settings import Edits
+from unshard.edits.settings import Edits, Purpose
 from unshard.errors import DamageError
 
 
 def check_optimizer_order(catalog: Catalog, edits: Edits) -> Catalog:
-    if catalog.plain or "safetensors" in catalog.info.format:  # which sorts its names, so the model's order is lost
+    if catalog.plain or Trait.SORTED in catalog.traits:
         return catalog
     optimizers = [replace(o, ordered=False) if _departs(o, catalog.model) else o for o in catalog.optimizers]
     return replace(catalog, optimizers=optimizers)
@@ -26,7 +25,7 @@ def check_optimizer_order(catalog: Catalog, edits: Edits) -> Catalog:
 def order_like_reference(catalog: Catalog, edits: Edits) -> Catalog:
     """Gives the optimizers of a pipeline's stages the order that one optimizer of the plain model has."""
     reference = edits.reference
-    if reference is None or not reference.ordered or not edits.must_fit:
+    if reference is None or not reference.ordered or edits.purpose.is_a_model:
         return catalog
     optimizers = [
         _reordered(optimizer, reference, edits) if _can_be_ordered(optimizer, catalog, reference, edits) else optimizer
@@ -41,13 +40,13 @@ def _can_be_ordered(optimizer: OptimizerState, catalog: Catalog, reference: Skel
     names = [name for group in groups for name in group]
     if optimizer.ordered or optimizer.by_position or not names or not set(names).issuperset(optimizer.state):
         return False
-    if len(groups) > 1 and catalog.info.format != RUNNING_JOB:  # files may have lost the order of the groups
+    if len(groups) > 1 and Trait.RUNNING not in catalog.traits:  # files may have lost the order of the groups
         return False
     group_of: dict[str, int] = {}
     for number, group in enumerate(groups):
         if any(group_of.setdefault(reference.first_name(name), number) != number for name in group):
             return False
-    if len(group_of) < len(names) and edits.broken_ties != "refuse":  # then each copy needs its own state
+    if len(group_of) < len(names) and edits.purpose is not Purpose.PLAIN:  # then each copy needs its own state
         return False
     places = {name: place for place, name in enumerate(catalog.model)}
     tied = {name for group in reference.tie_groups() for name in group}  # which any of several stages may list first

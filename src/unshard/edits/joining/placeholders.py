@@ -4,9 +4,10 @@ from collections.abc import Mapping
 
 from unshard.catalog import Catalog, Shape, Tensor
 from unshard.edits.adapters.peft import plain_name
-from unshard.edits.settings import Edits
+from unshard.edits.settings import Edits, Purpose
 from unshard.errors import UnsupportedError
 from unshard.messages import listed, notice
+from unshard.options import flag
 from unshard.patterns import regex
 
 _MATRIX = regex(r"(embed_tokens|word_embeddings|wte|lm_head|_proj|lora_[AB](\.\w+)?)\.weight$")
@@ -14,7 +15,7 @@ _MATRIX = regex(r"(embed_tokens|word_embeddings|wte|lm_head|_proj|lora_[AB](\.\w
 
 def refuse_placeholders(parts: list[Catalog], edits: Edits) -> list[Catalog]:
     """A model may have an empty tensor of its own, so one that nothing contradicts gets only a notice."""
-    has_slices = _mention_flattened(parts)
+    _refuse_flattened(parts, edits)
     empty = [name for part in parts for name, tensor in part.model.items() if tensor.shape == (0,)]
     if not empty:
         return parts
@@ -27,7 +28,7 @@ def refuse_placeholders(parts: list[Catalog], edits: Edits) -> list[Catalog]:
     is_common = len(weights) > max(1, sum(name.endswith("weight") for name in shapes) // 3)
     filled = {name for part in parts for name, tensor in part.model.items() if tensor.shape != (0,)}
     empty = [name for name in empty if name not in filled]  # a rank's share of a short tensor may be empty
-    suspect = [name for name in empty if _is_contradicted(name, shapes, expected) or (has_slices and name in weights)]
+    suspect = [name for name in empty if _is_contradicted(name, shapes, expected)]
     if lost := (weights if is_common else suspect):
         raise UnsupportedError(
             f"{listed(lost, 3)} have no elements: they are the placeholders of a ZeRO-3 or FSDP job, saved without "
@@ -40,7 +41,7 @@ def refuse_placeholders(parts: list[Catalog], edits: Edits) -> list[Catalog]:
     return parts
 
 
-def _mention_flattened(parts: list[Catalog]) -> bool:
+def _refuse_flattened(parts: list[Catalog], edits: Edits) -> None:
     """Under FSDP's use_orig_params, a parameter that is not empty is a flat slice of itself."""
     flat = {
         name: None
@@ -50,12 +51,12 @@ def _mention_flattened(parts: list[Catalog]) -> bool:
         if len(tensor.shape) == 1 and tensor.shape[0] > 1 and name.endswith("weight")
         if _MATRIX.search(name) or _outgrows_bias(name, part.model)
     }
-    if flat:
-        notice(
+    if flat and edits.reference is None and edits.purpose is not Purpose.REFERENCE and any(map(edits.selects, flat)):
+        raise UnsupportedError(
             f"{listed(flat, 3)} have one dimension, and look like flattened matrices. If an FSDP job saved them "
-            "without gathering them, they are only one rank's slices."
+            "without gathering them, they are only one rank's slices: give the folder that its own save wrote. If the "
+            f"model really has them so, {flag('like')} with the plain model shows that."
         )
-    return bool(flat)
 
 
 def _outgrows_bias(name: str, model: Mapping[str, Tensor]) -> bool:

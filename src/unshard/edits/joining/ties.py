@@ -4,29 +4,30 @@ torch's tracer knows a tied weight by its last name. A stage that uses it by ano
 last name too, which nothing reads and nothing trains. Only the stage that has the layer of that name trains it.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from unshard.catalog import Catalog, Tensor
-from unshard.catalog.catalog import RUNNING_JOB
-from unshard.catalog.operations.replicas import Complaint, Gap, Replicas, TrainedCopy
+from unshard.catalog import Catalog, Tensor, Trait
+from unshard.catalog.operations.arithmetic import cast
+from unshard.catalog.operations.replicas import Complaint, Gap, TrainedCopy
+from unshard.edits.configs import model_config
+from unshard.edits.hf.tied_head import TIE, omitted_ties
 from unshard.edits.joining.replicas import one_of
 from unshard.edits.names.naming import rename
 from unshard.edits.names.renumber import NUMBER
-from unshard.edits.settings import Edits
+from unshard.edits.settings import Edits, Purpose
 from unshard.errors import AmbiguityError, MismatchError, UnshardError, reworded
 from unshard.messages import listed, notice
 from unshard.options import flag
 
 _UNUSED = "Left out: the unused copy of {} in an earlier stage, as the tracer leaves one of a tied weight."
-_UNTIED = "The reference ties {} to another weight, but their values differ. Both are kept, so do not tie them."
 
 Stage = list[int]  # the places of the parts that have the same names
 
 
 def drop_unused_copies(parts: list[Catalog], edits: Edits) -> list[Catalog]:
     """Finds the tracer's copies in stage files. A running job has its graphs to go by, and has dropped them already."""
-    if len(parts) == 1 or parts[0].info.format == RUNNING_JOB:
+    if len(parts) == 1 or Trait.RUNNING in parts[0].traits:
         return parts
     stages: dict[frozenset[str], Stage] = {}
     for place, part in enumerate(parts):
@@ -88,9 +89,27 @@ def without_copy(part: Catalog, name: str) -> Catalog:
     return rename(part, lambda n: None if n == name else n, lambda n: alias if n == name else n)
 
 
+def restore_ties(catalog: Catalog, edits: Edits, wanted: Collection[str] | None = None) -> Catalog:
+    """Gives a tied weight the names that its files left out, as the reference or the source's own config shows them.
+
+    Only the `wanted` names are added, by default those of the reference. Where a model will ask, all are.
+    """
+    reference, config, model = edits.reference, model_config(edits.configs.own), catalog.model
+    if wanted is None and (reference is not None or edits.purpose not in (Purpose.REFERENCE, Purpose.JOB)):
+        wanted = reference or ()
+    if wanted is not None and all(name in model for name in wanted):
+        return catalog
+    may_omit = config is not None and (Trait.OMITS_TIES in catalog.traits or config.get(TIE))
+    ties = omitted_ties(model, config) if may_omit else {}
+    for names in reference.tie_groups() if reference else ():
+        ties |= {name: held for held in reversed(names) if held in model for name in names if name not in model}
+    ties = {name: first for name, first in ties.items() if (wanted is None or name in wanted) and edits.selects(name)}
+    return replace(catalog, model=model | {name: model[first] for name, first in ties.items()})
+
+
 def check_ties(catalog: Catalog, edits: Edits) -> Catalog:
     """Compares what the reference ties: loaded into that model, the last name would overwrite the others."""
-    if edits.reference is None or not edits.must_fit or edits.broken_ties == "keep":
+    if edits.reference is None or edits.purpose is not Purpose.PLAIN:
         return catalog
     model = dict(catalog.model)
     for names in edits.reference.tie_groups():
@@ -98,16 +117,12 @@ def check_ties(catalog: Catalog, edits: Edits) -> Catalog:
         copies = distinct_copies(names, model)
         if len(copies) < 2 or len({copy.shape for copy in copies}) > 1:
             continue
-        if edits.broken_ties == "refuse" and len({copy.dtype for copy in copies}) == 1:
-            if choice := edits.replica_choice(*names):
-                notice(f"The reference ties {listed(names)}, so all of them get the {choice} of their values.")
-            tied = one_of(names[0], list(copies), list(copies.values()), choice, complaint=tie_complaint(catalog))
-            model |= dict.fromkeys(names, tied)
-            continue
-        first, *others = copies
-        for copy in others:
-            compared = Replicas((copy, first), copies[copy], [copies[copy], copies[first]], True, warning=_UNTIED)
-            model |= dict.fromkeys((n for n in names if model[n] is copy), Tensor.of(copy.shape, copy.dtype, compared))
+        if choice := edits.replica_choice(*names):
+            notice(f"The reference ties {listed(names)}, so all of them get the {choice} of their values.")
+        widest = max((copy.dtype for copy in copies), key=lambda dtype: dtype.itemsize)
+        alike = [cast(name, copy, widest) for copy, name in copies.items()]
+        tied = one_of(names[0], alike, list(copies.values()), choice, complaint=tie_complaint(catalog))
+        model |= dict.fromkeys(names, tied)
     return replace(catalog, model=model)
 
 
@@ -120,7 +135,7 @@ def distinct_copies(names: Sequence[str], model: Mapping[str, Tensor]) -> dict[T
 
 
 def tie_complaint(catalog: Catalog) -> Complaint:
-    return _tie_is_broken_in_dcp if catalog.info.format == "torch.distributed.checkpoint" else tie_is_broken
+    return _tie_is_broken_in_dcp if Trait.POOLS_STAGES in catalog.traits else tie_is_broken
 
 
 def _tie_is_broken_in_dcp(name: str, first: str, other: str, gap: Gap) -> UnshardError:

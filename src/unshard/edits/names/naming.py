@@ -49,8 +49,10 @@ def rename(catalog: Catalog, naming: Naming, parameter_naming: Naming | None = N
             "Keep all parameters, or convert only the model."
         )
     optimizers = [_rename_optimizer(optimizer, parameter_naming or naming) for optimizer in catalog.optimizers]
-    values = rename_keys(catalog.model_values, naming)
-    return replace(catalog, model=model, model_values=values, optimizers=optimizers, optimizer_problem=problem)
+    values, buffers = rename_keys(catalog.model_values, naming), frozenset(filter(None, map(naming, catalog.buffers)))
+    return replace(
+        catalog, model=model, model_values=values, optimizers=optimizers, optimizer_problem=problem, buffers=buffers
+    )
 
 
 def rename_keys(entries: dict[Any, Any], naming: Naming) -> dict[Any, Any]:

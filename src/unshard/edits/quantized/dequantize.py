@@ -1,14 +1,14 @@
 """Multiplying quantized weights by their scales."""
 
 from dataclasses import replace
-from typing import Any
 
-from unshard.catalog import Catalog, DType, Held, Operation, Shape, Tensor
+from unshard.catalog import Catalog, DType, Held, Shape, Tensor
 from unshard.catalog.dtypes import DTYPES
 from unshard.catalog.names import matches
 from unshard.catalog.operations.scaled import Scaled, unpacked_float4
 from unshard.catalog.operations.views import reshaped, transposed
-from unshard.edits.configs import Config, model_config
+from unshard.edits.configs import HEADER, Config, model_config, without_header_entries
+from unshard.edits.quantized.methods import is_only_scaled, settings_of
 from unshard.edits.quantized.scales import (
     MXFP4_BLOCK,
     find_scales,
@@ -23,11 +23,17 @@ from unshard.patterns import regex
 
 _FACTOR = regex(r"(.+_)?scale(_inv)?|scale_weight")  # every producer of float8 multiplies by these
 _USUAL_BLOCK = 128
+_TORCHAO = "tensor_names"  # in a header, which says how to put its tensor subclasses together again
 
 
 def apply_scales(catalog: Catalog, edits: Edits) -> Catalog:
     """Dequantizes the weights that are to be cast, or whose scale the reference has no place for."""
     model, reference, done = catalog.model, edits.reference, dict[Tensor, Tensor]()
+    settings = settings_of(edits.configs.own)
+    if settings is None and edits.base is not None and not model_config(edits.configs.own):
+        settings = settings_of(edits.configs.base)
+    if not is_only_scaled(settings) or _TORCHAO in catalog.configs.get(HEADER, {}):
+        return catalog
     spent, plain_names = set[str](), dict[str, str]()
     for name, scales in find_scales(model).items():
         is_mxfp4 = bool(scale_of_mxfp4(name, model))
@@ -41,7 +47,7 @@ def apply_scales(catalog: Catalog, edits: Edits) -> Catalog:
         weight, scale = model[name], _as_factors(model[scales[0]])
         if is_mxfp4:
             done[weight] = _from_mxfp4(weight, scale, dtype)
-        elif block := _block_of(weight, scale, scales, _stated_block(model_config(edits.configs.own) or {})):
+        elif block := _block_of(weight, scale, scales, _stated_block(settings or {})):
             done.setdefault(weight, Tensor.of(weight.shape, dtype, Scaled((weight, scale), block, dtype)))
         else:
             continue
@@ -50,11 +56,13 @@ def apply_scales(catalog: Catalog, edits: Edits) -> Catalog:
     if not done:
         return catalog
     names, modules = list(plain_names.values()), set(map(module_of, plain_names))
+    modules |= set(map(module_of, modules))  # an attention has the scales of its cache
     idle = [name for name in model if module_of(name) in modules and is_activation_scale(name, reference or ())]
     notice(f"Multiplied by their scales, which are then left out: {counted(len(names), 'weight')}, {listed(names, 3)}.")
     if idle:
         notice(f"Left out, since activations are no longer quantized: {listed(idle, 3)}.")
     spent.update(idle)
+    catalog = without_header_entries(catalog, "_quantization_metadata")  # ComfyUI's
     return replace(catalog, model={plain_names.get(n, n): done.get(t, t) for n, t in model.items() if n not in spent})
 
 
@@ -70,11 +78,8 @@ def _from_mxfp4(blocks: Tensor, scale: Tensor, dtype: DType) -> Tensor:
     return transposed(scaled, 1, 2)  # as the unquantized model has its experts
 
 
-def _stated_block(config: Config) -> Shape:
+def _stated_block(settings: Config) -> Shape:
     """The shapes alone cannot tell how large a block is where the last one is partial."""
-    settings: Any = config.get("quantization_config")
-    if not isinstance(settings, dict):
-        return ()
     groups = settings["config_groups"].values() if isinstance(settings.get("config_groups"), dict) else ()
     sizes = [
         settings.get("weight_block_size"),
@@ -88,13 +93,15 @@ def _stated_block(config: Config) -> Shape:
 def _block_of(weight: Tensor, scale: Tensor, names: list[str], stated: Shape) -> Shape | None:
     """Returns how much of the weight each scale is for, if it is float8 with one factor of a clear shape."""
     is_float8 = weight.dtype.is_floating and scale.dtype.is_floating
-    if not is_float8 or len(names) > 1 or not _FACTOR.fullmatch(leaf_of(names[0])):
+    if not is_float8 or len(names) > 1 or leaf_of(names[0]).startswith("_") or not _FACTOR.fullmatch(leaf_of(names[0])):
         return None
     if scale.box.size == 1:
         return weight.shape
     counts = (*scale.shape, *(1,) * (len(weight.shape) - 1)) if len(scale.shape) == 1 else scale.shape
     if len(counts) != len(weight.shape) or (len(scale.shape) == 1 and counts[0] != weight.shape[0]):
         return None
+    if len(counts) > 2 and counts[-1] == 1 < counts[-2] and not stated:
+        return None  # of stacked experts, FBGEMM scales the columns with a tensor of this shape, and others the rows
     block = ((1,) * len(counts) + stated)[-len(counts) :]
     if counts != tuple(-(-length // each) for length, each in zip(weight.shape, block, strict=True)):
         block = tuple(map(_block_length, weight.shape, counts))
@@ -108,8 +115,3 @@ def _block_length(length: int, count: int) -> int:
         return _USUAL_BLOCK
     each, rest = divmod(length, max(count, 1))
     return each if count and not rest and each.bit_count() == 1 else 0
-
-
-def is_dequantized(tensor: Tensor) -> bool:
-    operations = [source for _, source in tensor.pieces if isinstance(source, Operation)] if tensor.is_computed else []
-    return any(isinstance(one, Scaled) or any(map(is_dequantized, one.inputs)) for one in operations)

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from unshard.catalog import Catalog, Tensor
+from unshard.catalog import Catalog, Operation, Tensor
+from unshard.catalog.operations.scaled import Scaled
 from unshard.edits.settings import Edits
-from unshard.errors import MismatchError, UsageError
+from unshard.errors import MismatchError, UnsupportedError, UsageError
 from unshard.messages import listed, notice
 from unshard.patterns import regex
 
@@ -98,13 +99,36 @@ def is_activation_scale(name: str, wanted: Iterable[str]) -> bool:
     return bool(_SCALE.search(leaf_of(name)) and _OF_ACTIVATIONS.search(leaf_of(name))) and name not in wanted
 
 
-def find_uncastable(model: Mapping[str, Tensor]) -> set[str]:
-    """Returns the quantized weights and their scales, which a cast would take out of their kernels' formats."""
+def is_dequantized(tensor: Tensor) -> bool:
+    operations = [source for _, source in tensor.pieces if isinstance(source, Operation)] if tensor.is_computed else []
+    return any(isinstance(one, Scaled) or any(map(is_dequantized, one.inputs)) for one in operations)
+
+
+def find_uncastable(model: Mapping[str, Tensor], *, is_described: bool) -> set[str]:
+    """Returns the tensors that a cast would take out of their kernels' formats.
+
+    Where a config describes a quantization, those are all but the plain weights and biases of plain layers.
+    """
+    if packed := [module_of(n) for n in model if n.endswith(".absmax") and _holds_numbers(model.get(module_of(n)))]:
+        raise UnsupportedError(
+            f"{listed(packed, 3)} are 4-bit codes in tensors of a floating-point type, which a cast would ruin. Leave "
+            "the dtype as it is, or dequantize the model with bitsandbytes."
+        )
     pairs = find_scales(model)
-    if pairs:
-        notice(f"Not cast, since they are quantized and go with their scales: {listed(pairs, 3)}.")
-    bare = [name for name, t in model.items() if t.dtype.is_floating and t.dtype.itemsize == 1 and len(t.shape) > 1]
     names = {*pairs, *(scale for scales in pairs.values() for scale in scales)}
+    if is_described and not any(map(is_dequantized, model.values())):
+        odd = [name for name, tensor in model.items() if len(tensor.shape) > 1 and not _holds_numbers(tensor)]
+        layers = set(map(module_of, odd))
+        names |= {name for name in model if {module_of(name), module_of(module_of(name))} & layers}
+        names |= {name for name in model if _SCALE.search(leaf_of(name))}
+        names -= {name for name in names - pairs.keys() if leaf_of(name) == "bias"}
+    if names:
+        notice(f"Not cast, since they are quantized and go with their scales: {listed(pairs or sorted(names), 3)}.")
+    bare = [name for name, t in model.items() if t.dtype.is_floating and t.dtype.itemsize == 1 and len(t.shape) > 1]
     if bare := [name for name in bare if name not in names]:
         notice(f"No scale is found for the float8 weights {listed(bare, 3)}, so their numbers are taken as they are.")
     return names
+
+
+def _holds_numbers(tensor: Tensor | None) -> bool:
+    return tensor is not None and tensor.dtype.is_floating and tensor.dtype.itemsize > 1

@@ -1,4 +1,4 @@
-"""The tensors that a config stands for, in the architectures that pre-training frameworks are translated to."""
+"""The tensors that a config stands for, in the common architectures. These tables need no torch."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -17,6 +17,17 @@ CLASSES = {
     "qwen3": "Qwen3ForCausalLM",
     "qwen3_moe": "Qwen3MoeForCausalLM",
     "deepseek_v3": "DeepseekV3ForCausalLM",
+    "gemma": "GemmaForCausalLM",
+    "gemma2": "Gemma2ForCausalLM",
+    "gemma3_text": "Gemma3ForCausalLM",
+    "granite": "GraniteForCausalLM",
+    "olmo2": "Olmo2ForCausalLM",
+    "phi3": "Phi3ForCausalLM",
+    "gpt2": "GPT2LMHeadModel",
+}
+_NORMS = {
+    **dict.fromkeys(("gemma2", "gemma3_text"), ("input", "post_attention", "pre_feedforward", "post_feedforward")),
+    "olmo2": ("post_attention", "post_feedforward"),
 }
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 Shapes = dict[str, Shape]
@@ -30,7 +41,9 @@ class Heads(NamedTuple):
     @staticmethod
     def of(config: Config) -> "Heads":
         queries = _count(config, "num_attention_heads")
-        default = 128 if config.get("model_type") == "qwen3" else _count(config, "hidden_size") // queries
+        kind = str(config.get("model_type"))
+        default = {"qwen3": 128, "gemma": 256, "gemma2": 256, "gemma3_text": 256}.get(kind)
+        default = default or _count(config, "hidden_size") // queries
         return Heads(queries, _count(config, "num_key_value_heads", queries), _count(config, "head_dim", default))
 
     @property
@@ -46,15 +59,32 @@ def _count(config: Config, key: str, default: Any = None) -> int:
     return value
 
 
-def expected_skeleton(config: Config) -> Skeleton:
+def causal_skeleton(config: Config) -> Skeleton:
     """Returns what `save_pretrained` writes for the causal language model, and a tied head."""
+    if (kind := config["model_type"]) == "gpt2":
+        return _gpt2(config)
     width, rows = _count(config, "hidden_size"), _count(config, "vocab_size")
     shapes: Shapes = {EMBEDDING: (rows, width), "model.norm.weight": (width,), HEAD: (rows, width)}
-    attention = _latent_attention(config) if config["model_type"] == "deepseek_v3" else _attention(config)
+    attention = _latent_attention(config) if kind == "deepseek_v3" else _attention(config)
+    norms = {f"{place}_layernorm.weight": (width,) for place in _NORMS.get(kind, ("input", "post_attention"))}
     for layer in range(_count(config, "num_hidden_layers")):
-        norms = dict.fromkeys(("input_layernorm.weight", "post_attention_layernorm.weight"), (width,))
         shapes |= _under(f"model.layers.{layer}", _under("self_attn", attention) | _feed_forward(config, layer) | norms)
-    return Skeleton(shapes, {HEAD: EMBEDDING} if config.get("tie_word_embeddings") else {})
+    return Skeleton(shapes, {HEAD: EMBEDDING} if config.get("tie_word_embeddings", "gemma" in kind) else {})
+
+
+def _gpt2(config: Config) -> Skeleton:
+    if config.get("add_cross_attention"):
+        raise MismatchError("There is no table for GPT-2 with cross-attention.")
+    width, rows, embedding = _count(config, "n_embd"), _count(config, "vocab_size"), "transformer.wte.weight"
+    inner = _count(config, "n_inner", 4 * width)
+    sizes = {"ln_1": (width,), "attn.c_attn": (width, 3 * width), "attn.c_proj": (width, width), "ln_2": (width,)}
+    sizes |= {"mlp.c_fc": (width, inner), "mlp.c_proj": (inner, width)}
+    layers = {f"h.{n}.{name}": shape for n in range(_count(config, "n_layer")) for name, shape in sizes.items()}
+    shapes: Shapes = {"wte.weight": (rows, width), "wpe.weight": (_count(config, "n_positions"), width)}
+    for name, shape in (layers | {"ln_f": (width,)}).items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[-1:]}
+    ties = {HEAD: embedding} if config.get("tie_word_embeddings", True) else {}
+    return Skeleton(_under("transformer", shapes) | {HEAD: (rows, width)}, ties)
 
 
 def _under(module: str, shapes: Shapes) -> Shapes:
@@ -67,11 +97,17 @@ def _linear(name: str, rows: int, columns: int, bias: object = False) -> Shapes:
 
 def _attention(config: Config) -> Shapes:
     (queries, keys, size), width, kind = Heads.of(config), config["hidden_size"], config["model_type"]
-    bias = config.get("attention_bias") and kind not in ("qwen2", "mistral", "mixtral")
+    bias = config.get("attention_bias") and kind not in ("qwen2", "mistral", "mixtral", "phi3")
     shapes = _linear("o_proj", width, queries * size, bias)
+    if kind == "phi3":
+        return shapes | _linear("qkv_proj", (queries + 2 * keys) * size, width)
+    if kind == "olmo2":
+        shapes |= {"q_norm.weight": (queries * size,), "k_norm.weight": (keys * size,)}
     for name, heads in (("q_proj", queries), ("k_proj", keys), ("v_proj", keys)):
         shapes |= _linear(name, heads * size, width, bias or kind == "qwen2")
-    return shapes | (dict.fromkeys(("q_norm.weight", "k_norm.weight"), (size,)) if kind.startswith("qwen3") else {})
+    return shapes | (
+        dict.fromkeys(("q_norm.weight", "k_norm.weight"), (size,)) if kind.startswith(("qwen3", "gemma3")) else {}
+    )
 
 
 def _latent_attention(config: Config) -> Shapes:
@@ -90,7 +126,7 @@ def _feed_forward(config: Config, layer: int) -> Shapes:
     width, kind = config["hidden_size"], config["model_type"]
 
     def gated(module: str, inner: int, names: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")) -> Shapes:
-        (gate, up, down), bias = names, kind == "llama" and config.get("mlp_bias")
+        (gate, up, down), bias = names, kind in ("llama", "granite") and config.get("mlp_bias")
         shapes = _linear(gate, inner, width, bias) | _linear(up, inner, width, bias) | _linear(down, width, inner, bias)
         return _under(module, shapes)
 
@@ -98,6 +134,9 @@ def _feed_forward(config: Config, layer: int) -> Shapes:
         each = (gated(f"experts.{number}", inner, *names) for number in range(count))
         return _linear("gate", count, width) | {name: shape for own in each for name, shape in own.items()}
 
+    if kind == "phi3":
+        inner = _count(config, "intermediate_size")
+        return _under("mlp", _linear("gate_up_proj", 2 * inner, width) | _linear("down_proj", width, inner))
     if kind == "mixtral":
         count, inner = _count(config, "num_local_experts"), _count(config, "intermediate_size")
         return _under("block_sparse_moe", experts(count, inner, ("w1", "w3", "w2")))
@@ -123,8 +162,8 @@ def llama3_scaling(factor: float, low: float = 1.0, high: float = 4.0, context: 
     return {"rope_type": "llama3", **frequencies, "original_max_position_embeddings": context}
 
 
-def require_shapes(model: Mapping[str, Tensor], expected: Skeleton, *, strictly: bool) -> None:
-    """The vocabulary may have any size. `strictly` also refuses a tensor that the config has no place for."""
+def require_shapes(model: Mapping[str, Tensor], expected: Skeleton) -> None:
+    """Refuses a tensor that the config has no place for. The vocabulary may have any size."""
     rows = max((shape[0] for name, shape in expected.shapes.items() if EMBEDDINGS.fullmatch(name)), default=None)
     for name, tensor in model.items():
         shape = expected.shapes.get(name, tensor.shape)
@@ -132,7 +171,7 @@ def require_shapes(model: Mapping[str, Tensor], expected: Skeleton, *, strictly:
             raise MismatchError(
                 f"The config is not this model's: it makes {name!r} {list(shape)}, and that is {list(tensor.shape)}."
             )
-    if strictly and (unknown := [name for name in model if name not in expected]):
+    if unknown := [name for name in model if name not in expected]:
         raise MismatchError(
             f"The model of the config has no place for {listed(unknown)}. Check that the config is this model's.",
             unexpected=unknown,

@@ -8,17 +8,18 @@ from unshard.edits.configs import (
     CONFIG,
     MEGATRON,
     META,
+    ROTARY,
     TOKEN_IDS,
     Config,
     Configs,
     Documents,
+    computed_differences,
     differences,
     model_config,
 )
 from unshard.edits.recipes import megatron, megatron_settings, meta, torchtitan
-from unshard.edits.recipes.architectures import CLASSES
 from unshard.edits.recipes.recipe import Recipe
-from unshard.errors import AmbiguityError, UnsupportedError, parsing
+from unshard.errors import AmbiguityError, MismatchError, UnsupportedError, parsing
 from unshard.messages import listed, notice
 from unshard.options import flag
 
@@ -28,7 +29,7 @@ _METAS = "torchtitan-0.2"  # has the layout of Meta's own code
 
 def framework_of(names: Collection[str], documents: Documents) -> str | None:
     own = model_config(documents) or {}
-    if "auto_map" in own or (own and own.get("model_type") not in CLASSES):
+    if "auto_map" in own or (own and own.get("model_type") not in (*megatron.MODEL_TYPES, *torchtitan.MODEL_TYPES)):
         return None  # its class may be written for these names, as InternLM2's is
     if megatron.recognises(names):
         return "megatron"
@@ -67,8 +68,8 @@ def choose_config(framework: str, configs: Configs, shapes: Mapping[str, Shape])
         recorded = None
     if recorded and stated and is_outranked:
         _require_same_heads(stated, recorded)
-        if changed := differences(stated, {key: recorded[key] for key in recorded.keys() - _LOOSELY_RECORDED}):
-            notice(f"The config differs from the checkpoint's own settings, and is followed: {changed}.")
+        if not configs.given_wins:
+            return _with_recorded(stated, recorded, is_guessed=META in configs.own)
     elif recorded:
         return _completed(recorded, stated or {}, configs.own)
     if stated is None:
@@ -90,6 +91,26 @@ def _recorded_config(documents: Documents, shapes: Mapping[str, Shape]) -> Confi
             return megatron_settings.config_from(documents[MEGATRON], shapes)
         is_metas = META in documents and torchtitan.release_of(shapes) == _METAS
         return meta.config_from(documents[META], shapes) if is_metas else None
+
+
+def _with_recorded(stated: Config, recorded: Config, *, is_guessed: bool) -> Config:
+    """Puts what training recorded in place of what a config says. Meta's files leave the rotary scaling to a guess."""
+    kinds = {stated["model_type"], recorded["model_type"]}
+    if len(kinds) > 1 and kinds != {"llama", "mistral"}:
+        raise MismatchError(
+            f"The config is for {stated['model_type']!r}, and the checkpoint's settings are those of "
+            f"{recorded['model_type']!r}. Give {flag('config')} this model's."
+        )
+    left_open = {*_LOOSELY_RECORDED, *TOKEN_IDS, "model_type", "architectures"}
+    trained = {key: value for key, value in recorded.items() if key not in left_open}
+    if is_guessed:
+        trained = {key: value for key, value in trained.items() if key not in (*ROTARY, "tie_word_embeddings")}
+    elif stated.get("sliding_window") and stated.get("use_sliding_window", True):
+        trained["sliding_window"] = None
+    if not (changed := differences(trained, stated, nulls=True)):
+        return stated
+    notice(f"The checkpoint's own settings are kept, where the config has others: {changed}.")
+    return {key: value for key, value in stated.items() if is_guessed or key not in ROTARY} | trained
 
 
 def _require_same_heads(stated: Config, recorded: Config) -> None:
@@ -122,11 +143,14 @@ def mention_assumptions(framework: str, config: Config, documents: Documents) ->
         )
 
 
-def mention_other_settings(config: Config, documents: Documents, shapes: Mapping[str, Shape]) -> None:
-    """Compares the source's config with that of the model that is to take its weights."""
+def require_same_settings(config: Config, documents: Documents, shapes: Mapping[str, Shape]) -> None:
+    """Refuses a model that would compute something else with the source's weights."""
     theirs = model_config(documents)
     with suppress(AmbiguityError):
         theirs = theirs or _recorded_config(documents, shapes)
     ignored = (*_LOOSELY_RECORDED, *TOKEN_IDS, "model_type")
-    if changed := differences({key: value for key, value in (theirs or {}).items() if key not in ignored}, config):
-        notice(f"The model has other settings than the checkpoint, so it will compute something else: {changed}.")
+    if changed := computed_differences({k: v for k, v in (theirs or {}).items() if k not in ignored}, config):
+        raise MismatchError(
+            f"The model has other settings than the checkpoint, so it would compute something else: {changed}. If the "
+            f"change is meant, pass {flag('same_config')}."
+        )

@@ -6,11 +6,12 @@ from functools import lru_cache
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from unshard.edits.configs import Config, Running
+from unshard.edits.configs import Config, Running, is_diffusers
 from unshard.edits.recipes.recipe import Recipe
 from unshard.edits.recipes.transformers import table_for
 
 if TYPE_CHECKING:
+    from unshard.edits.recipes.installed.diffusers import InstalledDiffusers
     from unshard.edits.recipes.installed.model import InstalledModel
 
 NAME = "transformers"
@@ -25,7 +26,9 @@ class InMemory(NamedTuple):
 
 def in_memory(config: Config | None, running: Running | None, names: Collection[str]) -> InMemory | None:
     """A running model is asked itself, since it also knows the old names of published folders."""
-    model = _build(running.model_class, json.dumps(running.config), running.conversions) if running else None
+    if is_diffusers(running.config if running else config or {}):  # its folder has the names that it has in memory
+        return None
+    model = running_model(running) if running else None
     if not model and config and (table := table_for(config)):
         return InMemory(Recipe(NAME, table.steps), table.recognises, lambda _: table.float32)
     if model := model or installed_model(config or {}, names):
@@ -33,9 +36,40 @@ def in_memory(config: Config | None, running: Running | None, names: Collection[
     return None
 
 
+def running_model(running: Running) -> "InstalledModel | None":
+    return _build(running.model_class, json.dumps(running.config), running.conversions)
+
+
+def _is_installed(library: str) -> bool:
+    try:
+        return all(map(find_spec, (library, "torch")))
+    except ImportError:
+        return False
+
+
+def installed_classes(config: Config) -> list[str]:
+    """Lists the classes that the installed transformers has for the config's model type."""
+    if not _is_installed("transformers"):
+        return []
+    from unshard.edits.recipes.installed.model import classes_for
+
+    return [one.__name__ for one in classes_for({"model_type": config["model_type"]})]
+
+
+def installed_diffusers(config: Config, running: Running | None) -> "InstalledDiffusers | None":
+    if not _is_installed("diffusers"):
+        return None
+    from unshard.edits.recipes.installed.diffusers import InstalledDiffusers
+
+    try:
+        return InstalledDiffusers(config, running.model_class if running else None)
+    except Exception:  # as in `_build`
+        return None
+
+
 def installed_model(config: Config, names: Collection[str]) -> "InstalledModel | None":
     """Where the config names no class, the one that has most nearly these names is taken."""
-    if "model_type" not in config or not all(map(find_spec, ("transformers", "torch"))):
+    if "model_type" not in config or not _is_installed("transformers"):
         return None
     from unshard.edits.recipes.installed.model import classes_for
 
@@ -46,7 +80,7 @@ def installed_model(config: Config, names: Collection[str]) -> "InstalledModel |
     return min(models, key=distance) if len(models) > 1 else next(iter(models), None)
 
 
-@lru_cache(maxsize=4)  # a job that hands its weights over does so at every step
+@lru_cache(maxsize=16)  # a job that hands its weights over does so at every step
 def _build(model_class: Any, config: str, conversions: tuple[Any, ...] | None) -> "InstalledModel | None":
     from unshard.edits.recipes.installed.model import InstalledModel, converts_weights
 

@@ -16,6 +16,7 @@ from unshard.messages import listed
 from unshard.options import flag
 from unshard.patterns import regex
 
+UNREADABLE = "unreadable"  # in place of all settings: why they are not known
 _OTHER_SPELLINGS = {
     "norm_epsilon": "layernorm_epsilon",
     "apply_layernorm_1p": "layernorm_zero_centered_gamma",
@@ -93,6 +94,10 @@ def _count_tokens(found: Config) -> int | None:
 
 
 def require_expressible(settings: Config) -> None:
+    if UNREADABLE in settings:
+        raise UnsupportedError(
+            f"The model's layout depends on Megatron's settings, and {settings[UNREADABLE]}. Correct that file."
+        )
     odd = {key: settings[key] for key, value in _FIXED.items() if settings.get(key) and settings[key] != value}
     if odd:
         raise UnsupportedError(

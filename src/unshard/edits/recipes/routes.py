@@ -10,7 +10,7 @@ from unshard.edits.joining.replicas import one_of
 from unshard.edits.joining.ties import tie_is_broken
 from unshard.edits.names.renumber import NUMBER
 from unshard.edits.recipes import frameworks, megatron
-from unshard.edits.recipes.architectures import EMBEDDING, HEAD, expected_skeleton, require_shapes
+from unshard.edits.recipes.architectures import EMBEDDING, HEAD, causal_skeleton, require_shapes
 from unshard.edits.recipes.in_memory import NAME as IN_MEMORY
 from unshard.edits.recipes.in_memory import InMemory, in_memory
 from unshard.edits.recipes.recipe import (
@@ -23,7 +23,7 @@ from unshard.edits.recipes.recipe import (
     translate_skeleton,
 )
 from unshard.edits.recipes.steps import Weights
-from unshard.edits.settings import Edits
+from unshard.edits.settings import Edits, Purpose
 from unshard.errors import UnsupportedError, UsageError
 from unshard.messages import listed, notice
 from unshard.options import flag
@@ -74,11 +74,11 @@ class Route:
         config, configs = self.config, self.edits.configs
         if config is None:
             return catalog
-        require_shapes(catalog.model, expected_skeleton(config), strictly=True)
+        require_shapes(catalog.model, causal_skeleton(config))
         if self.source.is_framework:
             frameworks.mention_assumptions(self.source.name, config, configs.own)
-        if self.target.shapes and not self.edits.for_hf:
-            frameworks.mention_other_settings(config, configs.reference, self.target.shapes)
+        if self.target.shapes and self.edits.purpose is not Purpose.HF and self.edits.options.same_config:
+            frameworks.require_same_settings(config, configs.reference, self.target.shapes)
         kept = {name: document for name, document in catalog.configs.items() if name not in (MEGATRON, META)}
         if self.target.name == "megatron" and MEGATRON in configs.reference:
             kept[MEGATRON] = configs.reference[MEGATRON]
@@ -117,7 +117,7 @@ def route_between(source: Shapes, target: Skeleton, edits: Edits) -> Route | Non
     memory = in_memory(config, configs.running, target.shapes) if not (out_of and into) else None
     start = _layout(out_of, config, memory, source, configs.own)
     end = _layout(into, config, memory, target.shapes, configs.reference)
-    if memory and memory.installed and configs.running and not edits.must_fit and not into:
+    if memory and memory.installed and configs.running and edits.purpose.is_a_model and not into:
         # A load takes old names and the base model's prefix too, as `from_pretrained` does.
         end = Layout.of(memory.recipe, target.shapes)
         if start.name == IN_MEMORY:
@@ -129,7 +129,7 @@ def route_between(source: Shapes, target: Skeleton, edits: Edits) -> Route | Non
     return Route(start, end, edits, config if framework else None)
 
 
-def route_to_output(catalog: Catalog, edits: Edits) -> Route | None:
+def route_to_output(catalog: Catalog, edits: Edits, *, has_saved_layout: bool) -> Route | None:
     """Is for an `hf` folder, and for a recipe that the user named. One for the source's own layout leads to `hf`."""
     asked, configs = edits.options.recipe or HF, edits.configs
     if asked not in (HF, IN_MEMORY, *frameworks.NAMES):
@@ -138,16 +138,16 @@ def route_to_output(catalog: Catalog, edits: Edits) -> Route | None:
     shapes = {name: tensor.shape for name, tensor in catalog.model.items()}
     out_of = frameworks.framework_of(shapes, configs.own)
     into = asked if asked in frameworks.NAMES and not (out_of and frameworks.are_alike(out_of, asked)) else None
-    if edits.for_hf and into:
+    if edits.purpose is Purpose.HF and into:
         raise UsageError(f"An hf folder has transformers' layout. For that of {into!r}, choose another format.")
     framework = out_of or into
     config = frameworks.choose_config(framework, configs, shapes) if framework else _stated_config(edits)
-    needs_memory = asked == IN_MEMORY or not (out_of or (edits.is_saved_pretrained and not into))
+    needs_memory = asked == IN_MEMORY or not (out_of or (has_saved_layout and not into))
     memory = in_memory(config, configs.running, shapes) if needs_memory else None
     if needs_memory and memory is None:
         _mention_unknown_layout(config, edits)
     start, end = _layout(out_of, config, memory, shapes, configs.own), _layout(into, config, None, {}, {})
-    if asked == IN_MEMORY and memory and start.name != IN_MEMORY and not edits.for_hf:
+    if asked == IN_MEMORY and memory and start.name != IN_MEMORY and edits.purpose is not Purpose.HF:
         end = Layout.of(memory.recipe, {})
     return None if start.name == end.name else Route(start, end, edits, config if framework else None)
 

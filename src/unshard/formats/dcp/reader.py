@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from unshard import limits
-from unshard.catalog import Catalog, Origin
+from unshard.catalog import Catalog, Origin, Trait
 from unshard.containers.entries import DCP, as_catalog
 from unshard.errors import DamageError, parsing
 from unshard.formats.base import Request, Saved
@@ -65,9 +65,11 @@ def _read_part(folder: Location, name: str, request: Request) -> Catalog:
                 optimizer.ordered = optimizer.ordered and bool(own["ordered"])
         elif is_megatrons(tree, catalog.model):  # its format fsdp_dtensor
             catalog.model = join_parts(catalog.model)
-    return replace(catalog, unsealed=name)
+    return replace(catalog, unsealed=name, traits=Trait.POOLS_STAGES)
 
 
 def read_saved(folder: Location, request: Request) -> Saved:
     metadata = Metadata(folder, request)
-    return Saved(folder, NAME, metadata.tree(), world_size=metadata.world_size, unsealed=METADATA)
+    return Saved(
+        folder, NAME, metadata.tree(), world_size=metadata.world_size, unsealed=METADATA, traits=Trait.POOLS_STAGES
+    )

@@ -4,13 +4,29 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
-from unshard.edits.configs import ADAPTER, CONFIG, GENERATION, META, Config
+from unshard.edits.configs import ADAPTER, CONFIG, GENERATION, META, QUANTIZERS, Config
 from unshard.errors import tolerating_errors
 from unshard.formats.files import read_json
+from unshard.patterns import regex
 from unshard.storage import Location
 
-_FORMS: dict[str, Any] = {CONFIG: {"architectures?": [str]}, GENERATION: dict, ADAPTER: dict, META: dict}
+_FORMS: dict[str, Any] = {
+    CONFIG: {"architectures?": [str]},
+    GENERATION: dict,
+    **dict.fromkeys((ADAPTER, META, *QUANTIZERS), dict),
+}
 _SUBFOLDERS = ("huggingface", "lora_adapter")  # verl's
+# The names under which transformers, diffusers and PEFT look for weights.
+PRETRAINED = regex(
+    r"(diffusion_)?(pytorch_|adapter_)?model(\.\w+)?(-\d+-of-\d+)?\.(safetensors|bin)(\.index(\.\w+)?\.json)*"
+)
+
+
+def pretrained_weights(folder: Location) -> Location | None:
+    """Returns the index or the file that `from_pretrained` would open in a model's folder."""
+    names = [name for name in folder.children() if PRETRAINED.fullmatch(name) and not name.startswith("adapter_")]
+    names = [name for name in names if "-of-" not in name]
+    return folder / min(names, key=lambda name: ("safetensors" not in name, len(name))) if names else None
 
 
 def with_subfolders(folders: Iterable[Location]) -> Iterator[tuple[Location, list[str]]]:

@@ -1,6 +1,6 @@
 """An index of shards. Discovery reads it like any other file of a folder."""
 
-from unshard.catalog import Tensor
+from unshard.catalog import Tensor, Trait
 from unshard.containers.safetensors import SafetensorsFile
 from unshard.errors import DamageError, parsing
 from unshard.formats.base import Saved
@@ -43,4 +43,6 @@ def read_index(location: Location) -> Saved:
             is_rewritten |= saved.is_rewritten
         tensors = {name: tensors[name] for name in index["weight_map"]}
         own = own_catalog(SafetensorsFile(tensors, metadata, is_rewritten), location)
-        return Saved(location, "Hugging Face folder", tensors, own=own)
+        return Saved(
+            location, "Hugging Face folder", tensors, own=own, metadata=metadata, traits=Trait.SORTED | Trait.OMITS_TIES
+        )

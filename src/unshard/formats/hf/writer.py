@@ -1,38 +1,32 @@
-"""A Hugging Face folder: safetensors shards with their index, the catalog's configs, and any tokenizer."""
+"""A Hugging Face folder: safetensors shards with their index, the catalog's configs, and the model's other files."""
 
-import codecs
-import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection
 
 from unshard.catalog import Catalog
 from unshard.catalog.output import OutputFile
-from unshard.containers.safetensors import checked_file
-from unshard.edits.adapters.peft import has_adapters, is_adapter_folder
-from unshard.edits.configs import ADAPTER, CONFIG, is_diffusers, vocabulary_size
-from unshard.errors import UnsupportedError, tolerating_errors
+from unshard.containers.safetensors import checked_file, read_safetensors
+from unshard.edits.adapters.peft import has_adapters
+from unshard.edits.configs import ADAPTER, CONFIG, is_diffusers
+from unshard.errors import UnsupportedError, parsing, tolerating_errors
 from unshard.formats.base import Layout, Target
-from unshard.formats.hf.documents import FolderDocuments, with_subfolders
-from unshard.formats.hf.tokenizer import count_tokens
+from unshard.formats.hf.companions import as_json, companions_of
+from unshard.formats.hf.documents import PRETRAINED
+from unshard.formats.hf.side_files import DOCUMENTS, PROCESSOR, SENTENCE_SETTINGS, TOKENIZER, TOKENIZER_CONFIG, led_to
 from unshard.formats.layout import in_shards
-from unshard.formats.safetensors import mention_values_left_out, own_metadata
-from unshard.messages import listed, notice
+from unshard.formats.safetensors import OWN_METADATA, mention_values_left_out, own_metadata
+from unshard.forms import decode_json
+from unshard.messages import notice
 from unshard.options import flag
 from unshard.patterns import regex
 from unshard.storage import Location
+from unshard.storage.base import stays_inside
 
 INDEX = "model.safetensors.index.json"
 _DIFFUSERS, _ADAPTER = "diffusion_pytorch_", "adapter_"  # in front of the names that transformers gives its files
 OWN_FILES = regex(
     rf"({_DIFFUSERS}|{_ADAPTER})?model((-[0-9]+-of-[0-9]+)?\.safetensors|\.safetensors\.index\.json)|{re.escape(ADAPTER)}"
 )
-_TOKENIZER = regex(r".*(token|vocab|merges|template).*|.*\.(model|spm)")
-_COMPANIONS = regex(
-    r"(tokenizer|preprocessor|processor|video_preprocessor)_config\.json|tokenizer\.(json|model)"
-    r"|special_tokens_map\.json|added_tokens\.json|vocab\.(json|txt)|merges\.txt|chat_template\.(jinja|json)"
-    r"|.*\.(tiktoken|spm)|(spiece|spm|sentencepiece\.bpe)\.model|(modeling|configuration|tokenization)_\w+\.py"
-)
-_COMPARED = ("tokenizer_config.json", "chat_template.jinja", "chat_template.json")
 
 
 def lay_out(catalog: Catalog, target: Target) -> Layout:
@@ -41,19 +35,16 @@ def lay_out(catalog: Catalog, target: Target) -> Layout:
             "A Hugging Face folder holds only a model. For optimizer state, write a torch file or DCP."
         )
     mention_values_left_out(catalog)
-    companions = _companion_files(target.config_folders)
+    companions = companions_of(catalog, target.config_folders)
     _mention_absent(catalog, companions)
-    _mention_other_tokenizers(companions, target.config_folders)
-    _mention_smaller_tokenizer(catalog, companions)
-    files = [OutputFile(name, [_contents(location)]) for name, location in sorted(companions.items())]
-    files += [OutputFile(name, [_as_json(document)]) for name, document in catalog.configs.items()]
+    files = [OutputFile(name, [contents]) for name, contents in companions.items()]
     model = {name: tensor for name, tensor in catalog.model.items() if name not in catalog.omitted}
-    if has_adapters(model) and is_adapter_folder(model):  # PEFT reads no shards
+    if ADAPTER in catalog.configs or has_adapters(model):  # PEFT reads no shards
         prefix, shards = _ADAPTER, [model]
     else:
         prefix = _DIFFUSERS if is_diffusers(catalog.configs.get(CONFIG, {})) else ""
         shards = in_shards(model, target.max_shard_size)
-    metadata = own_metadata(catalog, omitted=catalog.omitted)
+    metadata = own_metadata(catalog, omitted=catalog.omitted, files=list(companions))
     if len(shards) == 1:
         return Layout([*files, checked_file(f"{prefix}model.safetensors", shards[0], metadata)])
     names = [f"{prefix}model-{number:05}-of-{len(shards):05}.safetensors" for number in range(1, len(shards) + 1)]
@@ -62,66 +53,32 @@ def lay_out(catalog: Catalog, target: Target) -> Layout:
         "metadata": {"total_size": sum(tensor.nbytes for tensor in model.values())},
         "weight_map": {key: name for name, shard in zip(names, shards, strict=True) for key in shard},
     }
-    return Layout(files, (prefix + INDEX, lambda _: _as_json(index)))
+    return Layout(files, (prefix + INDEX, lambda _: as_json(index)))
 
 
-def _as_json(document: object) -> bytes:
-    return json.dumps(document, indent=2).encode() + b"\n"
-
-
-def _contents(companion: Location) -> bytes:
-    """transformers cannot read JSON behind the byte order mark that Windows' editors put in front."""
-    data = bytes(companion.open().read_all())
-    return data.removeprefix(codecs.BOM_UTF8) if companion.name.endswith((".json", ".jinja")) else data
-
-
-def _mention_absent(catalog: Catalog, companions: dict[str, Location]) -> None:
-    config = catalog.configs.get(CONFIG)
-    if has_adapters(catalog.model):
-        if is_adapter_folder(catalog.model) and ADAPTER not in catalog.configs:
-            notice(f"There is no {ADAPTER} to carry over, and PEFT needs one. Copy the adapter's into the folder.")
-    elif config is None:
+def _mention_absent(catalog: Catalog, companions: Collection[str]) -> None:
+    if ADAPTER in companions:
+        return
+    if CONFIG not in companions:
         notice(f"There is no {CONFIG} to carry over, and from_pretrained needs one. {flag('config')} supplies it.")
-    elif config.get("eos_token_id", 0) is None and "tokenizer_config.json" not in companions:
+    elif catalog.configs.get(CONFIG, {}).get("eos_token_id", 0) is None and TOKENIZER_CONFIG not in companions:
         notice("The checkpoint has no tokenizer for transformers, and no token ids. Copy the model's into the folder.")
 
 
-def _mention_smaller_tokenizer(catalog: Catalog, companions: dict[str, Location]) -> None:
-    """`save` records no tokenizer, so that of a fine-tune with added tokens is easily the base's."""
-    rows, taken = vocabulary_size(catalog.configs.get(CONFIG, {})), companions.get("tokenizer_config.json")
-    if not rows or not taken:
-        return
-    with tolerating_errors():
-        before = vocabulary_size(FolderDocuments([taken.parent]).get(CONFIG, {}))
-        if before and before < rows and count_tokens(taken.parent) <= before:
-            notice(
-                f"The tokenizer is that of {taken.parent}, whose model has {before:,} tokens, and this one has "
-                f"{rows:,}. If training added tokens, copy its tokenizer into the folder."
+def earlier_companions(folder: Location) -> list[str]:
+    """Lists the files that the model in a folder was written with, and any other that its loaders would read."""
+    names = [name for name, stat in folder.children().items() if not stat.is_folder]
+    weights = sorted(name for name in names if name.endswith(".safetensors") and OWN_FILES.fullmatch(name))
+    if not weights and not (CONFIG in names and any(map(PRETRAINED.fullmatch, names))):
+        return []
+    patterns = (PRETRAINED, TOKENIZER, PROCESSOR)
+    found = [n for n in names if n in (*DOCUMENTS, *SENTENCE_SETTINGS) or any(one.fullmatch(n) for one in patterns)]
+    with tolerating_errors():  # a damaged model may be replaced too
+        found += led_to(folder, names)
+    for name in weights[:1]:
+        with tolerating_errors(), parsing(folder / name):
+            own = decode_json(
+                read_safetensors((folder / name).open()).metadata.get(OWN_METADATA, "{}"), {"files?": [str]}
             )
-
-
-def _mention_other_tokenizers(found: dict[str, Location], folders: Sequence[Location]) -> None:
-    """Tokens that training added may have taken spare rows, so that no shape gives them away."""
-    if not (taken := found.get("tokenizer_config.json")):
-        return
-    for folder, names in with_subfolders(folders):
-        if str(folder) == str(taken.parent) or "tokenizer_config.json" not in names:
-            continue
-        own = {name: found[name].open().read_all() for name in _COMPARED if name in found}
-        if count_tokens(folder) > count_tokens(taken.parent):
-            notice(
-                f"The tokenizer is that of {taken.parent}, and the one in {folder} has more tokens. If the model was "
-                "trained with those, copy that one over."
-            )
-        elif changed := [n for n in _COMPARED if n in names and (folder / n).open().read_all() != own.get(n)]:
-            notice(f"The tokenizer is that of {taken.parent}. The one in {folder} has another {listed(changed)}.")
-
-
-def _companion_files(folders: Sequence[Location]) -> dict[str, Location]:
-    found: dict[str, Location] = {}
-    for folder, children in with_subfolders(folders):
-        names = list(filter(_COMPANIONS.fullmatch, children))
-        if "tokenizer_config.json" in found:  # the files of two tokenizers must not be mixed
-            names = [name for name in names if not _TOKENIZER.fullmatch(name)]
-        found = {name: folder / name for name in names} | found
-    return found
+            found += [file for file in own.get("files") or () if stays_inside(file) and (folder / file).is_file()]
+    return list(dict.fromkeys(found))

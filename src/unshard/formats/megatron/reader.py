@@ -125,7 +125,7 @@ def _read_torch_dist(folder: Location, request: Request) -> Catalog:
 
 def _settings(folder: Location, args: Any) -> dict[str, Any]:
     """Megatron-LM pickles its arguments, and Megatron-Bridge writes a file."""
-    from unshard.edits.recipes.megatron_settings import settings_from  # here, since every command runs `recognises`
+    from unshard.edits.recipes.megatron_settings import UNREADABLE, settings_from  # every command loads this module
 
     raw = vars(args) if isinstance(args, Namespace) else None
     if raw is None and (folder / _RUN_CONFIG).is_file():
@@ -134,9 +134,8 @@ def _settings(folder: Location, args: Any) -> dict[str, Any]:
         try:
             document = yaml.safe_load(bytes((folder / _RUN_CONFIG).open().read_all()))
         except yaml.YAMLError as error:
-            notice(f"{folder / _RUN_CONFIG} is not read, since it is not plain YAML: {str(error)[:200]}")
-        else:
-            raw = document.get("model") if isinstance(document, dict) else None
+            return {MEGATRON: {UNREADABLE: f"{folder / _RUN_CONFIG} is not plain YAML ({str(error)[:200]})"}}
+        raw = document.get("model") if isinstance(document, dict) else None
     return {MEGATRON: settings_from(raw)} if isinstance(raw, dict) else {}
 
 

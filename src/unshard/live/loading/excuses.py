@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from unshard.api.source import documents_of, is_saved_pretrained
+from unshard.api.references import documents_of, is_pretrained
 from unshard.discovery.found import Found
 from unshard.edits.adapters.peft import PART, has_adapters, is_adapter_folder
 from unshard.edits.configs import model_config
@@ -24,14 +24,14 @@ def excuses(result: Fit, outlines: Sequence[Outline], found: Found, edits: Edits
     memory = edits.configs.running and in_memory(None, edits.configs.running, ())
     if memory and (model := memory.installed):
         modules = {_module(name) for name in wanted}
-        excused |= {name for name in result.missing if model.ignores(name, missing=True)}
-        excused |= {name for name in result.unexpected if model.ignores(name, missing=False)}
+        excused |= {name for name in result.missing if model.may_lack(name)}
+        excused |= {name for name in result.unexpected if model.computes(name)}
         # A published folder has the heads of its pre-training. Further layers or biases are another matter.
         heads = [name for name in result.unexpected if not NUMBER.search(name) and _module(name) not in modules]
         excused |= set(heads) if model_config(documents_of(found)) else set()
         # It may also be older than a model's own vector, such as wav2vec2's mask for training. Layers are never spared.
         vectors = [name for name in result.missing if not NUMBER.search(name) and not name.endswith(_OF_LAYERS)]
-        excused |= set(vectors) if is_saved_pretrained(found) else set()
+        excused |= set(vectors) if is_pretrained(found) else set()
     return excused
 
 

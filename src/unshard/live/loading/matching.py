@@ -4,16 +4,13 @@ Every rank gets an outline of all stages, and so comes to the same verdict witho
 """
 
 import re
-from dataclasses import replace
 
-from unshard.api.source import Source, documents_of
-from unshard.catalog import Catalog, Skeleton
+from unshard.api.source import Source
 from unshard.catalog.collector import collector_paused
 from unshard.discovery.found import Found
-from unshard.edits.configs import CONFIG
 from unshard.edits.fit import Fit, Outline, fit, whole_model
-from unshard.edits.hf.tied_head import omitted_ties
 from unshard.edits.names.align import best_prefix
+from unshard.edits.settings import Purpose
 from unshard.edits.several import require_one_model
 from unshard.errors import AmbiguityError
 from unshard.live.loading.excuses import excuses
@@ -43,10 +40,8 @@ def match(source: Source, found: Found, outlines: list[Outline], *, strict: bool
     # Stages that count their layers from zero cannot serve as the reference; the checkpoint is theirs instead.
     like = source.edits.reference
     require_one_model(found.parts[0], source.edits.options.key)
-    source = source.with_edits(reference=like or whole_model(outlines), adapts_prefix=bool(like), must_fit=False)
-    catalog, tied = _with_omitted_ties(source.plain(found), like, found, outlines)
-    result = fit(catalog, outlines, source.edits, trainable_only=trainable_only)
-    result = result._replace(unexpected=[name for name in result.unexpected if name not in tied])
+    source = source.with_edits(reference=like or whole_model(outlines), purpose=Purpose.JOB)
+    result = fit(source.plain(found), outlines, source.edits, trainable_only=trainable_only)
     result.require_shapes("the model", source.edits)
     missing, unexpected, traced = result.missing, result.unexpected, any(outline.traced for outline in outlines)
     # The tracer drops what is unused, but not from the plain model.
@@ -60,27 +55,6 @@ def match(source: Source, found: Found, outlines: list[Outline], *, strict: bool
     if unexpected:
         notice(f"Not loaded, since the model lacks them: {listed(unexpected)}.")
     return result
-
-
-def _with_omitted_ties(
-    catalog: Catalog, like: Skeleton | None, found: Found, outlines: list[Outline]
-) -> tuple[Catalog, set[str]]:
-    """No stage shows a tie between stages, so the reference or the config beside the checkpoint has to.
-
-    Also returns the names that the checkpoint has those weights by, which no stage need have.
-    """
-    wanted = [name for outline in outlines for name in outline.skeleton]
-    groups = like.tie_groups() if like else []
-    if len(outlines) > 1 and not groups and any(name not in catalog.model for name in wanted):
-        ties = omitted_ties(catalog.model, documents_of(found).get(CONFIG))
-        groups = [[first, *(name for name in ties if ties[name] == first)] for first in set(ties.values())]
-    model, used = dict(catalog.model), set[str]()
-    for names in groups:
-        held, needed = [name for name in names if name in catalog.model], set(names).intersection(wanted)
-        if held and needed:
-            model |= {name: model[held[0]] for name in needed if name not in model}
-            used.update(held)
-    return replace(catalog, model=model), used
 
 
 def _describe_mismatch(result: Fit, *, may_be_tied: bool) -> str:

@@ -5,28 +5,17 @@ from typing import Any
 
 import torch
 
-from unshard.api.source import documents_of
-from unshard.catalog import Catalog, OptimizerState, Tensor
+from unshard.api.references import documents_of
+from unshard.catalog import Catalog, OptimizerState, Tensor, Trait
 from unshard.catalog.values import fully_read, is_hollow
 from unshard.discovery.found import Found
-from unshard.edits.configs import ADAPTER, CONFIG, MEGATRON, Configs, differences
+from unshard.edits.configs import ADAPTER, CONFIG, MEGATRON, Configs, computed_differences
 from unshard.errors import MismatchError, tolerating_errors
 from unshard.live.model.inventory import Inventory
 from unshard.live.model.local import Local
 from unshard.live.model.optimizers import NOT_RESTORED, LiveOptimizer
 from unshard.messages import listed
 from unshard.options import flag
-from unshard.patterns import regex
-
-# Settings that change nothing in what given weights compute, or that the shapes have already proven.
-_IDLE_SETTING = regex(
-    r"(.*\.)?(.*token_ids?|id2label|label2id|num_labels|problem_type|vocab_size|tie_.*|initializer_.*|init_.*|output_.*"
-    r"|return_dict|torchscript|use_bfloat16|.*_implementation|gradient_checkpointing|chunk_size_feed_forward|auto_map"
-    r"|task_specific_params|max_length|min_length|do_sample|temperature|top_[kp]|num_beams|.*_penalty|pretraining_tp"
-    r"|base_model_name_or_path|revision|inference_mode|task_type|auto_mapping|peft_version|.*_parallel.*"
-    r"|target_(modules|parameters)|exclude_modules|modules_to_save)"
-)
-_TRAINING_SETTING = regex(r".*(drop|aux_loss|jitter|mask_).*")
 
 
 def require_same_computation(found: Found, configs: Configs, *, resumes: bool) -> None:
@@ -38,10 +27,7 @@ def require_same_computation(found: Found, configs: Configs, *, resumes: bool) -
         if not saved or saved.get("model_type") != configs.reference[name].get("model_type"):
             continue
 
-        def matters(key: str) -> bool:
-            return not _IDLE_SETTING.fullmatch(key) and (resumes or not _TRAINING_SETTING.fullmatch(key))
-
-        if changed := differences(configs.reference[name], saved, only=matters):
+        if changed := computed_differences(configs.reference[name], saved, in_training=resumes):
             raise MismatchError(
                 f"The model's config computes something else than the checkpoint's: {changed}. Build the model with "
                 f"the saved settings. If the change is meant, as for a longer context, pass {flag('same_config')}."
@@ -146,7 +132,7 @@ def places_in_file(
 ) -> dict[Local, tuple[int, int, str]]:
     """Returns what `require_same_order` takes. It is empty where the format, or a tool, has sorted the names."""
     model = found.parts[0].model
-    if found.parts[0].info.format != "torch.save" or found.parts[0].plain:
+    if Trait.IN_MODULE_ORDER not in found.parts[0].traits or found.parts[0].plain:
         return {}
     in_file = {tensor: place for place, tensor in reversed(list(enumerate(model.values())))}
     if len(model) > 2 and list(model) == sorted(model):

@@ -2,19 +2,21 @@
 
 import os
 from collections.abc import Mapping
+from functools import cache, partial
 from typing import Any
 
 import torch
 
-from unshard.api.source import Reference, read_config, read_reference
+from unshard.api.references import Reference, models_beside, places_beside, read_config, read_reference
 from unshard.catalog import Skeleton
-from unshard.edits.configs import Configs
+from unshard.edits.configs import Configs, Evidence
 from unshard.edits.settings import Edits
+from unshard.formats.base import Beside
 from unshard.live.model import adapters
 from unshard.live.model.inventory import Inventory, stages_of, unwrap
 from unshard.live.model.rng import kept_rng
 from unshard.options import Options
-from unshard.storage import Location, Storage
+from unshard.storage import Storage
 
 
 def reference_from(like: Any, storage: Storage) -> Reference:
@@ -40,12 +42,15 @@ def has_added_tokens(model: Any) -> bool:
     return any(adapter.has_added_tokens(module) for adapter in adapters.active())
 
 
-def edits_of_job(model: Any, options: Options, storage: Storage, like: Any = None) -> tuple[Edits, list[Location]]:
+def edits_of_job(model: Any, options: Options, storage: Storage, like: Any = None) -> tuple[Edits, list[Beside]]:
     """Returns the edits for taking a running model, and the folders where its tokenizer may be."""
     own, given = configs_of(model), read_config(options.check().config, storage)
     reference = reference_from(options.like if like is None else like, storage)
-    configs = Configs(given.documents, own.own, reference.documents, running=own.running or reference.running)
-    return Edits(options, reference.skeleton, configs=configs), [*given.folders, *reference.folders]
+    running, given_wins = own.running or reference.running, not options.same_config
+    configs = Configs(given.documents, own.own, reference.documents, running=running, given_wins=given_wins)
+    evidence = Evidence(models_beside=cache(partial(models_beside, [given, reference])))
+    edits = Edits(options, reference.skeleton, configs=configs, evidence=evidence)
+    return edits, places_beside(given, [], [reference], given_wins=given_wins)
 
 
 def _of_state_dict(tensors: dict[str, torch.Tensor]) -> Skeleton:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from unshard.catalog import Catalog, Held, Shape
+from unshard.catalog import Catalog, Held, Shape, Trait
 from unshard.catalog.catalog import RUNNING_JOB
 from unshard.catalog.operations.replicas import Gap
 from unshard.edits.fit import Fit, Outline, fit
@@ -64,7 +64,9 @@ def prepare_copy(team: Team, plain: nn.Module, running: Any) -> Callable[[], Non
 
 def fit_model(memory: RankMemory, given: StageContents, outlines: list[Outline]) -> Fit:
     """Refuses a model whose names or shapes are not the pipeline's. The tracer may have dropped what is unused."""
-    catalog = Catalog(Info(RUNNING_JOB), {name: memory.add(local) for name, local in given.tensors.items()})
+    catalog = Catalog(
+        Info(RUNNING_JOB), {name: memory.add(local) for name, local in given.tensors.items()}, traits=Trait.RUNNING
+    )
     found = fit(catalog, outlines, Edits())
     if found.missing or (found.unexpected and not any(outline.traced for outline in outlines)):
         reason = (

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from unshard.catalog import Catalog, Held, OptimizerState, Origin, Tensor
+from unshard.catalog import Catalog, Held, OptimizerState, Origin, Tensor, Trait
 from unshard.catalog.catalog import RUNNING_JOB
 from unshard.catalog.values import is_hollow, is_sharded, leaves
 from unshard.edits.adapters.peft import plain_name
@@ -28,7 +28,7 @@ from unshard.live.model.rng import rng_state
 from unshard.live.model.stateful import is_stateful, state_of
 from unshard.live.model.strides import unusual_orders
 from unshard.live.ranks.memory import RankMemory
-from unshard.messages import listed, notice
+from unshard.messages import listed
 
 
 @dataclass
@@ -75,15 +75,9 @@ def describe(contents: Contents, memory: RankMemory) -> Description:
         number = stage.stage.number
         label = f"rank {team.ranks[team.rank]}" + ("" if number is None else f" (stage {number})")
         info = Info(RUNNING_JOB, mesh=inventory.mesh, batches_in_flight=stage.stage.in_flight)
-        part = Catalog(info, plain=True, origin=Origin(label, number))
-        wanted = {name: stage.tensors[name] for name in (stage.trained() if contents.trainable_only else stage.tensors)}
-        part.model = {name: tensor(name, local) for name, local in wanted.items()}
-        tables = [name for name in stage.tensors if name not in wanted and is_table(plain_name(name) or "")]
-        if tables and team.rank == 0 and has_added_tokens(inventory.model):
-            notice(
-                f"trainable_only=True leaves out {listed(tables, 2)}, whose rows for added tokens are not in the base "
-                "either. Save the whole model too, or use PEFT's save_pretrained, which keeps them."
-            )
+        part = Catalog(info, plain=True, origin=Origin(label, number), traits=Trait.RUNNING)
+        wanted = _trained(stage, inventory) if contents.trainable_only else stage.tensors
+        part.model = {name: tensor(name, stage.tensors[name]) for name in wanted}
         if not contents.trainable_only:
             part.model_values = {
                 name: state.describe(name, entry.get(), tensor) for name, entry in stage.values.items()
@@ -119,6 +113,13 @@ def describe(contents: Contents, memory: RankMemory) -> Description:
         None if team.rank else configs_of(inventory.model).own,
         [(frozenset(map(str, one.state)), one.unchanged) for one in parts[0].optimizers if one.kind],
     )
+
+
+def _trained(stage: StageContents, inventory: Inventory) -> list[str]:
+    """Names what the base lacks. That includes frozen embeddings with rows for added tokens."""
+    tables = {name for name in stage.tensors if is_table(plain_name(name) or "")}
+    names = {*stage.trained(), *(tables if tables and has_added_tokens(inventory.model) else ())}
+    return [name for name in stage.tensors if name in names]
 
 
 def _devices_of(parts: list[Catalog], memory: RankMemory) -> dict[str, str]:

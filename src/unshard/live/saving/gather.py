@@ -2,15 +2,14 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import cache
 from typing import Any, TypeVar, Unpack
 
 from torch import nn
 
-from unshard.catalog import DType, Shape
+from unshard.catalog import DType, Shape, Trait
 from unshard.edits.fit import Fit, fit
-from unshard.edits.settings import Edits
+from unshard.edits.settings import Edits, Purpose
 from unshard.engine import Reader
 from unshard.errors import RankError, UsageError
 from unshard.live.loading.fill import fill, plan_fills, roundings
@@ -110,12 +109,12 @@ def catalog_of_model(memory: RankMemory, model: Any, edits: Callable[[], Edits])
 
 def _edits_for(into: nn.Module, model: Any, options: Options, team: Team) -> Edits:
     """Ties are compared later, since those of `into` count."""
-    edits = replace(edits_of_job(model, options, Storage())[0], broken_ties="keep")
+    edits = edits_of_job(model, options, Storage())[0].towards(Purpose.AS_TRAINED)
     # Bare modules on several ranks may be replicas, which a model with more layers would take for its stages.
     is_clear = team.size == 1 or stages_of(model)[0].number is not None or options.trim_padding
     if edits.reference is not None or not is_clear or options.keep_names:
         return edits
-    return replace(edits_of_job(model, options, Storage(), into)[0], broken_ties="keep", must_fit=False)
+    return edits_of_job(model, options, Storage(), into)[0].towards(Purpose.MODULE)
 
 
 def _plain_module(into: Any) -> nn.Module:
@@ -155,7 +154,7 @@ def _read_into(module: nn.Module, job: JobCatalog, reader: Reader) -> dict[str, 
 
 
 def _require_fit(found: Fit, edits: Edits) -> None:
-    missing, unexpected, traced = found.missing, found.unexpected, edits.traced
+    missing, unexpected, traced = found.missing, found.unexpected, Trait.TRACED in found.catalog.traits
     if (not traced and any(map(edits.selects, missing))) or (unexpected and (not traced or missing)):
         advice = "Build into= as the model that was trained."
         if missing and unexpected:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from unshard.catalog import Catalog, Held
+from unshard.catalog import Catalog, Held, Trait
 from unshard.catalog.collector import collector_paused
 from unshard.catalog.coverage import Prover
 from unshard.catalog.held import HeldCopies
@@ -17,7 +17,7 @@ from unshard.catalog.operations.replicas import Gap, Replicas
 from unshard.discovery.steps import find_step
 from unshard.edits.joining.replicas import Settler, keys_to_compare
 from unshard.edits.joining.ties import without_copy
-from unshard.edits.settings import Edits
+from unshard.edits.settings import Edits, Purpose
 from unshard.edits.steps import apply_edits
 from unshard.errors import DamageError, RankError, UnshardError, UsageError
 from unshard.live.model.inventory import require_all_stages
@@ -73,7 +73,7 @@ class Merger:
     def merge(self, everyone: list[Packed]) -> list[list[int]]:
         """Returns, for each rank, the keys of its memory that others have copies of."""
         self._require_all_optimizers([packed.own.has_optimizer for packed in everyone])
-        self._edits = replace(self._make_edits(), traced=any(packed.own.traced for packed in everyone))
+        self._edits = self._make_edits()
         # A reference is matched with each rank's own names and shapes.
         self._descriptions = descriptions = unpack(everyone, pooling=self._edits.reference is None)
         _mention_tracing(descriptions, self._edits)
@@ -132,7 +132,7 @@ def _out_of_step(name: str, first: str, other: str, gap: Gap) -> UnshardError:
 
 def _mention_tracing(descriptions: list[Description], edits: Edits) -> None:
     may_not_fit = any(own.traced and (own.buffers or any(own.unused)) for own in descriptions)
-    if may_not_fit and edits.reference is None and edits.broken_ties != "keep":
+    if may_not_fit and edits.reference is None and edits.purpose in (Purpose.PLAIN, Purpose.HF):
         notice(
             "The tracer keeps buffers that are not persistent, and drops unused names and all ties, so the result may "
             f"not fit the plain model. Pass {flag('like')} with that model to get exactly its names."
@@ -145,6 +145,11 @@ def _merge(descriptions: list[Description], edits: Edits) -> Catalog:
     per_rank, rng = [s for part in parts for s in part.per_rank], [s for part in parts for s in part.rng]
     extra_first = parts[0].extra
     parts.sort(key=lambda part: part.origin.stage or 0)
+    if any(description.traced for description in descriptions):
+        buffers = frozenset().union(*(description.buffers for description in descriptions))
+        parts = [
+            replace(part, traits=part.traits | Trait.TRACED, buffers=buffers & part.model.keys()) for part in parts
+        ]
     catalog = apply_edits(parts, edits)
     if catalog.optimizer_problem:
         raise catalog.optimizer_problem

@@ -13,11 +13,11 @@ import torch
 
 from unshard.catalog import Catalog, Held, Tensor
 from unshard.catalog.collector import collector_paused
-from unshard.edits.settings import Edits
+from unshard.edits.settings import Edits, Purpose
 from unshard.edits.several import combined
 from unshard.engine import Reader, write_files
 from unshard.errors import UsageError
-from unshard.formats.base import FileFormat, Layout
+from unshard.formats.base import Beside, FileFormat, Layout
 from unshard.formats.sharded import FORMAT as SHARDED
 from unshard.formats.sharded.writer import Plan, ShardFiles, Share
 from unshard.live.model import state
@@ -37,7 +37,7 @@ from unshard.messages import emit_notices, held_notices, listed, notice, notices
 from unshard.options import Options, Part, PathLike, SaveOptions
 from unshard.output.destination import Destination, require_within_limits
 from unshard.runs.retention import Keep, as_policy
-from unshard.storage import Location, Storage, files_closed
+from unshard.storage import Storage, files_closed
 
 State = Mapping[str, Any] | None
 
@@ -177,10 +177,11 @@ class _Saver:
     placing: Placing
     reader: Reader
     part: Part = "model"
+    trainable_only = False
     plan: Plan | Layout | None = None  # on rank 0
     shards: ShardFiles | None = None
     reservation: Reservation | None = None
-    config_folders: Sequence[Location] = ()
+    config_folders: Sequence[Beside] = ()
     clients: set[int]  # the ranks that read from others
 
     def __init__(self, memory: RankMemory, options: Options) -> None:
@@ -195,7 +196,7 @@ class _Saver:
         self.part = "all" if optimizers or contents.extra or contents.per_rank or None not in models else "model"
         if None not in models and kind.name not in ("sharded", "torch"):
             raise UsageError(f"The format {kind.name!r} holds one model. Save several to a folder or a .pt file.")
-        contents.packs_arrays = kind is SHARDED
+        contents.packs_arrays, self.trainable_only = kind is SHARDED, contents.trainable_only
         contents.rng = kind is SHARDED or self.part == "all"
         if self.part == "all" and not kind.holds_state:
             raise UsageError(
@@ -246,9 +247,10 @@ class _Saver:
     def _edits_for(self, model: Any) -> Edits:
         """A job resumes from a sharded folder with each stage's copy of a tied weight. A config can untie a head."""
         edits, self.config_folders = edits_of_job(model, self.options, self.storage)
+        edits = replace(edits, evidence=replace(edits.evidence, is_selection=self.trainable_only))
         if self.destination.format is SHARDED:
-            return replace(edits, broken_ties="keep")
-        return edits.for_hf_folder() if self.destination.format.takes_config else edits
+            return edits.towards(Purpose.AS_TRAINED)
+        return edits.towards(Purpose.HF) if self.destination.format.takes_config else edits
 
     def assign(self, catalog: Catalog) -> Sequence[tuple[Share | None, set[int]]]:
         """Runs on rank 0, and returns each rank's share with the ranks that read from others."""
@@ -292,7 +294,9 @@ class _Saver:
             self.reservation = Reservation(self.destination, self.placing)
             self.reservation.begin_alone(catalog.info.step)
             return self.destination.lay_out(catalog, self.part, order=self.reservation.order)
-        return self.destination.lay_out(catalog, self.part, self.config_folders)
+        layout = self.destination.lay_out(catalog, self.part, self.config_folders)
+        self.destination.require_no_config_lost(layout)
+        return layout
 
     def write(self) -> None:
         try:

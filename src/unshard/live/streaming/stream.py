@@ -12,7 +12,7 @@ import torch
 from unshard.api.source import Source
 from unshard.catalog import Catalog, Tensor
 from unshard.edits.parts import take_part
-from unshard.edits.settings import Edits
+from unshard.edits.settings import Edits, Purpose
 from unshard.edits.several import require_one_model
 from unshard.engine import Budget, Reader
 from unshard.errors import RankError, UsageError
@@ -41,7 +41,7 @@ def stream(
 ) -> Generator[Item, None, None]:
     """Gives the names and whole tensors of a model, one at a time, while the next is on its way.
 
-        engine.load_weights(unshard.stream(model, to="hf", dtype="bfloat16"))
+        for name, tensor in unshard.stream(model, to="hf", dtype="bfloat16"): ...
 
     For a running model all ranks must call it, and none may change the weights before its own stream has ended. A rank
     that gets no tensors waits in the call until the others have theirs.
@@ -135,7 +135,7 @@ def _from_ranks(
 def _for_format(edits: Edits, to: str | None) -> Edits:
     if to not in (None, "hf"):
         raise UsageError(f"A stream has the model's own layout, or with {flag('to', 'hf')} a folder's. Got {to!r}.")
-    return edits.for_hf_folder() if to else edits
+    return edits.towards(Purpose.HF) if to else edits
 
 
 def _tensors(catalog: Catalog) -> dict[str, Tensor]:

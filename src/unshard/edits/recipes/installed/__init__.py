@@ -1,1 +1,1 @@
-"""The recipe for any model of the installed transformers. Only this folder of the file side imports it, and torch."""
+"""Any model of the installed transformers or diffusers. Of the file side, only this folder imports them or torch."""

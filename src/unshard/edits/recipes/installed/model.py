@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from importlib import import_module
@@ -11,12 +11,12 @@ from typing import Any
 import torch
 import transformers
 
-from unshard.catalog import Skeleton
+from unshard.catalog import Skeleton, Tensor
 from unshard.catalog.names import natural_order
 from unshard.edits.configs import Config
 from unshard.edits.names.renumber import NUMBER
 from unshard.edits.recipes.installed.tracing import Tracer
-from unshard.edits.recipes.recipe import stand_ins
+from unshard.edits.recipes.recipe import as_weights, stand_ins
 from unshard.edits.recipes.steps import Wanted, Weight, Weights
 from unshard.errors import MismatchError, UnshardError
 from unshard.messages import listed
@@ -91,12 +91,26 @@ class InstalledModel:
         plan = self._model._get_dtype_plan(getattr(torch, dtype))
         return [f"*{words}*" for words in plan]
 
-    def ignores(self, name: str, *, missing: bool) -> bool:
-        """Says whether `from_pretrained` passes over this name in silence."""
-        model = self._model
-        patterns = model._keys_to_ignore_on_load_missing if missing else model._keys_to_ignore_on_load_unexpected
-        computed = [] if missing else [r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$"]  # which it once saved
-        return any(re.search(pattern, name) for pattern in (*(patterns or ()), *computed))
+    def may_lack(self, name: str) -> bool:
+        """Says whether `from_pretrained` does without this tensor."""
+        return any(re.search(pattern, name) for pattern in self._model._keys_to_ignore_on_load_missing or ())
+
+    def computes(self, name: str) -> bool:
+        """Says whether `from_pretrained` passes over this tensor on purpose."""
+        patterns = (
+            *(self._model._keys_to_ignore_on_load_unexpected or ()),
+            r"rotary_emb\.inv_freq$",
+            r"(^|\.)position_ids$",
+        )
+        return name in self._unsaved_buffers or any(re.search(pattern, name) for pattern in patterns)
+
+    @cached_property
+    def _unsaved_buffers(self) -> set[str]:
+        return {name for name, _ in self._model.named_buffers()} - self._state.keys()
+
+    def as_loaded(self, model: Mapping[str, Tensor]) -> tuple[Mapping[str, Tensor], Skeleton]:
+        """Returns a folder's tensors as `from_pretrained` converts them, with the model that they then go into."""
+        return {name: weight.tensor for name, weight in self.undo(as_weights(model), {}).items()}, self.in_memory
 
     def apply(self, weights: Weights) -> Weights:
         with _converting(weights) as tracer:

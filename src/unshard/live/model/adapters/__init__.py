@@ -22,6 +22,7 @@ _ADAPTERS = {
     "sharded_tensor": "torch.distributed._shard.sharded_tensor",
     "zero_redundancy": "torch.distributed.optim",
     "float8": "torchao.float8",
+    "diffusers": "diffusers.models.modeling_utils",
     "transformers": "transformers.modeling_utils",
     "shells": "torch",
 }

@@ -1,6 +1,8 @@
 """The insides of `nn.Module`, which are the only way to its tensors that runs no wrapper's hooks."""
 
+import json
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import nn
@@ -55,3 +57,14 @@ def storage_kind(tensor: torch.Tensor) -> str | None:
 def uses_storage(tensor: torch.Tensor) -> bool:
     """This is false for a subclass that only wraps other tensors, such as a quantized one."""
     return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+
+
+def own_class(module: nn.Module) -> type:
+    """Returns a module's class as it was before `fully_shard` gave it one that is named after it."""
+    return next(one for one in type(module).__mro__ if not one.__name__.startswith("FSDP"))
+
+
+def peft_config(module: nn.Module) -> dict[str, Any] | None:
+    """Returns the adapter_config.json of a model that has one adapter."""
+    adapters = list((getattr(module, "peft_config", None) or {}).values())
+    return json.loads(json.dumps(adapters[0].to_dict(), default=sorted)) if len(adapters) == 1 else None

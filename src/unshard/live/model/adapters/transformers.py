@@ -3,7 +3,9 @@
 import json
 import sys
 from collections.abc import Callable, Collection, Mapping
-from functools import partial
+from contextlib import closing
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,8 +13,11 @@ import transformers
 from torch import nn
 
 from unshard.edits.configs import ADAPTER as ADAPTER_CONFIG
-from unshard.edits.configs import CONFIG, GENERATION, Configs, Running, vocabulary_size
+from unshard.edits.configs import CODE, CONFIG, GENERATION, Config, Configs, Running, vocabulary_size
+from unshard.formats.hf.side_files import code_for, named_code
 from unshard.live.model.adapters.base import Adapter
+from unshard.live.model.adapters.modules import own_class, peft_config
+from unshard.storage import Storage
 
 _WRAPPED = ("base_layer", "original_module")  # the model's own, inside a layer of PEFT
 
@@ -70,20 +75,41 @@ def _fill(module: nn.Module, tensors: Collection[torch.Tensor]) -> None:
             del tensor._is_hf_initialized
 
 
+def _custom_code(config: Config, *classes: type) -> dict[str, str]:
+    """Returns the text of the files that a config names, from beside the classes that are running."""
+    modules = [sys.modules.get(one.__module__) for one in classes if not one.__module__.startswith("transformers.")]
+    folders = [Path(file).parent for module in modules if (file := getattr(module, "__file__", None))]
+    code: dict[str, str] = {}
+    for folder in folders if named_code(config) else ():
+        code |= _code_in(folder, json.dumps(config["auto_map"]))
+    return code
+
+
+@cache  # the code that runs is what was imported, whatever becomes of its files
+def _code_in(folder: Path, auto_map: str) -> dict[str, str]:
+    with closing(Storage(None)) as storage:
+        location = storage.locate(folder)
+        names = code_for({"auto_map": json.loads(auto_map)}, location, list(location.children()))
+    return {name: (folder / name).read_text("utf-8-sig") for name in names}
+
+
 class _Transformers(Adapter):
     def configs(self, module: nn.Module) -> Configs | None:
         documents, model = {}, _pretrained(module)
-        if len(adapters := getattr(module, "peft_config", None) or {}) == 1:
-            documents[ADAPTER_CONFIG] = json.loads(json.dumps(next(iter(adapters.values())).to_dict(), default=sorted))
+        if adapter := peft_config(module):
+            documents[ADAPTER_CONFIG] = adapter
         if model is None:
             return Configs(own=documents) if documents else None
-        # fully_shard gives the module a class of its own, named after the real one.
-        model_class = next(one for one in type(model).__mro__ if not one.__name__.startswith("FSDP"))
+        model_class = own_class(model)
         documents[CONFIG] = config = json.loads(model.config.to_json_string()) | {
             "architectures": [model_class.__name__]
         }
         if hasattr(getattr(model, "generation_config", None), "to_json_string"):
             documents[GENERATION] = json.loads(model.generation_config.to_json_string())
+        if code := _custom_code(config, model_class, type(model.config)):
+            documents[CODE] = code
+        elif named_code(config) and model_class.__module__.startswith("transformers."):  # the library's own class ran
+            del config["auto_map"]
         applied = None if getattr(model, "hf_quantizer", None) else getattr(model, "_weight_conversions", None)
         return Configs(own=documents, running=Running(model_class, config, None if applied is None else tuple(applied)))
 

@@ -1,0 +1,245 @@
+"""The one proof that a Hugging Face folder gives the trained model.
+
+The tensors are held against the class that the config names. Where the evidence says how, a misfit is put right: by
+taking off a wrapper's prefix, or by naming the class that has the trained head. Anything else is refused.
+"""
+
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from unshard.catalog import Catalog
+from unshard.edits.configs import ADAPTER, CONFIG, SELECTION, Config, is_diffusers
+from unshard.edits.hf.expectation import (
+    BARE,
+    CAUSAL,
+    SEQUENCES,
+    TOKENS,
+    Expectation,
+    Model,
+    class_of,
+    count_labels,
+    expectations,
+)
+from unshard.edits.hf.verdict import Judge, Verdict
+from unshard.edits.names.align import best_prefix
+from unshard.edits.names.naming import rename
+from unshard.edits.names.renumber import NUMBER
+from unshard.edits.quantized.methods import is_described
+from unshard.edits.recipes.architectures import CLASSES
+from unshard.edits.recipes.frameworks import framework_of
+from unshard.edits.recipes.in_memory import in_memory, installed_classes
+from unshard.edits.recipes.recipe import translate_skeleton
+from unshard.edits.settings import Edits
+from unshard.errors import AmbiguityError, MismatchError, UnshardError, UnsupportedError, tolerating_errors
+from unshard.messages import counted, listed, notice
+from unshard.options import flag
+
+_TASKS = {"SEQ_CLS": SEQUENCES, "TOKEN_CLS": TOKENS, "QUESTION_ANS": "ForQuestionAnswering"}  # of a PEFT adapter
+_MOST_LABEL_COUNTS = 3
+
+
+class Proven(NamedTuple):
+    config: Config
+    ties: dict[str, str]  # as in `Verdict`
+    dropped: Collection[str] = ()  # the base's tensors that the trained class has no use for
+
+
+def without_wrapper(catalog: Catalog, config: Config, edits: Edits) -> Catalog:
+    """Takes off the prefix under which a trainer's own module has the model, in either of transformers' layouts."""
+    if edits.options.keep_names or framework_of(catalog.model, edits.configs.own):
+        return catalog
+    named = (one for one in (config, *_other_classes(config, edits)) if class_of(one))
+    if (expected := next((found for one in named for found in expectations(one, edits)), None)) is None:
+        return catalog
+    if sum(name in expected.skeleton for name in catalog.model) > len(catalog.model) // 2:
+        return catalog
+    wanted = set(expected.skeleton)
+    with tolerating_errors():
+        if memory := (None if is_diffusers(config) else in_memory(config, edits.configs.running, catalog.model)):
+            wanted |= {*translate_skeleton(expected.skeleton, lambda weights: memory.recipe.from_hf(weights, {}))}
+    prefix, _ = best_prefix(catalog.model, wanted)
+    if not prefix:
+        return catalog
+    notice(f"The prefix {prefix!r} is removed, to match the model of {CONFIG}.")
+    return rename(catalog, lambda name: name.removeprefix(prefix))
+
+
+def prove(model: Model, config: Config, edits: Edits, from_base: Collection[str]) -> Proven:
+    """Returns the config under which `from_pretrained` loads all of the model and nothing else, or raises."""
+    judge = _judge_for(model, config, edits, from_base)
+    verdict = _verdict(judge, model, config, edits) if class_of(config) else None
+    if verdict and verdict.fits:
+        return Proven(config, verdict.ties)
+    # Only a tensor that the named class has no place for can show another class. A missing one shows nothing.
+    may_be_other = not class_of(config) or (verdict and (verdict.ignored or verdict.misshapen))
+    if may_be_other and (proven := _with_other_class(judge, model, config, edits, verdict)):
+        return proven
+    if (
+        judge.is_whole
+        and (verdict is None or "auto_map" in config)
+        and not _other_verdicts(judge, model, config, edits)
+    ):
+        return Proven(config, {})
+    verdict = verdict or min(_other_verdicts(judge, model, config, edits), key=_distance, default=None)
+    # A type that has no known class is held against the weights beside its config.
+    if verdict is None and (verdict := _verdict(judge, model, config, edits)) and verdict.fits:
+        return Proven(config, verdict.ties)
+    raise _misfit(verdict, model, config, edits) if verdict else _no_evidence(config)
+
+
+def _judge_for(model: Model, config: Config, edits: Edits, from_base: Collection[str]) -> Judge:
+    configs, evidence, options = edits.configs, edits.evidence, edits.options
+    is_selection = (evidence.is_selection or SELECTION in configs.own) and edits.base is None
+    is_with_config = evidence.is_with_config or configs.running is not None
+    is_whole = is_with_config and configs.holder() is configs.own and not (options.rename or is_selection)
+    return Judge(options, from_base, _Carried(model, edits), is_described(config, configs), is_whole)
+
+
+class _Carried(Collection[str]):
+    """The names in the published folders around a source. They are read only when one is asked for."""
+
+    def __init__(self, model: Model, edits: Edits) -> None:
+        self._own, self._evidence = model if edits.evidence.is_pretrained else {}, edits.evidence
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._own or any(name in skeleton for _, skeleton in self._evidence.models_beside())
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._own)
+
+    def __len__(self) -> int:
+        return len(self._own)
+
+
+def _verdict(judge: Judge, model: Model, config: Config, edits: Edits) -> Verdict | None:
+    """Returns the first verdict that fits, or else the first of all. None means that there is no evidence."""
+    first = None
+    for expected in expectations(config, edits):
+        if (verdict := judge.judge(model, config, expected)).fits:
+            return verdict
+        first = first or verdict
+    return first
+
+
+def _other_classes(config: Config, edits: Edits) -> Iterator[Config]:
+    """Gives the config with each class of its model type that is known. The installed release is asked last."""
+    if is_diffusers(config):
+        return
+    others = (documents[CONFIG] for documents in edits.configs if CONFIG in documents)
+    named = [class_of(other) for other in others if other.get("model_type") == config["model_type"]]
+    causal = [name for name in (CLASSES.get(config["model_type"], ""), *named) if name.endswith(CAUSAL)]
+    endings = (CAUSAL, SEQUENCES, TOKENS, BARE)
+    known = dict.fromkeys(
+        filter(None, (*(name.removesuffix(CAUSAL) + end for name in causal for end in endings), *named))
+    )
+    yield from ({**config, "architectures": [name]} for name in known)
+    yield from ({**config, "architectures": [name]} for name in installed_classes(config) if name not in known)
+
+
+def _other_verdicts(judge: Judge, model: Model, config: Config, edits: Edits) -> list[Verdict]:
+    others = () if class_of(config) else _other_classes(config, edits)
+    return [verdict for other in others if (verdict := _verdict(judge, model, other, edits))]
+
+
+def _with_other_class(judge: Judge, model: Model, config: Config, edits: Edits, named: Verdict | None) -> Proven | None:
+    task = _TASKS.get(str((edits.configs.find(ADAPTER) or {}).get("task_type")), "") if edits.options.merge_lora else ""
+    judge, fitting = judge._replace(carried=(), is_whole=False), list[tuple[Config, Verdict]]()
+    for other in (one for one in _other_classes(config, edits) if class_of(one).endswith(task)):
+        expected = next(expectations(other, edits), None)
+        if expected and (found := _fit_with_labels(judge, model, other, edits, expected)):
+            fitting.append(found)
+            if not expected.as_loaded:  # the heads that need no installed release are all unlike each other
+                break
+    # The heads for multiple choice and for regression are the same tensors, and the former is rare.
+    fitting = [found for found in fitting if not class_of(found[0]).endswith("ForMultipleChoice")] or fitting
+    least = min((len(verdict.unused) for _, verdict in fitting), default=0)
+    fitting = [(one, verdict) for one, verdict in fitting if task or len(verdict.unused) == least]
+    if not fitting:
+        return None
+    if len(fitting) > 1:
+        raise AmbiguityError(
+            f"The tensors fit the classes {listed(class_of(one) for one, _ in fitting)} alike. Pass {flag('config')} "
+            f"with a {CONFIG} whose `architectures` names the one that was trained."
+        )
+    chosen, verdict = fitting[0]
+    if named:
+        labels = counted(count_labels(chosen), "label")
+        notice(f"The tensors are those of {class_of(chosen)} with {labels}, so {CONFIG} now says that.")
+    dropped = [name for name in verdict.unused if name in judge.from_base and named]
+    if dropped:
+        notice(f"Not taken from {flag('fill_from')}, since {class_of(chosen)} lacks them: {listed(dropped, 3)}.")
+    return Proven(chosen, verdict.ties, dropped)
+
+
+def _fit_with_labels(
+    judge: Judge, model: Model, config: Config, edits: Edits, expected: Expectation
+) -> tuple[Config, Verdict] | None:
+    """Tries a class with the config's labels, and then with as many as the tensors that do not fit have rows."""
+    # A loader adds or drops the base model's prefix, so only the names as they are can tell the classes apart.
+    verdict = judge.judge(model, config, expected._replace(as_loaded=expected.as_loaded if judge.from_base else None))
+    if verdict.fits or verdict.missing or verdict.ignored:
+        return (config, verdict) if verdict.fits else None
+    counts = dict.fromkeys(model[name].shape[0] for name in verdict.misshapen if model[name].shape)
+    for count in list(counts)[:_MOST_LABEL_COUNTS]:
+        labels = {str(number): f"LABEL_{number}" for number in range(count)}
+        other = {**config, "id2label": labels, "label2id": {name: int(number) for number, name in labels.items()}}
+        other.pop("num_labels", None)
+        if (again := _verdict(judge, model, other, edits)) and again.fits:
+            return other, again
+    return None
+
+
+def _distance(verdict: Verdict) -> int:
+    return len(verdict.missing) + len(verdict.ignored)
+
+
+def _no_evidence(config: Config) -> UnshardError:
+    library = "diffusers" if is_diffusers(config) else "transformers 5"
+    return UnsupportedError(
+        f"Nothing shows which tensors {class_of(config) or repr(config.get('model_type'))} needs, so the folder might "
+        f"load as another model. Give {flag('config')} a folder that has such a model's weights beside its {CONFIG}, "
+        f"or install torch and a release of {library} that has the class."
+    )
+
+
+def _misfit(verdict: Verdict, model: Model, config: Config, edits: Edits) -> UnshardError:
+    missing, ignored, whose = verdict.missing, verdict.ignored, class_of(config) or "its model"
+    if verdict.misshapen:
+        name, wanted = next(iter(verdict.misshapen.items()))
+        return MismatchError(
+            f"The config is not this model's: it makes {name!r} {list(wanted)}, and that is {list(model[name].shape)}. "
+            "Check the config, and that no rank's file is missing.",
+            missing=missing,
+            unexpected=ignored,
+        )
+    lines = [f"The tensors are not those that {CONFIG} gives {whose}."]
+    if missing:
+        lines.append(f"from_pretrained would make {counted(len(missing), 'tensor')} at random: {listed(missing, 3)}.")
+    if ignored:
+        lines.append(f"It would ignore {counted(len(ignored), 'tensor')} of the checkpoint: {listed(ignored, 3)}.")
+    lines.append(_advice(verdict, model, edits))
+    return MismatchError(" ".join(lines), missing=missing, unexpected=ignored)
+
+
+def _advice(verdict: Verdict, model: Model, edits: Edits) -> str:
+    missing, ignored = verdict.missing, verdict.ignored
+    if missing and ignored:
+        if framework := framework_of(ignored, {}):
+            return f"The source has the layout {framework!r}, with no recipe for this type."
+        return (
+            f"Check that the config is this model's. If those are the same tensors, match the names with "
+            f"{flag('rename')}; tensors that are fused or ordered otherwise need their framework's own converter."
+        )
+    if missing and (edits.evidence.is_selection or SELECTION in edits.configs.own):
+        return f"Only some of the tensors are saved. Convert such a checkpoint with {flag('fill_from')} and its base."
+    if missing:
+        return (
+            "Check that the config is this model's, and that no stage's file is missing. If the checkpoint leaves out "
+            f"frozen weights, pass {flag('fill_from')} with the model that training started from."
+        )
+    kinds = {NUMBER.sub("#", name) for name in model.keys() - set(ignored)}
+    heads = dict.fromkeys(name.partition(".")[0] for name in ignored)
+    if any(name.partition(".")[0] in heads for name in kinds):
+        return "The config has fewer layers or parts than were trained. Give the one that training used."
+    globs = " and ".join(flag("exclude", head if head in model else f"{head}.*") for head in list(heads)[:3])
+    return f"If only training needs those, as it does a value head, leave them out with {globs}."

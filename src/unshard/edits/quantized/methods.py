@@ -1,0 +1,73 @@
+"""What a model's documents say about its quantization, and whether that is still true of its weights."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from unshard.catalog import Tensor
+from unshard.edits.configs import CONFIG, QUANTIZERS, Config, Configs, Documents, model_config
+from unshard.edits.quantized.scales import find_scales, is_dequantized, leaf_of, may_be_quantized
+from unshard.errors import MismatchError, UnsupportedError
+from unshard.messages import listed, notice
+from unshard.options import flag
+from unshard.patterns import regex
+
+_KEY = "quantization_config"
+# For these, a weight is its float8 or MXFP4 numbers times their scales.
+_SCALED = ("fp8", "fbgemm_fp8", "mxfp4", "compressed-tensors", "modelopt")
+# These only say how weights are stored. Any other, as BitNet's does, may change what plain weights compute.
+_OF_STORAGE = (
+    *(*_SCALED, "bitsandbytes", "gptq", "awq", "auto-round", "aqlm", "eetq", "hqq", "quanto", "torchao", "nvfp4"),
+    *("quark", "spqr", "vptq"),
+)
+_OF_A_QUANTIZER = regex(r"(.+_)?(weight|input|[kv])_scale(_inv|_2)?|absmax|scales|codebooks|q(weight|zeros)")
+
+
+def settings_of(documents: Documents) -> Config | None:
+    """Returns a model's `quantization_config`."""
+    settings = (model_config(documents) or {}).get(_KEY)
+    return settings if isinstance(settings, dict) else None
+
+
+def is_only_scaled(settings: Config | None) -> bool:
+    """Says whether multiplying the weights by their scales undoes all that these settings describe."""
+    return settings is None or (_method(settings) in _SCALED and not _transforms(settings))
+
+
+def is_described(config: Config, configs: Configs) -> bool:
+    return _KEY in config or "quantization" in config or any(name in configs.own for name in QUANTIZERS)
+
+
+def describing(config: Config, model: Mapping[str, Tensor], configs: Configs) -> dict[str, Config]:
+    """Returns the config and the quantizer's own documents, as far as they are true of the weights."""
+    scales, settings = find_scales(model), config.get(_KEY)
+    if scales and any(map(is_dequantized, model.values())):
+        raise UnsupportedError(
+            f"{listed(scales, 3)} stay quantized and other weights do not, which {CONFIG} cannot describe. Write a "
+            "safetensors file."
+        )
+    if any(_is_of_a_quantizer(name, tensor) for name, tensor in model.items()):
+        holder = configs.holder() or {}
+        documents = {name: holder[name] for name in QUANTIZERS if name in holder}
+        if scales and not documents and not is_described(config, configs):
+            raise MismatchError(
+                f"{listed(scales, 3)} are quantized, and {CONFIG} has no {_KEY}, so from_pretrained would ignore their "
+                f"scales. Give {flag('config')} the quantized model's folder, or cast float8 with {flag('dtype')}."
+            )
+        return {CONFIG: config, **documents}
+    if not isinstance(settings, dict) or _method(settings) not in _OF_STORAGE or _transforms(settings):
+        return {CONFIG: config}
+    notice(f"The weights are not quantized, so {CONFIG} has no {_KEY}.")
+    return {CONFIG: {key: value for key, value in config.items() if key != _KEY}}
+
+
+def _is_of_a_quantizer(name: str, tensor: Tensor) -> bool:
+    return (may_be_quantized(tensor) and len(tensor.shape) > 1) or bool(_OF_A_QUANTIZER.fullmatch(leaf_of(name)))
+
+
+def _method(settings: Config) -> Any:
+    return settings.get("quant_method", "bitsandbytes" if "load_in_8bit" in settings else "fp8")
+
+
+def _transforms(settings: Config) -> bool:
+    """compressed-tensors may rotate activations at run time, to match weights that were rotated."""
+    return bool(settings.get("transform_config"))

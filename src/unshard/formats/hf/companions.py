@@ -1,0 +1,151 @@
+"""The files that go into a Hugging Face folder with its weights: whose they are, and that none holds a credential."""
+
+import codecs
+import json
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from unshard.catalog import Catalog, Tensor
+from unshard.catalog.dtypes import DTYPES
+from unshard.catalog.output import Segment
+from unshard.catalog.tensor import Span, Stored
+from unshard.edits.configs import ADAPTER, CODE, CONFIG, HEADER, Config, model_config, vocabulary_size
+from unshard.edits.secrets import holds_secret, without_secrets
+from unshard.errors import MismatchError, UnsupportedError, parsing, tolerating_errors
+from unshard.formats.base import Beside
+from unshard.formats.hf.documents import PRETRAINED, FolderDocuments, with_subfolders
+from unshard.formats.hf.side_files import (
+    PROCESSOR,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    code_for,
+    led_to,
+    named_code,
+    whole_folder,
+)
+from unshard.formats.hf.tokenizer import count_tokens
+from unshard.forms import decode_json
+from unshard.messages import listed, notice
+from unshard.options import flag
+from unshard.patterns import regex
+from unshard.storage import Location
+
+_MODULE = regex(r"\w+\.py")
+_MOST_READ = 4 << 20  # a larger file is streamed, and is no list of settings
+_COMPARED = (TOKENIZER_CONFIG, "chat_template.jinja", "chat_template.json")
+
+
+class _Place(NamedTuple):
+    folder: Location
+    is_trained: bool
+    needed: list[str]  # a config leads to these
+    others: list[str]
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return TOKENIZER_CONFIG in self.needed
+
+
+def companions_of(catalog: Catalog, beside: Sequence[Beside]) -> dict[str, Segment]:
+    """Returns the contents of each file of the folder that is not the weights."""
+    places = list(_places(catalog, beside))
+    _require_trained_tokenizer(catalog, places)
+    documents = {name: one for name, one in catalog.configs.items() if name not in (HEADER, CODE)}
+    files: dict[str, Segment] = {name: as_json(without_secrets(one, name)) for name, one in documents.items()}
+    for name, text in catalog.configs.get(CODE, {}).items():
+        if _MODULE.fullmatch(name):
+            files[name] = _without_secret(name, str(text).encode(), is_needed=True) or b""
+    for place in places:
+        has_tokenizer = TOKENIZER_CONFIG in files  # the files of two tokenizers must not be mixed
+        for name in dict.fromkeys(place.needed + place.others):
+            if name not in files and not (has_tokenizer and TOKENIZER.fullmatch(name)):
+                contents = _contents(place.folder / name, is_needed=name in place.needed)
+                files |= {} if contents is None else {name: contents}
+    if absent := [name for name in named_code(documents.get(CONFIG, {})) if name not in files]:
+        raise UnsupportedError(
+            f"{CONFIG} names the code in {listed(absent)}, which is not beside the checkpoint. Give {flag('config')} "
+            "the model's folder, with that code."
+        )
+    return dict(sorted(files.items()))
+
+
+def as_json(document: object) -> bytes:
+    return json.dumps(document, indent=2).encode() + b"\n"
+
+
+def _places(catalog: Catalog, beside: Sequence[Beside]) -> Iterator[_Place]:
+    seen = set()
+    for one in beside:
+        for folder, names in with_subfolders([one.folder]):
+            if not names or str(folder) in seen:
+                continue
+            seen.add(str(folder))
+            needed = led_to(folder, names) + code_for(catalog.configs.get(CONFIG, {}), folder, names)
+            is_whole = not one.is_run and any(map(PRETRAINED.fullmatch, names)) and _is_of_model(folder, names, catalog)
+            others = whole_folder(folder, catalog.model) if is_whole else []
+            yield _Place(folder, one.is_trained, needed, others + [CONFIG] * (is_whole and CONFIG in names))
+
+
+def _is_of_model(folder: Location, names: list[str], catalog: Catalog) -> bool:
+    """Says whether a folder with weights is that of a model of the result's kind."""
+    if ADAPTER in catalog.configs or CONFIG not in names:
+        return ADAPTER in catalog.configs and ADAPTER in names and CONFIG not in names
+    theirs = FolderDocuments([folder])[CONFIG]
+    if ours := model_config(catalog.configs):
+        return _kind(theirs) == _kind(ours)
+    # timm and huggingface_hub's mixin have configs of their own form, which a training script's must not pass for.
+    has_card = "README.md" in names and b"model_hub_mixin" in (folder / "README.md").open().read_all()
+    return has_card or "pretrained_cfg" in theirs
+
+
+def _kind(config: Config) -> object:
+    return config.get("model_type"), config.get("_class_name")
+
+
+def _contents(location: Location, *, is_needed: bool) -> Segment | None:
+    file, name = location.open(), location.name
+    if file.size > _MOST_READ and name != TOKENIZER_CONFIG:
+        has_mark = name.endswith(".json") and file.read(0, 3) == codecs.BOM_UTF8
+        span = Span(file, 3 * has_mark, file.size - 3 * has_mark)
+        return Tensor.of((span.size,), DTYPES["uint8"], Stored(span, 0, (1,)))
+    data = bytes(file.read_all())
+    if name.endswith((".json", ".jinja")):  # transformers cannot read behind the mark that Windows' editors write
+        data = data.removeprefix(codecs.BOM_UTF8)
+    if name in (TOKENIZER_CONFIG, CONFIG) or PROCESSOR.fullmatch(name):
+        with parsing(location):
+            settings = decode_json(data, dict)
+        return data if (kept := without_secrets(settings, name)) == settings else as_json(kept)
+    return data if TOKENIZER.fullmatch(name) else _without_secret(location, data, is_needed=is_needed)
+
+
+def _without_secret(where: object, data: bytes, *, is_needed: bool) -> bytes | None:
+    if not holds_secret(data.decode(errors="replace")):
+        return data
+    if is_needed:
+        raise UnsupportedError(f"{where} holds a credential, and the model needs that file. Take the credential out.")
+    notice(f"{where} is not copied, since it holds a credential.")
+    return None
+
+
+def _require_trained_tokenizer(catalog: Catalog, places: list[_Place]) -> None:
+    """Refuses a base's tokenizer for a model that has grown. Added tokens that took spare rows show in no shape."""
+    if not (holders := [place for place in places if place.has_tokenizer]):
+        return
+    taken, *others = holders
+    tokens, rows, before = count_tokens(taken.folder), vocabulary_size(catalog.configs.get(CONFIG, {})), None
+    with tolerating_errors():
+        before = vocabulary_size(FolderDocuments([taken.folder]).get(CONFIG, {}))
+    if not taken.is_trained and rows and before and tokens <= before < rows:
+        raise MismatchError(
+            f"The only tokenizer is that of {taken.folder}, whose model has {before:,} tokens, and this one has "
+            f"{rows:,}. Save the tokenizer that training used into the checkpoint's folder, or give {flag('config')} a "
+            f"folder that has only that. If the rows are padding, pass {flag('trim_padding')}."
+        )
+    own = _compared(taken)
+    for other in others:
+        if changed := [name for name, data in _compared(other).items() if data != own.get(name)]:
+            notice(f"The tokenizer is that of {taken.folder}. The one in {other.folder} has another {listed(changed)}.")
+
+
+def _compared(place: _Place) -> dict[str, bytes]:
+    return {name: (place.folder / name).open().read_all() for name in _COMPARED if name in place.needed}

@@ -1,0 +1,131 @@
+"""Which files of a folder belong with a model, apart from its weights and its config."""
+
+import re
+from collections.abc import Iterator, Mapping
+from posixpath import basename
+from typing import Any
+
+from unshard.catalog import Tensor
+from unshard.catalog.values import leaves
+from unshard.edits.configs import ADAPTER, CONFIG, GENERATION, META, QUANTIZERS, model_config
+from unshard.errors import tolerating_errors
+from unshard.formats.files import Kind, read_file, read_json, sniff
+from unshard.formats.hf.documents import PRETRAINED, FolderDocuments
+from unshard.messages import notice
+from unshard.patterns import regex
+from unshard.storage import Location
+from unshard.storage.base import stays_inside
+
+TOKENIZER_CONFIG, MODULES = "tokenizer_config.json", "modules.json"
+DOCUMENTS = (CONFIG, GENERATION, ADAPTER, META, *QUANTIZERS)  # the edits decide about these
+# All the names that transformers' tokenizers give their files.
+TOKENIZER = regex(
+    r"(tokenizer_config|special_tokens_map|added_tokens|tekken|normalizer|byte_maps|emoji|(entity|target)_vocab)\.json"
+    r"|word_(pronunciation|shape)\.json|tokenizer\.(json|model(\.v\w+)?)|vocab[\w-]*\.(json|txt)|(merges|dict)\.txt"
+    r"|bpe\.codes|prophetnet\.tokenizer|(spiece|spm|sentencepiece|tiktoken)[\w.]*\.model|.*\.(tiktoken|spm)"
+    r"|chat_template\.(jinja|json)|additional_chat_templates/.*"
+)
+PROCESSOR = regex(r"((video_)?preprocessor|processor|audio_tokenizer)_config\.json")
+SENTENCE_SETTINGS = (MODULES, "sentence_bert_config.json", "config_sentence_transformers.json")
+_OF_TRAINING = regex(
+    r"(?i)(.*[_.-])?(optim(izer)?|(lr_)?scheduler|scaler|sampler|dataloader|rng|random|trainer|train(ing)?|recipe|extra"
+    r"|args|arguments|hparams|hyperparam(eter)?s|results|metrics|logs?|custom_checkpoint|ds|deepspeed|accelerate|fsdp)"
+    r"([_.-].*)?|latest.*|zero_to_fp32\.py|unshard\.json|.*tfevents.*|.*\.(out|err|jsonl|[ct]sv|parquet|arrow|sh|ipynb)"
+)
+_OTHER_WEIGHTS = regex(
+    r"(?i).*\.(gguf|ggml|onnx(_data|\.data)?|h5|msgpack|tflite|ot|pb|engine|nemo|distcp|mlmodel|ckpt|index\.json)"
+    r"|consolidated.*|openvino_model.*|.*\.(tar|gz|zip)|.*(~|\.(tmp|temp|bak|old|orig|part|partial|incomplete|lock))"
+)
+_OTHER_FOLDER = regex(
+    r"(?i)original|metal|onnx|openvino|coreml|gguf|huggingface|wandb|mlruns|runs|tb|tensorboard|.*(cache|venv).*|__.*"
+    r"|data(sets?)?|samples?|eval\w*|state|(.*[_-])?(checkpoints?|ckpts?|(global_?)?step|epoch|iter)([_=-]?\d.*)?"
+)
+_IMPORT = regex(r"(?m)^\s*from\s+\.(\w*)\s+import\s+\(?([\w, ]*)")
+_MOST_DEPTH, _MOST_FILES = 3, 256  # of a subfolder
+
+
+def whole_folder(folder: Location, model: Mapping[str, Tensor]) -> list[str]:
+    """Lists a model's folder, but for training state, arguments, logs, hidden files and copies of its weights."""
+    return [name for name in _walk(folder, model, 0) if name not in DOCUMENTS]
+
+
+def _walk(folder: Location, model: Mapping[str, Tensor], depth: int) -> Iterator[str]:
+    for name, stat in folder.children().items():
+        is_known = bool(TOKENIZER.fullmatch(name) or re.match(r"(modeling|configuration|tokenization)_", name))
+        if name.startswith(".") or (not is_known and (_OF_TRAINING.fullmatch(name) or _OTHER_WEIGHTS.fullmatch(name))):
+            continue
+        if not stat.is_folder:
+            if is_known or not ((depth == 0 and PRETRAINED.fullmatch(name)) or _is_copy(folder / name, model)):
+                yield name
+        elif depth < _MOST_DEPTH and not _OTHER_FOLDER.fullmatch(name) and not (folder / name).is_link():
+            yield from (f"{name}/{inner}" for inner in _subfolder(folder / name, model, depth + 1))
+
+
+def _subfolder(folder: Location, model: Mapping[str, Tensor], depth: int) -> list[str]:
+    with tolerating_errors():  # what may not be read is not the model's
+        children = folder.children()
+        if len(children) > _MOST_FILES:
+            notice(f"{folder} is not copied. With {len(children):,} files, it is taken for data.")
+            return []
+        is_checkpoint = not {ADAPTER, ".metadata", "unshard.json", "trainer_state.json"}.isdisjoint(children)
+        weights = (folder / name for name in children if PRETRAINED.fullmatch(name) and not name.endswith(".json"))
+        if not is_checkpoint and not any(_is_copy(file, model) for file in weights):
+            return list(_walk(folder, model, depth))
+    return []
+
+
+def _is_copy(file: Location, model: Mapping[str, Tensor]) -> bool:
+    """Tells the model's weights, or a part or the state of them, from others, such as a projection's or voices."""
+    kind = sniff(file.open())
+    if kind is not Kind.TENSORS:
+        return kind is Kind.LFS_POINTER
+    with tolerating_errors():
+        tensors = dict(leaves(read_file(file).tree, Tensor))
+        endings = {_ending(name) for name in model}
+        own, whole = (sum(tensor.box.size for tensor in set(one.values())) for one in (tensors, model))
+        return any(_ending(path) in endings for path in tensors) or (len(tensors) > 4 and own > whole / 2) or not own
+    return True
+
+
+def _ending(name: str) -> tuple[str, ...]:
+    return tuple(re.findall(r"\w+", name)[-3:])
+
+
+def led_to(folder: Location, names: list[str]) -> list[str]:
+    """Lists the files that a folder's tokenizer and processor need. `names` are those at its top."""
+    configs = [name for name in names if name == TOKENIZER_CONFIG or PROCESSOR.fullmatch(name)]
+    has_tokenizer = not {TOKENIZER_CONFIG, "tokenizer.json", "tokenizer.model"}.isdisjoint(names) or (
+        CONFIG in names and model_config(FolderDocuments([folder])) is not None
+    )
+    found = configs + [name for name in names if has_tokenizer and TOKENIZER.fullmatch(name)]
+    for name in configs:
+        with tolerating_errors():  # a damaged one is refused where it is copied
+            settings = read_json(folder / name, dict)
+            files = [basename(value) for key, value in settings.items() if key.endswith("_file") and type(value) is str]
+            found += [file for file in files if file in names] + code_for(settings, folder, names)
+    subfolders = ["additional_chat_templates"] if has_tokenizer else []
+    if MODULES in names:
+        found += [name for name in SENTENCE_SETTINGS if name in names]
+        subfolders += [module["path"] for module in read_json(folder / MODULES, [{"path": str}]) if module["path"]]
+    for subfolder in filter(stays_inside, subfolders):
+        children = (folder / subfolder).children()
+        found += [f"{subfolder}/{name}" for name, stat in children.items() if not stat.is_folder and name[0] != "."]
+    return list(dict.fromkeys(found))
+
+
+def named_code(settings: Mapping[str, Any]) -> list[str]:
+    """Lists the files that a config's `auto_map` names in its own folder. One with `--` is in another repository."""
+    entries = settings.get("auto_map") or ()
+    values = entries.values() if isinstance(entries, dict) else [entries]
+    classes = [one for value in values for one in (value if isinstance(value, list) else [value])]
+    return sorted({f"{one.partition('.')[0]}.py" for one in classes if isinstance(one, str) and "--" not in one})
+
+
+def code_for(settings: Mapping[str, Any], folder: Location, names: list[str]) -> list[str]:
+    """Lists the code that a config names, and all that it imports from beside it."""
+    found = [name for name in named_code(settings) if name in names]
+    for name in found:  # which grows meanwhile
+        imports = _IMPORT.findall((folder / name).open().read_all().decode(errors="replace"))
+        files = (f"{word}.py" for module, members in imports for word in re.findall(r"\w+", module or members))
+        found += [file for file in dict.fromkeys(files) if file in names and file not in found]
+    return found
