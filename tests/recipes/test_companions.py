@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 import transformers
@@ -10,7 +11,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 import unshard
-from tests.support.tiny import tiny
+from tests.support.tiny import adapted, tiny
 
 KEY = "hf_" + "x" * 34
 
@@ -50,6 +51,7 @@ def test_a_models_folder_is_copied_whole(llama):
     state = {name: tensor.clone() for name, tensor in llama.state_dict().items()}
     left = dict.fromkeys(("trainer_state.json", ".env", "runs/events.out.tfevents.1", "model.gguf", "data/a.txt"), "{}")
     left |= {"training_args.bin": {"lr": 1}, "original/params.json": "{}", "notes.txt": f"use {KEY}"}
+    left |= {"kaggle.json": "{}", "wandb_key.txt": "0" * 40, "generated_predictions.txt": "text", "mlflow.db": "rows"}
     left |= {"best/model.safetensors": state, "best/config.json": "{}", "ema.pt": state}
     write("base", kept | left)
     unshard.convert("base/model.safetensors", "out", dtype="bfloat16")
@@ -132,3 +134,51 @@ def test_a_headers_metadata_goes_through():
     unshard.convert("in.safetensors", "out.safetensors", dtype="bfloat16")
     with safe_open("out.safetensors", "pt") as file:
         assert file.metadata()["modelspec.title"] == "Mine" and "SECRET" not in str(file.metadata())
+
+
+def tokenizer(folder, added=("<end>", "<turn>"), **special):
+    decoder = {str(number): {"content": text} for number, text in enumerate(added, 1)}
+    write(folder, {"tokenizer_config.json": json.dumps({"added_tokens_decoder": decoder, **special})})
+
+
+def test_a_bases_config_gets_the_special_tokens_that_training_changed():
+    tiny("LlamaForCausalLM", pad_token_id=None).save_pretrained("base")
+    tokenizer("base", eos_token="<end>")
+    base = transformers.AutoModelForSequenceClassification.from_pretrained("base", pad_token_id=1)
+    (model := adapted(base, peft.LoraConfig, target_modules=["q_proj"], task_type="SEQ_CLS")).save_pretrained("run")
+    tokenizer("run", eos_token="<turn>", pad_token={"content": "<end>"})
+    unshard.convert("run", "out", merge_lora=True, fill_from="base")
+    padded = torch.tensor([[5, 6, 1], [7, 1, 1]])
+    served = transformers.AutoModelForSequenceClassification.from_pretrained("out")
+    torch.testing.assert_close(served(padded).logits, model(padded).logits)
+    assert transformers.GenerationConfig.from_pretrained("out").eos_token_id == [2, 1]
+
+
+def test_a_processor_brings_its_template_beside_the_trained_tokenizer(llama):
+    llama.save_pretrained("run")
+    write("run", {"tokenizer_config.json": "{}"})
+    write("base", dict.fromkeys(("tokenizer_config.json", "preprocessor_config.json", "chat_template.json"), "{}"))
+    unshard.convert("run", "out", config="base")
+    assert {"preprocessor_config.json", "chat_template.json"} <= files_in("out")
+
+
+def test_a_save_records_classes_that_are_registered(llama, monkeypatch):
+    write("code", {"registered.py": "import transformers\nclass Mine(transformers.LlamaForCausalLM): pass\n"})
+    monkeypatch.syspath_prepend(Path("code").absolute())
+    from registered import Mine
+
+    Mine.register_for_auto_class("AutoModelForCausalLM")
+    unshard.save("ours", model := Mine(llama.config), to="hf")
+    model.save_pretrained("theirs")
+    assert files_in("ours") == files_in("theirs")
+    assert len({str(json.loads(Path(one, "config.json").read_text())["auto_map"]) for one in ("ours", "theirs")}) == 1
+
+
+@pytest.mark.parametrize("what", ["token", "label"])
+def test_rows_that_mean_different_things_are_not_averaged(what):
+    for folder, words in (("a", ("yes", "no")), ("b", ("no", "yes"))):
+        labels = {"id2label": dict(enumerate(words))} if what == "label" else {}
+        tiny("LlamaForSequenceClassification", **labels).save_pretrained(folder)
+        tokenizer(folder, words if what == "token" else ())
+    with pytest.raises(unshard.MismatchError, match=f"The {what} . is 'yes' in a and 'no' in b"):
+        unshard.average(["a", "b"], "out")

@@ -6,13 +6,16 @@ import shutil
 from pathlib import Path
 
 import diffusers
+import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 
 import unshard
 from tests.support.compare import assert_same_tensors
-from tests.support.tiny import randomised, tiny
+from tests.support.pretrained import served
+from tests.support.tiny import adapted, randomised, tiny
 from unshard.edits.recipes.architectures import CLASSES, causal_skeleton
 
 TOKENS = torch.arange(3, 11)[None]
@@ -175,3 +178,40 @@ def test_a_saved_diffusers_model_replaces_a_component(name):
     unshard.convert("step", "component", overwrite=True)
     assert sorted(path.name for path in Path("component").iterdir())[1:] == ["diffusion_pytorch_model.safetensors"]
     assert torch.equal(outputs(type(trained).from_pretrained("component")), outputs(trained))
+
+
+@pytest.mark.parametrize("prefix", ["", "model."])
+@pytest.mark.parametrize(
+    "base, trained, settings",
+    [
+        ("BertModel", "BertForSequenceClassification", {"id2label": dict(enumerate("abc"))}),
+        ("BertForMaskedLM", "BertForSequenceClassification", {}),
+        ("LlamaForCausalLM", "LlamaForSequenceClassification", {"id2label": {0: "reward"}}),
+        ("Wav2Vec2ForPreTraining", "Wav2Vec2ForCTC", {"vocab_size": 45}),
+    ],
+)
+def test_a_new_head_is_found_behind_a_wrapper(base, trained, settings, prefix):
+    small = {"conv_dim": (8,) * 7, "num_conv_pos_embedding_groups": 2} if "Wav" in base else {}
+    tiny(base, **small).save_pretrained("base")
+    state = tiny(trained, 1, **small, **settings).state_dict()
+    torch.save({prefix + name: tensor for name, tensor in state.items()}, "trained.pt")
+    unshard.convert("trained.pt", "out", config="base")
+    model = served("out")
+    assert type(model).__name__ == trained
+    assert_same_tensors(model.state_dict(), state)
+
+
+@pytest.mark.parametrize("spelling", [("lora_A", "lora_B"), ("lora.down", "lora.up")])
+def test_a_pipelines_lora_is_merged_by_the_scale_in_its_header(spelling):
+    build("AutoencoderKL", 0).save_pretrained("vae")
+    model = adapted(build("AutoencoderKL", 0), target_modules=["to_q"])
+    factors = {
+        name.replace("base_model.model", "vae").replace("lora_A", spelling[0]).replace("lora_B", spelling[1]): tensor
+        for name, tensor in peft.get_peft_model_state_dict(model).items()
+    }
+    header = {"lora_adapter_metadata": json.dumps({"vae.r": 3, "vae.lora_alpha": 5})}
+    save_file(factors, "pytorch_lora_weights.safetensors", header)
+    unshard.convert("pytorch_lora_weights.safetensors", "out", merge_lora=True, fill_from="vae")
+    torch.testing.assert_close(
+        outputs(diffusers.AutoencoderKL.from_pretrained("out")), outputs(model.merge_and_unload())
+    )

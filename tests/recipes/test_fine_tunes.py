@@ -40,7 +40,7 @@ def test_whose_config_and_tokenizer_win():
 
     succeeds("convert", "tuned", "other", "--config", "given", "--no-same-config")
     assert served("other").config.rope_parameters["rope_theta"] == 1e4
-    assert "given" in Path("other/tokenizer_config.json").read_text()
+    assert "tuned" in Path("other/tokenizer_config.json").read_text()
 
 
 @pytest.mark.parametrize("option", ["--config", "--like"])

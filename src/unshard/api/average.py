@@ -20,6 +20,7 @@ from unshard.edits.settings import Edits
 from unshard.edits.several import require_one_model
 from unshard.edits.steps import Joined, as_result, join_parts
 from unshard.errors import MismatchError, UnshardError, UsageError, reworded
+from unshard.formats.hf.tokenizer import added_tokens
 from unshard.messages import counted, notices_on_success
 from unshard.options import AverageOptions, Options, PathLike, Sources, flag
 from unshard.results import Conversion
@@ -93,6 +94,7 @@ def _read_mean(each: list[Source], weights: Sequence[float], origin: Source) -> 
         model, first = average_models(catalogs, labels, weights, final), catalogs[home]
         if options.same_config:
             _require_same_computation(documents, labels, home)
+            _require_same_meanings(found, documents, labels, home)
         info, values = replace(first.info, step=None), catalogs[-1].model_values
         result = Catalog(info, model, values, configs=first.configs, traits=first.traits)
         return as_result(joined[home]._replace(catalog=result, edits=final))
@@ -125,3 +127,24 @@ def _require_same_computation(documents: Sequence[Documents], labels: Sequence[s
                 f"{label} computes something else than {labels[home]}, by its {CONFIG}: {changed}. To average them "
                 f"under the config of the latter, pass {flag('same_config')}."
             )
+
+
+def _require_same_meanings(
+    found: Sequence[Found], documents: Sequence[Documents], labels: Sequence[str], home: int
+) -> None:
+    """Refuses checkpoints in which one row of an embedding or a head stands for different tokens or labels."""
+
+    def meanings(place: int) -> dict[str, str]:
+        tokens = {f"token {number}": text for text, number in added_tokens(found[place].folder).items()}
+        classes = (model_config(documents[place]) or {}).get("id2label")
+        named = classes.items() if isinstance(classes, dict) else ()
+        return tokens | {f"label {number}": name for number, name in named if name != f"LABEL_{number}"}
+
+    ours = meanings(home)
+    for place, label in enumerate(labels):
+        for row, meaning in meanings(place).items():
+            if ours.get(row, meaning) != meaning:
+                raise MismatchError(
+                    f"The {row} is {meaning!r} in {label} and {ours[row]!r} in {labels[home]}. If they mean the "
+                    f"same, pass {flag('same_config')}."
+                )

@@ -54,7 +54,9 @@ def read_config(config: Any, storage: Storage) -> Reference:
     folder = location.parent if location.is_file() else location
     documents = FolderDocuments([folder])
     if {CONFIG, ADAPTER}.isdisjoint(documents) and not (folder / "tokenizer_config.json").is_file():
-        raise UsageError(f"{folder} has no {CONFIG}. Give {flag('config')} a Hugging Face model's folder.", path=folder)
+        is_pipeline = (folder / "model_index.json").is_file()
+        wanted = "the subfolder of the component that was trained" if is_pipeline else "a Hugging Face model's folder"
+        raise UsageError(f"{folder} has no {CONFIG}. Give {flag('config')} {wanted}.", path=folder)
     return Reference(None, documents, [folder])
 
 
@@ -121,11 +123,9 @@ def models_beside(references: Iterable[Reference]) -> list[tuple[Config, Skeleto
     return found
 
 
-def places_beside(
-    given: Reference, own: Sequence[Beside], others: Iterable[Reference], *, given_wins: bool
-) -> list[Beside]:
+def places_beside(given: Reference, own: Sequence[Beside], others: Iterable[Reference]) -> list[Beside]:
     """Orders the folders that may have a tokenizer. A folder with no model's config can be given only for that."""
-    is_chosen = given_wins or not model_config(given.documents)
+    is_chosen = not model_config(given.documents)
     named = [Beside(folder, is_trained=is_chosen) for folder in given.folders]
     first = [*named, *own] if is_chosen else [*own, *named]
     return first + [Beside(folder) for reference in others for folder in reference.folders]

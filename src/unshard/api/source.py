@@ -28,7 +28,7 @@ from unshard.edits.settings import Edits, Purpose
 from unshard.edits.steps import apply_edits
 from unshard.errors import UsageError
 from unshard.formats.base import Beside, Request
-from unshard.formats.hf.tokenizer import count_tokens
+from unshard.formats.hf.tokenizer import count_tokens, special_token_ids
 from unshard.messages import emit_notices, held_notices, notice
 from unshard.options import Options, Sources
 from unshard.runs.entries import Entry
@@ -118,6 +118,7 @@ class Source:
             is_with_config=self.edits.purpose is Purpose.HF and is_with_config(found),
             models_beside=cache(partial(models_beside, references)),
             added_tokens=self._count_added_tokens(found),
+            trained_token_ids=cache(partial(self._trained_token_ids, found)),
             base_name=self.base.folders[0].name if self.base.folders else "",
         )
 
@@ -127,11 +128,17 @@ class Source:
         folder = self.reference.folders[0]
         return 0 if str(folder) != str(found.folder) and tokens <= count_tokens(folder) else tokens
 
+    def _trained_token_ids(self, found: Found) -> dict[str, int]:
+        places = self.beside(found)
+        trained = special_token_ids(place.folder for place in places if place.is_trained)
+        before = special_token_ids(place.folder for place in places if not place.is_trained) if trained else {}
+        return {key: number for key, number in trained.items() if number != before.get(key)}
+
     def beside(self, found: Found) -> list[Beside]:
         """Returns the folders whose files may go into a Hugging Face folder. The first that has a file wins."""
         own = [Beside(folder, is_trained=True) for folder in own_folders(found)]
         own += [Beside(found.run, is_trained=True, is_run=True)] if found.run else []
-        return places_beside(self.given, own, [self.reference, self.base], given_wins=self.edits.configs.given_wins)
+        return places_beside(self.given, own, [self.reference, self.base])
 
     @property
     def label(self) -> str:

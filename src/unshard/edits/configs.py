@@ -71,6 +71,8 @@ class Evidence:
     # Gives each model that lies beside one of the configs, with that config. It reads their headers.
     models_beside: Callable[[], Sequence[tuple[Config, Skeleton]]] = tuple
     added_tokens: int = 0  # the size of the source's tokenizer, where that has more tokens than the reference's
+    # Gives the ids of the special tokens that the source's tokenizer has changed, by their keys in a config.
+    trained_token_ids: Callable[[], Mapping[str, int]] = dict
     base_name: str = ""  # of the folder in `fill_from`, which in a diffusers pipeline says which component it is
 
 

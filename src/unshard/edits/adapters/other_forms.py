@@ -17,15 +17,18 @@ from unshard.options import flag
 from unshard.patterns import regex
 
 _SETTINGS = "lora_adapter_metadata"  # in the header: PEFT's settings, each behind the name of its component
+_DOWN_AND_UP = regex(r"\.lora(?:_linear_layer)?\.(down|up)\.weight$")  # as diffusers' training scripts save them
 _FORMS = {
     "a LoRA in kohya's form": regex(r"\.lora_(down|up)\.weight$"),
     "a LyCORIS adapter": regex(r"\.(hada_w1_a|lokr_w1(_a)?|oft_blocks)$"),
-    "a LoRA in an old form of diffusers": regex(r"[._]lora(_linear_layer)?\.(down|up)\.weight$"),
+    "a LoRA in an old form of diffusers": regex(r"_lora\.(down|up)\.weight$"),
 }
 
 
 def in_pefts_form(parts: list[Catalog], edits: Edits) -> tuple[list[Catalog], Edits]:
     """Takes from a pipeline's LoRA the component that the base is, with the settings in the file's header."""
+    if any(map(_DOWN_AND_UP.search, all_names(parts))):
+        parts = [rename(part, _as_factor) for part in parts]
     names = all_names(parts)
     if ADAPTER not in edits.configs.own:
         _refuse_other_forms(names)
@@ -44,6 +47,10 @@ def in_pefts_form(parts: list[Catalog], edits: Edits) -> tuple[list[Catalog], Ed
         notice(f"The base is the component {component[:-1]!r}. Merge into {listed(others)} too, which it also adapts.")
     own_names = {name: name.removeprefix(component) for name in names if name.startswith(component)}
     return [rename(part, own_names.get) for part in parts], edits
+
+
+def _as_factor(name: str) -> str:
+    return _DOWN_AND_UP.sub(lambda found: f".lora_{'A' if found[1] == 'down' else 'B'}.weight", name)
 
 
 def _as_config(settings: Config) -> Config:

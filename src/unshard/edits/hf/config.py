@@ -20,10 +20,10 @@ from unshard.edits.configs import (
 from unshard.edits.hf.tied_head import EMBEDDINGS, TIE, head_and_embedding
 from unshard.edits.settings import Edits
 from unshard.errors import MismatchError
-from unshard.messages import notice
+from unshard.messages import listed, notice
 from unshard.options import flag
 
-_OF_A_TASK = ("pad_token_id", "id2label", "label2id", "problem_type")
+_OF_A_TASK = ("id2label", "label2id", "problem_type")
 
 
 def stated_config(configs: Configs) -> Config | None:
@@ -32,6 +32,7 @@ def stated_config(configs: Configs) -> Config | None:
     config = holder[CONFIG] if holder else None
     if own and given and configs.given_wins:
         config = {**given, **{key: own[key] for key in _OF_A_TASK if given.get(key) is None and key in own}}
+        config |= {key: own[key] for key in TOKEN_IDS if own.get(key) is not None}  # they go with the tokenizer
     elif own and given:
         config = _completed(own, given)
     if config and config.get("architectures"):  # fully_shard renames a model's class, and the Trainer saves that name
@@ -57,6 +58,21 @@ def _completed(own: Config, given: Config) -> Config:
     return {**{key: value for key, value in given.items() if key not in stated}, **own}
 
 
+def with_trained_token_ids(config: Config, edits: Edits) -> Config:
+    """Gives a base's config the special tokens that training changed, as the Trainer does to a running model."""
+    if model_config(edits.configs.own) or is_diffusers(config):
+        return config
+    trained = edits.evidence.trained_token_ids()
+    changed = {key: number for key, number in trained.items() if number not in _as_list(config.get(key))}
+    if changed:
+        notice(f"{CONFIG} gets {listed(changed)} from the trained tokenizer.")
+    return {**config, **changed}
+
+
+def _as_list(ids: Any) -> list[Any]:
+    return ids if isinstance(ids, list) else [] if ids is None else [ids]
+
+
 def generation_config(config: Config, configs: Configs) -> Config | None:
     """Returns the first that says more than its model's config does. It keeps a token that training has changed."""
     holders = [documents for documents in configs if GENERATION in documents]
@@ -65,6 +81,9 @@ def generation_config(config: Config, configs: Configs) -> Config | None:
         return None
     before = holder.get(CONFIG, config)
     changed = {key: config[key] for key in TOKEN_IDS if config.get(key) not in (None, before.get(key))}
+    if "eos_token_id" in changed:  # the earlier ones still end a text
+        ends = [*_as_list(changed["eos_token_id"]), *_as_list(holder[GENERATION].get("eos_token_id"))]
+        changed["eos_token_id"] = list(dict.fromkeys(ends))
     return {**holder[GENERATION], **changed}
 
 

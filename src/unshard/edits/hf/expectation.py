@@ -45,6 +45,8 @@ def expectations(config: Config, edits: Edits) -> Iterator[Expectation]:
     tabled, is_running = _from_table(config), edits.configs.running is not None
     if tabled and not is_running:  # a running model is asked itself, since it knows the names that it was loaded with
         yield tabled
+    if is_diffusers(config) and edits.options.merge_lora:  # the adapter was trained on this very folder
+        yield from _from_weights(config, edits)
     if installed := _from_installed_class(config, edits):
         yield installed
     elif tabled and is_running:

@@ -7,7 +7,14 @@ from unshard.catalog import Catalog, Skeleton, Tensor
 from unshard.edits.adapters.peft import as_adapter_folder, has_adapters
 from unshard.edits.configs import ADAPTER, CODE, CONFIG, GENERATION, HEADER, Config, model_config
 from unshard.edits.fit import supply_ties
-from unshard.edits.hf.config import generation_config, stated_config, with_dtype, with_settings, with_vocabulary
+from unshard.edits.hf.config import (
+    generation_config,
+    stated_config,
+    with_dtype,
+    with_settings,
+    with_trained_token_ids,
+    with_vocabulary,
+)
 from unshard.edits.hf.expectation import require_sane_size
 from unshard.edits.hf.proof import prove, without_wrapper
 from unshard.edits.hf.tied_head import TIE, head_and_embedding, says_tied
@@ -55,7 +62,7 @@ def as_hf_folder(catalog: Catalog, edits: Edits, translated: Config | None, from
             f"from_pretrained opens no folder that was cast to {edits.dtype}. Choose bfloat16 for {flag('dtype')}, or "
             "write a safetensors file."
         )
-    documents |= describing(config, catalog.model, configs)
+    documents |= describing(with_trained_token_ids(config, edits), catalog.model, configs)
     config = documents[CONFIG]
     if edits.options.recipe != "none":
         catalog, config = _proven(catalog, with_vocabulary(config, catalog.model, edits), edits, from_base)

@@ -5,9 +5,10 @@ taking off a wrapper's prefix, or by naming the class that has the trained head.
 """
 
 from collections.abc import Collection, Iterator
+from itertools import chain
 from typing import NamedTuple
 
-from unshard.catalog import Catalog
+from unshard.catalog import Catalog, Skeleton
 from unshard.edits.configs import ADAPTER, CONFIG, SELECTION, Config, is_diffusers
 from unshard.edits.hf.expectation import (
     BARE,
@@ -48,20 +49,29 @@ def without_wrapper(catalog: Catalog, config: Config, edits: Edits) -> Catalog:
     """Takes off the prefix under which a trainer's own module has the model, in either of transformers' layouts."""
     if edits.options.keep_names or framework_of(catalog.model, edits.configs.own):
         return catalog
-    named = (one for one in (config, *_other_classes(config, edits)) if class_of(one))
-    if (expected := next((found for one in named for found in expectations(one, edits)), None)) is None:
-        return catalog
-    if sum(name in expected.skeleton for name in catalog.model) > len(catalog.model) // 2:
-        return catalog
-    wanted = set(expected.skeleton)
-    with tolerating_errors():
-        if memory := (None if is_diffusers(config) else in_memory(config, edits.configs.running, catalog.model)):
-            wanted |= {*translate_skeleton(expected.skeleton, lambda weights: memory.recipe.from_hf(weights, {}))}
-    prefix, _ = best_prefix(catalog.model, wanted)
+    prefix, most = "", -1
+    for candidate in chain([config], _other_classes(config, edits)):  # the trained head may be another class's
+        if not class_of(candidate) or (expected := next(expectations(candidate, edits), None)) is None:
+            continue
+        if most < 0 and sum(name in expected.skeleton for name in catalog.model) > len(catalog.model) // 2:
+            return catalog
+        wanted = _in_both_layouts(expected.skeleton, candidate, catalog, edits)
+        strip, _ = best_prefix(catalog.model, wanted)
+        if (count := sum(name.removeprefix(strip) in wanted for name in catalog.model)) > most:
+            prefix, most = strip, count
+        if most == len(catalog.model):
+            break
     if not prefix:
         return catalog
     notice(f"The prefix {prefix!r} is removed, to match the model of {CONFIG}.")
     return rename(catalog, lambda name: name.removeprefix(prefix))
+
+
+def _in_both_layouts(saved: Skeleton, config: Config, catalog: Catalog, edits: Edits) -> set[str]:
+    with tolerating_errors():
+        if memory := (None if is_diffusers(config) else in_memory(config, edits.configs.running, catalog.model)):
+            return {*saved, *translate_skeleton(saved, lambda weights: memory.recipe.from_hf(weights, {}))}
+    return set(saved)
 
 
 def prove(model: Model, config: Config, edits: Edits, from_base: Collection[str]) -> Proven:
@@ -152,6 +162,7 @@ def _with_other_class(judge: Judge, model: Model, config: Config, edits: Edits, 
                 break
     # The heads for multiple choice and for regression are the same tensors, and the former is rare.
     fitting = [found for found in fitting if not class_of(found[0]).endswith("ForMultipleChoice")] or fitting
+    fitting = [found for found in fitting if class_of(found[0]) == class_of(config)] or fitting
     least = min((len(verdict.unused) for _, verdict in fitting), default=0)
     fitting = [(one, verdict) for one, verdict in fitting if task or len(verdict.unused) == least]
     if not fitting:
@@ -163,8 +174,9 @@ def _with_other_class(judge: Judge, model: Model, config: Config, edits: Edits, 
         )
     chosen, verdict = fitting[0]
     if named:
-        labels = counted(count_labels(chosen), "label")
-        notice(f"The tensors are those of {class_of(chosen)} with {labels}, so {CONFIG} now says that.")
+        has_labels = class_of(chosen).endswith("Classification")
+        labels = f" with {counted(count_labels(chosen), 'label')}" if has_labels else ""
+        notice(f"The tensors are those of {class_of(chosen)}{labels}, so {CONFIG} now says that.")
     dropped = [name for name in verdict.unused if name in judge.from_base and named]
     if dropped:
         notice(f"Not taken from {flag('fill_from')}, since {class_of(chosen)} lacks them: {listed(dropped, 3)}.")
@@ -184,6 +196,8 @@ def _fit_with_labels(
         labels = {str(number): f"LABEL_{number}" for number in range(count)}
         other = {**config, "id2label": labels, "label2id": {name: int(number) for number, name in labels.items()}}
         other.pop("num_labels", None)
+        if class_of(config).endswith("ForCTC"):  # its labels are its vocabulary
+            other = {**config, "vocab_size": count}
         if (again := _verdict(judge, model, other, edits)) and again.fits:
             return other, again
     return None

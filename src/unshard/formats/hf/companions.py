@@ -16,6 +16,7 @@ from unshard.formats.base import Beside
 from unshard.formats.hf.documents import PRETRAINED, FolderDocuments, with_subfolders
 from unshard.formats.hf.side_files import (
     PROCESSOR,
+    PROCESSOR_TEMPLATE,
     TOKENIZER,
     TOKENIZER_CONFIG,
     code_for,
@@ -32,7 +33,7 @@ from unshard.storage import Location
 
 _MODULE = regex(r"\w+\.py")
 _MOST_READ = 4 << 20  # a larger file is streamed, and is no list of settings
-_COMPARED = (TOKENIZER_CONFIG, "chat_template.jinja", "chat_template.json")
+_COMPARED = (TOKENIZER_CONFIG, "chat_template.jinja")
 
 
 class _Place(NamedTuple):
@@ -57,8 +58,10 @@ def companions_of(catalog: Catalog, beside: Sequence[Beside]) -> dict[str, Segme
             files[name] = _without_secret(name, str(text).encode(), is_needed=True) or b""
     for place in places:
         has_tokenizer = TOKENIZER_CONFIG in files  # the files of two tokenizers must not be mixed
+        has_processor = any(map(PROCESSOR.fullmatch, files))
         for name in dict.fromkeys(place.needed + place.others):
-            if name not in files and not (has_tokenizer and TOKENIZER.fullmatch(name)):
+            is_settled = has_processor if name == PROCESSOR_TEMPLATE else has_tokenizer and TOKENIZER.fullmatch(name)
+            if name not in files and not is_settled:
                 contents = _contents(place.folder / name, is_needed=name in place.needed)
                 files |= {} if contents is None else {name: contents}
     if absent := [name for name in named_code(documents.get(CONFIG, {})) if name not in files]:
@@ -139,7 +142,8 @@ def _require_trained_tokenizer(catalog: Catalog, places: list[_Place]) -> None:
         raise MismatchError(
             f"The only tokenizer is that of {taken.folder}, whose model has {before:,} tokens, and this one has "
             f"{rows:,}. Save the tokenizer that training used into the checkpoint's folder, or give {flag('config')} a "
-            f"folder that has only that. If the rows are padding, pass {flag('trim_padding')}."
+            f"folder that has only that. If the rows are padding, pass {flag('trim_padding')} and "
+            f"{flag('like', str(taken.folder))}."
         )
     own = _compared(taken)
     for other in others:

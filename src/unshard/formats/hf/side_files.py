@@ -26,12 +26,15 @@ TOKENIZER = regex(
     r"|chat_template\.(jinja|json)|additional_chat_templates/.*"
 )
 PROCESSOR = regex(r"((video_)?preprocessor|processor|audio_tokenizer)_config\.json")
+PROCESSOR_TEMPLATE = "chat_template.json"  # only a processor reads it
 SENTENCE_SETTINGS = (MODULES, "sentence_bert_config.json", "config_sentence_transformers.json")
 _OF_TRAINING = regex(
     r"(?i)(.*[_.-])?(optim(izer)?|(lr_)?scheduler|scaler|sampler|dataloader|rng|random|trainer|train(ing)?|recipe|extra"
-    r"|args|arguments|hparams|hyperparam(eter)?s|results|metrics|logs?|custom_checkpoint|ds|deepspeed|accelerate|fsdp)"
-    r"([_.-].*)?|latest.*|zero_to_fp32\.py|unshard\.json|.*tfevents.*|.*\.(out|err|jsonl|[ct]sv|parquet|arrow|sh|ipynb)"
+    r"|args|arguments|hparams|hyperparam(eter)?s|results|predictions|metrics|logs?|custom_checkpoint|ds|deepspeed|accelerate|fsdp)"
+    r"([_.-].*)?|latest.*|zero_to_fp32\.py|unshard\.json|.*tfevents.*|.*\.(out|err|jsonl|[ct]sv|parquet|arrow|sh|ipynb|db|sqlite3?)"
 )
+# A bare key has no mark in its text, so only its file's name shows it.
+_OF_A_LOGIN = regex(r"(?i)(.*[_.-])?((api)?key|token|secrets?|credentials?|passwords?|kaggle|cookies)(\.\w+)?|.*\.pem")
 _OTHER_WEIGHTS = regex(
     r"(?i).*\.(gguf|ggml|onnx(_data|\.data)?|h5|msgpack|tflite|ot|pb|engine|nemo|distcp|mlmodel|ckpt|index\.json)"
     r"|consolidated.*|openvino_model.*|.*\.(tar|gz|zip)|.*(~|\.(tmp|temp|bak|old|orig|part|partial|incomplete|lock))"
@@ -52,7 +55,8 @@ def whole_folder(folder: Location, model: Mapping[str, Tensor]) -> list[str]:
 def _walk(folder: Location, model: Mapping[str, Tensor], depth: int) -> Iterator[str]:
     for name, stat in folder.children().items():
         is_known = bool(TOKENIZER.fullmatch(name) or re.match(r"(modeling|configuration|tokenization)_", name))
-        if name.startswith(".") or (not is_known and (_OF_TRAINING.fullmatch(name) or _OTHER_WEIGHTS.fullmatch(name))):
+        is_left = any(kind.fullmatch(name) for kind in (_OF_TRAINING, _OF_A_LOGIN, _OTHER_WEIGHTS))
+        if name.startswith(".") or (is_left and not is_known):
             continue
         if not stat.is_folder:
             if is_known or not ((depth == 0 and PRETRAINED.fullmatch(name)) or _is_copy(folder / name, model)):
@@ -106,7 +110,8 @@ def led_to(folder: Location, names: list[str]) -> list[str]:
     subfolders = ["additional_chat_templates"] if has_tokenizer else []
     if MODULES in names:
         found += [name for name in SENTENCE_SETTINGS if name in names]
-        subfolders += [module["path"] for module in read_json(folder / MODULES, [{"path": str}]) if module["path"]]
+        with tolerating_errors():  # the name is common, so the file may be another program's
+            subfolders += [module["path"] for module in read_json(folder / MODULES, [{"path": str}]) if module["path"]]
     for subfolder in filter(stays_inside, subfolders):
         children = (folder / subfolder).children()
         found += [f"{subfolder}/{name}" for name, stat in children.items() if not stat.is_folder and name[0] != "."]

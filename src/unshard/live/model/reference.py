@@ -50,7 +50,7 @@ def edits_of_job(model: Any, options: Options, storage: Storage, like: Any = Non
     configs = Configs(given.documents, own.own, reference.documents, running=running, given_wins=given_wins)
     evidence = Evidence(models_beside=cache(partial(models_beside, [given, reference])))
     edits = Edits(options, reference.skeleton, configs=configs, evidence=evidence)
-    return edits, places_beside(given, [], [reference], given_wins=given_wins)
+    return edits, places_beside(given, [], [reference])
 
 
 def _of_state_dict(tensors: dict[str, torch.Tensor]) -> Skeleton:

@@ -75,6 +75,16 @@ def _fill(module: nn.Module, tensors: Collection[torch.Tensor]) -> None:
             del tensor._is_hf_initialized
 
 
+def _registered_classes(*classes: Any) -> dict[str, str]:
+    """Returns the entries of `auto_map` that `register_for_auto_class` asks for."""
+    registered = (one for one in classes if one._auto_class and not one.__module__.startswith("transformers."))
+    return {one._auto_class: f"{_file_of(one).stem}.{one.__name__}" for one in registered}
+
+
+def _file_of(kind: type) -> Path:
+    return Path(getattr(sys.modules.get(kind.__module__), "__file__", None) or kind.__module__)
+
+
 def _custom_code(config: Config, *classes: type) -> dict[str, str]:
     """Returns the text of the files that a config names, from beside the classes that are running."""
     modules = [sys.modules.get(one.__module__) for one in classes if not one.__module__.startswith("transformers.")]
@@ -104,6 +114,8 @@ class _Transformers(Adapter):
         documents[CONFIG] = config = json.loads(model.config.to_json_string()) | {
             "architectures": [model_class.__name__]
         }
+        if registered := _registered_classes(model_class, type(model.config)):
+            config["auto_map"] = (config.get("auto_map") or {}) | registered
         if hasattr(getattr(model, "generation_config", None), "to_json_string"):
             documents[GENERATION] = json.loads(model.generation_config.to_json_string())
         if code := _custom_code(config, model_class, type(model.config)):
