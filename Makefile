@@ -14,13 +14,14 @@ test: .venv/.installed
 test-slow: .venv/.installed
 	$(PYTEST) -m slow
 
-ON_DEVICE = -m pytest --dist loadfile -k "not example" tests/devices/test_accelerator.py \
-	tests/live/test_layouts.py tests/live/test_gradients.py tests/live/test_detach.py
+ON_ACCELERATOR = tests/devices/test_accelerator.py tests/devices/test_transfers.py
+ON_DEVICE = -m pytest --dist loadfile -k "not example" $(ON_ACCELERATOR) \
+	tests/live/test_overlap.py tests/live/test_layouts.py tests/live/test_gradients.py tests/live/test_detach.py
 
 # torchao has a folder of its own, since transformers and peft would import it in every other test.
 test-devices: .venv/.installed
 	.venv/bin/python $(INSTALL) --no-deps --upgrade --target .venv/torchao torchao==0.18.0
-	PYTHONPATH=.venv/torchao .venv/bin/python -m pytest tests/devices --ignore tests/devices/test_accelerator.py
+	PYTHONPATH=.venv/torchao .venv/bin/python -m pytest tests/devices $(addprefix --ignore=,$(ON_ACCELERATOR))
 	TEST_DEVICE=sim .venv/bin/python $(ON_DEVICE) --no-skips --numprocesses 2
 
 # This uses the machine's own torch. Where there is no network, bring build/wheels from `make wheels`.

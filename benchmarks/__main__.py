@@ -54,6 +54,7 @@ def measured(row, scratch):
         return json.loads((scratch / "live.json").read_text())
     if row == "large save":
         simulated = printed_by("large_save", scratch / "model") | printed_by("large_save", scratch / "all", "--adam")
+        simulated |= printed_by("large_save", scratch / "like", "--like")
         return simulated | printed_by("large_job", scratch)
     if not object_store.is_available():
         print("S3 is not measured: it needs s3fs, and SeaweedFS's `weed` on PATH.")

@@ -19,7 +19,7 @@ from zlib_ng.zlib_ng import crc32
 
 from benchmarks import measure
 from benchmarks.large_checkpoint import TENSORS, WIDTH, names_of
-from unshard.catalog import Box, Catalog, Held, OptimizerState, Origin, Piece, Tensor
+from unshard.catalog import Box, Catalog, Held, OptimizerState, Origin, Piece, Skeleton, Tensor
 from unshard.catalog.catalog import RUNNING_JOB
 from unshard.catalog.collector import collector_paused
 from unshard.catalog.dtypes import DTYPES
@@ -28,10 +28,10 @@ from unshard.engine import Budget, Reader, write_files
 from unshard.formats.sharded.places import WrittenShare
 from unshard.formats.sharded.writer import ShardFiles
 from unshard.info import Info
+from unshard.live.job.catalog import Merger
+from unshard.live.job.description import Description
+from unshard.live.job.packing import pack
 from unshard.live.saving import sharded
-from unshard.live.saving.description import Description
-from unshard.live.saving.job_catalog import Merger
-from unshard.live.saving.packing import pack
 from unshard.live.saving.reuse import Assignment, PlanReuse
 from unshard.options import Options
 from unshard.storage import Storage
@@ -50,8 +50,12 @@ class Memory:
     def lend(self, held):
         return None
 
-    def read(self, held, box, out):
-        out.view("f4").fill(held.key * len(self.team.ranks) + held.rank)
+    def buffer(self, size):
+        return None
+
+    def read(self, transfers):
+        for (held, *_), out in transfers:
+            out.view("f4").fill(held.key * len(self.team.ranks) + held.rank)
 
     def checksums(self, keys):
         self.last_checksums = dict.fromkeys(keys, 0)
@@ -87,7 +91,7 @@ def description_of(rank, ranks, names, adam, first_key=0):
 
 
 @collector_paused()
-def save(path, ranks, tensors=TENSORS, adam=False, with_files=False):
+def save(path, ranks, tensors=TENSORS, adam=False, with_files=False, like=False):
     """Returns rank 0's processor seconds."""
     seconds, memory, names, folder = Counter(), Memory(ranks), names_of(tensors), Storage().locate(path)
 
@@ -108,7 +112,7 @@ def save(path, ranks, tensors=TENSORS, adam=False, with_files=False):
         messages.append(pickle.dumps(packed._replace(own=rest, shares=shares)))
     with timed(FIRST):
         recalled(reuse)
-        merger = Merger(Edits)
+        merger = Merger(lambda: Edits(reference=Skeleton(dict.fromkeys(names, (ranks, WIDTH))) if like else None))
         compared = merger.merge(list(map(pickle.loads, messages)))
         messages = list(map(pickle.dumps, compared))
     messages = [pickle.dumps(memory.checksums(keys)) for keys in compared]
@@ -148,8 +152,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks.large_save", description=__doc__)
     parser.add_argument("path", type=Path)
     parser.add_argument("--adam", action="store_true")
+    parser.add_argument("--like", action="store_true")
     arguments = parser.parse_args()
-    seconds = save(arguments.path, RANKS, adam=arguments.adam)
+    seconds = save(arguments.path, RANKS, adam=arguments.adam, like=arguments.like)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     found = {label: measure.summary([(one, peak if label == FIRST else None)]) for label, one in seconds.items()}
-    print(json.dumps({"save at 1,024 ranks" + (", Adam" if arguments.adam else ""): found}))
+    print(json.dumps({"save at 1,024 ranks" + ", Adam" * arguments.adam + ", like=" * arguments.like: found}))

@@ -7,7 +7,7 @@ import pytest
 
 from unshard.catalog import Box, Checksums, Piece, Span, Stored, Tensor
 from unshard.catalog.dtypes import DTYPES
-from unshard.engine import Budget, Reader, for_each_block
+from unshard.engine import Budget, Reader, read_array
 
 seeded = pytest.mark.parametrize("seed", range(4))
 CASES = 150  # for each seed
@@ -78,10 +78,10 @@ def random_tensor(rng, shape, dtype="float32", is_remote=False):
 def read(tensor, box=None, block=64, remote=False):
     """In blocks so small that every path through the engine is taken."""
     box = box or tensor.box
-    reader = Reader(Budget.of(remote=remote, threads=1)._replace(block=block, large_block=block))
+    reader = Reader(Budget.of(remote=remote)._replace(threads=1, block=block, large_block=block))
     reader.prove([("tensor", tensor)])
     out = numpy.empty(box.shape, tensor.dtype.raw)
-    for_each_block(reader, [(None, tensor, box)], lambda _, t, part: reader.read(t, part, out[part.within(box).slices]))
+    read_array(reader, tensor, box, out)
     reader.finish()
     return out.view(tensor.dtype.numpy)
 

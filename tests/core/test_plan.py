@@ -1,6 +1,7 @@
 """A plan says what reading will take. These compare it with what reading does take."""
 
 import tracemalloc
+from collections import Counter
 
 import numpy
 import pytest
@@ -9,7 +10,7 @@ from tests.core.samples import checksummed, generators, random_box, random_shape
 from tests.core.test_operations import STEPS
 from unshard.catalog import Box, Held, Piece, Stored, Tensor, dense_strides
 from unshard.catalog.dtypes import DTYPES
-from unshard.catalog.operations.arithmetic import cast, mean
+from unshard.catalog.operations.arithmetic import cast, cast_numbers, mean
 from unshard.catalog.operations.low_rank import Adapted
 from unshard.catalog.operations.moves import concatenated, unflattened, unstacked, window
 from unshard.catalog.operations.replicas import Replicas
@@ -29,8 +30,16 @@ class Arrays:
     def lend(self, held):
         return None if held.rank else self.arrays[held.key]
 
-    def read(self, held, box, out):
-        out[...] = self.arrays[held.key][box.slices]
+    def buffer(self, size):
+        return None
+
+    def read(self, transfers):
+        for transfer, out in transfers:
+            values = self.arrays[transfer.source.key][transfer.box.slices]
+            if transfer.cast is None:
+                out[...] = values
+            else:
+                cast_numbers(transfer.cast, values.view("float32"), out, transfer.dtype)
 
     def write(self, held, box, data):
         self.arrays[held.key][box.slices] = data
@@ -45,9 +54,8 @@ def on_ranks(rng, memory, shape):
 @seeded
 def test_the_planned_reads_are_those_that_are_made(seed, monkeypatch):
     made = []
-    monkeypatch.setattr(
-        "unshard.engine.read.read_stored", lambda source, _, box, out, __: (made.append((source, box)), out.fill(0))
-    )
+    from_file = Reader._from_file
+    monkeypatch.setattr(Reader, "_from_file", lambda *call: (made.append(call[1]), from_file(*call)))
     for rng in generators(seed):
         tensor, values = random_tensor(rng, random_shape(rng))
         for step in rng.choice(STEPS, 4):
@@ -55,7 +63,7 @@ def test_the_planned_reads_are_those_that_are_made(seed, monkeypatch):
         box = random_box(rng, tensor.shape)
         made.clear()
         Reader(Budget.of()).read(tensor, box)
-        assert [(read.source, read.box) for read in plan.reads(tensor, box)] == made
+        assert Counter(plan.lower(tensor, box).transfers()) == Counter(made)
 
 
 @seeded
@@ -66,7 +74,9 @@ def test_from_any_ranks_through_any_operations_to_any_ranks(seed):
         for step in rng.choice([step for step in STEPS if step.__name__ != "rounded"], 3):
             tensor, values = step(rng, tensor, values)
         targets = [piece for _ in range(2) for piece in on_ranks(rng, memory, tensor.shape)[0].pieces]
-        copy_into(Reader(Budget.of(threads=1)._replace(block=32, large_block=32), memory), memory, [(tensor, targets)])
+        copy_into(
+            Reader(Budget.of()._replace(threads=1, block=32, large_block=32), memory), memory, [(tensor, targets)]
+        )
         for box, held in targets:
             assert memory.arrays[held.key].tobytes() == values[box.slices].tobytes()
 
@@ -114,12 +124,12 @@ COSTLY = {
 
 @pytest.mark.parametrize("name", COSTLY)
 def test_blocks_shrink_until_their_scratch_memory_fits(name):
-    tensor, budget = COSTLY[name](), Budget.of(2 << 20, threads=1)
+    tensor, budget = COSTLY[name](), Budget.of(2 << 20)
     reader = Reader(budget)
     tracemalloc.start()
     try:
-        for box in plan.blocks(tensor, tensor.box, budget):
-            reader.read(tensor, box)
+        for block in plan.blocks(tensor, tensor.box, budget):
+            reader.run(block)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

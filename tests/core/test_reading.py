@@ -26,9 +26,7 @@ def test_any_region_of_any_strided_pieces(seed, cramped, monkeypatch):
         box = random_box(rng, tensor.shape)
         want = values[box.slices].tobytes()
         assert read(tensor, box, int(rng.choice([64, 4096])), remote).tobytes() == want
-        data = memoryview(bytearray(len(want)))
-        Reader(Budget.of()).read_bytes(tensor, box, data)
-        assert data == want
+        assert Reader(Budget.of()).read(tensor, box).tobytes() == want
 
 
 @seeded

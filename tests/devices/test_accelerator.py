@@ -15,7 +15,7 @@ from tests.support.device import KIND, device
 from tests.support.layouts import new_net, start
 from tests.support.models import train
 from tests.support.ranks import run_ranks
-from unshard.live.model.checksums import fingerprints
+from unshard.live.transfer.fingerprints import fingerprints
 
 pytestmark = pytest.mark.skipif(KIND == "cpu", reason="TEST_DEVICE names no accelerator")
 IS_STAND_IN = KIND == "sim"

@@ -175,7 +175,7 @@ def test_a_conversion_makes_no_object_for_a_chunk(dtype, monkeypatch):
     made, make = [], LazyPieces.__getitem__
     monkeypatch.setattr(LazyPieces, "__getitem__", lambda self, number: made.append(number) or make(self, number))
     unshard.convert("dcp", "plain", dtype=dtype, max_shard_size="10KB")
-    assert set(made) == {0}  # which tells how the tensor is cut, and what its chunks look like
+    assert set(made) <= {0}  # which may tell where the tensor's files are
     values = [tensor.torch()[:, 0] for tensor in unshard.open("plain").model.values()]
     assert torch.cat(values).tolist() == list(range(300))
 

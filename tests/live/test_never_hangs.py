@@ -9,6 +9,7 @@ import unshard
 from tests.support.layouts import shard
 from tests.support.models import Net
 from tests.support.ranks import Died, run_ranks
+from unshard.live.transfer.memory import RankMemory
 
 
 def some_stay_away(folder):
@@ -64,7 +65,7 @@ def one_dies(folder, victim, verb):
     if dist.get_rank() == victim:
         os.pwrite = os.preadv = lambda *_: os._exit(9)
         if verb == "state_dict":
-            unshard.live.model.device.to_host = unshard.live.model.device.to_host_array = lambda *_: os._exit(9)
+            RankMemory._view = lambda *_: os._exit(9)
     calls = {
         "save": lambda: unshard.save(folder / "second", model),
         "background": lambda: unshard.save(folder / "second", model, background=True).result(),

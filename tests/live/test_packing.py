@@ -14,8 +14,9 @@ from tests.support.layouts import start
 from tests.support.ranks import run_ranks
 from unshard.catalog import Held, Piece
 from unshard.edits.joining.pooled import Pooled
-from unshard.live.saving import job_catalog, reuse
-from unshard.live.saving.packing import Packed
+from unshard.live.job import catalog as job_catalog
+from unshard.live.job.packing import Packed
+from unshard.live.saving import reuse
 
 
 def save_afresh(path, job):
@@ -41,14 +42,15 @@ def test_pooled_descriptions_give_the_same_files(world_size, layouts, tmp_path):
     run_ranks(world_size, save_both_ways, tmp_path, layouts)
 
 
-def test_rank_0_makes_no_object_for_a_piece(tmp_path, monkeypatch):
+@pytest.mark.parametrize("like", [False, True])
+def test_rank_0_makes_no_object_for_a_piece(tmp_path, monkeypatch, like):
     made = Counter()
     for kind in (Held, Piece):
         monkeypatch.setattr(
             kind, "__new__", lambda kind, *own, new=kind.__new__: made.update([kind]) or new(kind, *own)
         )
     monkeypatch.setattr(reuse, "_last", None)
-    large_save.save(tmp_path, ranks=100, tensors=200)
+    large_save.save(tmp_path, ranks=100, tensors=200, like=like)
     assert 0 < made.total() < 100 * 200 // 2
 
 

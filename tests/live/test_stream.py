@@ -21,9 +21,9 @@ from tests.support.compare import assert_same_tensors
 from tests.support.folders import flip_byte
 from tests.support.layouts import layouts_for, new_net, start
 from tests.support.ranks import Died, run_ranks
-from unshard.live.ranks.memory import BLOCK
 from unshard.live.ranks.requests import Requests
 from unshard.live.streaming import stream as streaming
+from unshard.live.transfer.memory import BLOCK
 
 
 def sharded(model):

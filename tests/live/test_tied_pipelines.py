@@ -184,7 +184,9 @@ def without_summing(case):
     with pytest.raises(unshard.MismatchError, match="DCP may then have kept the tracer's untrained copy"):
         unshard.convert("dcp", "refused.pt", like="plain.pt")
     assert not Path("refused.pt").exists()
-    assert any("do not tie" in line for line in unshard.convert("drifted", "untied", like="pretrained").notices)
+    assert any(
+        "tie_word_embeddings false" in line for line in unshard.convert("drifted", "untied", like="pretrained").notices
+    )
     assert_same_logits(type(wanted).from_pretrained("untied"), wanted)
     with pytest.raises(unshard.AmbiguityError, match=re.escape("replicas='lm_head.weight=last'")):
         unshard.convert("drifted", "advised.pt")

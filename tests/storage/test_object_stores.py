@@ -21,6 +21,7 @@ from tests.support.command import command
 from tests.support.compare import assert_same_tensors
 from tests.support.folders import files_of
 from tests.support.s3 import KEY_ID, SECRET
+from tests.support.threads import many_threads
 from unshard import UnshardError
 from unshard.engine.progress import watched
 from unshard.storage import Storage
@@ -349,3 +350,11 @@ def test_a_header_with_checksums_is_uploaded_whether_or_not_its_part_can_wait(bu
     unshard.convert(large_file, f"{bucket.url}/out.safetensors", memory=memory)
     assert bucket.get("out.safetensors") == (tmp_path / "want.safetensors").read_bytes()
     assert (bucket.proxy.of_kind("part")[0].query["partNumber"] == ["1"]) == bool(memory)
+
+
+@many_threads(block=1 << 16)
+def test_sixteen_threads_read_and_write_a_store(bucket, dcp_folder):
+    unshard.convert(dcp_folder, first := f"{bucket.url}/first", to="dcp")
+    for to in ("safetensors", "torch", "sharded"):
+        unshard.convert(first, second := f"{bucket.url}/{to}", to=to)
+        assert unshard.diff(second, dcp_folder).equal

@@ -17,7 +17,7 @@ from unshard.engine.progress import watched
 STOPPED = """
 import os, sys
 from unshard.cli.main import main
-from unshard.engine.workers import Meter
+from unshard.engine.progress import Meter
 
 number, limit = int(sys.argv.pop(1)), int(sys.argv.pop(1))
 advance, written = Meter.advance, []

@@ -13,6 +13,7 @@ from unshard.catalog.dtypes import DTYPES
 from unshard.catalog.names import natural_order
 from unshard.catalog.operations.arithmetic import store
 from unshard.engine import Reader, for_each_block
+from unshard.engine.plan import Plan
 from unshard.results import Difference
 
 Tolerance = tuple[float, float] | None  # absolute and relative
@@ -51,9 +52,9 @@ def differences(
     """Returns those that differ, in their order."""
     tallies, lock = {name: _Tally() for name, (a, b) in pairs.items() if _are_comparable(a, b)}, threading.Lock()
 
-    def compare(name: str, a: Tensor, box: Box) -> None:
-        b = pairs[name][1]
-        x, y = reader.read(a, box).reshape(-1), reader.read(b, box).reshape(-1)
+    def compare(plan: Plan, name: str) -> None:
+        (a, b), box = pairs[name], plan.box
+        x, y = reader.run(plan).reshape(-1), reader.read(b, box).reshape(-1)
         tally = _Tally()
         if a.dtype == b.dtype and (x == y).all():
             tally.equal_blocks.append(box)
@@ -65,9 +66,9 @@ def differences(
         with lock:
             tallies[name].add(tally)
 
-    def measure(name: str, b: Tensor, box: Box) -> None:
-        y = reader.read(b, box).reshape(-1)
-        size = sum(_size(_numbers(y[at : at + _CACHED], b.dtype)) for at in range(0, box.size, _CACHED))
+    def measure(plan: Plan, name: str) -> None:
+        y = reader.run(plan).reshape(-1)
+        size = sum(_size(_numbers(y[at : at + _CACHED], plan.dtype)) for at in range(0, y.size, _CACHED))
         with lock:
             tallies[name].size += size
 

@@ -7,13 +7,14 @@ import numpy
 
 from unshard.api.listing import examine_all, run_within
 from unshard.api.source import Source
-from unshard.catalog import Box, Catalog, Tensor
+from unshard.catalog import Catalog, Tensor
 from unshard.catalog.names import natural_order
 from unshard.catalog.values import fully_read
 from unshard.discovery.discover import examiner_of, survey_of
 from unshard.discovery.nodes import joined_nodes
 from unshard.discovery.survey import ITSELF
 from unshard.engine import Budget, Reader, for_each_block
+from unshard.engine.plan import Plan
 from unshard.errors import DamageError, Unexpected, UnshardError, UsageError
 from unshard.messages import listed, notice, notices_on_success
 from unshard.options import Options, Sources, VerifyOptions, flag
@@ -157,11 +158,12 @@ def _read_everything(catalog: Catalog, reader: Reader, result: Verification) -> 
         except DamageError as error:
             damage[name] = error.message
 
-    def check(name: str, tensor: Tensor, box: Box) -> None:
+    def check(plan: Plan, tag: tuple[str, Tensor]) -> None:
+        name, tensor = tag
         if name in damage:
             return
         try:
-            block = reader.read(tensor, box)
+            block = reader.run(plan)
         except DamageError as error:
             damage[name] = error.message if repr(name) in error.message else f"{name!r}: {error.message}"
             return
@@ -171,7 +173,7 @@ def _read_everything(catalog: Catalog, reader: Reader, result: Verification) -> 
                 if not numpy.isfinite(values).all():
                     counts.append((name, int(numpy.isnan(values).sum()), int(numpy.isinf(values).sum())))
 
-    for_each_block(reader, [(name, tensor, tensor.box) for tensor, name in reversed(names.items())], check)
+    for_each_block(reader, [((name, tensor), tensor, tensor.box) for tensor, name in reversed(names.items())], check)
     result.unchecked = sorted(map(str, reader.verifier.unchecked))
     result.problems += [damage[name] for name in sorted(damage)]
     totals: dict[str, list[int]] = {}

@@ -1,9 +1,9 @@
-"""Rectangular regions of a tensor."""
+"""Rectangular regions of a tensor, and their places in a buffer."""
 
 from collections.abc import Iterator
 from itertools import product
 from math import prod
-from operator import add, sub
+from operator import add, mul, sub
 from typing import Any, NamedTuple
 
 Shape = tuple[int, ...]
@@ -74,6 +74,37 @@ class Box(NamedTuple):
 
     def __str__(self) -> str:
         return f"[{', '.join(f'{start}:{end}' for start, end in zip(self.offset, self.end, strict=True))}]"
+
+
+class Place(NamedTuple):
+    """Where the elements of a region lie in a flat buffer. All of its numbers count elements."""
+
+    start: int
+    shape: Shape
+    strides: Shape
+
+    @staticmethod
+    def dense(shape: Shape) -> "Place":
+        return Place(0, shape, dense_strides(shape))
+
+    @property
+    def is_dense(self) -> bool:
+        return is_dense(self.shape, self.strides)
+
+    def part(self, box: Box) -> "Place":
+        return Place(self.start + sum(map(mul, box.offset, self.strides)), box.shape, self.strides)
+
+    def with_dims(self, count: int) -> "Place":
+        """Puts dimensions of length one in front, until there are `count`."""
+        added = count - len(self.shape)
+        return Place(self.start, (1,) * added + self.shape, (0,) * added + self.strides)
+
+    def step(self, first: int, stop: int) -> int | None:
+        """Returns the stride of these dimensions as one flat one, or None if their elements are spaced unevenly."""
+        shape, strides = self.shape[first:stop], self.strides[first:stop]
+        step = next((stride for length, stride in zip(shape[::-1], strides[::-1], strict=True) if length > 1), 1)
+        even = (step * stride for stride in dense_strides(shape))
+        return step if all(n == 1 or a == b for n, a, b in zip(shape, strides, even, strict=True)) else None
 
 
 def dense_strides(shape: Shape) -> Shape:

@@ -1,14 +1,14 @@
 """A tensor is a shape, a dtype and pieces. A piece is a region and the source of its elements."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 from unshard import limits
-from unshard.catalog.box import Box, Shape
+from unshard.catalog.box import Box, Place, Shape
 from unshard.catalog.dtypes import DType
 from unshard.catalog.tiling import Tiling
 from unshard.errors import DamageError, Malformed
@@ -17,8 +17,6 @@ if TYPE_CHECKING:
     import numpy
 
 Array: TypeAlias = "numpy.ndarray[Any, Any]"
-TileReader: TypeAlias = Callable[[Array], None]  # fills a flat array with a region's elements for the next tile
-MOST_TILE_BYTES = 4 << 20
 
 
 class Readable(Protocol):
@@ -84,7 +82,7 @@ class Region(NamedTuple):
 
 
 class Inputs(Protocol):
-    """The regions that an operation said it needs, by their place in that list. Each is read when it is asked for."""
+    """The regions that a computation said it needs, by their place in that list. Each is read when it is asked for."""
 
     def read(self, index: int, out: "Array | None" = None) -> Array:
         """Returns the elements in the raw dtype."""
@@ -92,19 +90,13 @@ class Inputs(Protocol):
     def numbers(self, index: int) -> Array:
         """Returns the elements in their own dtype."""
 
-    def in_tiles(self, out: Array, itemsize: int) -> tuple[list[Array], list[TileReader]]:
-        """Cuts `out`, whose shape all regions have, into tiles, and returns those and a reader for each region.
-
-        With elements of `itemsize`, a tile has at most `MOST_TILE_BYTES`, and if it can it fits the processor's cache.
-        """
-
     def mention(self, message: str, name: str) -> None:
         """Gives one notice per message at the end, with the names it was mentioned for in place of `{}`."""
 
 
 @dataclass(eq=False)
 class Operation:
-    """Elements that are computed from other tensors, block by block.
+    """Elements that come from other tensors: a `Move` or a `Computation`.
 
     An operation declares what it needs, and can read nothing else. So the engine knows beforehand which bytes to fetch,
     which rank has them, and how large a block the budget allows.
@@ -112,15 +104,20 @@ class Operation:
 
     inputs: "Sequence[Tensor]"
     corner: Shape = field(default=(), kw_only=True)  # as in `Held`; the engine has applied it to the boxes below
-    works_in_tiles: ClassVar[bool] = False  # by `Inputs.in_tiles`, so that large blocks cost it no scratch memory
 
+
+class Move(Operation):
+    """The elements of other tensors, in another order. In a plan it leaves only the places that they go to."""
+
+    @abstractmethod
+    def placed(self, box: Box, target: Place) -> Iterable[tuple[Region, Place]]:
+        """Gives the regions that make up `box`, each with its place, given that of the whole box."""
+
+
+class Computation(Operation):
     def needs(self, box: Box) -> list[Region]:
         """Returns the regions that `box` is computed from. By default those are the same elements of each input."""
         return [Region(tensor, box) for tensor in self.inputs]
-
-    def only_joins(self, box: Box) -> bool:
-        """Says whether `box` is just the regions that it needs, end to end. The engine then copies their bytes."""
-        return False
 
     @abstractmethod
     def scratch(self, box: Box) -> int:

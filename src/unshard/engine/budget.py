@@ -1,6 +1,7 @@
-"""How a memory budget is spent: each thread works on one block at a time. With a store, uploads get half."""
+"""How cores and memory are spent. Each thread works on one block at a time, and with a store, uploads get half."""
 
 import os
+from contextlib import suppress
 from typing import NamedTuple
 
 from unshard.errors import UsageError
@@ -11,13 +12,14 @@ _LEAST = 1 << 20
 _LOCAL_BLOCK = 2 << 20  # stays in the processor's cache from the read, through the checksum, to the write
 _REMOTE_BLOCK = 8 << 20  # long enough to hide a request's latency
 _REMOTE_THREADS = 8  # blocks shrink so that there are this many, down to a megabyte
+_MOST_THREADS = 32  # more would only wait for Python's lock
 
 
 class Budget(NamedTuple):
-    threads: int
+    threads: int  # the blocks that are under way at a time
+    cores: int  # the threads that may be in one stage at a time, unless they wait for a store
     block: int
-    # For tensors that are stored in another order, where each block takes a read for every row; and for tiled work.
-    large_block: int
+    large_block: int  # for tensors that are stored in another order, where each block takes a read for every row
     remote: bool = False
     uploads: int = 32 << 20  # for the parts that are on their way
 
@@ -27,17 +29,32 @@ class Budget(NamedTuple):
         return max(_COPIES * self.block, 2 * self.large_block)
 
     @staticmethod
-    def of(memory: int | None = None, *, remote: bool = False, threads: int | None = None) -> "Budget":
+    def of(
+        memory: int | None = None, *, remote: bool = False, block: int = _LOCAL_BLOCK, cores: int | None = None
+    ) -> "Budget":
+        """`block` is for local files. Without `memory`, there is enough for all the threads that the cores can use."""
+        cores = cores or own_cores()
+        # While some threads wait for a disk, a bus or another rank, the others keep the cores busy.
+        threads = _MOST_THREADS if remote else min(cores + -(-cores // 2), _MOST_THREADS)
         if memory is None:
-            memory = 256 << 20 if remote else 64 << 20
+            memory = 256 << 20 if remote else max(64 << 20, threads * _COPIES * block)
         if memory < _LEAST:
             raise UsageError(f"{flag('memory')} must be at least 1MiB, and is {memory:,} bytes.")
         uploads = memory // 2
-        block = _LOCAL_BLOCK
         if remote:
             memory -= uploads
             block = min(max(memory // (_COPIES * _REMOTE_THREADS), _LEAST), _REMOTE_BLOCK)
         block = min(block, memory // _COPIES)
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        threads = min(threads or (32 if remote else min(cores, 8)), memory // (_COPIES * block))
-        return Budget(threads, block, max(block, min(memory // (2 * threads), 16 << 20)), remote, uploads)
+        threads = min(threads, memory // (_COPIES * block))
+        return Budget(threads, cores, block, max(block, min(memory // (2 * threads), 16 << 20)), remote, uploads)
+
+
+def own_cores() -> int:
+    """Counts the cores that this process may run on, within its share of those of its machine or its container."""
+    machine = os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
+    with suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max") as limit:  # "max" where there is none
+        quota, period = map(int, limit.read().split())
+        machine = min(machine, -(-quota // period))
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return max(1, min(allowed, machine // max(int(ranks) if ranks.isdecimal() else 1, 1)))

@@ -63,13 +63,6 @@ class Verifier:
         for number, part in range_crcs(start, data, span.checksums.block):
             self.add_ranges(span, number, [part])
 
-    def add_crc(self, span: Span, part: RangeCrc) -> None:
-        """The range was read, and lies within one checksum block."""
-        if span.checksums is None:
-            self.unchecked.add(span.file)
-        else:
-            self.add_ranges(span, part[0] // span.checksums.block, [part])
-
     def touch(self, span: Span, start: int, end: int) -> None:
         """Bytes between `start` and `end` were read in portions too small to note."""
         if span.checksums is None:

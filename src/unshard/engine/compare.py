@@ -3,7 +3,7 @@
 from unshard.catalog import Tensor
 from unshard.engine import plan
 from unshard.engine.budget import Budget
-from unshard.engine.read import Reader
+from unshard.engine.execute import Reader
 
 
 def are_equal(name: str, first: Tensor, second: Tensor) -> bool:
@@ -11,4 +11,4 @@ def are_equal(name: str, first: Tensor, second: Tensor) -> bool:
     reader = Reader(Budget.of(remote=first.is_remote))
     reader.prove([(name, first), (name, second)])
     blocks = plan.blocks(first, first.box, reader.budget)
-    return all((reader.read(first, box) == reader.read(second, box)).all() for box in blocks)
+    return all((reader.run(block) == reader.read(second, block.box)).all() for block in blocks)

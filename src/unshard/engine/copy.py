@@ -3,15 +3,16 @@
 from collections.abc import Iterable
 
 from unshard.catalog import Array, Box, Held, Piece, Region, Tensor
-from unshard.engine.read import Memory, Reader
-from unshard.engine.workers import for_each_block
+from unshard.engine.execute import Memory, Reader
+from unshard.engine.plan import Plan
+from unshard.engine.schedule import for_each_block
 
 
 def read_array(reader: Reader, tensor: Tensor, region: Box, out: Array) -> None:
     """Works like `Reader.read`, for a region of any size."""
 
-    def read(_: None, tensor: Tensor, box: Box) -> None:
-        reader.read(tensor, box, out[box.within(region).slices])
+    def read(plan: Plan, _: None) -> None:
+        reader.run(plan, out[plan.box.within(region).slices])
 
     for_each_block(reader, [(None, tensor, region)], read)
 
@@ -29,14 +30,14 @@ def copy_into(reader: Reader, memory: Memory, copies: Iterable[tuple[Tensor, Ite
             replicas.setdefault(box, []).append(held)
         regions += [((box, holders, memory.lend(holders[0])), tensor, box) for box, holders in replicas.items()]
 
-    def copy(target: tuple[Box, list[Held], "Array | None"], tensor: Tensor, box: Box) -> None:
+    def copy(plan: Plan, target: tuple[Box, list[Held], "Array | None"]) -> None:
         place, holders, own = target
-        inner = box.within(place)
+        inner = plan.box.within(place)
         if own is not None:
-            data, holders = reader.read(tensor, box, own[inner.slices]), holders[1:]
+            data, holders = reader.run(plan, own[inner.slices]), holders[1:]
         else:
-            borrowed = reader.borrow(tensor, box)
-            data = reader.read(tensor, box) if borrowed is None else borrowed
+            lying = reader.in_place(plan)
+            data = reader.run(plan) if lying is None else lying
         for held in holders:
             memory.write(held, inner, data)
 
@@ -46,7 +47,7 @@ def copy_into(reader: Reader, memory: Memory, copies: Iterable[tuple[Tensor, Ite
 def read_through(reader: Reader, regions: Iterable[Region]) -> None:
     """Reads the regions only for what that checks, such as whether replicas agree."""
 
-    def read(_: None, tensor: Tensor, box: Box) -> None:
-        reader.read(tensor, box)
+    def read(plan: Plan, _: None) -> None:
+        reader.run(plan)
 
     for_each_block(reader, [(None, *region) for region in regions], read)

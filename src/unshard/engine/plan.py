@@ -1,88 +1,186 @@
-"""What filling a region takes, worked out without reading anything: which bytes, from where, and how much memory."""
+"""Lowering a region of a tensor to a plan: plain data that says which bytes go where, and what is computed from them.
+
+This is the only place that follows a tensor's pieces. It reads nothing, and lowers a block only when that is wanted.
+"""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from math import prod
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias, TypeVar
 
-from unshard.catalog import Box, Deferred, Held, Operation, Stored, Tensor
+from unshard.catalog import Box, Computation, Deferred, DType, Held, Move, Piece, Place, Stored, Tensor
+from unshard.catalog.operations.arithmetic import Cast
+from unshard.catalog.operations.moves import Crop
+from unshard.catalog.tensor import FilePieces
 from unshard.engine.budget import Budget
 
+T = TypeVar("T")
 _LEAST_BLOCK = 64 << 10  # some scratch memory, such as a LoRA factor, does not shrink with the block
+_SMALL_PIECE = 128 << 10  # up to here, one more copy costs less than making and locating a piece
 
 
-class Read(NamedTuple):
-    """A region of a file's or a rank's tensor."""
+class Transfer(NamedTuple):
+    """Copies a region of a file's or a rank's tensor."""
 
     source: Stored | Deferred | Held
-    box: Box  # counted from the start of the source's piece
-    itemsize: int
+    box: Box  # in the source
+    dtype: DType  # of what arrives
+    target: Place
+    cast: str | None = None  # the tensor's name, if its rank narrows it before it travels
 
     @property
     def nbytes(self) -> int:
-        return self.box.size * self.itemsize
+        return self.box.size * self.dtype.itemsize
 
 
-def reads(tensor: Tensor, box: Box) -> Iterator[Read]:
-    """Gives all that must be read for this region, through all operations."""
-    for (place, source), overlap in tensor.overlapping(box):
-        if isinstance(source, Operation):
-            for region in source.needs(overlap.within(place).from_corner(source.corner)):
-                yield from reads(*region)
+class Transfers(NamedTuple):
+    """Copies many small pieces in files, each whole. A large job has millions, so they stay columns."""
+
+    pieces: FilePieces
+    dtype: DType
+    start: int
+    runs: list[tuple[int, int, int]]  # each piece's number, and its first and its end element, counted from `start`
+
+    def one(self, number: int, first: int) -> Transfer:
+        shape = self.pieces.tiling.boxes[number].shape
+        target = Place.dense(shape)._replace(start=self.start + first)
+        return Transfer(self.pieces.source(number), Box.whole(shape), self.dtype, target)
+
+
+class Compute(NamedTuple):
+    operation: Computation
+    box: Box
+    dtype: DType
+    target: Place
+    inputs: "list[Plan]"  # each is run when the operation asks for it, into memory of its own
+
+
+Step: TypeAlias = Transfer | Transfers | Compute
+
+
+class Plan(NamedTuple):
+    """Fills a buffer with a region's elements in row-major order. Its steps can run in any order."""
+
+    box: Box
+    dtype: DType
+    steps: list[Step]
+
+    @property
+    def nbytes(self) -> int:
+        return self.box.size * self.dtype.itemsize
+
+    @property
+    def scratch(self) -> int:
+        """The most bytes that it holds at a time, beside the buffer."""
+        computes = (step for step in self.steps if type(step) is Compute)
+        needs = (c.operation.scratch(c.box) + max((plan.scratch for plan in c.inputs), default=0) for c in computes)
+        return max(needs, default=0)
+
+    def transfers(self) -> Iterator[Transfer]:
+        """Gives all that is read for it, through all computations."""
+        for step in self.steps:
+            if isinstance(step, Transfer):
+                yield step
+            elif isinstance(step, Transfers):
+                yield from (step.one(number, first) for number, first, _ in step.runs)
+            else:
+                for plan in step.inputs:
+                    yield from plan.transfers()
+
+
+def lower(tensor: Tensor, box: Box) -> Plan:
+    return Plan(box, tensor.dtype, list(_steps(tensor, box, Place.dense(box.shape))) if box.size else [])
+
+
+def _steps(tensor: Tensor, box: Box, target: Place) -> Iterator[Step]:
+    pieces, dtype = tensor.pieces, tensor.dtype
+    overlaps: Iterable[tuple[Piece, Box | None]]
+    if isinstance(pieces, FilePieces) and tensor.nbytes <= len(pieces) * _SMALL_PIECE and target.is_dense:
+        whole, others = pieces.tiling.runs(box)
+        yield Transfers(pieces, dtype, target.start, whole)
+        overlaps = ((piece, piece.box.overlap(box)) for piece in map(pieces.__getitem__, others))
+    else:
+        overlaps = tensor.overlapping(box)
+    for (outer, source), overlap in overlaps:
+        assert overlap is not None
+        inner, place = overlap.within(outer), target.part(overlap.within(box))
+        if isinstance(source, Stored | Deferred):
+            yield Transfer(source, inner, dtype, place)
+            continue
+        inner = inner.from_corner(source.corner)
+        place = place.with_dims(len(inner.shape))
+        if isinstance(source, Held):
+            yield Transfer(Held(source.rank, source.key), inner, dtype, place)
+        elif isinstance(source, Move):
+            for region, part in source.placed(inner, place):
+                yield from _steps(*region, part)
+        elif isinstance(source, Cast) and (narrowed := _narrowed_where_held(source, inner, place)):
+            yield from narrowed
         else:
-            yield Read(source, overlap.within(place), tensor.dtype.itemsize)
+            assert isinstance(source, Computation)
+            yield Compute(source, inner, dtype, place, [lower(*region) for region in source.needs(inner)])
+
+
+def _narrowed_where_held(cast: Cast, box: Box, target: Place) -> list[Step] | None:
+    """Leaves a cast to the ranks that hold its input, if fewer bytes travel after it."""
+    (tensor,) = cast.inputs
+    if not cast.is_portable or cast.dtype.itemsize > tensor.dtype.itemsize or isinstance(tensor.pieces, FilePieces):
+        return None
+
+    def narrowed(steps: Iterable[Step]) -> list[Step] | None:
+        result: list[Step] = []
+        for step in steps:
+            if isinstance(step, Transfer) and isinstance(step.source, Held):
+                result.append(step._replace(dtype=cast.dtype, cast=cast.name))
+            elif isinstance(step, Compute) and isinstance(step.operation, Crop):
+                if (inner := narrowed(step.inputs[0].steps)) is None:
+                    return None
+                result.append(step._replace(dtype=cast.dtype, inputs=[Plan(step.inputs[0].box, cast.dtype, inner)]))
+            else:
+                return None
+        return result
+
+    return narrowed(_steps(tensor, box, target))
 
 
 def bytes_by_rank(tensor: Tensor) -> Counter[int]:
     """Returns how much of each rank's memory goes into the tensor."""
     sizes: Counter[int] = Counter()
-    for read in reads(tensor, tensor.box):
-        if isinstance(read.source, Held):
-            sizes[read.source.rank] += read.nbytes
+    for transfer in lower(tensor, tensor.box).transfers():
+        if isinstance(transfer.source, Held):
+            sizes[transfer.source.rank] += transfer.nbytes
     return sizes
 
 
-def scratch(tensor: Tensor, box: Box) -> int:
-    """Returns the most bytes that operations hold at a time while this region is filled."""
-    most = 0
-    for (place, source), overlap in tensor.overlapping(box) if tensor.is_computed else ():
-        if isinstance(source, Operation):
-            inner = overlap.within(place).from_corner(source.corner)
-            below = max((scratch(*region) for region in source.needs(inner)), default=0)
-            most = max(most, source.scratch(inner) + below)
-    return most
-
-
-def blocks(tensor: Tensor, box: Box, budget: Budget) -> Iterator[Box]:
+def blocks(tensor: Tensor, box: Box, budget: Budget) -> Iterator[Plan]:
     """Cuts a region, in row-major order, into blocks that one thread can fill within its share of the budget."""
-    found = box.blocks(_block_bytes(tensor, budget) // tensor.dtype.itemsize)
-    return (part for block in found for part in _affordable(tensor, block, budget)) if tensor.is_computed else found
-
-
-def _affordable(tensor: Tensor, box: Box, budget: Budget) -> Iterator[Box]:
-    nbytes = box.size * tensor.dtype.itemsize
-    if nbytes <= _LEAST_BLOCK or nbytes + scratch(tensor, box) <= budget.per_thread:
-        yield box
+    elements = _block_bytes(tensor, budget) // tensor.dtype.itemsize
+    if not tensor.is_computed:
+        yield from (lower(tensor, block) for block in box.blocks(elements))
         return
-    for half in box.blocks(-(-box.size // 2)):
-        yield from _affordable(tensor, half, budget)
+    most = budget.per_thread
 
+    def affordable(region: Box) -> Iterator[Plan]:
+        nonlocal elements  # the next block will be much like this one
+        for block in region.blocks(elements):
+            if block.size > elements:
+                yield from affordable(block)
+            elif (plan := lower(tensor, block)).nbytes <= _LEAST_BLOCK or plan.nbytes + plan.scratch <= most:
+                yield plan
+            else:
+                elements = -(-block.size // 2)
+                yield from affordable(block)
 
-def _has_small_tiles(tensor: Tensor) -> bool:
-    """Inputs that are computed, or cut into columns, are read in large tiles, which gain nothing from a large block."""
-    source = tensor.pieces[0].source if tensor.is_computed else None
-    if not isinstance(source, Operation) or not source.works_in_tiles:
-        return False
-    return not any(one.is_computed or set(one.tiling.split_dims) - {0} for one in source.inputs)
+    yield from affordable(box)
 
 
 def _block_bytes(tensor: Tensor, budget: Budget) -> int:
     block = budget.block
-    if not budget.remote and _has_small_tiles(tensor):
-        return budget.large_block  # each block looks up all inputs, and only a tile has to stay in the cache
-    if tensor.nbytes > block and tensor.pieces and tensor.pieces[0].box.shape[1:] != tensor.shape[1:]:
+    if tensor.nbytes <= block or not tensor.pieces:
+        return block
+    if (columns := tensor.tiling.boxes[0].shape[1:]) != tensor.shape[1:]:
         # Each block takes a read from every column shard, so it grows with their number.
-        across = prod(tensor.shape[1:]) // max(prod(tensor.pieces[0].box.shape[1:]), 1)
+        across = prod(tensor.shape[1:]) // max(prod(columns), 1)
         return min(min(max(across // 2, 1), 4) * block, budget.large_block)
     if tensor.nbytes > 16 * block:
         source = next(tensor.sources(), None)
@@ -90,3 +188,17 @@ def _block_bytes(tensor: Tensor, budget: Budget) -> int:
         if isinstance(stored, Stored) and stored.strides and stored.strides[0] < max(stored.strides):
             return budget.large_block
     return block
+
+
+def batched(items: Iterable[T], size_of: Callable[[T], int], most: int) -> Iterator[list[T]]:
+    """Puts neighbours together, up to `most` bytes, so that small tensors share a turn. A larger item stays alone."""
+    batch: list[T] = []
+    size = 0
+    for item in items:
+        size += (own := size_of(item))
+        if batch and size > most:
+            yield batch
+            batch, size = [], own
+        batch.append(item)
+    if batch:
+        yield batch

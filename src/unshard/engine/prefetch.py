@@ -1,4 +1,4 @@
-"""Fetching the remote bytes that some regions will need together, before they are read.
+"""Fetching the remote bytes that some plans will need together, before they are read.
 
 This only saves round trips. Whatever it misses or leaves out is still read when it is needed.
 """
@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
-from unshard.catalog import Box, Deferred, Held, PieceSource, Stored, Tensor
+from unshard.catalog import Deferred, Held, PieceSource, Stored
 from unshard.catalog.box import reach
-from unshard.engine.plan import Read, reads
+from unshard.engine.budget import Budget
+from unshard.engine.plan import Plan, Transfer
 from unshard.engine.strided import start_of
 from unshard.errors import DamageError
 from unshard.storage.remote.ranges import Range, holding
@@ -19,39 +20,43 @@ T = TypeVar("T")
 _SLACK = 32 << 10  # fetching this much in vain costs less than another request
 
 
-def with_prefetch(regions: Sequence[tuple[T, Tensor, Box]], work: Callable[[T, Tensor, Box], None], most: int) -> None:
-    """Calls `work` for each region in turn, holding about `most` fetched bytes at a time."""
-    needs = [list(filter(_is_remote, reads(tensor, box))) for _, tensor, box in regions]
+def with_prefetch(
+    budget: Budget, jobs: Sequence[tuple[Plan, T]], work: Callable[[Sequence[tuple[Plan, T]]], None]
+) -> None:
+    """Calls `work` for the jobs, in groups whose remote bytes are at hand. Those take about two blocks."""
+    if not budget.remote:
+        return work(jobs)
+    most = 2 * budget.block + budget.block // 4
+    needs = [list(filter(_is_remote, plan.transfers())) for plan, _ in jobs]
     large = {id(need.source): need.source for some in needs for need in some if _must_locate(need)}
     at_once(list(large.values()), _locate)
 
-    def finish(group: Sequence[tuple[T, Tensor, Box]], ranges: list[Range]) -> None:
+    def finish(group: Sequence[tuple[Plan, T]], ranges: list[Range]) -> None:
         with holding(ranges):
-            for region in group:
-                work(*region)
+            work(group)
 
     if sum(map(len, needs)) == 1 and (large or isinstance(next(filter(None, needs))[0].source, Stored)):
-        return finish(regions, [])  # a single request can go straight to where its bytes belong
+        return finish(jobs, [])  # a single request can go straight to where its bytes belong
     first = size = 0
     ranges: list[Range] = []
     for index, some in enumerate(needs):
         own, own_size = _ranges(some, most)
         if size + own_size > most:
-            finish(regions[first:index], ranges)
+            finish(jobs[first:index], ranges)
             first, ranges, size = index, [], 0
         ranges += own
         size += own_size
-    return finish(regions[first:], ranges)
+    return finish(jobs[first:], ranges)
 
 
-def _is_remote(read: Read) -> bool:
+def _is_remote(read: Transfer) -> bool:
     source = read.source
     return (
         not isinstance(source, Held) and (source.span if isinstance(source, Stored) else source.around).file.is_remote
     )
 
 
-def _must_locate(need: Read) -> bool:
+def _must_locate(need: Transfer) -> bool:
     """A source that is little larger than what is needed of it is fetched whole instead, and found in there."""
     return isinstance(need.source, Deferred) and need.source.around.size > need.nbytes + need.nbytes // 8 + _SLACK
 
@@ -62,14 +67,14 @@ def _locate(source: PieceSource) -> Stored | None:
     return source if isinstance(source, Stored) else None
 
 
-def _ranges(needs: list[Read], most: int) -> tuple[list[Range], int]:
+def _ranges(needs: list[Transfer], most: int) -> tuple[list[Range], int]:
     ranges, total = [], 0
     for need in needs:
         if isinstance(need.source, Deferred) and not _must_locate(need):
             file, start, size, _ = need.source.around
         elif stored := _locate(need.source):
-            file, size = stored.span.file, reach(need.box.shape, stored.strides) * need.itemsize
-            start = stored.span.start + start_of(stored, need.itemsize, need.box)
+            file, size = stored.span.file, reach(need.box.shape, stored.strides) * need.dtype.itemsize
+            start = stored.span.start + start_of(stored, need.dtype.itemsize, need.box)
         else:
             continue
         if size <= 2 * need.nbytes + _SLACK and total + size <= most and 0 <= start < start + size <= file.size:

@@ -40,12 +40,9 @@ def read_stored(stored: Stored, dtype: DType, box: Box, out: Array, verifier: Ve
             numpy.conjugate(values, out=values)
 
 
-def read_run(stored: Stored, width: int, box: Box, data: memoryview, verifier: Verifier) -> bool:
-    """Reads the region, if its bytes are one run of the file. Says whether they are."""
-    if not is_run(stored, box):
-        return False
+def read_run(stored: Stored, width: int, box: Box, data: memoryview, verifier: Verifier) -> None:
+    """Reads a region of which `is_run` holds."""
     _read_range(stored.span, start_of(stored, width, box), data, verifier)
-    return True
 
 
 def _read(span: Span, start: int, strides: Shape, out: Array, verifier: Verifier) -> None:

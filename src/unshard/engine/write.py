@@ -13,21 +13,20 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
+from typing import NamedTuple
 
-from unshard.catalog import Box, Tensor
+from unshard.catalog import Tensor
 from unshard.catalog.output import FileChecksums, OutputFile, Trailer, segment_size
-from unshard.engine import plan
 from unshard.engine.checksums import RangeCrc, combine_adjacent, range_crcs
+from unshard.engine.execute import Reader
+from unshard.engine.plan import Plan, batched, blocks
+from unshard.engine.prefetch import with_prefetch
 from unshard.engine.progress import Meter, watched
-from unshard.engine.read import Reader
 from unshard.engine.strided import bytes_of
 from unshard.storage import Sink
-from unshard.storage.buffers import mapped
 from unshard.storage.threads import UploadMemory, run
 
 Committed = Callable[[OutputFile, FileChecksums], None]
-# A block's bytes; their CRCs, by segment and checksum block; and the trailers that are still to be put in.
-_Filled = tuple[memoryview, list[tuple[int, int, RangeCrc]], list[tuple[int, Trailer]]]
 
 
 class _Aborted(Exception):
@@ -65,14 +64,29 @@ class _Writing:
         return self.checksums
 
 
+class _Part(NamedTuple):
+    """Some bytes of one segment."""
+
+    segment: int
+    start: int  # in the segment
+    size: int
+    plan: Plan | None  # if the segment is a tensor
+
+
 @dataclass(eq=False)
 class _Block:
     writing: _Writing
     start: int
-    size: int = 0
+    size: int
+    parts: list[_Part]
     turn: int | None = None  # among the blocks for ordered sinks
-    # A segment's number, where in it this part starts, the part's size, and its region if it is of a tensor.
-    parts: list[tuple[int, int, int, Box | None]] = field(default_factory=list)
+
+    def cut(self, data: memoryview) -> Iterator[tuple[_Part, int, memoryview]]:
+        """Gives each part with its start in the block, and its share of the block's bytes."""
+        at = 0
+        for part in self.parts:
+            yield part, at, data[at : at + part.size]
+            at += part.size
 
 
 def write_files(
@@ -84,11 +98,6 @@ def write_files(
 ) -> dict[str, FileChecksums]:
     """Each file is committed when it is complete, but the last only after `finish`, by default the reader's."""
     return _Writer(files, create, reader, committed).write(finish or reader.finish)
-
-
-def _range_crcs(file: OutputFile, index: int, start: int, data: memoryview) -> list[tuple[int, int, RangeCrc]]:
-    found = range_crcs(start, data, file.checksum_block) if file.checksum_block else ()
-    return [(index, number, crc) for number, crc in found]
 
 
 class _Writer:
@@ -106,7 +115,6 @@ class _Writer:
         self._turn = threading.Condition()
         self._turns_taken = 0
         self._aborted = False
-        self._buffers = threading.local()
 
     def write(self, finish: Callable[[], None]) -> dict[str, FileChecksums]:
         pieces = sum(len(part.pieces) for file in self._files for part in file.segments if isinstance(part, Tensor))
@@ -129,7 +137,6 @@ class _Writer:
             yield block
 
     def _blocks(self) -> Iterator[_Block]:
-        most = self._reader.budget.block
         for file in self._files:
             writing = _Writing(file, self._create(file.name, file.size), file.size)
             self._writings.append(writing)
@@ -139,14 +146,10 @@ class _Writer:
                 if not writing.needs_header:
                     header = file.header(self._checksums_of(file))
                     writing.file = file._replace(segments=[header, *file.segments[1:]], checksum_block=None)
-            block = _Block(writing, 0)
-            for part in self._parts(file):
-                if block.parts and block.size + part[2] > most:
-                    yield block
-                    block = _Block(writing, block.start + block.size)
-                block.parts.append(part)
-                block.size += part[2]
-            yield block
+            start, batches = 0, batched(self._parts(file), lambda part: part.size, self._reader.budget.block)
+            for parts in batches if file.size else [[]]:
+                yield _Block(writing, start, size := sum(part.size for part in parts), parts)
+                start += size
 
     def _checksums_of(self, file: OutputFile) -> FileChecksums:
         with watched(None):
@@ -154,20 +157,43 @@ class _Writer:
                 file.name
             ]
 
-    def _parts(self, file: OutputFile) -> Iterator[tuple[int, int, int, Box | None]]:
+    def _parts(self, file: OutputFile) -> Iterator[_Part]:
         for index, segment in enumerate(file.segments):
             if isinstance(segment, Tensor):
                 start = 0
-                for box in plan.blocks(segment, segment.box, self._reader.budget):
-                    size = box.size * segment.dtype.itemsize
-                    yield index, start, size, box
+                for plan in blocks(segment, segment.box, self._reader.budget):
+                    yield _Part(index, start, size := plan.nbytes, plan)
                     start += size
             elif size := segment_size(segment):
-                yield index, 0, size, None
+                yield _Part(index, 0, size, None)
 
     def _do(self, block: _Block) -> None:
-        writing = block.writing
-        data, ranges, trailers = self._borrow(block) or self._fill(block)
+        plan = block.parts[0].plan if len(block.parts) == 1 else None
+        if plan and (array := self._reader.in_place(plan)) is not None:
+            self._put(block, bytes_of(array))
+            return
+        with self._reader.buffer(block.size) as data:
+            self._fill(block, data)
+            self._put(block, data)
+
+    def _fill(self, block: _Block, data: memoryview) -> None:
+        jobs = []
+        for part, _, out in block.cut(data):
+            if part.plan:
+                jobs.append((part.plan, out))
+            elif not isinstance(segment := block.writing.file.segments[part.segment], Tensor | Trailer):
+                out[:] = segment
+        with_prefetch(self._reader.budget, jobs, self._reader.fill)
+
+    def _put(self, block: _Block, data: memoryview) -> None:
+        """Checksums a filled block, and writes it in its turn."""
+        writing, ranges, trailers = block.writing, [], []
+        with self._reader.stages.compute:
+            for part, at, out in block.cut(data):
+                if part.plan and (length := writing.file.checksum_block):
+                    ranges += [(part.segment, number, crc) for number, crc in range_crcs(part.start, out, length)]
+                elif isinstance(segment := writing.file.segments[part.segment], Trailer):
+                    trailers.append((at, segment))
         with self._turn:
             if writing.sink.ordered:
                 self._turn.wait_for(lambda: self._aborted or self._turns_taken == block.turn)
@@ -180,7 +206,8 @@ class _Writer:
                 data[at : at + trailer.size] = trailer.build(writing.settle())
             else:
                 writing.trailers.append((block.start + at, trailer))
-        writing.sink.write(block.start, data)
+        with self._reader.stages.write:
+            writing.sink.write(block.start, data)
         self._meter.advance(block.size)
         with self._turn:
             if writing.sink.ordered:
@@ -190,42 +217,6 @@ class _Writer:
             self._turn.notify_all()
         if complete and writing.file.name != self._files[-1].name:
             self._commit(writing)
-
-    def _borrow(self, block: _Block) -> _Filled | None:
-        if len(block.parts) != 1:
-            return None
-        file, (index, start, _, box) = block.writing.file, block.parts[0]
-        tensor = file.segments[index]
-        if not (box and isinstance(tensor, Tensor)) or (array := self._reader.borrow(tensor, box)) is None:
-            return None
-        data = bytes_of(array)
-        return data, _range_crcs(file, index, start, data), []
-
-    def _fill(self, block: _Block) -> _Filled:
-        buffer = getattr(self._buffers, "buffer", None)
-        if buffer is None or len(buffer) < block.size:
-            buffer = self._buffers.buffer = memoryview(mapped(max(block.size, self._reader.budget.block)))
-        file, data, at = block.writing.file, buffer[: block.size], 0
-        ranges: list[tuple[int, int, RangeCrc]] = []
-        regions, trailers = [], []
-
-        def read(place: tuple[int, int, memoryview], tensor: Tensor, box: Box) -> None:
-            index, start, out = place
-            self._reader.read_bytes(tensor, box, out)
-            ranges.extend(_range_crcs(file, index, start, out))
-
-        for index, start, size, box in block.parts:
-            segment = file.segments[index]
-            if isinstance(segment, Tensor):
-                assert box is not None
-                regions.append(((index, start, data[at : at + size]), segment, box))
-            elif isinstance(segment, Trailer):
-                trailers.append((at, segment))
-            else:
-                data[at : at + size] = segment
-            at += size
-        self._reader.visit(regions, read)
-        return data, ranges, trailers
 
     def _commit(self, writing: _Writing) -> None:
         checksums = writing.settle()

@@ -16,7 +16,7 @@ from zlib_ng.zlib_ng import crc32
 from unshard.catalog import Tensor
 from unshard.catalog.output import FileChecksums, OutputFile
 from unshard.engine import Reader
-from unshard.engine.read import PendingChecks
+from unshard.engine.execute import PendingChecks
 from unshard.errors import UnshardError
 from unshard.messages import counted, notice
 from unshard.storage import File, Location

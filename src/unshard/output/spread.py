@@ -14,7 +14,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 from unshard.catalog.output import FileChecksums, OutputFile
 from unshard.engine import Reader
-from unshard.engine.read import PendingChecks
+from unshard.engine.execute import PendingChecks
 from unshard.errors import LostRank, StorageError
 from unshard.formats.base import Layout
 from unshard.output.destination import Destination

@@ -22,13 +22,15 @@ _generators = [torch.Generator().manual_seed(0) for _ in range(_DEVICES)]
 
 
 class Counts(NamedTuple):
-    """All but `races` are bytes."""
+    """The first four are bytes."""
 
     to_host: int
     to_device: int
     pageable: int  # of the copies, either way
     pinned: int  # newly allocated
     races: int
+    copies: int  # between the host and a device
+    waits: int  # of the host, for a stream or an event
 
 
 def take_counts():

@@ -38,7 +38,7 @@ struct Write {
 };
 
 // In the order of `Counts` in __init__.py.
-enum Count { TO_HOST, TO_DEVICE, PAGEABLE, PINNED, RACES, COUNTS };
+enum Count { TO_HOST, TO_DEVICE, PAGEABLE, PINNED, RACES, COPIES, WAITS, COUNTS };
 
 struct State {
   std::recursive_mutex mutex;
@@ -69,6 +69,7 @@ void learn(Clock& clock, const Clock& other) {
 
 void wait_on_host(StreamKey stream) {
   Lock lock(state.mutex);
+  state.counts[WAITS]++;
   learn(state.host, state.clocks[stream]);
 }
 
@@ -126,6 +127,7 @@ struct Guard final : impl::DeviceGuardImplInterface {
   }
   void synchronizeEvent(void* event) const override {
     Lock lock(state.mutex);
+    state.counts[WAITS]++;
     if (event) learn(state.host, *static_cast<Clock*>(event));
   }
   bool queryEvent(void*) const override { return true; }
@@ -219,6 +221,7 @@ Tensor copy_from(const Tensor& from, const Tensor& to, bool non_blocking) {
     auto [host, device] = from.is_cpu() ? std::tie(from, to) : std::tie(to, from);
     Lock lock(state.mutex);
     state.counts[from.is_cpu() ? TO_DEVICE : TO_HOST] += to.nbytes();
+    state.counts[COPIES]++;
     if (!is_pinned(host.const_data_ptr())) state.counts[PAGEABLE] += to.nbytes();
     if (!non_blocking) wait_on_host(current_stream(device.device().index()));
   }

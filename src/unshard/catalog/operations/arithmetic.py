@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from unshard.catalog import Array, Box, DType, Operation, Piece, Tensor
+from unshard.catalog import Array, Box, Computation, DType, Piece, Tensor
 from unshard.catalog.dtypes import DTYPES
 from unshard.catalog.tensor import FilePieces, Inputs
 from unshard.errors import MismatchError
@@ -37,19 +37,28 @@ def _round_to_bfloat16(bits: Array, out: Array) -> None:
 
 
 @dataclass(eq=False)
-class Cast(Operation):
+class Cast(Computation):
     dtype: DType
     name: str
+
+    @property
+    def is_portable(self) -> bool:
+        """Says whether every device casts finite numbers to the same bits as `cast_numbers`."""
+        return {self.inputs[0].dtype.name, self.dtype.name} in ({"float32", "bfloat16"}, {"float32", "float16"})
 
     def scratch(self, box: Box) -> int:
         source = self.inputs[0].dtype
         return box.size * (source.itemsize + (0 if source.name == "float32" else 4))  # it may go through float32
 
     def evaluate(self, box: Box, out: Array, inputs: Inputs) -> None:
-        numbers = inputs.numbers(0)
-        if self.dtype.itemsize <= numbers.itemsize:
-            require_range(numbers, self.dtype, repr(self.name))
-        store(numbers, out, self.dtype)
+        cast_numbers(self.name, inputs.numbers(0), out, self.dtype)
+
+
+def cast_numbers(name: str, numbers: Array, out: Array, dtype: DType) -> None:
+    """Works like `store`, and refuses numbers that are too large."""
+    if dtype.itemsize <= numbers.itemsize:
+        require_range(numbers, dtype, repr(name))
+    store(numbers, out, dtype)
 
 
 def require_range(numbers: Array, dtype: DType, what: str) -> None:
@@ -84,7 +93,7 @@ def _exceeds(numbers: Array, limit: float) -> bool:
 
 
 @dataclass(eq=False)
-class Sum(Operation):
+class Sum(Computation):
     """The inputs' sum, times `factor` and divided by `divisor`. It is rounded once, to `dtype`."""
 
     dtype: DType

@@ -6,12 +6,12 @@ from typing import Any
 from unshard.catalog import Tensor
 from unshard.catalog.box import Box
 from unshard.catalog.dtypes import DTYPES, DType
-from unshard.catalog.tensor import Array, Inputs, Operation
+from unshard.catalog.tensor import Array, Computation, Inputs
 from unshard.errors import UnsupportedError
 
 
 @dataclass(eq=False)
-class Constant(Operation):
+class Constant(Computation):
     array: Array  # in the raw dtype
 
     def scratch(self, box: Box) -> int:

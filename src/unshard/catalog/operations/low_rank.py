@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from unshard.catalog import DType, Tensor
 from unshard.catalog.box import Box
 from unshard.catalog.operations.arithmetic import require_range, store
-from unshard.catalog.tensor import Array, Inputs, Operation, Region
+from unshard.catalog.tensor import Array, Computation, Inputs, Region
 
 _SUMMED_AT_ONCE = 1 << 18
 
@@ -20,7 +20,7 @@ def _wide_bytes(regions: list[Region]) -> int:
 
 
 @dataclass(eq=False)
-class Adapted(Operation):
+class Adapted(Computation):
     """`base + scale * B @ A`, or with the product transposed. A convolution's kernel is part of A's columns."""
 
     inputs: tuple[Tensor, Tensor, Tensor]  # base, A, B
@@ -48,7 +48,7 @@ class Adapted(Operation):
 
 
 @dataclass(eq=False)
-class Shifted(Operation):
+class Shifted(Computation):
     """`bias + scale * B's bias`"""
 
     scale: float
@@ -61,7 +61,7 @@ class Shifted(Operation):
 
 
 @dataclass(eq=False)
-class DoraFactors(Operation):
+class DoraFactors(Computation):
     """For each output of a layer, its magnitude over the norm of its weights. They lie along `axis`, as float32."""
 
     inputs: tuple[Tensor, Tensor]  # the adapted weight, and the magnitudes as a vector

@@ -9,13 +9,14 @@ from functools import partial
 from math import prod
 from operator import add, mul
 
-from unshard.catalog.box import Box, Shape, dense_strides, flat_range, is_dense, reach
+from unshard.catalog.box import Box, Place, Shape, dense_strides, flat_range, is_dense, reach
 from unshard.catalog.tensor import (
     Array,
+    Computation,
     Deferred,
     Held,
     Inputs,
-    Operation,
+    Move,
     Piece,
     PieceSource,
     Region,
@@ -138,29 +139,43 @@ class _DeferredView(Deferred):
 
 
 @dataclass(eq=False)
-class _Unflattened(Operation):
+class Crop(Computation):
+    """Its input's elements, read as part of the larger box `around`, where they cannot be put in place one by one."""
+
+    around: Box
+
+    def needs(self, box: Box) -> list[Region]:
+        return [Region(self.inputs[0], self.around)]
+
+    def scratch(self, box: Box) -> int:
+        return self.around.size * self.inputs[0].dtype.itemsize
+
+    def evaluate(self, box: Box, out: Array, inputs: Inputs) -> None:
+        out[...] = inputs.read(0)[box.within(self.around).slices]
+
+
+def cropped(move: Move, shape: Shape, box: Box, around: Box) -> Region:
+    """Returns `box` of the result of a move, by way of a copy of `around`. `shape` is that of the whole result."""
+    dtype = move.inputs[0].dtype
+    whole = Tensor.of(shape, dtype, replace(move, corner=()))
+    return Region(Tensor.of(shape, dtype, Crop((whole,), around)), box)
+
+
+@dataclass(eq=False)
+class _Unflattened(Move):
     """A flat tensor, read in row-major order as `shape`. Only sources outside files need this: they have no strides."""
 
     shape: Shape
 
-    def needs(self, box: Box) -> list[Region]:
+    def placed(self, box: Box, target: Place) -> Iterator[tuple[Region, Place]]:
         strides = dense_strides(self.shape)
-        runs = (Box((sum(map(mul, rows.offset, strides)),), (rows.size,)) for _, rows in self._runs(box))
-        return [Region(self.inputs[0], run) for run in runs]
-
-    def only_joins(self, box: Box) -> bool:
-        return is_dense(box.shape, dense_strides(self.shape))
-
-    def scratch(self, box: Box) -> int:
-        return max(rows.size for _, rows in self._runs(box)) * self.inputs[0].dtype.itemsize
-
-    def evaluate(self, box: Box, out: Array, inputs: Inputs) -> None:
-        for index, (part, rows) in enumerate(self._runs(box)):
-            target = out[part.within(box).slices]
-            if part == rows and target.flags.c_contiguous:
-                inputs.read(index, target.reshape(-1))
+        for part, rows in self._runs(box):
+            place = target.part(part.within(box))
+            if part == rows and (step := place.step(0, len(strides))) is not None:
+                run = Box((sum(map(mul, rows.offset, strides)),), (rows.size,))
+                yield Region(self.inputs[0], run), Place(place.start, run.shape, (step,))
             else:
-                target[...] = inputs.read(index).reshape(rows.shape)[part.within(rows).slices]
+                yield cropped(self, self.shape, part, rows), place
 
     def _runs(self, box: Box) -> Iterator[tuple[Box, Box]]:
         """Cuts `box` into parts, and gives each with a box around it whose elements follow each other."""

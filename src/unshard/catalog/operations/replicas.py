@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from unshard.catalog.box import Box
 from unshard.catalog.dtypes import DType
-from unshard.catalog.tensor import Array, Inputs, Operation
+from unshard.catalog.tensor import Array, Computation, Inputs
 from unshard.errors import DamageError, UnshardError
 from unshard.options import flag
 
@@ -78,7 +78,7 @@ def copies_differ(name: str, first: str, other: str, gap: Gap, *, has_reference:
 
 
 @dataclass(eq=False)
-class Replicas(Operation):
+class Replicas(Computation):
     """Gives the first copy, and compares the others with it as it is read."""
 
     name: str

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from unshard.catalog import Array, Box, DType, Inputs, Operation, Region, Shape, Tensor
+from unshard.catalog import Array, Box, Computation, DType, Inputs, Region, Shape, Tensor
 from unshard.catalog.dtypes import DTYPES
 from unshard.catalog.operations.arithmetic import require_range, store
 
 
 @dataclass(eq=False)
-class Scaled(Operation):
+class Scaled(Computation):
     """The inputs are the weight and its scales, each of which is for one `block` of the weight."""
 
     block: Shape
@@ -46,7 +46,7 @@ _FLOAT4 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # the fourth bit is the sign
 
 
 @dataclass(eq=False)
-class _Float4(Operation):
+class _Float4(Computation):
     def needs(self, box: Box) -> list[Region]:
         first = box.offset[-1] // 2
         return [Region(self.inputs[0], box.along(len(box.shape) - 1, first, -(-box.end[-1] // 2) - first))]

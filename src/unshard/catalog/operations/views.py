@@ -1,14 +1,14 @@
 """Reshaping and transposing. Pieces in files get other strides where that is enough; the rest become operations."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import prod
 from operator import mul
 
-from unshard.catalog.box import Box, Shape, dense_strides, flat_range
-from unshard.catalog.operations.moves import concatenated, in_file
-from unshard.catalog.tensor import Array, Deferred, Inputs, Operation, Piece, Region, Stored, Tensor
+from unshard.catalog.box import Box, Place, Shape, dense_strides, flat_range
+from unshard.catalog.operations.moves import concatenated, cropped, in_file
+from unshard.catalog.tensor import Deferred, Move, Piece, Region, Stored, Tensor
 
 
 def permuted(tensor: Tensor, order: Sequence[int]) -> Tensor:
@@ -64,25 +64,17 @@ def _pick_strides(order: Sequence[int | None], stored: Stored) -> Stored:
 
 
 @dataclass(eq=False)
-class _Permuted(Operation):
+class _Permuted(Move):
     order: Shape
 
-    @property
-    def _inverse(self) -> list[int]:
-        return sorted(range(len(self.order)), key=self.order.__getitem__)
-
-    def needs(self, box: Box) -> list[Region]:
-        return [Region(self.inputs[0], Box(_pick(box.offset, self._inverse), _pick(box.shape, self._inverse)))]
-
-    def scratch(self, box: Box) -> int:
-        return 0
-
-    def evaluate(self, box: Box, out: Array, inputs: Inputs) -> None:
-        inputs.read(0, out.transpose(self._inverse))
+    def placed(self, box: Box, target: Place) -> Iterator[tuple[Region, Place]]:
+        inverse = sorted(range(len(self.order)), key=self.order.__getitem__)
+        region = Box(_pick(box.offset, inverse), _pick(box.shape, inverse))
+        yield Region(self.inputs[0], region), Place(target.start, region.shape, _pick(target.strides, inverse))
 
 
 @dataclass(eq=False)
-class _Reshaped(Operation):
+class _Reshaped(Move):
     """Dimensions at either end that both shapes have are read exactly. Those between are read as one flat run."""
 
     shape: Shape
@@ -113,23 +105,15 @@ class _Reshaped(Operation):
         first = sum(map(mul, run.offset, dense_strides(self._changed(self.shape))))
         return flat_range(self._changed(self.inputs[0].shape), first, first + run.size)
 
-    def needs(self, box: Box) -> list[Region]:
-        return [Region(self.inputs[0], self._with(box, part)) for part in self._parts(self._run(box))]
-
-    def scratch(self, box: Box) -> int:
-        return self._with(box, self._run(box)).size * self.inputs[0].dtype.itemsize
-
-    def evaluate(self, box: Box, out: Array, inputs: Inputs) -> None:
-        import numpy
-
-        run = self._run(box)
-        around = self._with(box, run)
-        is_direct = around == box and (len(run.shape) < 2 or out.flags.c_contiguous)
-        whole = out if is_direct else numpy.empty(around.shape, out.dtype)
-        flat, done = whole.reshape(self._with(box, Box.whole((run.size,))).shape), 0
-        for index, part in enumerate(self._parts(run)):
-            target = flat[(*(slice(None),) * self._start, slice(done, done + part.size))]
-            inputs.read(index, target.reshape(self._with(box, part).shape))  # cutting one axis never copies
-            done += part.size
-        if not is_direct:
-            out[...] = whole[box.within(around).slices]
+    def placed(self, box: Box, target: Place) -> Iterator[tuple[Region, Place]]:
+        run, stop = self._run(box), len(box.shape) - self._trailing
+        around, step = self._with(box, run), target.step(self._start, stop)
+        if around != box or step is None:
+            yield cropped(self, self.shape, box, around), target
+            return
+        start = target.start
+        for part in self._parts(run):
+            middle = (step * stride for stride in dense_strides(part.shape))
+            region, strides = self._with(box, part), (*target.strides[: self._start], *middle, *target.strides[stop:])
+            yield Region(self.inputs[0], region), Place(start, region.shape, strides)
+            start += step * part.size

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from unshard.catalog import Array, Box, DType, Inputs, Operation, Region, Shape, Tensor
+from unshard.catalog import Array, Box, Computation, DType, Inputs, Region, Shape, Tensor
 from unshard.errors import UnsupportedError
 
 
 @dataclass(eq=False)
-class _Zeros(Operation):
+class _Zeros(Computation):
     def scratch(self, box: Box) -> int:
         return 0
 
@@ -20,7 +20,7 @@ def zeros(shape: Shape, dtype: DType) -> Tensor:
 
 
 @dataclass(eq=False)
-class _IfZero(Operation):
+class _IfZero(Computation):
     refusal: str
 
     def needs(self, box: Box) -> list[Region]:

@@ -5,11 +5,11 @@ partition, so there it is one operation over the buffer: as pieces, the descript
 parameters.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 
-from unshard.catalog import Array, Box, Inputs, Operation, Region, Shape, Tensor
+from unshard.catalog import Box, Move, Place, Region, Shape, Tensor
 from unshard.catalog.operations.arithmetic import cast
 from unshard.catalog.operations.moves import concatenated, unflattened
 from unshard.engine import Budget, Reader
@@ -61,33 +61,21 @@ def cut_dealt(partitions: Sequence[Tensor], sizes: Sizes) -> dict[str, Tensor]:
 
 
 @dataclass(eq=False)
-class _Shares(Operation):
+class _Shares(Move):
     """Runs of `share` elements, the first at `start` and each `stride` after the one before."""
 
     start: int
     share: int
     stride: int
 
-    def needs(self, box: Box) -> list[Region]:
-        regions, at, (end,) = [], box.offset[0], box.end
+    def placed(self, box: Box, target: Place) -> Iterator[tuple[Region, Place]]:
+        (at,), (end,) = box.offset, box.end
         while at < end:
             rank, within = divmod(at, self.share)
             length = min(self.share - within, end - at)
-            regions.append(Region(self.inputs[0], Box((rank * self.stride + self.start + within,), (length,))))
+            run = Box((rank * self.stride + self.start + within,), (length,))
+            yield Region(self.inputs[0], run), target.part(Box((at - box.offset[0],), (length,)))
             at += length
-        return regions
-
-    def only_joins(self, box: Box) -> bool:
-        return True
-
-    def scratch(self, box: Box) -> int:
-        return 0
-
-    def evaluate(self, box: Box, out: Array, inputs: Inputs) -> None:
-        done = 0
-        for index, (_, run) in enumerate(self.needs(box)):
-            inputs.read(index, out[done : done + run.size])
-            done += run.size
 
 
 def shaped(name: str, tensor: Tensor, shape: Shape) -> Tensor:

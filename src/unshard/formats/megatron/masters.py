@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from unshard.catalog import Array, Box, Inputs, Operation, Tensor
+from unshard.catalog import Array, Box, Computation, Inputs, Tensor
 from unshard.catalog.dtypes import DTYPES
 from unshard.engine import Budget, Reader
 from unshard.errors import UnsupportedError
@@ -47,7 +47,7 @@ def _are_remainders(master: Tensor, weight: Tensor) -> bool:
 
 
 @dataclass(eq=False)
-class _Rejoined(Operation):
+class _Rejoined(Computation):
     """A weight was rounded up where its remainder is negative, so adding the two as integers gives the master."""
 
     def scratch(self, box: Box) -> int:

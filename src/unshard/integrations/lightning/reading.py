@@ -19,10 +19,10 @@ from unshard.errors import DamageError, UnsupportedError, UsageError
 from unshard.formats.files import read_file
 from unshard.formats.sharded.reader import MANIFEST
 from unshard.integrations.lightning.values import unpacked, unpickling
-from unshard.live.loading.fill import fill
 from unshard.live.model import state
 from unshard.live.model.inventory import local_of
 from unshard.live.model.restore_plan import RestorePlan
+from unshard.live.transfer.fill import fill
 from unshard.messages import notices_on_success
 from unshard.options import Options, PathLike, ReadOptions
 from unshard.storage import Location, Storage, files_closed

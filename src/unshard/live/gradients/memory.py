@@ -12,8 +12,8 @@ from unshard.catalog import Box, Held, Piece, Tensor
 from unshard.catalog.dtypes import dtype_named
 from unshard.errors import UnshardError, UsageError, reworded
 from unshard.live.model.local import Gradient, Local, gradient_of
-from unshard.live.ranks.memory import RankMemory
 from unshard.live.ranks.team import Team
+from unshard.live.transfer.memory import RankMemory
 
 T = TypeVar("T")
 _EDITED = "_edited_by_unshard"  # an attribute of the gradient, so that it goes when that is cleared

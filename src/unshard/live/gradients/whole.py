@@ -21,9 +21,10 @@ from unshard.errors import AmbiguityError, DamageError, MismatchError, RankError
 from unshard.live.gradients.description import ParameterShard
 from unshard.live.gradients.memory import GradientMemory
 from unshard.live.gradients.parameters import Parameter
-from unshard.live.model.device import as_bytes, to_host, to_host_array
+from unshard.live.model.device import as_bytes
 from unshard.live.model.local import plain, torch_dtype
-from unshard.live.ranks.copies import gap_among, read_all, refuse_copies
+from unshard.live.transfer.bus import to_host, to_host_array
+from unshard.live.transfer.compare import gap_among, read_all, refuse_copies
 from unshard.messages import listed, numbered
 from unshard.options import Choice, Options, flag
 

@@ -6,7 +6,7 @@ from typing import Any
 from unshard.containers.safetensors import CHECKSUM_BLOCK
 from unshard.engine import Reader
 from unshard.engine.checksums import Block, block_of
-from unshard.engine.read import PendingChecks
+from unshard.engine.execute import PendingChecks
 from unshard.live.ranks.team import Team
 
 _Report = tuple[PendingChecks, list[Any]]

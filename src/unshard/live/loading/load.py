@@ -12,6 +12,7 @@ from unshard.engine import Budget, Reader
 from unshard.errors import UsageError
 from unshard.live.loading.loader import Choices, IfResized, Loader, Target
 from unshard.live.loading.proofs import require_stages_built_alike
+from unshard.live.loading.sharing import Replica, Replicas, find_replicas
 from unshard.live.model import state
 from unshard.live.model.inventory import Inventory
 from unshard.live.model.lineage import descents_from, descents_of
@@ -20,12 +21,13 @@ from unshard.live.model.several import models_in
 from unshard.live.ranks.node_files import find_together
 from unshard.live.ranks.team import Team, last_name
 from unshard.live.saving import background
+from unshard.live.transfer.memory import BLOCK
 from unshard.messages import emit_notices, held_notices, listed
 from unshard.options import LoadOptions, Options, Sources
 from unshard.results import LoadReport
 from unshard.storage import files_closed
 
-_MEMORY = 24 << 20
+_Prepared = tuple[set[tuple[int, str]], list[Replica | None]]
 
 
 @torch.inference_mode(False)  # state that is made here must be able to train
@@ -90,10 +92,10 @@ def load(
         with find_together(team, origin) as find:
             choices = Choices(strict, trainable_only, device, init)
             targets = [Target.of(team, name, own, origin, find, choices) for name, own in inventories.items()]
-            budget = checked.memory or _MEMORY * (8 if origin.is_remote else 1)
-            loader = Loader(team, targets, Reader(Budget.of(budget, remote=origin.is_remote)), choices)
+            reader = Reader(Budget.of(checked.memory, remote=origin.is_remote, block=BLOCK))
+            loader = Loader(team, targets, reader, choices)
 
-            def prepare() -> None:
+            def prepare() -> _Prepared:
                 loader.add_models()
                 loader.add_optimizers(optimizer, expected=some_optimize)
                 loader.add_extra(state.checked_entries("extra", extra))
@@ -102,14 +104,20 @@ def load(
                     state.checked_entries("per_rank", per_rank), if_resized, resuming if rng is None else rng
                 )
                 loader.prove()
+                return loader.unproven_settings, loader.describe_reads()
 
-            team.step_and_reduce(prepare, lambda _: loader.unproven_settings, require_stages_built_alike)
+            replicas = team.reduce(prepare, _compare_ranks)
             descents = descents_of(targets[0].inventory.model)
             descents.clear()
             inherited = descents_from(targets[0].found.location) if team.rank == 0 else {}
-            loader.run()
+            loader.run(replicas)
             descents.update(inherited)
     report = loader.report
     notices += report.inexact
     report.notices = emit_notices(notices) if team.rank == 0 else notices
     return report
+
+
+def _compare_ranks(everyone: list[_Prepared]) -> list[Replicas]:
+    require_stages_built_alike([settings for settings, _ in everyone])
+    return [find_replicas(own) for own in zip(*(replicas for _, replicas in everyone), strict=True)]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -18,9 +19,10 @@ from unshard.edits.fit import Fit
 from unshard.edits.joining.ties import tie_complaint
 from unshard.engine import Reader
 from unshard.errors import MismatchError, RankError, UnsupportedError, UsageError, reworded
-from unshard.live.loading import proofs
+from unshard.live.job.catalog import IN_FLIGHT
+from unshard.live.loading import proofs, sharing
 from unshard.live.loading.checksums import read_together
-from unshard.live.loading.fill import fill, plan_fills, roundings
+from unshard.live.loading.fills import plan_fills, roundings
 from unshard.live.loading.matching import match, outlines_of_job
 from unshard.live.loading.optimizers import restore_optimizers
 from unshard.live.model import state
@@ -32,8 +34,10 @@ from unshard.live.model.restore_plan import RestorePlan
 from unshard.live.model.rng import set_rng_state
 from unshard.live.model.several import optimizers_by_model
 from unshard.live.model.stateful import is_stateful, plan_load, with_containers_of
+from unshard.live.ranks.node_files import is_pooled
 from unshard.live.ranks.team import Team
-from unshard.live.saving.job_catalog import IN_FLIGHT
+from unshard.live.transfer.fill import Target as FillTarget
+from unshard.live.transfer.fill import fill_targets, targets_of
 from unshard.messages import listed, notice
 from unshard.results import LoadReport
 
@@ -103,6 +107,9 @@ class Loader:
         self._into = RestorePlan(local_of)
         self._loaded: list[dict[Local, list[str]]] = []
         self._groups: dict[int, tuple[int | None, dict[str, Any]]] = {}
+        self._ends = [0]  # of the fills of the models and of the optimizers, each of which other ranks may have too
+        self._private: list[FillTarget] = []
+        self._shareable: list[tuple[list[FillTarget], sharing.Replica | None]] = []
         self._engine_schedulers: list[Any] = []  # those that the checkpoint has no state for
         self.unproven_settings = set[tuple[int, str]]()  # of the groups that get another stage's
         missing = [name for target in targets for name in target.full_names(target.fit.missing)]
@@ -119,6 +126,7 @@ class Loader:
         for target in self._targets:
             self._add_model(target)
         self.report.inexact += roundings(self._into.fills)
+        self._ends.append(len(self._into.fills))
 
     def _add_model(self, target: Target) -> None:
         inventory, catalog = target.inventory, target.fit.catalog
@@ -164,6 +172,7 @@ class Loader:
                 self.unproven_settings |= proofs.built_settings(optimizers)
             for key, companion in companions_of(optimizers, target.inventory).items():
                 self._add_companion(key, companion, catalog.extra)
+        self._ends.append(len(self._into.fills))
 
     def _add_companion(self, key: str, companion: Any, saved: dict[Any, Any]) -> None:
         """Restores what an engine keeps beside its optimizer. Its own checkpoints have the entries at the top."""
@@ -257,7 +266,23 @@ class Loader:
     def prove(self) -> None:
         self._reader.prove((name, tensor) for name, tensor, _ in self._into.fills)
 
-    def run(self) -> None:
+    def describe_reads(self) -> list[sharing.Replica | None]:
+        """Says what this rank wants of the models and of the optimizers, so that its replicas can be found."""
+        fills, team = self._into.fills, self._team
+        can_share = team.size > 1 and not is_pooled(self._targets[0].found.location)
+        self._private = targets_of(fills[self._ends[-1] :])
+        for start, end in pairwise(self._ends):
+            shared: list[FillTarget] = []
+            for target in targets_of(fills[start:end]):
+                (shared if can_share and sharing.is_worth_sharing(target) else self._private).append(target)
+            self._shareable.append((shared, sharing.describe(team, shared, is_remote=self._origin.is_remote)))
+        return [replica for _, replica in self._shareable]
+
+    def run(self, replicas: list[sharing.Replicas]) -> None:
+        pairs = zip(self._shareable, replicas, strict=True)
+        readings = [sharing.SharedReading(self._team, *own, others) for own, others in pairs]
+        own = [target for reading in readings for target in reading.own] + self._private
+
         def commit() -> list[str]:
             with torch.no_grad():
                 for action in self._into.commits:
@@ -266,7 +291,9 @@ class Loader:
 
         try:
             check_slices = self._origin.edits.options.check_slices
-            read_together(self._team, self._reader, lambda: fill(self._into.fills, self._reader), check_slices)
+            read_together(self._team, self._reader, lambda: fill_targets(own, self._reader), check_slices)
+            for reading in readings:
+                reading.exchange()
             self.report.inexact = self._team.reduce(commit, _distinct)
         except Exception as error:
             cause = self._team.portable(error)

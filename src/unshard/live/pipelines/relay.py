@@ -15,11 +15,12 @@ from torch import nn
 
 from unshard.errors import RankError, UnsupportedError
 from unshard.live.model.adapters.trees import map_tensors, tensors_in
-from unshard.live.model.checksums import checksum
-from unshard.live.model.device import as_bytes, to_device, to_host
+from unshard.live.model.device import as_bytes, to_device
 from unshard.live.model.local import plain
 from unshard.live.model.walk import StandIn
 from unshard.live.ranks.team import Team
+from unshard.live.transfer.bus import to_host
+from unshard.live.transfer.fingerprints import checksum
 from unshard.messages import numbered
 from unshard.options import Options
 

@@ -14,13 +14,15 @@ from unshard.edits.fit import Fit, Outline, fit
 from unshard.edits.settings import Edits
 from unshard.errors import MismatchError, RankError, UsageError
 from unshard.info import Info
-from unshard.live.loading.fill import fill, plan_fills
+from unshard.live.loading.fills import plan_fills
 from unshard.live.loading.matching import outlines_of_job
 from unshard.live.model.inventory import Inventory, StageContents
 from unshard.live.model.local import Local
 from unshard.live.model.restore_plan import Fill
-from unshard.live.ranks.memory import RankMemory
 from unshard.live.ranks.team import Team
+from unshard.live.saving import background
+from unshard.live.transfer.fill import fill
+from unshard.live.transfer.memory import RankMemory
 from unshard.messages import listed, notice
 
 _MISFIT = "The model does not fit the pipeline, and nothing was changed: {}."
@@ -51,6 +53,7 @@ def prepare_copy(team: Team, plain: nn.Module, running: Any) -> Callable[[], Non
     fills = team.step(plan)
 
     def run() -> None:
+        background.wait_for_snapshot()
         fill(fills, reader)
         with torch.no_grad():
             for name, entry in (item for contents in inventory.stages for item in contents.values.items()):

@@ -83,6 +83,11 @@ def _find(team: Team, source: Source) -> Found:
     return team.step_and_reduce(source.find, lambda found: found.location.path.removeprefix(root.path), require_same)[0]
 
 
+def is_pooled(location: Location) -> bool:
+    """Says whether some of a checkpoint's files may be read through other ranks."""
+    return isinstance(location, _PooledLocation)
+
+
 def looks_for_its_machine(team: Team, folder: Location) -> bool:
     """The ranks of one machine see the same, so a file server need answer only one of them."""
     return team.exchange(lambda: ("" if folder.is_remote else socket.gethostname(), folder.identity()), _firsts)

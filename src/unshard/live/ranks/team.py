@@ -36,8 +36,11 @@ def is_distributed() -> bool:
 class Team:
     """`rank` counts within the team. Messages name global ranks."""
 
-    def __init__(self, ranks: Sequence[int], rank: int, network: Network | None, *, alone: bool = False) -> None:
+    def __init__(
+        self, ranks: Sequence[int], rank: int, network: Network | None, *, alone: bool = False, group: Any = None
+    ) -> None:
         self.ranks, self.rank, self.size = ranks, rank, len(ranks)
+        self.group = group  # the job's own, where the team has several ranks
         self.alone = alone  # other ranks exist, and take no part
         self.node = Node.of(rank, self.size)
         self._network = network
@@ -79,7 +82,7 @@ class Team:
             weakref.finalize(group, networks[background].close, idle_links=False)  # which also runs at exit
         network = networks[background]
         network.timeout = timeout
-        team = Team(ranks, rank, network)
+        team = Team(ranks, rank, network, group=group)
         for neighbour in team.node.neighbours if arrival.reconnect else ():
             network.link(neighbour).start(lambda: None)  # now, since only a connected rank can show that it lives
         return team

@@ -5,15 +5,17 @@ import logging
 import os
 import sys
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache, partial
 from importlib import import_module
 
 from unshard.errors import RankError, UnshardError, reworded
-from unshard.live.model.snapshot import SnapshotBuffer
-from unshard.live.ranks.memory import RankMemory
+from unshard.live.saving.overlap import Named, Overlap, before_every_step
+from unshard.live.transfer.memory import RankMemory
+from unshard.live.transfer.snapshot import SnapshotBuffer, Wanted
 
 
 class _Save(Future[None]):
@@ -39,6 +41,7 @@ class _Save(Future[None]):
 @dataclass
 class _Process:
     pending: _Save | None = None
+    overlap: Overlap | None = None
     buffer: SnapshotBuffer = field(default_factory=SnapshotBuffer)
 
 
@@ -67,12 +70,33 @@ def join() -> None:
         Future.exception(_process.pending)
 
 
-def snapshot(memory: RankMemory, keys: Collection[int]) -> None:
-    """Replaces the rank's tensors by copies on the CPU of those that will be read."""
-    memory.replace_by(_process.buffer.copy({key: memory.views[key] for key in sorted(keys)}, memory.bus))
+def snapshot(memory: RankMemory, wanted: Mapping[int, Wanted], later: Named) -> Overlap | None:
+    """Replaces the rank's tensors by copies on the CPU of those that will be read.
+
+    Those in `later` are left for the result to copy.
+    """
+    taken, late = _process.buffer.reserve(wanted, memory.bus), memory.keys_of({id(one) for _, one in later})
+    taken.take(wanted.keys() - late)
+    memory.replace_by(taken.copies)
+    return Overlap(later, partial(taken.take, wanted.keys() & late)) if later else None
 
 
-def start(work: Callable[[], None]) -> Future[None]:
+def wait_for_snapshot() -> None:
+    """Returns once the weights may change."""
+    if overlap := _process.overlap:
+        overlap.wait()
+
+
+@cache
+def _hold_back_steps() -> None:
+    before_every_step(wait_for_snapshot)
+
+
+def start(work: Callable[[], None], overlap: Overlap | None) -> Future[None]:
+    """`work` runs the overlap first."""
+    if overlap:
+        _hold_back_steps()
+    _process.overlap = overlap
     if _process.pending is None:
         _prepare_for_exit()
     future = _process.pending = _Save()
@@ -82,13 +106,19 @@ def start(work: Callable[[], None]) -> Future[None]:
         try:
             work()
         except BaseException as error:
+            if overlap:
+                overlap.give_up()
             logging.getLogger("unshard").error("A background save failed. %s", error)
             future.set_exception(error)
         else:
             future.set_result(None)
 
     # The interpreter waits for a thread that is not a daemon before it exits.
-    threading.Thread(target=run, name="unshard-save", daemon=False).start()
+    try:
+        threading.Thread(target=run, name="unshard-save", daemon=False).start()
+    except BaseException:
+        _process.pending = _process.overlap = None  # or every later save and step would wait for it
+        raise
     return future
 
 

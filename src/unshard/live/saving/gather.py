@@ -2,8 +2,8 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from functools import cache
-from typing import Any, TypeVar, Unpack
+from functools import cache, partial
+from typing import Any, NamedTuple, TypeVar, Unpack
 
 from torch import nn
 
@@ -12,17 +12,19 @@ from unshard.edits.fit import Fit, fit
 from unshard.edits.settings import Edits, Purpose
 from unshard.engine import Reader
 from unshard.errors import RankError, UsageError
-from unshard.live.loading.fill import fill, plan_fills, roundings
+from unshard.live.job.catalog import JobCatalog, catalog_of_job
+from unshard.live.job.description import Contents, Description, describe
+from unshard.live.loading.fills import plan_fills, roundings
 from unshard.live.model import state
 from unshard.live.model.inventory import Inventory, local_of, stages_of
 from unshard.live.model.materialise import materialise
 from unshard.live.model.reference import build_module, edits_of_job
-from unshard.live.model.restore_plan import RestorePlan
-from unshard.live.ranks.broadcast import broadcast
-from unshard.live.ranks.memory import RankMemory
+from unshard.live.model.restore_plan import Fill, RestorePlan
 from unshard.live.ranks.team import Team
-from unshard.live.saving.description import Contents, Description, describe
-from unshard.live.saving.job_catalog import JobCatalog, catalog_of_job
+from unshard.live.transfer.broadcast import broadcast
+from unshard.live.transfer.collective import Collective, backend_device
+from unshard.live.transfer.fill import fill, targets_of
+from unshard.live.transfer.memory import RankMemory
 from unshard.messages import emit_notices, listed, notice, notices_on_success
 from unshard.options import GatherOptions, Options, flag
 from unshard.storage import Storage, files_closed
@@ -61,7 +63,7 @@ def state_dict(model: Any, *, everywhere: bool = False, **options: Unpack[Gather
 
         result = memory.step(read)
         if everywhere and team.size > 1:
-            broadcast(memory, [local for *_, local in into.fills])
+            broadcast(team, [local for *_, local in into.fills])
         return result
 
 
@@ -87,11 +89,18 @@ def gather(
         memory, checked = _begin("gather", everywhere, options)
         team, build = memory.team, cache(lambda: _plain_module(into))
         job = catalog_of_model(memory, model, lambda: _edits_for(build(), model, checked, team))
-        module = team.step(lambda: _unshared(build(), memory) if everywhere or team.rank == 0 else None)
-        values = memory.step(lambda: _read_into(module, job, memory.reader()) if job and module is not None else {})
+        module, over_backend = team.step_and_reduce(
+            lambda: _unshared(build(), memory) if everywhere or team.rank == 0 else None,
+            partial(_can_use_backend, memory),
+            all,
+        )
+        if over_backend:
+            values = _read_over_backend(module, job, memory)
+        else:
+            values = memory.step(lambda: _read_into(module, job, memory) if job and module is not None else {})
         if everywhere and team.size > 1:
             assert module is not None
-            _copy_module_to_all(memory, module, values)
+            _copy_module_to_all(team, module, values, over_backend=over_backend)
         return module
 
 
@@ -135,8 +144,38 @@ def _unshared(into: nn.Module, memory: RankMemory) -> Any:
     return into
 
 
-def _read_into(module: nn.Module, job: JobCatalog, reader: Reader) -> dict[str, Any]:
-    """Returns the values of the state dict that are not tensors."""
+def _can_use_backend(memory: RankMemory, module: nn.Module | None) -> bool:
+    own = memory.bus.devices
+    wanted = own if module is None else [parameter.device for parameter in module.parameters()]
+    return all(backend_device(memory.team, devices) for devices in (own, wanted))
+
+
+class _Filling(NamedTuple):
+    inventory: Inventory
+    fills: list[Fill]
+    values: dict[str, Any]  # those of the state dict that are not tensors
+
+
+def _read_into(module: nn.Module, job: JobCatalog, memory: RankMemory) -> dict[str, Any]:
+    inventory, fills, values = _plan_filling(module, job, reader := memory.reader())
+    fill(fills, reader)
+    reader.finish()
+    _finish(inventory, values)
+    return values
+
+
+def _read_over_backend(module: nn.Module | None, job: JobCatalog | None, memory: RankMemory) -> dict[str, Any]:
+    """Is collective, and otherwise works like `_read_into`."""
+    team = memory.team
+    own = memory.step(lambda: _plan_filling(module, job, memory.reader()) if job and module is not None else None)
+    targets = targets_of(own.fills) if own else []
+    tensors = team.broadcast(lambda: [(target.name, target.tensor) for target in targets])
+    Collective(memory, (0,)).fill(tensors, [target.view for target in targets] or None)
+    team.step(lambda: _finish(own.inventory, own.values) if own else None)
+    return own.values if own else {}
+
+
+def _plan_filling(module: nn.Module, job: JobCatalog, reader: Reader) -> _Filling:
     inventory = Inventory(module)
     # Fitted without the options, so that what they leave out is named too.
     found = fit(job.catalog, [inventory.stages[0].outline()], Edits())
@@ -147,10 +186,7 @@ def _read_into(module: nn.Module, job: JobCatalog, reader: Reader) -> dict[str, 
     emit_notices(roundings(fills))
     others = RestorePlan(local_of)
     values = state.restore("", {n: v for n, v in catalog.model_values.items() if n in contents.values}, others)
-    fill(fills + others.fills, reader)
-    reader.finish()
-    _finish(inventory, values)
-    return values
+    return _Filling(inventory, fills + others.fills, values)
 
 
 def _require_fit(found: Fit, edits: Edits) -> None:
@@ -180,11 +216,10 @@ def _finish(inventory: Inventory, values: dict[str, Any]) -> None:
         action()
 
 
-def _copy_module_to_all(memory: RankMemory, module: nn.Module, values: dict[str, Any]) -> None:
+def _copy_module_to_all(team: Team, module: nn.Module, values: dict[str, Any], *, over_backend: bool) -> None:
     def layout(inventory: Inventory) -> list[tuple[str, Shape, DType]]:
         return [(name, local.shape, local.dtype) for name, local in inventory]
 
-    team = memory.team
     expected, values = team.broadcast(lambda: (layout(Inventory(module)), values))
 
     def prepare() -> Inventory:
@@ -193,5 +228,5 @@ def _copy_module_to_all(memory: RankMemory, module: nn.Module, values: dict[str,
         return materialise(own, [{name for name, *_ in expected}], "cpu", None)
 
     inventory = team.step(prepare)
-    broadcast(memory, [local for _, local in inventory])
+    broadcast(team, [local for _, local in inventory], over_backend=over_backend)
     team.step(lambda: _finish(inventory, values))

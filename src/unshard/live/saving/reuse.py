@@ -16,9 +16,9 @@ from unshard.catalog.values import is_sharded, leaves, map_leaves
 from unshard.containers.document import to_document
 from unshard.discovery.steps import find_step
 from unshard.formats.sharded.writer import Plan, Share
-from unshard.live.ranks.memory import RankMemory
-from unshard.live.saving.description import Description
+from unshard.live.job.description import Description
 from unshard.live.saving.sharded import new_generation
+from unshard.live.transfer.memory import RankMemory
 from unshard.messages import emit_notices
 from unshard.options import Options
 

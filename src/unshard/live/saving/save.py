@@ -11,7 +11,7 @@ from typing import Any, Literal, Unpack, overload
 
 import torch
 
-from unshard.catalog import Catalog, Held, Tensor
+from unshard.catalog import Catalog
 from unshard.catalog.collector import collector_paused
 from unshard.edits.settings import Edits, Purpose
 from unshard.edits.several import combined
@@ -20,19 +20,21 @@ from unshard.errors import UsageError
 from unshard.formats.base import Beside, FileFormat, Layout
 from unshard.formats.sharded import FORMAT as SHARDED
 from unshard.formats.sharded.writer import Plan, ShardFiles, Share
+from unshard.live.job.catalog import IN_FLIGHT, catalog_of_job
+from unshard.live.job.description import Contents, Description, describe
 from unshard.live.model import state
 from unshard.live.model.inventory import Inventory
 from unshard.live.model.lineage import descents_of
 from unshard.live.model.reference import edits_of_job
 from unshard.live.model.several import models_in, optimizers_by_model
-from unshard.live.ranks.memory import RankMemory
 from unshard.live.ranks.team import Team, last_name
 from unshard.live.saving import background as saves_in_background
 from unshard.live.saving import sharded
-from unshard.live.saving.description import Contents, Description, describe
-from unshard.live.saving.job_catalog import IN_FLIGHT, catalog_of_job
+from unshard.live.saving.overlap import Overlap, changed_only_by_steps
+from unshard.live.saving.reads import reads_of_own_memory
 from unshard.live.saving.reservation import Placing, Reservation, may_replace
 from unshard.live.saving.reuse import Assignment, PlanReuse
+from unshard.live.transfer.memory import RankMemory
 from unshard.messages import emit_notices, held_notices, listed, notice, notices_on_success
 from unshard.options import Options, Part, PathLike, SaveOptions
 from unshard.output.destination import Destination, require_within_limits
@@ -51,7 +53,7 @@ def save(
     extra: State = None,
     per_rank: State = None,
     keep: int | Keep | None = None,
-    background: Literal[True],
+    background: Literal[True, "overlap"],
     trainable_only: bool = False,
     **options: Unpack[SaveOptions],
 ) -> Future[None]: ...
@@ -77,7 +79,7 @@ def save(
     extra: State = None,
     per_rank: State = None,
     keep: int | Keep | None = None,
-    background: bool,
+    background: bool | Literal["overlap"],
     trainable_only: bool = False,
     **options: Unpack[SaveOptions],
 ) -> Future[None] | None: ...
@@ -90,7 +92,7 @@ def save(
     extra: State = None,
     per_rank: State = None,
     keep: int | Keep | None = None,
-    background: bool = False,
+    background: bool | Literal["overlap"] = False,
     trainable_only: bool = False,
     **options: Unpack[SaveOptions],
 ) -> Future[None] | None:
@@ -107,7 +109,8 @@ def save(
         extra: Further state, as rank 0 has it: plain values, tensors, and objects with a `state_dict`.
         per_rank: The same, for state of which each rank has its own.
         keep: After the commit, only this many checkpoints of the same series stay, or those that a `Keep` names.
-        background: Return once a snapshot is in host memory, and write it while training goes on.
+        background: Return once a snapshot is in host memory, and write it while training goes on. With
+            `"overlap"`, return before that: the next step of an optimizer waits for the snapshot.
         trainable_only: Save only the parameters that require gradients.
         **options: `convert`'s for writing, names and dtypes; and `group`, `timeout` and `alone`.
 
@@ -116,11 +119,13 @@ def save(
     """
     checked = Options(SaveOptions, options)
     saves_in_background.join()
-    team = Team.assemble("save", checked, about=_about(path, model), background=background)
-    saver = _Saver(RankMemory(team), checked)
+    team = Team.assemble("save", checked, about=_about(path, model, background), background=bool(background))
+    saver = _Saver(RankMemory(team), checked, background)
 
     def contents() -> dict[str | None, Contents]:
         saves_in_background.wait()
+        if isinstance(background, str) and background != "overlap":
+            raise UsageError(f"background= takes True, False or 'overlap', and got {background!r}.")
         policy = as_policy(keep)
         location = saver.storage.locate(path)
         if background and not location.is_remote:  # the working directory may change meanwhile
@@ -146,7 +151,7 @@ def save(
                 saver.agree_on_plan(lambda: describe(contents()[None], saver.memory), model)
         if background:
             saver.snapshot()
-            return saves_in_background.start(saver.write)
+            return saves_in_background.start(saver.write, saver.overlap)
     except BaseException:
         saver.release()
         raise
@@ -154,9 +159,10 @@ def save(
     return None
 
 
-def _about(path: PathLike, model: Any) -> str:
+def _about(path: PathLike, model: Any, background: object) -> str:
     """Returns what all ranks must agree on."""
-    return last_name(path) + (f" of {listed(model, 100)}" if isinstance(model, Mapping) else "")
+    models = f" of {listed(model, 100)}" if isinstance(model, Mapping) else ""
+    return last_name(path) + models + (", overlapped" if background == "overlap" else "")
 
 
 def _score(key: str, extra: Mapping[Any, Any]) -> tuple[str, float | None]:
@@ -182,15 +188,17 @@ class _Saver:
     shards: ShardFiles | None = None
     reservation: Reservation | None = None
     config_folders: Sequence[Beside] = ()
+    overlap: Overlap | None = None
+    models: Sequence[Contents] = ()
     clients: set[int]  # the ranks that read from others
 
-    def __init__(self, memory: RankMemory, options: Options) -> None:
-        self.memory, self.options = memory, options
+    def __init__(self, memory: RankMemory, options: Options, background: bool | str) -> None:
+        self.memory, self.options, self.background = memory, options, background
         self.storage = Storage(options.storage_options)
 
     def prepare(self, destination: Destination, models: Mapping[str | None, Contents]) -> None:
-        self.destination = destination
-        self.reader = self.memory.reader(self.options.memory, uploads=destination.location.is_remote)
+        self.destination, self.models, uploads = destination, list(models.values()), destination.location.is_remote
+        self.reader = self.memory.reader(self.options.memory, uploads=uploads, background=bool(self.background))
         team, kind = self.memory.team, self.destination.format
         contents, optimizers = next(iter(models.values())), [one for own in models.values() for one in own.optimizers]
         self.part = "all" if optimizers or contents.extra or contents.per_rank or None not in models else "model"
@@ -269,22 +277,14 @@ class _Saver:
 
     def snapshot(self) -> None:
         """Copies all of this rank's memory that any rank will read."""
-        team, writes = self.memory.team, self.plan if isinstance(self.plan, Layout) else self.shards
-        segments = (segment for file in (writes.files if writes else ()) for segment in file.segments)
-        sources = (source for segment in segments if isinstance(segment, Tensor) for source in segment.sources())
-        keys: dict[int, set[int]] = {}
-        for held in (source for source in sources if isinstance(source, Held)):
-            keys.setdefault(held.rank, set()).add(held.key)
-        own = keys.pop(team.rank, set())
+        writes = self.plan if isinstance(self.plan, Layout) else self.shards
+        wanted = reads_of_own_memory(self.memory, writes.files if writes else (), self.clients)
 
-        def by_holder(wanted: list[dict[int, set[int]]]) -> list[set[int]]:
-            return [
-                {key for client in self.clients for key in wanted[client].get(rank, ())} for rank in range(team.size)
-            ]
+        def take() -> Overlap | None:
+            later = changed_only_by_steps(self.models) if self.background == "overlap" else []
+            return saves_in_background.snapshot(self.memory, wanted, later)
 
-        if self.clients:
-            own |= team.exchange(lambda: keys, by_holder)
-        team.step(lambda: saves_in_background.snapshot(self.memory, own))
+        self.overlap = self.memory.team.step(take)
 
     def _layout(self, catalog: Catalog) -> Layout:
         if self.part == "model":
@@ -300,6 +300,8 @@ class _Saver:
 
     def write(self) -> None:
         try:
+            if self.background == "overlap":
+                self.memory.team.step(lambda: self.overlap.run() if self.overlap else None)
             if self.shards:
                 planned = self.plan if isinstance(self.plan, Plan) else None
                 self.reservation = reservation = Reservation(self.destination, self.placing)

@@ -21,8 +21,8 @@ from unshard.formats.sharded.places import WrittenShare
 from unshard.formats.sharded.reader import MANIFEST, OWN_FILES
 from unshard.formats.sharded.removal import sweep
 from unshard.formats.sharded.writer import Division, Plan, ShardFiles
-from unshard.live.ranks.memory import RankMemory
 from unshard.live.saving.reservation import Reservation
+from unshard.live.transfer.memory import RankMemory
 from unshard.output.destination import Destination, earlier_output
 
 

@@ -20,7 +20,7 @@ class Ahead(Generic[T]):
         self._offered: list[T] = []
         self._notices: list[str] = []
         self._error: BaseException | None = None
-        self._is_stopped = self._is_done = False
+        self._is_stopped = self._is_done = self._is_awaited = False
 
     def start(self, make: Callable[[], list[T]]) -> Generator[T, None, None]:
         """`make` runs on the thread, and offers its items. Those that it returns come last, once all is well."""
@@ -33,11 +33,18 @@ class Ahead(Generic[T]):
     def offer(self, items: list[T], seconds: float | None = None) -> bool:
         """Waits until they are taken, and returns whether more are wanted. After `seconds` it raises `TimeoutError`."""
         with self._changed:
-            self._offered = items
+            self._offered = [] if self._is_stopped else items
             self._changed.notify_all()
             is_answered = self._changed.wait_for(lambda: self._is_stopped or not self._offered, seconds)
             self._offered = []
             if not is_answered:
+                raise TimeoutError
+            return not self._is_stopped
+
+    def wait_for_demand(self, seconds: float | None = None) -> bool:
+        """Waits until the consumer waits too, and returns whether it does. It goes on doing so until the next offer."""
+        with self._changed:
+            if not self._changed.wait_for(lambda: self._is_stopped or self._is_awaited, seconds):
                 raise TimeoutError
             return not self._is_stopped
 
@@ -75,7 +82,10 @@ class Ahead(Generic[T]):
 
     def _take(self) -> list[T]:
         with self._changed:
+            self._is_awaited = True
+            self._changed.notify_all()
             self._changed.wait_for(lambda: self._is_done or self._offered)
+            self._is_awaited = False
             items, notices, self._offered, self._notices = self._offered, self._notices, [], []
             self._changed.notify_all()
         emit_notices(notices)

@@ -14,8 +14,8 @@ from unshard.live.model.adapters.torchrec_optimizers import in_backward, nested
 from unshard.live.model.adapters.torchrec_queue import is_pipelined
 from unshard.live.model.inventory import Inventory
 from unshard.live.pipelines.weights import fit_model, misfit
-from unshard.live.ranks.memory import RankMemory
 from unshard.live.ranks.team import Team
+from unshard.live.transfer.memory import RankMemory
 from unshard.messages import listed, notice
 
 Counterparts = dict[torch.Tensor, torch.Tensor]

@@ -17,7 +17,7 @@ from unshard.catalog import Box, Held, Piece, Tensor
 from unshard.catalog.dtypes import DTYPES
 from unshard.catalog.values import map_leaves, map_tensors
 from unshard.edits.joining.pooled import Cut, Pooled
-from unshard.live.saving.description import Description
+from unshard.live.job.description import Description
 
 _Share = tuple[tuple[Box, int], ...]  # a rank's boxes of one tensor, each with its key counted from the first one's
 _TREES = ("state", "groups", "rests")

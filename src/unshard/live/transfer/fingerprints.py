@@ -12,7 +12,8 @@ import numpy
 import torch
 from zlib_ng.zlib_ng import crc32
 
-from unshard.live.model.device import Bus, as_bytes, as_read, blocks_of, to_host, to_host_array
+from unshard.live.model.device import as_bytes, as_read, blocks_of
+from unshard.live.transfer.bus import Bus, to_host, to_host_array
 
 TINY = 64  # up to this many bytes, such as a step count's, a fingerprint is the CRC32
 _CRC_BLOCK = 4 << 20

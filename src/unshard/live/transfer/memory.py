@@ -1,39 +1,70 @@
 """The ranks' live tensors as the engine's `Memory`: any rank can read and write a region of any other's."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
-from itertools import count
+from itertools import accumulate, count
 from typing import Any, NamedTuple, TypeVar
 
+import numpy
 import torch
 
-from unshard.catalog import Array, Box, Held, Piece, Tensor
+from unshard.catalog import Array, Box, DType, Held, Piece, PieceSource, Tensor
 from unshard.catalog.dtypes import dtype_named
 from unshard.catalog.held import HeldCopies
 from unshard.engine import Budget, Reader
+from unshard.engine.budget import own_cores
+from unshard.engine.plan import Transfer
 from unshard.errors import UsageError
 from unshard.live.model import device
-from unshard.live.model.checksums import TINY, checksum, fingerprints
 from unshard.live.model.local import Local, Regions, torch_dtype
 from unshard.live.ranks.requests import Requests
 from unshard.live.ranks.team import Team
+from unshard.live.transfer.bus import SMALL, Bus, aligned, cast_on_host, to_host
+from unshard.live.transfer.fingerprints import TINY, checksum, fingerprints
+from unshard.live.transfer.pinned import pinned
 
 T = TypeVar("T")
 U = TypeVar("U")
 
-BLOCK = 4 << 20  # a round trip to another rank costs more than a read from a file
+BLOCK = 4 << 20  # a round trip to another rank, or over a bus, costs more than a read from a file
 _UPLOADING = 192 << 20
+_BACKGROUND_CORES = 2  # each further thread would make training wait longer for Python's lock
 
 
-class _Access(NamedTuple):
+class _Wanted(NamedTuple):
+    """A `Transfer`, as far as the rank that holds its source needs to know."""
+
     key: int
     box: Box
-    writes: bool
+    dtype: DType
+    cast: str | None
+
+
+class _Read(NamedTuple):
+    regions: list[_Wanted]
 
     @property
     def purpose(self) -> str:
-        return "write to its tensor" if self.writes else "read its tensor"
+        return "read its tensor"
+
+    def new_reply(self) -> tuple[Array, list[Array]]:
+        """Returns the bytes of a reply, and each region's array in them."""
+        sizes = [aligned(one.box.size * one.dtype.itemsize) for one in self.regions]
+        data, starts = numpy.empty(sum(sizes), "u1"), accumulate(sizes, initial=0)
+        arrays = [
+            numpy.ndarray(r.box.shape, r.dtype.raw, data, at) for r, at in zip(self.regions, starts, strict=False)
+        ]
+        return data[: len(data) - sizes[-1] + arrays[-1].nbytes], arrays
+
+
+class _Write(NamedTuple):
+    key: int
+    box: Box
+
+    @property
+    def purpose(self) -> str:
+        return "write to its tensor"
 
 
 class RankMemory:
@@ -42,7 +73,7 @@ class RankMemory:
     def __init__(self, team: Team) -> None:
         self.team = team
         self.views: dict[int, torch.Tensor] = {}
-        self.bus = device.Bus()
+        self.bus = Bus()
         self.mixed_sizes = frozenset[int]()  # of tensors that may have one replica on the CPU and another on a device
         self.last_checksums: dict[int, int] = {}
         self._compared: dict[bool, set[int]] = {False: set(), True: set()}  # sizes, by whether they are on a device
@@ -74,9 +105,14 @@ class RankMemory:
             raise UsageError(f"{name!r} is on the meta device, and has no values. Load or initialise it first.")
         return self.add(local)
 
+    def keys_of(self, owners: Collection[int]) -> set[int]:
+        """Returns the keys of the memory of some tensors, which are given by their ids."""
+        tensors = (tensor for local, tensor in self._tensors.items() if id(local.owner) in owners)
+        return {held.key for tensor in tensors for held in tensor.sources() if isinstance(held, Held)}
+
     def replace_by(self, copies: Mapping[int, Regions]) -> None:
         """From now on only these keys can be read, and give the copies."""
-        self.views = {}
+        self.views, self.bus = {}, Bus()  # a thread that calls a device would break the capture of a CUDA graph
         for key, regions in copies.items():
             if len(regions) == 1:
                 self.views[key] = regions[0][1]
@@ -128,11 +164,11 @@ class RankMemory:
                 return reply
             self.mixed_sizes |= mixed
 
-    def reader(self, memory: int | None = None, *, uploads: bool = False) -> Reader:
-        """Its blocks are large, since each request to another rank passes through several threads on each side."""
-        budget = Budget.of(memory or (_UPLOADING if uploads else None), threads=2)
-        block = min(2 * BLOCK, memory // 16) if memory else 2 * BLOCK
-        return Reader(budget._replace(block=block, large_block=block), self)
+    def reader(self, memory: int | None = None, *, uploads: bool = False, background: bool = False) -> Reader:
+        cores = min(own_cores(), _BACKGROUND_CORES) if background else None
+        block = min(BLOCK, memory // 16) if memory else BLOCK
+        budget = Budget.of(memory or (_UPLOADING if uploads else None), block=block, cores=cores)
+        return Reader(budget._replace(large_block=budget.block), self)
 
     def step(self, work: Callable[[], T], clients: Collection[int] = (0,)) -> T:
         """Works like `Team.step`, while the ranks in `clients` can reach the memory of all others."""
@@ -143,48 +179,83 @@ class RankMemory:
         view = self.views.get(held.key) if held.rank == self.team.rank else None
         return None if view is None else device.as_array(view)
 
-    def read(self, held: Held, box: Box, out: Array) -> None:
-        held = self._nearer.get(Held(held.rank, held.key), held)
-        if held.rank == self.team.rank:
-            self._read_own(held.key, box, out)
+    def buffer(self, size: int) -> AbstractContextManager[memoryview] | None:
+        return _pinned_bytes(size, devices[0]) if (devices := self.bus.devices) else None
+
+    def has_on_device(self, source: PieceSource) -> bool:
+        held = self._nearest(source) if isinstance(source, Held) else None
+        view = self.views.get(held.key) if held and held.rank == self.team.rank else None
+        return view is not None and device.has_streams(view.device)
+
+    def own_region(self, transfer: Transfer) -> torch.Tensor:
+        """Returns the memory that a transfer reads, of which this rank has a copy."""
+        assert isinstance(transfer.source, Held)
+        return self._view(self._nearest(transfer.source).key)[transfer.box.slices]
+
+    def _nearest(self, held: Held) -> Held:
+        return self._nearer.get(Held(held.rank, held.key), held)
+
+    def read(self, transfers: Sequence[tuple[Transfer, Array]]) -> None:
+        by_rank: dict[int, list[tuple[_Wanted, Array]]] = {}
+        for (source, box, dtype, _, cast), out in transfers:
+            assert isinstance(source, Held)
+            rank, key, _ = self._nearest(source)
+            by_rank.setdefault(rank, []).append((_Wanted(key, box, dtype, cast), out))
+        self._read_own(by_rank.pop(self.team.rank, []))
+        for rank, reads in by_rank.items():
+            large, small = ([read for read in reads if (read[1].nbytes > SMALL) is kind] for kind in (True, False))
+            for together in filter(None, (*([read] for read in large), small)):
+                self._ask(rank, together)
+
+    def _ask(self, rank: int, reads: Sequence[tuple[_Wanted, Array]]) -> None:
+        request = _Read([wanted for wanted, _ in reads])
+        if len(reads) == 1 and reads[0][1].flags.c_contiguous:
+            self._requests.ask(rank, request, reply=_as_bytes(reads[0][1]))
             return
-        data = out if out.flags.c_contiguous else out.copy(order="C")
-        self._requests.ask(held.rank, _Access(held.key, box, writes=False), reply=_as_bytes(data))
-        if data is not out:
-            out[...] = data
+        reply, arrays = request.new_reply()
+        self._requests.ask(rank, request, reply=torch.from_numpy(reply))
+        for (_, out), array in zip(reads, arrays, strict=True):
+            out[...] = array
 
     def write(self, held: Held, box: Box, data: Array) -> None:
-        request = _Access(held.key, box, writes=True)
+        request = _Write(held.key, box)
         if held.rank == self.team.rank:
             self._handle(request, _as_bytes(data))
         else:
             self._requests.ask(held.rank, request, payload=_as_bytes(data))
 
-    def _handle(self, request: _Access, payload: torch.Tensor) -> torch.Tensor | None:
-        key, box, writes = request
-        if not writes:
-            return device.as_bytes(self._on_host(key, box))
-        with self._writing(key, box) as view:
-            self.bus.write(view[box.slices], payload.view(view.dtype).view(box.shape))
-        return None
+    def _handle(self, request: _Read | _Write, payload: torch.Tensor) -> torch.Tensor | None:
+        if isinstance(request, _Write):
+            with self._writing(*request) as view:
+                self.bus.write(view[request.box.slices], payload.view(view.dtype).view(request.box.shape))
+            return None
+        (key, box, _, cast), *others = request.regions
+        if not others and cast is None and key not in self._in_parts and (view := self._view(key)).is_cpu:
+            return device.as_bytes(to_host(view[box.slices]))
+        reply, arrays = request.new_reply()
+        self._read_own(list(zip(request.regions, arrays, strict=True)))
+        return torch.from_numpy(reply)
 
-    def _read_own(self, key: int, box: Box, out: Array) -> None:
-        if key not in self._in_parts:
-            self.bus.read(self._view(key)[box.slices], out)
+    def _read_own(self, reads: Sequence[tuple[_Wanted, Array]]) -> None:
+        plain, casts, outs = [], [], []
+        for (key, box, dtype, name), out in (part for read in reads for part in self._parts(*read)):
+            view = self._view(key)[box.slices]
+            if name is None or view.dtype == torch_dtype(dtype):  # a snapshot may have cast it already
+                plain.append((view, out))
+            elif device.has_streams(view.device):
+                casts.append((view, torch_dtype(dtype), name))
+                outs.append(out)
+            else:
+                cast_on_host(name, view, out, torch_dtype(dtype))
+        self.bus.read([*plain, *zip(self.bus.narrowed(casts), outs, strict=True)])
+
+    def _parts(self, wanted: _Wanted, out: Array) -> Iterator[tuple[_Wanted, Array]]:
+        if wanted.key not in self._in_parts:
+            yield wanted, out
             return
-        for (place, part), overlap in self._in_parts[key].overlapping(box):
+        for (place, part), overlap in self._in_parts[wanted.key].overlapping(wanted.box):
             assert isinstance(part, Held)
-            self._read_own(part.key, overlap.within(place), out[overlap.within(box).slices])
-
-    def _on_host(self, key: int, box: Box) -> torch.Tensor:
-        if key in self._in_parts:
-            dtype = torch_dtype(self._in_parts[key].dtype)
-        elif (view := self._view(key)).device.type == "cpu":
-            return device.to_host(view[box.slices])
-        else:
-            dtype = view.dtype
-        self._read_own(key, box, device.to_host_array(result := torch.empty(box.shape, dtype=dtype, device="cpu")))
-        return result
+            yield wanted._replace(key=part.key, box=overlap.within(place)), out[overlap.within(wanted.box).slices]
 
     def _view(self, key: int) -> torch.Tensor:
         return self.views[key]
@@ -192,6 +263,12 @@ class RankMemory:
     @contextmanager
     def _writing(self, key: int, box: Box) -> Iterator[torch.Tensor]:
         yield self._view(key)
+
+
+@contextmanager
+def _pinned_bytes(size: int, near: torch.device) -> Iterator[memoryview]:
+    with pinned(size, near) as buffer:
+        yield buffer.data[:size]
 
 
 def _as_bytes(array: Array) -> torch.Tensor:

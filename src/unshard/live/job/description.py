@@ -27,7 +27,7 @@ from unshard.live.model.reference import configs_of, has_added_tokens
 from unshard.live.model.rng import rng_state
 from unshard.live.model.stateful import is_stateful, state_of
 from unshard.live.model.strides import unusual_orders
-from unshard.live.ranks.memory import RankMemory
+from unshard.live.transfer.memory import RankMemory
 from unshard.messages import listed
 
 

@@ -1,27 +1,16 @@
-"""Reading tensors of a catalog into this rank's live memory: only the regions that it has."""
+"""Choosing, for each live tensor, the saved one that fills it."""
 
 from collections.abc import Mapping, Sequence
 
 from unshard.catalog import Region, Tensor
-from unshard.catalog.operations.arithmetic import cast_whole
 from unshard.catalog.operations.replicas import Complaint
 from unshard.edits.joining.replicas import one_of
 from unshard.edits.joining.ties import distinct_copies, tie_is_broken
 from unshard.edits.settings import Edits
-from unshard.engine import Reader, copy_into, read_through
+from unshard.engine import Reader, read_through
 from unshard.live.model.local import Local
 from unshard.live.model.restore_plan import Fill
-from unshard.live.ranks.memory import RankMemory
-from unshard.live.ranks.team import Team
 from unshard.messages import listed, notice
-
-
-def fill(fills: Sequence[Fill], reader: Reader) -> None:
-    """On the CPU the bytes go straight into the tensors; to any other device they go a block at a time."""
-    reader.prove((name, tensor) for name, tensor, _ in fills)
-    targets = RankMemory(Team.solo())
-    copies = [(cast_whole(name, tensor, local.dtype), targets.add(local).pieces) for name, tensor, local in fills]
-    copy_into(reader, targets, copies)
 
 
 def roundings(fills: Sequence[Fill]) -> list[str]:

@@ -4,6 +4,7 @@ Each rank describes what it has, and the descriptions are merged as the files of
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -18,14 +19,14 @@ from unshard.discovery.steps import find_step
 from unshard.edits.joining.replicas import Settler, keys_to_compare
 from unshard.edits.joining.ties import without_copy
 from unshard.edits.settings import Edits, Purpose
-from unshard.edits.steps import apply_edits
+from unshard.edits.steps import Joined, as_result, join_parts
 from unshard.errors import DamageError, RankError, UnshardError, UsageError
+from unshard.live.job.description import Description
+from unshard.live.job.packing import Packed, pack, unpack
 from unshard.live.model.inventory import require_all_stages
-from unshard.live.ranks.copies import refuse_copies
-from unshard.live.ranks.memory import RankMemory
-from unshard.live.saving.description import Description
-from unshard.live.saving.packing import Packed, pack, unpack
-from unshard.messages import listed, notice, numbered
+from unshard.live.transfer.compare import refuse_copies
+from unshard.live.transfer.memory import RankMemory
+from unshard.messages import emit_notices, held_notices, listed, notice, numbered
 from unshard.options import Choice, flag
 from unshard.version import __version__
 
@@ -74,10 +75,13 @@ class Merger:
         """Returns, for each rank, the keys of its memory that others have copies of."""
         self._require_all_optimizers([packed.own.has_optimizer for packed in everyone])
         self._edits = self._make_edits()
-        # A reference is matched with each rank's own names and shapes.
-        self._descriptions = descriptions = unpack(everyone, pooling=self._edits.reference is None)
+        self._descriptions = descriptions = unpack(everyone, pooling=True)
         _mention_tracing(descriptions, self._edits)
-        self._catalog = _merge(descriptions, self._edits)
+        if (joined := _join_if_whole(descriptions, self._edits)) is None:
+            # Ranks that look alike may hold other layers or hand-split shards, which only their own parts can show.
+            self._descriptions = descriptions = unpack(everyone, pooling=False)
+            joined = _join(descriptions, self._edits)
+        self._catalog = _finish(joined, descriptions)
         return keys_to_compare((tensor for _, tensor in self._catalog.tensors()), len(descriptions))
 
     def _require_all_optimizers(self, given: list[bool | None]) -> None:
@@ -139,18 +143,38 @@ def _mention_tracing(descriptions: list[Description], edits: Edits) -> None:
         )
 
 
-def _merge(descriptions: list[Description], edits: Edits) -> Catalog:
+def _join_if_whole(descriptions: list[Description], edits: Edits) -> Joined | None:
+    """Returns None unless the result has all that the reference has, if there is one."""
+    if edits.reference is None or len(descriptions) == 1:
+        return _join(descriptions, edits)
+    with suppress(UnshardError):
+        with held_notices() as notices:
+            joined = _join(descriptions, edits)
+        model, reference = joined.catalog.model, joined.edits.reference or edits.reference
+        wanted = (name for name in reference if edits.selects(name) and name not in reference.ties)
+        if all(name in model and model[name].shape == reference.shapes[name] for name in wanted):
+            emit_notices(notices)
+            return joined
+    return None
+
+
+def _join(descriptions: list[Description], edits: Edits) -> Joined:
     parts = _without_stale_copies(descriptions)
     require_all_stages({part.origin.stage for part in parts}, descriptions[0].stages)
-    per_rank, rng = [s for part in parts for s in part.per_rank], [s for part in parts for s in part.rng]
-    extra_first = parts[0].extra
     parts.sort(key=lambda part: part.origin.stage or 0)
     if any(description.traced for description in descriptions):
         buffers = frozenset().union(*(description.buffers for description in descriptions))
         parts = [
             replace(part, traits=part.traits | Trait.TRACED, buffers=buffers & part.model.keys()) for part in parts
         ]
-    catalog = apply_edits(parts, edits)
+    return join_parts(parts, edits)
+
+
+def _finish(joined: Joined, descriptions: list[Description]) -> Catalog:
+    """Applies the last edits, proves the result, and adds what each rank has for itself."""
+    parts = [part for description in descriptions for part in description.parts]
+    per_rank, rng = [s for part in parts for s in part.per_rank], [s for part in parts for s in part.rng]
+    catalog = as_result(joined)
     if catalog.optimizer_problem:
         raise catalog.optimizer_problem
     if not catalog.model:
@@ -162,9 +186,9 @@ def _merge(descriptions: list[Description], edits: Edits) -> Catalog:
         prover.prove(name, tensor)
     versions = {"unshard": __version__, "torch": str(torch.__version__)}
     nodes = len({description.node for description in descriptions})
-    info = replace(
-        parts[0].info, world_size=len(descriptions), step=find_step(extra_first), nodes=nodes, versions=versions
-    )
+    first_stage = min(parts, key=lambda part: part.origin.stage or 0)
+    step = find_step(parts[0].extra)
+    info = replace(first_stage.info, world_size=len(descriptions), step=step, nodes=nodes, versions=versions)
     devices = {path: kind for description in descriptions for path, kind in description.parts[0].devices.items()}
     _note_holders(catalog, descriptions)
     return replace(catalog, info=info, per_rank=per_rank, rng=rng, devices=devices, plain=True)

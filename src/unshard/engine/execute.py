@@ -1,0 +1,208 @@
+"""Running a plan into this process's memory."""
+
+import threading
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple, Protocol
+
+from zlib_ng.zlib_ng import crc32
+
+from unshard.catalog import Array, Box, Deferred, DType, Held, Place, Stored, Tensor
+from unshard.catalog.coverage import Prover
+from unshard.catalog.tensor import Readable
+from unshard.engine.budget import Budget
+from unshard.engine.checksums import OpenBlock, Verifier
+from unshard.engine.plan import Compute, Plan, Transfer, Transfers, lower
+from unshard.engine.stages import Stages
+from unshard.engine.strided import bytes_of, is_run, read_run, read_stored
+from unshard.errors import UnsupportedError
+from unshard.messages import listed, notice
+from unshard.storage.buffers import mapped
+from unshard.storage.threads import run
+
+_SMALL_PIECE = 32 << 10
+_FETCHED_PIECE = 256 << 10
+_CHECKED_AT_ONCE = 512 << 10
+
+
+class Memory(Protocol):
+    """The tensors that `Held` sources stand for, on this rank and on the others. Arrays have the raw dtype."""
+
+    def lend(self, held: Held) -> "Array | None":
+        """Returns the whole tensor's own memory, if this process can reach it as an array."""
+
+    def buffer(self, size: int) -> AbstractContextManager[memoryview] | None:
+        """Lends memory that `read` fills faster than any other, if there is such."""
+
+    def read(self, transfers: Sequence[tuple[Transfer, Array]]) -> None:
+        """Runs the transfers together, each into its array."""
+
+    def write(self, held: Held, box: Box, data: Array) -> None: ...
+
+
+class PendingChecks(NamedTuple):
+    """What a reader would have left to do in `finish`, as plain data."""
+
+    open_blocks: list[OpenBlock]
+    mentions: dict[str, list[str]]
+
+
+class Reader:
+    """One pass over some tensors, from any number of threads. What it read is trustworthy only after `finish`."""
+
+    def __init__(self, budget: Budget, memory: Memory | None = None, earlier: Verifier | None = None) -> None:
+        self.budget = budget
+        self.verifier = Verifier(earlier)
+        self.stages = Stages.of(budget)
+        self.memory = memory
+        self._buffers = threading.local()
+        self._prover = Prover()
+        self._mentions: dict[str, dict[str, None]] = {}
+
+    def prove(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        """Comes before any read: a gap would otherwise be uninitialised memory."""
+        for name, tensor in tensors:
+            self._prover.prove(name, tensor)
+
+    def read(self, tensor: Tensor, box: Box) -> Array:
+        """Returns a region in the raw dtype. It is for one that is no larger than a block."""
+        return self.run(lower(tensor, box))
+
+    def run(self, plan: Plan, out: "Array | None" = None) -> Array:
+        """Returns a plan's elements in the raw dtype. `out` may be strided."""
+        if out is not None and out.flags.c_contiguous:
+            self.fill([(plan, bytes_of(out))])
+            return out
+        import numpy
+
+        dense = self.run(plan, numpy.empty(plan.box.shape, plan.dtype.raw))
+        if out is None:
+            return dense
+        out[...] = dense
+        return out
+
+    def fill(self, jobs: Iterable[tuple[Plan, memoryview]]) -> None:
+        """Runs each plan into its buffer: first all transfers, and then all computations."""
+        from_ranks, computes = [], []
+        with self.stages.read:
+            for plan, data in jobs:
+                for step in plan.steps:
+                    if isinstance(step, Compute):
+                        computes.append((step, data))
+                    elif isinstance(step, Transfers):
+                        self._from_small_pieces(step, data)
+                    elif isinstance(step.source, Held):
+                        from_ranks.append((step, _array_at(data, step.target, step.dtype)))
+                    else:
+                        self._from_file(step, data)
+            if from_ranks:
+                assert self.memory is not None
+                self.memory.read(from_ranks)
+        for step, data in computes:
+            with self.stages.compute:
+                step.operation.evaluate(step.box, _array_at(data, step.target, step.dtype), _Inputs(self, step.inputs))
+
+    def _from_file(self, transfer: Transfer, data: memoryview) -> None:
+        """Plain copies go without numpy, whose import takes as long as copying 400 MB."""
+        source, box, dtype, target, _ = transfer
+        stored = source.locate() if isinstance(source, Deferred) else source
+        assert isinstance(stored, Stored)
+        if target.is_dense and is_run(stored, box):
+            start = target.start * dtype.itemsize
+            read_run(stored, dtype.itemsize, box, data[start : start + transfer.nbytes], self.verifier)
+        else:
+            read_stored(stored, dtype, box, _array_at(data, target, dtype), self.verifier)
+
+    def _from_small_pieces(self, transfers: Transfers, data: memoryview) -> None:
+        """A piece that fails its checksum is read again by itself, which reports it."""
+        width, fetch = transfers.dtype.itemsize, transfers.pieces.fetch
+        own, most = data[transfers.start * width :], _FETCHED_PIECE // width
+        for number, first, end in transfers.runs:
+            if end - first <= most and (fetched := fetch(number)) and crc32(fetched[0]) == fetched[1]:
+                own[first * width : end * width] = fetched[0]
+            else:
+                self._from_file(transfers.one(number, first), data)
+
+    def in_place(self, plan: Plan) -> "Array | None":
+        """Returns what a plan would copy, if that lies in one run of this process's memory already."""
+        step = plan.steps[0] if len(plan.steps) == 1 else None
+        if not (self.memory and isinstance(step, Transfer) and isinstance(step.source, Held)) or step.cast is not None:
+            return None
+        if not step.target.is_dense or (array := self.memory.lend(step.source)) is None:
+            return None
+        region = array[step.box.slices]
+        return region.reshape(plan.box.shape) if region.flags.c_contiguous else None
+
+    def buffer(self, size: int) -> AbstractContextManager[memoryview]:
+        """Lends this thread memory for one batch of plans."""
+        if self.memory and (lease := self.memory.buffer(size)):
+            return lease
+        buffer = getattr(self._buffers, "buffer", None)
+        if buffer is None or len(buffer) < size:
+            buffer = self._buffers.buffer = memoryview(mapped(max(size, self.budget.block)))
+        return nullcontext(buffer[:size])
+
+    def threads_for(self, nbytes: int, pieces: int) -> int:
+        """Threads that each read a few kilobytes at a time only take the GIL from each other."""
+        worthwhile = nbytes > self.budget.block and (self.budget.remote or nbytes > pieces * _SMALL_PIECE)
+        return self.budget.threads if worthwhile else 1
+
+    def mention(self, message: str, name: str) -> None:
+        self._mentions.setdefault(message, {})[name] = None
+
+    def complete(self, most: int | None = None) -> None:
+        """Reads the rest of each checksum block that was read in part, where that rest is at most `most` bytes."""
+        step = self.budget.block if self.budget.remote else min(self.budget.block, _CHECKED_AT_ONCE)
+        ranges = list(self.verifier.unread(most, step))
+        run(ranges, lambda unread: self.verifier.read(*unread), min(self.budget.threads, len(ranges)))
+
+    def pending_checks(self, files: Sequence[Readable]) -> PendingChecks:
+        """Returns what is open so far. A reader of the same `files`, on another rank or later, can `absorb` it."""
+        mentions = {message: list(names) for message, names in list(self._mentions.items())}
+        return PendingChecks(self.verifier.open_blocks(files), mentions)
+
+    def absorb(self, pending_checks: PendingChecks, files: Sequence[Readable]) -> None:
+        self.verifier.absorb(pending_checks.open_blocks, files)
+        for message, names in pending_checks.mentions.items():
+            for name in names:
+                self.mention(message, name)
+
+    def finish(self, most: int | None = None) -> None:
+        self.complete(most)
+        for message, names in self._mentions.items():
+            notice(message.format(listed(sorted(names))))
+
+    def read_whole(self, name: str, tensor: Tensor) -> Array:
+        """Reads a small tensor that a format must look at, such as a step count."""
+        if tensor.nbytes > 1 << 24:
+            raise UnsupportedError(f"{name!r} should be a few numbers, and is {tensor}.")
+        self.prove([(name, tensor)])
+        array = self.read(tensor, tensor.box)
+        self.complete(1 << 24)
+        return array.view(tensor.dtype.numpy)
+
+
+def _array_at(data: memoryview, place: Place, dtype: DType) -> Array:
+    import numpy
+
+    width = dtype.itemsize
+    return numpy.ndarray(place.shape, dtype.raw, data, place.start * width, [step * width for step in place.strides])
+
+
+class _Inputs(NamedTuple):
+    reader: Reader
+    plans: list[Plan]
+
+    def read(self, index: int, out: "Array | None" = None) -> Array:
+        computing = self.reader.stages.compute
+        computing.leave()
+        try:
+            return self.reader.run(self.plans[index], out)
+        finally:
+            computing.enter()
+
+    def numbers(self, index: int) -> Array:
+        return self.read(index).view(self.plans[index].dtype.numpy)
+
+    def mention(self, message: str, name: str) -> None:
+        self.reader.mention(message, name)

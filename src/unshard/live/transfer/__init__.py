@@ -1,0 +1,1 @@
+"""Running a plan's transfers between the host, devices and ranks."""
