@@ -14,15 +14,16 @@ test: .venv/.installed
 test-slow: .venv/.installed
 	$(PYTEST) -m slow
 
-ON_ACCELERATOR = tests/devices/test_accelerator.py tests/devices/test_transfers.py
+ON_ACCELERATOR = tests/devices/test_accelerator.py tests/devices/test_transfers.py tests/devices/test_full_card.py
+RECIPES = tests/devices/test_recipes_on_device.py
 ON_DEVICE = -m pytest --dist loadfile -k "not example" $(ON_ACCELERATOR) \
 	tests/live/test_overlap.py tests/live/test_layouts.py tests/live/test_gradients.py tests/live/test_detach.py
 
 # torchao has a folder of its own, since transformers and peft would import it in every other test.
 test-devices: .venv/.installed
 	.venv/bin/python $(INSTALL) --no-deps --upgrade --target .venv/torchao torchao==0.18.0
-	PYTHONPATH=.venv/torchao .venv/bin/python -m pytest tests/devices $(addprefix --ignore=,$(ON_ACCELERATOR))
-	TEST_DEVICE=sim .venv/bin/python $(ON_DEVICE) --no-skips --numprocesses 2
+	PYTHONPATH=.venv/torchao .venv/bin/python -m pytest tests/devices $(addprefix --ignore=,$(ON_ACCELERATOR) $(RECIPES))
+	TEST_DEVICE=sim .venv/bin/python $(ON_DEVICE) $(RECIPES) --no-skips --numprocesses 2
 
 # This uses the machine's own torch. Where there is no network, bring build/wheels from `make wheels`.
 # Ranks are forked, so an import that asks whether there is a GPU must not initialise CUDA.
@@ -32,7 +33,8 @@ test-gpu:
 	$(PYTHON) -m pip install --quiet --upgrade --target build/gpu --requirement requirements/gpu.txt \
 		$(if $(wildcard build/wheels),--no-index --find-links build/wheels)
 	$(GPU) $(ON_DEVICE) --no-skips --numprocesses 4
-	$(GPU) -m benchmarks.live build/benchmark 1 --layers 2
+	$(GPU) -m benchmarks.card build/benchmark
+	TEST_SHARED_CARD=nccl $(GPU) -m pytest --no-skips -k backend tests/devices/test_transfers.py
 
 GPU_PYTHON ?= 3.12
 wheels:

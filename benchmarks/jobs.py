@@ -65,6 +65,7 @@ def _rank(rank, world_size, port, device, function, args):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
+    os.environ.update(LOCAL_WORLD_SIZE=str(world_size))
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)  # as torchrun does
     torch.manual_seed(rank)

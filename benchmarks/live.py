@@ -1,7 +1,6 @@
 """Saving and loading a running FSDP2 model: `python -m benchmarks.live FOLDER RUNS` writes FOLDER/live.json.
 
 Contenders take turns within one job. A time is that of the slowest rank, and memory the most that any rank added.
-TEST_DEVICE chooses the device, as in the tests.
 """
 
 import argparse
@@ -29,7 +28,7 @@ from benchmarks import FLOORS, MODEL_BYTES, PEER_RUNS, measure, report
 from benchmarks.jobs import llama, on_ranks, randomised
 from tests.support.device import KIND, device
 
-HAS_MANAGER = KIND == "cpu" and find_spec("torch_checkpointing") is not None
+HAS_MANAGER = find_spec("torch_checkpointing") is not None
 
 
 @cache
@@ -43,7 +42,7 @@ def _synchronize():
         torch.accelerator.synchronize()
 
 
-def _copier(shards):
+def copier(shards):
     """Returns the floor for a snapshot: a plain copy into host memory that has been used before."""
     copies = [torch.zeros(shard.shape, dtype=shard.dtype, pin_memory=KIND != "cpu") for shard in shards]
     return lambda: [copy.copy_(shard, non_blocking=True) for copy, shard in zip(copies, shards, strict=True)]
@@ -70,7 +69,7 @@ def timed(work):
     return found.tolist()
 
 
-def _compare(folder, row, runs, contenders, before, after=lambda label: None):
+def compare(folder, row, runs, contenders, before=lambda label: None, after=lambda label: None):
     """The first round warms up, and counts only for memory, which later rounds may reuse."""
     samples = {label: [] for label in contenders}
     for number in range(runs + 1):
@@ -95,7 +94,7 @@ def _on_rank_0(work):
     dist.barrier(_group())
 
 
-def _model(layers):
+def sharded_llama(layers):
     model = fully_shard(llama(layers, 4000 * layers), mesh=init_device_mesh(KIND, (dist.get_world_size(),)))
     model.to_empty(device=device())
     return model, [randomised(parameter.to_local().detach()) for parameter in model.parameters()]
@@ -149,7 +148,7 @@ def _raw_to_one_file(path, shards):
 
 
 def saving(folder, runs, layers):
-    model, shards = _model(layers)
+    model, shards = sharded_llama(layers)
     manager, on_host = HAS_MANAGER and _manager(), [shard.cpu() for shard in shards]
     paths = {label: folder / label for label in ("unshard", "dcp.save", "torch-checkpointing", "raw")}
 
@@ -170,7 +169,7 @@ def saving(folder, runs, layers):
     }
     if not manager:
         del contenders["torch-checkpointing"]
-    _compare(folder, "save", runs, contenders, clear_raw)
+    compare(folder, "save", runs, contenders, clear_raw)
     clear("unshard, sync=False")
     expected = _bits(shards)
     _on_rank_0(lambda: (folder / "bits").write_text(str(expected)))
@@ -188,7 +187,7 @@ def saving(folder, runs, layers):
         "gather and save_file": gather_and_save,
         "raw send and write": lambda: _raw_to_one_file(folder / "raw send and write", on_host),
     }
-    _compare(folder, "save to one file", runs, contenders, clear)
+    compare(folder, "save to one file", runs, contenders, clear)
     if dist.get_rank() == 0:
         ours, durable, theirs = (load_file(folder / label) for label in list(contenders)[:3])
         assert all(torch.equal(ours[name], t) and torch.equal(durable[name], t) for name, t in theirs.items())
@@ -200,12 +199,13 @@ def saving(folder, runs, layers):
 
     contenders = {
         "unshard": lambda: unshard.save(folder / "background", model, background=True),
+        "unshard, overlap": lambda: unshard.save(folder / "background", model, background="overlap"),
         "dcp.async_save": lambda: dcp.async_save(
             model.state_dict(), checkpoint_id=folder / "background", process_group=_group()
         ),
-        "memcpy": _copier(shards),
+        "memcpy": copier(shards),
     }
-    _compare(folder, "background pause", runs, contenders, in_background)
+    compare(folder, "background pause", runs, contenders, in_background)
     in_background(None)
 
 
@@ -219,23 +219,22 @@ def saving_replicas(folder, runs, layers):
     optimizer.zero_grad()
     model = DistributedDataParallel(model)
     tensors = [t.detach() for p in model.parameters() for t in (p, *optimizer.state[p].values()) if t.dim()]
-    copy_share = _copier([t.chunk(dist.get_world_size())[dist.get_rank()] for t in tensors])
+    copy_share = copier([t.chunk(dist.get_world_size())[dist.get_rank()] for t in tensors])
     contenders = {
         "unshard": lambda: unshard.save(folder / "replicas", model, optimizer, background=True),
         "memcpy of the rank's share": copy_share,
+        "memcpy, and a CRC of all replicas": lambda: (copy_share(), [crc32(t.numpy()) for t in tensors]),
     }
-    if KIND == "cpu":
-        contenders["memcpy, and a CRC of all replicas"] = lambda: (copy_share(), [crc32(t.numpy()) for t in tensors])
 
     def clear(label):
         _on_rank_0(lambda: (measure.remove(folder / "replicas"), os.sync()))
 
-    _compare(folder, "background pause, DDP", runs, contenders, clear)
+    compare(folder, "background pause, DDP", runs, contenders, clear)
     clear(None)
 
 
 def streaming(folder, runs, layers):
-    model, _ = _model(layers)
+    model, _ = sharded_llama(layers)
 
     def consume(tensors):
         for _ in tensors:
@@ -251,11 +250,11 @@ def streaming(folder, runs, layers):
         "unshard, to rank 0 only": lambda: consume(unshard.stream(model, device=device())),
         "loop of full_tensor()": lambda: consume(gathered()),
     }
-    _compare(folder, "stream", runs, contenders, lambda label: None)
+    compare(folder, "stream", runs, contenders)
 
 
 def loading(folder, runs, layers):
-    model, shards = _model(layers)
+    model, shards = sharded_llama(layers)
     size = dist.get_world_size()
     paths = {"unshard": "unshard", "dcp.load": "dcp.save", "torch-checkpointing": "torch-checkpointing"}
     contenders = {
@@ -265,7 +264,7 @@ def loading(folder, runs, layers):
     if size == 2 and HAS_MANAGER:  # its resharder needs CUDA
         manager, into = _manager(), {"model": model.state_dict()}
         contenders["torch-checkpointing"] = lambda: manager.load(str(folder / "torch-checkpointing"), into)
-    if size == 2 and KIND == "cpu":
+    if size == 2:
         contenders["raw read"] = lambda: _raw(folder / "raw", shards, write=False)
         contenders["raw read and CRC"] = lambda: _raw_checked_read(folder / "raw", shards)
 
@@ -280,7 +279,7 @@ def loading(folder, runs, layers):
             files = [folder / paths[label]] if label in paths else [folder / "raw.0", folder / "raw.1"]
             _on_rank_0(lambda: (os.sync(), list(map(treat, files))))
 
-        _compare(folder, row, runs, contenders, prepare, check)
+        compare(folder, row, runs, contenders, prepare, check)
         if size != 2:
             break
 
@@ -303,7 +302,7 @@ def loading_experts(folder, runs, layers):
         assert _bits(shards) == expected, f"{label} loaded other values"
 
     contenders = {"unshard": lambda: unshard.load(folder / "experts", model)}
-    _compare(folder, "load experts", runs, contenders, lambda _: [shard.zero_() for shard in shards], check)
+    compare(folder, "load experts", runs, contenders, lambda _: [shard.zero_() for shard in shards], check)
     _on_rank_0(lambda: measure.remove(folder / "experts"))
 
 
@@ -316,7 +315,7 @@ if __name__ == "__main__":
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "live.json").write_text("{}")
     for size, job in ((2, saving_replicas), (2, saving), (2, streaming), (2, loading), (3, loading)):
-        on_ranks(size, job, folder, runs, layers, device=KIND)
-    if KIND == "cpu" and find_spec("transformers"):
+        on_ranks(size, job, folder, runs, layers)
+    if find_spec("transformers"):
         on_ranks(2, loading_experts, folder, runs, layers)
     print(report.table(json.loads((folder / "live.json").read_text())))

@@ -44,7 +44,17 @@ LARGE_ROWS = {
     "1,024 ranks": ("the same, 1,024 ranks", None),
     "save at 1,024 ranks": ("`save`, rank 0's work at 1,024 ranks", None),
     "save at 1,024 ranks, Adam": ("the same, with Adam", None),
+    "save at 1,024 ranks, like=": ("the model alone, with `like=`", None),
     "save on 16 ranks": ("`save`, a real job of 16 ranks", "dcp.save"),
+}
+CARD_ROWS = {
+    "card save": ("`save`, `sync=False`", None),
+    "card load": ("`load` of that", None),
+    "card folder": ("a Hugging Face folder into the model", "safetensors"),
+    "stream": ("`stream` to the card", "loop of full_tensor()"),
+    "card pause": ("pause for a repeated background `save`", None),
+    "card pause with overlap": ("the same, with overlap", None),
+    "card step": ("a training step during a background write", None),
 }
 CHUNKS_PER_RANK = 3300
 

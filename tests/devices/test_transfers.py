@@ -138,28 +138,6 @@ def test_device_memory_goes_over_the_jobs_backend(world_size):
     run_ranks(world_size, every_layout)
 
 
-def with_recipes():
-    from tests.support.tiny import adapted, tiny
-
-    def lora():
-        return adapted(tiny("LlamaForCausalLM"), target_modules=["q_proj"])
-
-    def check(build, **options):
-        want = dict(unshard.stream(build(), alone=True, **options))
-        model = fully_shard(build().to(device()), mesh=mesh())
-        assert_same_tensors(on_host(dict(unshard.stream(model, everywhere=True, device=device(), **options))), want)
-
-    check(lora, to="hf", merge_lora=True)  # a merge is made on the host
-    forbid_gloo()
-    check(lambda: tiny("Qwen3MoeForCausalLM"), to="hf", dtype="bfloat16")
-    check(lambda: tiny("LlamaForCausalLM"), recipe="torchtitan-0.4", dtype="bfloat16")
-    check(lambda: tiny("LlamaForCausalLM").bfloat16(), recipe="megatron", dtype="float32")
-
-
-def test_a_recipes_moves_are_made_on_the_device():
-    run_ranks(3, with_recipes)
-
-
 def stopping_early():
     collective.BATCH = streaming.BATCH = 1 << 16
     model, want = fully_shard(stack(200), mesh=mesh()), on_host(stack(200).state_dict())

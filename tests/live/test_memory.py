@@ -1,5 +1,6 @@
 """What the verbs add to each rank's peak memory, with a model of 1 GB."""
 
+import os
 import re
 import shutil
 import sys
@@ -30,6 +31,7 @@ def added_by(call):
 
 def gigabyte():
     """Half of it is one tensor, so holding any whole tensor would show."""
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])  # the buffers grow with the cores
     with torch.device("meta"):
         model = nn.Sequential(
             nn.Linear(4096, 32768, bias=False), *(nn.Linear(4096, 4096, bias=False) for _ in range(8))

@@ -28,4 +28,8 @@ def take_device(kind, rank, world_size):
     count = torch.get_device_module(kind).device_count()
     _own = torch.device(kind, rank % count)
     torch.accelerator.set_device_index(_own.index)
+    if kind == "cuda" and world_size > count and os.environ.get("TEST_SHARED_CARD") == "nccl":
+        # NCCL refuses two ranks on one card, unless it takes them for two machines.
+        os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_IB_DISABLE="1")
+        return "nccl"
     return "nccl" if kind == "cuda" and world_size <= count else staged.register(kind)

@@ -9,7 +9,7 @@ from unshard.options import flag
 
 _COPIES = 4  # a block, and what an operation or a strided read needs beside it
 _LEAST = 1 << 20
-_LOCAL_BLOCK = 2 << 20  # stays in the processor's cache from the read, through the checksum, to the write
+_LOCAL_BLOCK = 4 << 20  # stays in the processor's cache from the read, through the checksum, to the write
 _REMOTE_BLOCK = 8 << 20  # long enough to hide a request's latency
 _REMOTE_THREADS = 8  # blocks shrink so that there are this many, down to a megabyte
 _MOST_THREADS = 32  # more would only wait for Python's lock
@@ -30,12 +30,14 @@ class Budget(NamedTuple):
 
     @staticmethod
     def of(
-        memory: int | None = None, *, remote: bool = False, block: int = _LOCAL_BLOCK, cores: int | None = None
+        memory: int | None = None, *, remote: bool = False, waits: bool = False, cores: int | None = None
     ) -> "Budget":
-        """`block` is for local files. Without `memory`, there is enough for all the threads that the cores can use."""
-        cores = cores or own_cores()
-        # While some threads wait for a disk, a bus or another rank, the others keep the cores busy.
-        threads = _MOST_THREADS if remote else min(cores + -(-cores // 2), _MOST_THREADS)
+        """Without `memory`, there is enough for all the threads that the cores can use.
+
+        With `waits`, there are more threads than cores, since some will be waiting for a bus or for another rank.
+        """
+        cores, block = cores or own_cores(), _LOCAL_BLOCK
+        threads = _MOST_THREADS if remote else min(max(cores + cores // 2 * waits, 2), _MOST_THREADS)
         if memory is None:
             memory = 256 << 20 if remote else max(64 << 20, threads * _COPIES * block)
         if memory < _LEAST:
@@ -44,6 +46,8 @@ class Budget(NamedTuple):
         if remote:
             memory -= uploads
             block = min(max(memory // (_COPIES * _REMOTE_THREADS), _LEAST), _REMOTE_BLOCK)
+        else:  # a second thread is worth more than a large block
+            block = min(block, max(memory // (2 * _COPIES), _LEAST))
         block = min(block, memory // _COPIES)
         threads = min(threads, memory // (_COPIES * block))
         return Budget(threads, cores, block, max(block, min(memory // (2 * threads), 16 << 20)), remote, uploads)

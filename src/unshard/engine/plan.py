@@ -176,18 +176,23 @@ def blocks(tensor: Tensor, box: Box, budget: Budget) -> Iterator[Plan]:
 
 def _block_bytes(tensor: Tensor, budget: Budget) -> int:
     block = budget.block
-    if tensor.nbytes <= block or not tensor.pieces:
+    cached = block if budget.remote else max(block // 2, tensor.dtype.itemsize)  # leaves room there for scratch memory
+    if tensor.nbytes <= cached or not tensor.pieces:
         return block
     if (columns := tensor.tiling.boxes[0].shape[1:]) != tensor.shape[1:]:
         # Each block takes a read from every column shard, so it grows with their number.
         across = prod(tensor.shape[1:]) // max(prod(columns), 1)
-        return min(min(max(across // 2, 1), 4) * block, budget.large_block)
+        return min(min(max(across // 2, 1), 4) * cached, budget.large_block)
     if tensor.nbytes > 16 * block:
         source = next(tensor.sources(), None)
         stored = source.locate() if isinstance(source, Deferred) else source
         if isinstance(stored, Stored) and stored.strides and stored.strides[0] < max(stored.strides):
             return budget.large_block
-    return block
+    return cached if tensor.is_computed and not _only_moves(tensor) else block
+
+
+def _only_moves(tensor: Tensor) -> bool:
+    return not any(isinstance(source, Computation) for _, source in tensor.pieces)
 
 
 def batched(items: Iterable[T], size_of: Callable[[T], int], most: int) -> Iterator[list[T]]:

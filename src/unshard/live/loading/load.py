@@ -21,7 +21,6 @@ from unshard.live.model.several import models_in
 from unshard.live.ranks.node_files import find_together
 from unshard.live.ranks.team import Team, last_name
 from unshard.live.saving import background
-from unshard.live.transfer.memory import BLOCK
 from unshard.messages import emit_notices, held_notices, listed
 from unshard.options import LoadOptions, Options, Sources
 from unshard.results import LoadReport
@@ -92,7 +91,7 @@ def load(
         with find_together(team, origin) as find:
             choices = Choices(strict, trainable_only, device, init)
             targets = [Target.of(team, name, own, origin, find, choices) for name, own in inventories.items()]
-            reader = Reader(Budget.of(checked.memory, remote=origin.is_remote, block=BLOCK))
+            reader = Reader(Budget.of(checked.memory, remote=origin.is_remote, waits=True))
             loader = Loader(team, targets, reader, choices)
 
             def prepare() -> _Prepared:

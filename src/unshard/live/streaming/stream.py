@@ -84,7 +84,11 @@ def _from_files(source: Any, to: str | None, device: torch.device, options: Opti
     origin = replace(origin, edits=_for_format(origin.edits, to))
     require_one_model(catalog := origin.plain(origin.find()), options.key)
     tensors = _tensors(take_part(catalog, "model"))
-    reader, bus, ahead = Reader(Budget.of(remote=origin.is_remote, block=BLOCK)), Bus([device]), Ahead[Item]()
+    reader, bus, ahead = (
+        Reader(Budget.of(remote=origin.is_remote, waits=has_streams(device))),
+        Bus([device]),
+        Ahead[Item](),
+    )
     reader.prove(tensors.items())
 
     def read() -> list[Item]:

@@ -27,7 +27,7 @@ from unshard.live.transfer.pinned import pinned
 T = TypeVar("T")
 U = TypeVar("U")
 
-BLOCK = 4 << 20  # a round trip to another rank, or over a bus, costs more than a read from a file
+BLOCK = 4 << 20  # of a message to another rank
 _UPLOADING = 192 << 20
 _BACKGROUND_CORES = 2  # each further thread would make training wait longer for Python's lock
 
@@ -166,8 +166,7 @@ class RankMemory:
 
     def reader(self, memory: int | None = None, *, uploads: bool = False, background: bool = False) -> Reader:
         cores = min(own_cores(), _BACKGROUND_CORES) if background else None
-        block = min(BLOCK, memory // 16) if memory else BLOCK
-        budget = Budget.of(memory or (_UPLOADING if uploads else None), block=block, cores=cores)
+        budget = Budget.of(memory or (_UPLOADING if uploads else None), waits=not background, cores=cores)
         return Reader(budget._replace(large_block=budget.block), self)
 
     def step(self, work: Callable[[], T], clients: Collection[int] = (0,)) -> T:
