@@ -30,13 +30,18 @@ class Budget(NamedTuple):
 
     @staticmethod
     def of(
-        memory: int | None = None, *, remote: bool = False, waits: bool = False, cores: int | None = None
+        memory: int | None = None,
+        *,
+        remote: bool = False,
+        waits: bool = False,
+        cores: int | None = None,
+        block: int = _LOCAL_BLOCK,
     ) -> "Budget":
         """Without `memory`, there is enough for all the threads that the cores can use.
 
         With `waits`, there are more threads than cores, since some will be waiting for a bus or for another rank.
         """
-        cores, block = cores or own_cores(), _LOCAL_BLOCK
+        cores = cores or own_cores()
         threads = _MOST_THREADS if remote else min(max(cores + cores // 2 * waits, 2), _MOST_THREADS)
         if memory is None:
             memory = 256 << 20 if remote else max(64 << 20, threads * _COPIES * block)

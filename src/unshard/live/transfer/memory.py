@@ -165,8 +165,11 @@ class RankMemory:
             self.mixed_sizes |= mixed
 
     def reader(self, memory: int | None = None, *, uploads: bool = False, background: bool = False) -> Reader:
+        """Its blocks are large, since each request to another rank passes through several threads on each side."""
         cores = min(own_cores(), _BACKGROUND_CORES) if background else None
-        budget = Budget.of(memory or (_UPLOADING if uploads else None), waits=not background, cores=cores)
+        budget = Budget.of(
+            memory or (_UPLOADING if uploads else None), waits=not background, cores=cores, block=2 * BLOCK
+        )
         return Reader(budget._replace(large_block=budget.block), self)
 
     def step(self, work: Callable[[], T], clients: Collection[int] = (0,)) -> T:
