@@ -42,9 +42,11 @@ wheels:
 		--python-version $(GPU_PYTHON) $(foreach glibc,28 27 24 17,--platform manylinux_2_$(glibc)_x86_64)
 
 PRETRAINING = .venv-frameworks/pretraining
-test-frameworks: $(PRETRAINING)/.installed .venv-colossalai/.installed
+LATEST = .venv-frameworks/latest
+test-frameworks: $(PRETRAINING)/.installed $(LATEST)/.installed .venv-colossalai/.installed
 	PATH="$(CURDIR)/.venv-frameworks/bin:$$PATH" python -m pytest --no-skips tests/frameworks
 	PYTHONPATH="$(CURDIR)/$(PRETRAINING)" .venv-frameworks/bin/python -m pytest --no-skips tests/pretraining
+	PYTHONPATH="$(CURDIR)/$(LATEST):$(CURDIR)/$(PRETRAINING)" .venv-frameworks/bin/python -m pytest --no-skips tests/latest
 	PATH="$(CURDIR)/.venv-colossalai/bin:$$PATH" python -m pytest --no-skips tests/colossalai
 
 lint: .venv/.installed
@@ -80,6 +82,10 @@ endef
 
 $(PRETRAINING)/.installed: .venv-frameworks/.installed requirements/pretraining-no-deps.txt
 	.venv-frameworks/bin/python $(INSTALL) --no-deps --upgrade --target $(@D) --requirement $(lastword $^)
+	touch $@
+
+$(LATEST)/.installed: .venv-frameworks/.installed requirements/latest-no-deps.txt
+	.venv-frameworks/bin/python $(INSTALL) --no-deps --no-compile --ignore-requires-python --upgrade --target $(@D) --requirement $(lastword $^)
 	touch $@
 
 .venv-colossalai/.installed: pyproject.toml $(wildcard requirements/colossalai*)

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from benchmarks import RESULTS, files, measure, object_store, report
 
-ROWS = [*files.ROWS, "live", "large save", "S3"]
+ROWS = [*files.ROWS, "live", "Trainer", "large save", "S3"]
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("rows", nargs="*", metavar="ROW", help=f"by default all: {', '.join(ROWS)}")
 parser.add_argument("--runs", type=int, default=3)
@@ -52,6 +52,8 @@ def measured(row, scratch):
     if row == "live":
         measure.run([sys.executable, "-m", "benchmarks.live", scratch, arguments.runs])
         return json.loads((scratch / "live.json").read_text())
+    if row == "Trainer":
+        return printed_by("trainer", scratch, arguments.runs)
     if row == "large save":
         simulated = printed_by("large_save", scratch / "model") | printed_by("large_save", scratch / "all", "--adam")
         simulated |= printed_by("large_save", scratch / "like", "--like")

@@ -7,6 +7,7 @@ import sys
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+import transformers
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, empty
 
@@ -75,6 +76,23 @@ def torchtitan(folder):
     write_config(folder)
 
 
+def _pretrained(folder, config):
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    for parameter in model.to_empty(device="cpu").parameters():
+        parameter.data.normal_(std=0.02)
+    model.save_pretrained(folder)
+
+
+def plain_llama(folder):
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 14, "num_attention_heads": 16}
+    _pretrained(folder, transformers.LlamaConfig(vocab_size=16000, **sizes))
+
+
+def plain_gpt_oss(folder):
+    _pretrained(folder, transformers.GptOssConfig(vocab_size=16000, num_hidden_layers=2, num_local_experts=18))
+
+
 def zero3(folder):
     os.environ["DS_ACCELERATOR"] = "cpu"
     import deepspeed
@@ -92,4 +110,4 @@ def zero3(folder):
 
 if __name__ == "__main__":
     name, folder = sys.argv[1:]
-    on_ranks(2 if name == "zero3" else 4, globals()[name], folder)
+    on_ranks({"zero3": 2, "plain_llama": 1, "plain_gpt_oss": 1}.get(name, 4), globals()[name], folder)

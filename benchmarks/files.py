@@ -70,6 +70,13 @@ def ours(*options, label="unshard", output="ours.safetensors", **more):
     return Contender(label, [BIN / "unshard", "convert", "{source}", "{out}", *options], output, **more)
 
 
+def quantizers(method):
+    """For MXFP4, the script rounds a tie otherwise."""
+    script = [sys.executable, "-m", "benchmarks.quantize", method, "{source}", "{out}"]
+    peer = Contender("a script in torch", script, "script.safetensors", is_model=method == "fp8")
+    return [ours("--no-sync", "--quantize", method, output="quantized"), peer]
+
+
 DCP_TO_TORCH = Contender(
     "dcp_to_torch",
     [sys.executable, "-m", "torch.distributed.checkpoint.format_utils", "dcp_to_torch", "{source}", "{out}"],
@@ -123,6 +130,8 @@ ROWS = {
         ],
         False,
     ),
+    "fp8": ("plain_llama", quantizers("fp8"), False),
+    "mxfp4": ("plain_gpt_oss", quantizers("mxfp4"), False),
     "1 GB tensors": ("one_huge_tensor", [FAST, FLOOR], False),
     "20 GB": ("twenty_gigabytes", [ours(), COPY], True),
     "start-up": (

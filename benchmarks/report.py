@@ -23,6 +23,8 @@ ROWS = {
     "durable average": ("the same, warm cache", None),
     "average": ("the same, `--no-sync`", None),
     "torchtitan": ("torchtitan's Llama to an `hf` folder, `--no-sync`", "unshard, its own layout"),
+    "fp8": ("a Llama of 2 GB in bf16, `--quantize fp8 --no-sync`", "a script in torch"),
+    "mxfp4": ("a gpt-oss of 2 GB in bf16, `--quantize mxfp4 --no-sync`", "a script in torch"),
     "1 GB tensors": ("2.3 GB with two tensors of 1 GB, `--no-sync`", None),
     "20 GB": ("20 GB, cold cache, durable", None),
     "start-up": ("start-up", None),
@@ -34,6 +36,7 @@ ROWS = {
     "load experts": ("`load` of a 1.7 GB Qwen3-MoE folder, FSDP2, 2 ranks", None),
     "background pause": ("pause for a repeated background `save`", "dcp.async_save"),
     "background pause, DDP": ("the same under DDP, 1.6 GB with Adam state", None),
+    "Trainer": ("pause for a checkpoint of the Trainer, 2 GB with Adam state", "the Trainer's own"),
     "save to one file": ("`save` to one safetensors file, 2 ranks", "gather and save_file"),
     "stream": ("`stream` to every rank, FSDP2, 2 ranks", "loop of full_tensor()"),
 }
@@ -70,10 +73,9 @@ def _megabytes(one):
     return "" if one["bytes"] is None else f"{one['bytes'] / 1e6:,.0f} MB"
 
 
-def table(rows, titles=ROWS | LARGE_ROWS, marks=None):
+def table(rows, titles=ROWS | LARGE_ROWS):
     lines = ["| work | contender | seconds (range) | memory | the first, against this |", "|---|---|---|---|---|"]
     for row, (title, peer) in titles.items():
-        title += (marks or {}).get(row, "")
         for number, (label, one) in enumerate(rows.get(row, {}).items()):
             spread = f" ({one['least']:.2f}-{one['most']:.2f})" if one["least"] < one["most"] else ""
             ours = next(iter(rows[row].values()))
@@ -136,14 +138,14 @@ def _rewrite(path, **blocks):
 
 def main():
     results = json.loads(RESULTS.read_text())
-    rows, machines = results["rows"], results["machines"]
-    mark_of = {machine: f" {'†' * number}".rstrip() for number, machine in enumerate(dict.fromkeys(machines.values()))}
-    marks = {row: mark_of[machine] for row, machine in machines.items()}
+    rows, (machine, *others) = results["rows"], set(results["machines"].values())
+    if others:
+        raise SystemExit("The rows are from several machines, so the docs stay as they are. Measure all on this one.")
     _rewrite(
         DOCS / "performance.md",
-        machine="\n\n".join(f"{mark} {machine}".strip() for machine, mark in mark_of.items()),
-        table=table(rows, ROWS, marks),
-        large=table(rows, LARGE_ROWS, marks),
+        machine=machine,
+        table=table(rows, ROWS),
+        large=table(rows, LARGE_ROWS),
         memory=f"Converting a DCP checkpoint on a disk takes **{memory_bound(rows)}**.",
     )
     _rewrite(DOCS.parent / "README.md", speed=headline(rows))

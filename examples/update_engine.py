@@ -1,14 +1,13 @@
-"""Trains a mixture of experts under FSDP2, and hands its weights to a separate model after each step.
+"""Trains a mixture of experts under FSDP2, and hands its weights to a model in another process after each step.
 
-    torchrun --nproc-per-node 2 examples/update_engine.py
+    torchrun --nproc-per-node 3 examples/update_engine.py
 
-The separate model stands for an inference engine on rank 0. For vLLM or SGLang, which take the names of a Hugging
-Face folder, add `to="hf"`.
+The last rank stands for an inference engine, and has no part in the training.
 """
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 
@@ -24,40 +23,51 @@ CONFIG = Qwen3MoeConfig(
     num_experts_per_tok=2,
     moe_intermediate_size=16,
 )
+STEPS, PROMPT = 3, torch.arange(8)[None]
 
 
-def load_weights(engine, weights):
-    own = engine.state_dict()
-    for name, tensor in weights:
-        own[name].copy_(tensor)
-
-
-def main():
-    dist.init_process_group("gloo")
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-    torch.manual_seed(0)
+def train(mesh, engine_rank):
     model = Qwen3MoeForCausalLM(CONFIG)
     for module in (*model.model.layers, model):
         fully_shard(module, mesh=mesh)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
-    engine = Qwen3MoeForCausalLM(CONFIG).eval() if dist.get_rank() == 0 else None  # with other weights, so far
     tokens = torch.arange(32).view(2, 16) + 32 * (dist.get_rank() % 4)
-
-    for step in range(1, 4):
+    for _ in range(STEPS):
         optimizer.zero_grad()
-        loss = model(tokens, labels=tokens).loss
-        loss.backward()
+        model(tokens, labels=tokens).loss.backward()
         optimizer.step()
-
-        weights = unshard.stream(model)  # every rank calls it, and rank 0 gets the tensors
-        if engine:
-            load_weights(engine, weights)
+        unshard.stream(model)  # returns once the engine has the tensors
 
         with torch.no_grad():
-            logits = model(tokens).logits
-            if engine:
-                assert torch.equal(engine(tokens).logits, logits)
-                print(f"step {step}: loss {loss:.4f}, and the engine's logits are equal")
+            logits = model(PROMPT).logits
+        if dist.get_rank() == 0:
+            dist.send(logits, engine_rank)
+
+
+@torch.no_grad()
+def serve():
+    engine = Qwen3MoeForCausalLM(CONFIG).eval()
+    weights = engine.state_dict()
+    for step in range(1, STEPS + 1):
+        for name, tensor in unshard.stream(None):  # a rank without a model gets that of the others
+            weights[name].copy_(tensor)
+
+        logits = engine(PROMPT).logits
+        dist.recv(trained := torch.empty_like(logits), 0)
+        assert torch.equal(logits, trained)
+        print(f"step {step}: the engine's logits are equal")
+
+
+def main():
+    dist.init_process_group("gloo")
+    engine_rank = dist.get_world_size() - 1
+    mesh = DeviceMesh("cpu", list(range(engine_rank)))
+    torch.manual_seed(0)
+    if dist.get_rank() == engine_rank:
+        serve()
+    else:
+        train(mesh, engine_rank)
+    dist.barrier()
     dist.destroy_process_group()
 
 

@@ -19,6 +19,7 @@ Globs = str | Iterable[str]
 Part = Literal["model", "optimizer", "all"]
 Choice = Literal["first", "last", "mean"]
 Tied = Literal["equal", "sum"]
+Quantization = Literal["fp8", "mxfp4"]
 Size = int | str
 
 # A checkpoint; or for running models a state dict, or what can be called: a module, or a function that builds one.
@@ -40,6 +41,7 @@ class TorchDType(Protocol):
 
 ConfigLike = PathLike | Mapping[str, Any] | ConfigObject
 DTypeLike = str | TorchDType
+RecipeLike = PathLike | Callable[[dict[str, Any]], Iterable[Any]]
 
 Parse = Callable[[str, Any], Any]  # takes the option's name and the value that was given
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
@@ -119,6 +121,12 @@ def _rename(name: str, value: Any) -> list[tuple[re.Pattern[str], str]]:
     return rules
 
 
+def _recipe(name: str, value: Any) -> Any:
+    if not (callable(value) or isinstance(value, str | os.PathLike)):
+        raise UsageError(f"{flag(name)} takes a name, a .py file or a function of the config, and got {value!r:.60}.")
+    return value if callable(value) else os.fspath(value)
+
+
 def _tolerance(name: str, value: Any) -> float:
     try:
         number = float(value)
@@ -186,7 +194,8 @@ class EditOptions(NameOptions, total=False):
         bool, Option("allow a config that computes something else than the checkpoint's", default=True)
     ]
     recipe: Annotated[
-        str | None, Option("translate layouts by this recipe, or by none; by default as the result needs", "NAME")
+        RecipeLike | None,
+        Option("a recipe's name, your own .py file, or none; by default as the result needs", "RECIPE", _recipe),
     ]
     trim_padding: Annotated[bool, Option("cut padded vocabulary rows to the reference's shapes", default=False)]
 
@@ -215,7 +224,13 @@ class PartOptions(TypedDict, total=False):
     part: Annotated[Part, Option("model (the default), optimizer or all", "PART", _one_of(Part), "model")]
 
 
-class WriteOptions(MemoryOptions, total=False):
+class QuantizeOptions(TypedDict, total=False):
+    quantize: Annotated[
+        Quantization | None, Option("store the layers' weights as fp8 or mxfp4", "FORM", _one_of(Quantization))
+    ]
+
+
+class WriteOptions(QuantizeOptions, MemoryOptions, total=False):
     to: Annotated[str | None, Option("{formats}; by default from DEST's ending, and otherwise an hf folder", "FORMAT")]
     max_shard_size: Annotated[Size | None, Option("the largest file in a folder, such as 5GB", "SIZE", _size)]
     overwrite: Annotated[bool, Option("replace an earlier output", default=False)]
@@ -268,7 +283,7 @@ class OpenOptions(ReadOptions, SliceOptions, total=False):
     pass
 
 
-class StreamOptions(OpenOptions, TeamOptions, total=False):
+class StreamOptions(OpenOptions, QuantizeOptions, TeamOptions, total=False):
     pass
 
 
@@ -319,7 +334,8 @@ class Options:
     merge_lora: bool
     config: ConfigLike | None
     same_config: bool
-    recipe: str | None
+    recipe: str | Callable[[dict[str, Any]], Iterable[Any]] | None
+    quantize: Quantization | None
     trim_padding: bool
     storage_options: Mapping[str, Any] | None
     key: str | None

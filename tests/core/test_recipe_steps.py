@@ -1,16 +1,30 @@
 """Each step of a recipe against the same in numpy, there and back."""
 
-import re
-from pathlib import Path
-
 import numpy
 import pytest
 
 from tests.core.samples import assert_reads_as, generators, random_shape, random_tensor, read, seeded, sharded
 from unshard.catalog.operations.views import reshaped, stacked, transposed
 from unshard.edits.recipes.recipe import Recipe, as_weights
-from unshard.edits.recipes.steps import Rename, Reorder, Split, Trim, Unstack, Zero
 from unshard.errors import MismatchError, UnsupportedError
+from unshard.recipes import (
+    AddOne,
+    Bias,
+    Copy,
+    Interleave,
+    Join,
+    Rename,
+    Renumber,
+    Reorder,
+    Reshape,
+    Split,
+    Stack,
+    Transpose,
+    Trim,
+    Unstack,
+    Within,
+    Zero,
+)
 
 
 def assert_translates(rng, steps, own, hf):
@@ -92,6 +106,9 @@ def test_padding_and_a_zero_bias_come_back():
         (Split("a", ("b", "c"), (2, 2)), ["a.weight"], MismatchError, "not 1 times 2 . 2 rows"),
         (Split("a", ("b", "c")), ["a.weight_scale"], UnsupportedError, "no plain weight"),
         (Reorder("a", 4), ["a.weight"], MismatchError, "heads of 4 rows"),
+        (Reshape("a", (4, -1), (-1,)), ["a.weight"], MismatchError, r"not \[4, -1\]"),
+        (Join(("a", "b"), "c"), ["a.weight"], MismatchError, "cannot be joined without 'b.weight'"),
+        (Transpose("a", (0, 2)), ["a.weight"], MismatchError, "with the axes"),
     ],
 )
 def test_what_a_step_cannot_take(step, names, error, message):
@@ -100,17 +117,49 @@ def test_what_a_step_cannot_take(step, names, error, message):
         step.apply(as_weights({name: random_tensor(rng, (6, 2))[0] for name in names}))
 
 
-def test_the_recipe_in_the_docs():
-    exec(re.search(r"(?s)```py\n(.*?)```", (Path(__file__).parents[2] / "docs/recipes.md").read_text())[1], page := {})
+@seeded
+def test_joins_stacks_and_views(seed):
+    for rng in some(seed):
+        count, rows, columns = rng.integers(1, 4, 3).tolist()
+        gate, up = rng.normal(size=(2, count, rows, columns)).astype("float32")
+        own = {f"e.{n}.{name}.weight": part[n] for n in range(count) for name, part in (("g", gate), ("u", up))}
+        steps = [Join(("g", "u"), "gu"), Interleave("gu"), Transpose("gu"), Stack("e.*.gu.weight", "e.all")]
+        steps.append(Reshape("e.all", (count, columns, -1), (-1, 2 * rows)))
+        fused = numpy.stack([gate, up], 2).reshape(count, 2 * rows, columns).swapaxes(1, 2)
+        assert_translates(rng, steps, own, {"e.all": fused.reshape(-1, 2 * rows)})
+
+
+def test_numbers_copies_and_offsets():
     rng = numpy.random.default_rng(0)
-    qkv, mlp = rng.normal(size=(16, 8)), rng.normal(size=(6, 8))
-    own = {"blocks.0.attention.qkv.weight": qkv, "blocks.0.mlp.gate_up.weight": mlp}
-    hf = {
-        "self_attn.q_proj": qkv[[0, 2, 1, 3, 4, 6, 5, 7]],
-        "self_attn.k_proj": qkv[[8, 10, 9, 11]],
-        "self_attn.v_proj": qkv[12:],
-        "mlp.gate_proj": mlp[:3],
-        "mlp.up_proj": mlp[3:],
-    }
-    steps = page["steps"]({"hidden_size": 8, "num_attention_heads": 2, "num_key_value_heads": 1})
-    assert_translates(rng, steps, own, {f"model.layers.0.{name}.weight": values for name, values in hf.items()})
+    a, b, c = rng.integers(-8, 8, (3, 4)).astype("float32") / 8
+    steps = [
+        Renumber("^more.*", "^layers.*", {0: 1}),
+        Within("^layers", [AddOne("norm"), Transpose("norm")]),
+        Copy("^norm", "^layers.1.last"),
+    ]
+    own = {"layers.0.norm": a, "more.0.norm": b, "more.1.norm": b, "norm": c}
+    hf = {"layers.0.norm": a + 1, "layers.1.norm": b + 1, "more.1.norm": b, "norm": c, "layers.1.last": c}
+    assert_translates(rng, steps, own, hf)
+    differing = as_weights({"norm": sharded(rng, a), "layers.1.last": sharded(rng, b)})
+    with pytest.raises(MismatchError, match=r"one tensor for 'norm' and 'layers\.1\.last'"):
+        read(steps[2].undo(differing, {})["norm"].tensor)
+
+
+@pytest.mark.parametrize("state, offset", [("exp_avg", 0), ("fp32_param", 1), ("slow_weights", None)])
+def test_one_is_added_to_masters_and_not_to_moments(state, offset):
+    rng = numpy.random.default_rng(0)
+    weights = as_weights({"norm": sharded(rng, values := numpy.arange(4, dtype="float32"))}, state)
+    if offset is None:
+        with pytest.raises(UnsupportedError, match="slow_weights"):
+            AddOne("norm").apply(weights)
+    else:
+        assert_reads_as(rng, AddOne("norm").apply(weights)["norm"].tensor, values + offset)
+
+
+def test_a_bias_of_zeros_comes_and_goes():
+    rng = numpy.random.default_rng(0)
+    values = matrix(rng, 3)
+    assert_translates(rng, [Bias("a")], {"a.weight": values}, {"a.weight": values, "a.bias": numpy.zeros(3, "float32")})
+    biased = as_weights({"a.weight": sharded(rng, values), "a.bias": sharded(rng, numpy.ones(3, "float32"))})
+    with pytest.raises(UnsupportedError, match=r"'a\.bias' is not zero"):
+        read(Bias("a").undo(biased, {"a.weight": values.shape})["a.weight"].tensor)

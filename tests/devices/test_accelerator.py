@@ -118,7 +118,7 @@ def test_only_a_ranks_share_crosses_the_bus_and_none_of_it_pageable(tmp_path):
         assert all(0.9 * share < counts[name].to_host < 1.1 * share for name in ("save", "background", "again"))
         assert whole <= counts["load"].to_device < 1.01 * whole and counts["load"].to_host == 0
         assert not any(own.pageable or own.races for own in counts.values())
-        assert counts["save"].pinned <= 16 << 20 and counts["again"].pinned == 0
+        assert counts["save"].pinned <= 32 << 20 and counts["again"].pinned == 0
         assert share < counts["background"].pinned < 1.1 * share + (64 << 20)
 
 

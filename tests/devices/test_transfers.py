@@ -17,7 +17,7 @@ from tests.support.device import KIND, device
 from tests.support.layouts import layouts_for, new_net, start
 from tests.support.ranks import Died, run_ranks
 from unshard.live.ranks.requests import Requests
-from unshard.live.streaming import stream as streaming
+from unshard.live.streaming import batches as streaming
 from unshard.live.transfer import collective
 from unshard.live.transfer.memory import BLOCK
 

@@ -22,14 +22,7 @@ from unshard.storage.threads import at_once
 
 
 def test_a_plain_command_loads_nothing_that_it_does_without():
-    slow = [
-        "logging",
-        "pathlib",
-        "shutil",
-        "unshard.edits.adapters.lora",
-        "unshard.edits.joining.merge",
-        "unshard.edits.recipes",
-    ]
+    slow = ["fsspec", "numpy", "rich", "torch"]
     program = f"""
 import sys
 before = set(sys.modules)

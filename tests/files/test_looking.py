@@ -146,7 +146,7 @@ def test_help_has_examples_and_the_docs_have_every_option(verb):
 
 def test_progress_is_reported_up_to_the_total():
     calls = []
-    source = saved("a.pt", {"a.weight": torch.ones(1_000_000)})
+    source = saved("a.pt", {"a.weight": torch.ones(4_000_000)})
     with watched(lambda *call: calls.append(call)):
         unshard.convert(source, "b.pt", sync=False)
     assert len(calls) > 2 and calls == sorted(calls) and calls[-1] == (os.path.getsize("b.pt"),) * 2

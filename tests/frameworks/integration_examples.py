@@ -19,11 +19,11 @@ def python(*arguments):
     return done.stdout
 
 
-def assert_docs_quote(title, example):
+def assert_docs_quote(title, example, page="docs/integrations.md"):
     def unindented(text):
         return re.sub(r"(?m)^ +", "", text)
 
-    blocks = re.findall(rf'(?s)```python title="{title}"\n(.*?)```', (ROOT / "docs/integrations.md").read_text())
+    blocks = re.findall(rf'(?s)```python title="{title}"\n(.*?)```', (ROOT / page).read_text())
     assert blocks
     for block in blocks:
         assert unindented(block) in unindented((ROOT / example).read_text())

@@ -81,7 +81,7 @@ def restored(model, folder):
     from megatron.core import dist_checkpointing
 
     state = dist_checkpointing.load(model.sharded_state_dict(), str(folder))
-    model.load_state_dict({name: value for name, value in state.items() if name != "args"})
+    model.load_state_dict({name: value for name, value in state.items() if "." in name})
     return model
 
 

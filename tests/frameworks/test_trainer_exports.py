@@ -1,17 +1,13 @@
 """What the transformers Trainer saves under DDP, FSDP and ZeRO-3 becomes a folder that serves, in one command."""
 
 import os
-from contextlib import nullcontext
 
 import pytest
 import torch
 import transformers
-from accelerate.state import AcceleratorState
-from accelerate.utils import DistributedType
-from torch.distributed.fsdp._flat_param import FlatParamHandle
 
 import unshard
-from tests.frameworks.deepspeed_jobs import config_of, import_deepspeed
+from tests.frameworks.trainer_jobs import settings_for
 from tests.support.command import command
 from tests.support.pretrained import TOKENS, outputs, served, tensors_of
 from tests.support.ranks import run_ranks
@@ -21,30 +17,10 @@ FSDP_VERSIONS = {"FULL_STATE_DICT": 1, "SHARDED_STATE_DICT": 2}
 STRATEGIES = ("ddp", *FSDP_VERSIONS, "zero3")
 
 
-def allow_fsdp_on_the_cpu():
-    original = AcceleratorState.__init__
-
-    def start(self, *args, fsdp_plugin=None, **kwargs):
-        original(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
-        if fsdp_plugin:
-            self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
-
-    AcceleratorState.__init__ = start
-    os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
-    FlatParamHandle.to_cpu = nullcontext  # which would free the only copy
-
-
 def train(root, strategy, with_lora):
     os.chdir(root)
-    model, settings = served("base"), {}
-    if strategy == "zero3":
-        import_deepspeed()
-        os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
-        settings = {"deepspeed": config_of(3, train_micro_batch_size_per_gpu="auto", gradient_clipping="auto")}
-    elif strategy != "ddp":
-        allow_fsdp_on_the_cpu()
-        fsdp = {"version": FSDP_VERSIONS[strategy], "state_dict_type": strategy, "sync_module_states": False}
-        settings = {"fsdp": True, "fsdp_config": fsdp | {"use_orig_params": True}}
+    layout = f"fsdp{FSDP_VERSIONS[strategy]}" if strategy in FSDP_VERSIONS else strategy
+    model, settings = served("base"), settings_for(layout, strategy)
     arguments = transformers.TrainingArguments(
         "run", max_steps=2, learning_rate=0.02, use_cpu=True, optim="adamw_torch", disable_tqdm=True, **settings
     )

@@ -20,10 +20,14 @@ def command_line(ranks, script, *arguments):
     return [*launcher, EXAMPLES / script, *arguments]
 
 
-def torchrun(*arguments):
+def output_of(*arguments):
     done = subprocess.run(command_line(*arguments), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    return [float(loss) for loss in re.findall(r"loss ([\d.]+)", done.stdout)]
+    return done.stdout
+
+
+def torchrun(*arguments):
+    return [float(loss) for loss in re.findall(r"loss ([\d.]+)", output_of(*arguments))]
 
 
 @pytest.mark.slow
@@ -41,8 +45,7 @@ def test_gather_pipeline(tmp_path):
 @pytest.mark.slow
 @trains_by_itself
 def test_update_engine():
-    first, second, third = torchrun(2, "update_engine.py")  # it compares the logits itself
-    assert first > second > third
+    assert output_of(3, "update_engine.py").count("the engine's logits are equal") == 3
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ import threading
 import time
 import weakref
 from itertools import islice
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
@@ -21,9 +22,11 @@ from tests.support.compare import assert_same_tensors
 from tests.support.folders import flip_byte
 from tests.support.layouts import layouts_for, new_net, start
 from tests.support.ranks import Died, run_ranks
+from unshard.live.job import catalog as job_catalog
 from unshard.live.ranks.requests import Requests
-from unshard.live.streaming import stream as streaming
+from unshard.live.streaming import batches as streaming
 from unshard.live.transfer.memory import BLOCK
+from unshard.messages import held_notices
 
 
 def sharded(model):
@@ -221,3 +224,46 @@ def test_damage_in_a_source_is_raised_before_the_end(tmp_path):
     flip_byte(tmp_path / "flat.pt", 10_000)
     with pytest.raises(unshard.DamageError):
         list(islice(unshard.stream(tmp_path / "flat.pt"), 3))
+
+
+def to_ranks_without_a_model(receiver):
+    from tests.support.tiny import tiny
+
+    rank, trainers = dist.get_rank(), [other for other in range(3) if other != receiver]
+    mesh, model = DeviceMesh("cpu", trainers), tiny("Qwen3MoeForCausalLM", tie_word_embeddings=True)
+    want = dict(unshard.stream(model, to="hf", dtype="bfloat16", alone=True))
+    model = None if rank == receiver else fully_shard(model, mesh=mesh)
+    for everywhere in (False, True):
+        weights = unshard.stream(model, to="hf", dtype="bfloat16", everywhere=everywhere)
+        assert sorted(weights.specs) == sorted((name, tensor.shape, tensor.dtype) for name, tensor in want.items())
+        got = dict(weights)
+        assert_same_tensors(got, want if everywhere or rank == receiver else {})
+        assert not got or list(got) == [spec.name for spec in weights.specs]
+    with pytest.raises(unshard.UsageError, match="No rank passed a model"):
+        unshard.stream(None)
+
+
+@pytest.mark.parametrize("receiver", [0, 2])
+def test_a_rank_without_a_model_receives_the_others(receiver):
+    run_ranks(3, to_ranks_without_a_model, receiver)
+
+
+def repeated():
+    model = DistributedDataParallel(nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)))
+    model.module[1].running_mean.fill_(dist.get_rank())
+    with (
+        patch.object(job_catalog, "join_parts", side_effect=job_catalog.join_parts) as planning,
+        held_notices() as notices,
+    ):
+        for value in range(3):
+            model.module[0].weight.detach().fill_(value)
+            assert (dict(unshard.stream(model, everywhere=True))["0.weight"] == value).all()
+        assert dist.get_rank() or (planning.call_count, len(notices)) == (1, 1)
+        assert dict(unshard.stream(model, everywhere=True, dtype="float16"))["0.weight"].dtype == torch.float16
+        model.module[0].weight.detach().add_(dist.get_rank())
+        with pytest.raises(unshard.DamageError, match=r"0\.weight"):
+            unshard.stream(model, dtype="float16")
+
+
+def test_a_repeated_stream_plans_and_speaks_once_and_still_compares_replicas():
+    run_ranks(2, repeated)

@@ -19,9 +19,9 @@ TEAM = "alone group timeout"
 # Positional arguments in their order, then keyword arguments.
 FUNCTIONS = {
     "attach": ("pipeline model", f"optimizer {TEAM}"),
-    "average": ("sources dest", f"dry_run last max_shard_size memory overwrite sync to weights {READING}"),
+    "average": ("sources dest", f"dry_run last max_shard_size memory overwrite quantize sync to weights {READING}"),
     "checkpoints": ("folder", "storage_options"),
-    "convert": ("source dest", f"dry_run max_shard_size memory overwrite part sync to {READING}"),
+    "convert": ("source dest", f"dry_run max_shard_size memory overwrite part quantize sync to {READING}"),
     "detach": ("pipeline", f"everywhere into {EDITS} {TEAM}"),
     "detached": ("pipeline", f"everywhere into {EDITS} {TEAM}"),
     "diff": ("a b", f"atol memory part rtol {READING}"),
@@ -37,11 +37,11 @@ FUNCTIONS = {
     "open": ("source", f"check_slices {READING}"),
     "save": (
         "path model optimizer",
-        "background extra keep max_shard_size memory overwrite per_rank storage_options sync to trainable_only "
-        f"{EDITS} {TEAM}",
+        "background extra keep max_shard_size memory overwrite per_rank quantize storage_options sync to "
+        f"trainable_only {EDITS} {TEAM}",
     ),
     "state_dict": ("model", f"everywhere {EDITS} {TEAM}"),
-    "stream": ("model", f"check_slices device everywhere to {READING} {TEAM}"),
+    "stream": ("model", f"check_slices device everywhere quantize to {READING} {TEAM}"),
     "switch": ("old new batches", TEAM),
     "unwrap": ("model", ""),
     "verify": ("source", f"all memory {READING}"),
@@ -72,8 +72,8 @@ READING_FLAGS = (
 )
 READING_FLAGS += " config mixed-steps no-same-config recipe"
 FLAGS = {
-    "average": f"dry-run last max-shard-size memory no-sync output overwrite to weights {READING_FLAGS}",
-    "convert": f"dry-run max-shard-size memory no-sync output overwrite part to {READING_FLAGS}",
+    "average": f"dry-run last max-shard-size memory no-sync output overwrite quantize to weights {READING_FLAGS}",
+    "convert": f"dry-run max-shard-size memory no-sync output overwrite part quantize to {READING_FLAGS}",
     "diff": f"atol json memory part rtol {READING_FLAGS}",
     "inspect": f"json {READING_FLAGS}",
     "list": "json",

@@ -101,8 +101,12 @@ def resized(state, rng):
 
 def with_other_depth(state, rng):
     config = json.loads(Path("given/config.json").read_text())
-    key = next(key for key in DEPTHS if key in config)
-    edit_config("given", **{key: config[key] + rng.choice([-1, 1])})
+    model, change = config.get("text_config", config), rng.choice([-1, 1])
+    for key in {"layers_block_type", "layer_types"} & model.keys():
+        model[key] = (model[key] * 2)[: len(model[key]) + change]
+    if key := next((key for key in DEPTHS if key in model), None):
+        model[key] += change
+    Path("given/config.json").write_text(json.dumps(config))
     return state
 
 

@@ -24,16 +24,17 @@ def classes(ending, stems):
 
 WITHOUT_TORCH = [
     *classes("ForCausalLM", "Mixtral Qwen2Moe Qwen3Moe DeepseekV3 Olmoe Glm4Moe GraniteMoe Phimoe GPTNeoX"),
-    *classes("ForConditionalGeneration", "Gemma3 Llava Qwen2VL Qwen2_5_VL Mistral3 PaliGemma"),
+    *classes("ForCausalLM", "GptOss NemotronH Qwen3Next"),
+    *classes("ForConditionalGeneration", "Gemma3 Llava Qwen2VL Qwen2_5_VL Mistral3 PaliGemma Qwen3_5 Qwen3_5Moe"),
     "ViTForImageClassification",
 ]
 BY_TRANSFORMERS = [
     *classes("ForCausalLM", "Afmoe Cohere2Moe DeepseekV32 Ergo Ernie4_5_Moe ExaoneMoe FlexOlmo Fuyu Glm4MoeLite"),
-    *classes("ForCausalLM", "GraniteMoeShared MiniMax MiniMaxM2 NemotronH OlmoHybrid Qwen3_5 Qwen3_5Moe Qwen3Next"),
+    *classes("ForCausalLM", "GraniteMoeShared MiniMax MiniMaxM2 OlmoHybrid Qwen3_5 Qwen3_5Moe"),
     *classes("ForConditionalGeneration", "Aria AyaVision GotOcr2 InternVL Kimi_K25 LlavaNext LlavaOnevision"),
     *classes("ForConditionalGeneration", "Qwen3VLMoe VideoLlava VipLlava T5 Bart"),
     *classes("ForMaskedLM", "JinaEmbeddingsV3 NomicBert Bert Roberta"),
-    *("ViTMSNForImageClassification", "Dinov2Model", "GPT2LMHeadModel", "LlamaForCausalLM", "GptOssForCausalLM"),
+    *("ViTMSNForImageClassification", "Dinov2Model", "GPT2LMHeadModel", "LlamaForCausalLM"),
 ]
 THREE_AXES = {
     "text_config": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}}
@@ -110,7 +111,7 @@ def test_a_missing_expert_and_another_models_config():
         unshard.load("theirs", tiny("Qwen3MoeForCausalLM"))
 
 
-@pytest.mark.parametrize("name", [*WITHOUT_TORCH, "T5ForConditionalGeneration", "GptOssForCausalLM"])
+@pytest.mark.parametrize("name", [*WITHOUT_TORCH, "T5ForConditionalGeneration"])
 def test_what_the_model_keeps_in_float32(name):
     model, _ = saved_both_ways(name)
     for dtype in ("bfloat16", "float16"):

@@ -50,6 +50,15 @@ def tiny(class_name, seed=0, **settings):
     return randomised(model_class(config))
 
 
+DELTA_NET = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 6,
+    "linear_value_head_dim": 10,
+}
+MAMBA = {"mamba_num_heads": 4, "mamba_head_dim": 8, "n_groups": 2, "ssm_state_size": 4}
+
+
 def randomised(model):
     """No weight stays at zero or one, so that none can be lost or swapped unseen."""
     with torch.no_grad():

@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Unpack
+from uuid import uuid4
 
 from unshard.api.source import Source
 from unshard.catalog import Catalog
 from unshard.catalog.collector import collector_paused
 from unshard.discovery.found import Found
 from unshard.edits.parts import mention_left_out, take_part
-from unshard.edits.settings import Purpose
+from unshard.edits.recipes.routes import is_custom
 from unshard.edits.several import require_one_model
 from unshard.engine import Budget, Reader
 from unshard.errors import UsageError
@@ -94,8 +95,7 @@ def plan_output(
     destination.mention_surprises()
     reader = Reader(Budget.of(options.memory, remote=origin.is_remote or location.is_remote))
 
-    if destination.format.takes_config:
-        origin = replace(origin, edits=origin.edits.towards(Purpose.HF))
+    origin = replace(origin, edits=destination.needs_of(origin.edits))
     everything, found = read(origin)
     if options.part != "all":
         require_one_model(everything, options.key)
@@ -130,11 +130,13 @@ def _holders(catalog: Catalog, checkpoints: list[Found], given_folder: bool) -> 
 
 def _reading_choices(origin: Source) -> object:
     """Returns all that the user said about what to read. The order of the sources matters too."""
-    reading = declared(ReadOptions).keys() - {"storage_options"}
+    reading = declared(ReadOptions).keys() - {"storage_options"} | {"quantize"}
     given = {name: value for name, value in origin.edits.options.given.items() if value and name in reading}
     for name, value in given.items():
         if isinstance(value, os.PathLike) or (isinstance(value, str) and "://" in value):
             given[name] = str(origin.storage.locate(value))  # without credentials
+    if "recipe" in given and is_custom(origin.edits):  # it may have been edited, so no earlier attempt is picked up
+        given["recipe"] = uuid4().hex
     return [*map(str, origin.locations)], sorted(given.items())
 
 

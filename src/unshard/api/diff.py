@@ -13,6 +13,7 @@ from unshard.edits.adapters.peft import has_adapters
 from unshard.edits.layouts import in_one_layout
 from unshard.edits.names.naming import all_names
 from unshard.edits.parts import optimizer_tensors, take_part
+from unshard.edits.recipes.routes import is_custom
 from unshard.engine import Budget, Reader
 from unshard.messages import notices_on_success
 from unshard.options import DiffOptions, Options, Part, Sources
@@ -55,10 +56,13 @@ def _catalogs(sources: list[Source]) -> list[Catalog]:
     for side, source in enumerate(sources):
         if any(adapted) and not adapted[side]:
             sources[side] = source.with_edits(options=source.edits.options.but(merge_lora=False), base=None)
+    edits = sources[0].edits
+    if has_recipe := is_custom(edits):  # which leads from one side to the other
+        sources = [source.with_edits(options=source.edits.options.but(recipe=None)) for source in sources]
     catalogs = [source.plain(one) for source, one in zip(sources, found, strict=True)]
-    if catalogs[0].model.keys() == catalogs[1].model.keys():
+    if catalogs[0].model.keys() == catalogs[1].model.keys() and not has_recipe:
         return catalogs
-    return in_one_layout(catalogs, list(map(documents_of, found)), sources[0].edits)
+    return in_one_layout(catalogs, list(map(documents_of, found)), edits)
 
 
 def _find_both(sources: list[Source]) -> list[Found]:

@@ -135,7 +135,12 @@ def own_folders(found: Found) -> Iterator[Location]:
     yield from (found.folder, found.folder / "model", found.folder / "modeling")  # ColossalAI has a subfolder
     with tolerating_errors():  # credentials may cover only the checkpoint
         above = found.folder.parent
-        if (above / "latest").is_file() or (above / "trainer_state.json").is_file():  # inside a Trainer's checkpoint
+        # It may be inside a Trainer's checkpoint, or one of OLMo-core.
+        if (
+            found.folder.name == "model_and_optim"
+            or (above / "latest").is_file()
+            or (above / "trainer_state.json").is_file()
+        ):
             yield above
 
 

@@ -93,6 +93,9 @@ class Inputs(Protocol):
     def mention(self, message: str, name: str) -> None:
         """Gives one notice per message at the end, with the names it was mentioned for in place of `{}`."""
 
+    def note_error(self, name: str, error: float, total: float) -> None:
+        """Adds to a quantized tensor's sums of squares, of its errors and of its values, for a notice at the end."""
+
 
 @dataclass(eq=False)
 class Operation:
@@ -115,6 +118,11 @@ class Move(Operation):
 
 
 class Computation(Operation):
+    @property
+    def band(self) -> int:
+        """How many rows are computed together. A block that ends inside a band reads all of it."""
+        return 1
+
     def needs(self, box: Box) -> list[Region]:
         """Returns the regions that `box` is computed from. By default those are the same elements of each input."""
         return [Region(tensor, box) for tensor in self.inputs]

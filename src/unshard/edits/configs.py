@@ -9,6 +9,7 @@ from unshard.patterns import regex
 
 CONFIG, GENERATION, ADAPTER, META = "config.json", "generation_config.json", "adapter_config.json", "params.json"
 MEGATRON = "megatron"  # its settings, which are in no one file
+LITGPT = "model_config.yaml"
 HEADER = "header"  # the metadata of a safetensors file
 CODE = "code"  # the text of each file of a custom model's code
 SELECTION = "selection"  # in a save that holds only some of the model's tensors
@@ -24,6 +25,7 @@ _IDLE_SETTING = regex(
     r"|base_model_name_or_path|revision|inference_mode|task_type|auto_mapping|peft_version|.*_parallel.*"
     r"|target_(modules|parameters)|exclude_modules|modules_to_save)"
 )
+_YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
 _TRAINING_SETTING = regex(r".*(drop|aux_loss|jitter|mask_).*")
 
 Config = Mapping[str, Any]
@@ -129,9 +131,14 @@ def _settings(config: Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Releases of transformers spell the rotary embedding's settings in two ways."""
     flat = dict(config)
     rope = flat.pop("rope_parameters", None) or flat.get("rope_scaling") or {}
+    if isinstance(rope, dict) and "full_attention" in rope:  # each kind of layer has its own
+        flat["rope_local_base_freq"] = (rope.get("sliding_attention") or {}).get("rope_theta")
+        rope = rope["full_attention"] or {}
     if isinstance(rope, dict) and (rope or "rope_theta" in flat):
         scaling = {"rope_type" if key == "type" else key: value for key, value in rope.items()}
+        scaling = {key: value for key, value in scaling.items() if value != _YARN_DEFAULTS.get(key)}
         flat["rope_theta"] = scaling.pop("rope_theta", flat.get("rope_theta"))
+        flat |= {key: scaling.pop(key) for key in scaling.keys() & {"partial_rotary_factor"}}
         flat["rope_scaling"] = "none" if scaling.get("rope_type", "default") == "default" else scaling
     for key, value in flat.items():
         if key.endswith("_config") and key not in _BOOKKEEPING and isinstance(value, dict):

@@ -5,30 +5,26 @@ Most calls keep their layout, so the recipes are imported only where one may app
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from unshard.catalog import Catalog, Shape, Skeleton, Tensor, Trait
 from unshard.edits.adapters.peft import PART, has_adapters, inside_shell, plain_name, plain_skeleton
-from unshard.edits.configs import ADAPTER, CONFIG, Configs, Documents, model_config
+from unshard.edits.configs import ADAPTER, CONFIG, MEGATRON, Configs, Documents, model_config
 from unshard.edits.joining.ties import restore_ties
 from unshard.edits.names.align import best_prefix
 from unshard.edits.names.naming import apply_renames
+from unshard.edits.recipes.frameworks import FRAMEWORKS
+from unshard.edits.recipes.frameworks.base import Side
+from unshard.edits.recipes.frameworks.torchtitan import DERIVED
+from unshard.edits.recipes.in_memory import in_memory
+from unshard.edits.recipes.routes import Route, is_custom, route_between, route_to_output
 from unshard.edits.settings import Edits, Purpose
+from unshard.errors import UsageError
 from unshard.info import Info
 from unshard.messages import held_notices
-
-if TYPE_CHECKING:
-    from unshard.edits.recipes.routes import Route
 
 
 def _shapes(parts: Sequence[Catalog]) -> dict[str, Shape]:
     return {name: tensor.shape for part in parts for name, tensor in part.model.items()}
-
-
-def _route_between(shapes: dict[str, Shape], target: Skeleton, edits: Edits) -> "Route | None":
-    from unshard.edits.recipes.routes import route_between
-
-    return route_between(shapes, target, edits)
 
 
 def with_base_in_layout(parts: Sequence[Catalog], edits: Edits) -> Edits:
@@ -44,7 +40,9 @@ def with_base_in_layout(parts: Sequence[Catalog], edits: Edits) -> Edits:
         trained = plain_skeleton(edits.reference or trained)
     sides = replace(edits.configs, own=edits.configs.base, reference=edits.configs.own)
     with held_notices():
-        route = _route_between({n: t.shape for n, t in base.items()}, trained, replace(edits, configs=sides))
+        shapes = {name: tensor.shape for name, tensor in base.items()}
+        are_transformers = model_config(edits.configs.base) is not None, edits.evidence.is_pretrained or is_adapted
+        route = route_between(shapes, trained, replace(edits, configs=sides), are_transformers)
         return replace(edits, base=route.run(Catalog(Info(""), dict(base))).catalog.model if route else base)
 
 
@@ -73,7 +71,7 @@ def without_peft_reference(parts: Sequence[Catalog], edits: Edits) -> Edits:
     return replace(edits, reference=plain_skeleton(edits.reference))
 
 
-def route_to_reference(parts: Sequence[Catalog], edits: Edits) -> "Route | None":
+def route_to_reference(parts: Sequence[Catalog], edits: Edits) -> Route | None:
     if edits.reference is None or has_adapters(edits.reference):
         return None
     shapes = _shapes(apply_renames(parts, edits))
@@ -81,10 +79,10 @@ def route_to_reference(parts: Sequence[Catalog], edits: Edits) -> "Route | None"
         return None
     if shapes and not edits.options.merge_lora:
         shapes = {name: tensor.shape for name, tensor in (edits.base or {}).items()} | shapes
-    return _route_between(shapes, edits.reference, edits)
+    return route_between(shapes, edits.reference, edits)
 
 
-def guided_by(route: "Route") -> Edits:
+def guided_by(route: Route) -> Edits:
     """Returns the edits for the source's layout. `include` speaks of the reference's, and so comes later."""
     edits = route.edits
     assert edits.reference is not None
@@ -93,29 +91,43 @@ def guided_by(route: "Route") -> Edits:
 
 def without_derived(edits: Edits) -> Edits:
     """No other layout has the tables that torchtitan and Meta's code compute, and once saved."""
-    from unshard.edits.recipes.torchtitan import DERIVED
-
     reference = edits.reference
     assert reference is not None
     shapes = {name: shape for name, shape in reference.shapes.items() if name not in DERIVED}
     return replace(edits, reference=replace(reference, shapes=shapes))
 
 
-def route_to_result(catalog: Catalog, edits: Edits, taken: "Route | None") -> "Route | None":
+def route_to_result(catalog: Catalog, edits: Edits, taken: Route | None) -> Route | None:
     """Only an `hf` folder and a recipe that the user named lead away from the layout of the source or the reference."""
+    if edits.purpose is Purpose.MEGATRON:
+        return route_to_megatron(catalog, edits, taken)
     asked = edits.options.recipe
     if asked == "none" or edits.purpose.is_a_model or not catalog.model or has_adapters(catalog.model):
         return None
     if edits.purpose is not Purpose.HF and (not asked or (taken and asked in (taken.source.name, taken.target.name))):
         return None
-    from unshard.edits.recipes.routes import route_to_output
-
+    if taken and is_custom(edits):  # which has run already
+        edits = replace(edits, options=edits.options.but(recipe=None))
+        if edits.purpose is not Purpose.HF:
+            return None
     if taken:  # the catalog's settings are now the reference's
         own = {**catalog.configs} if CONFIG in catalog.configs else edits.configs.own
         edits = replace(edits, configs=replace(edits.configs, own=own))
     # What unshard wrote may be in another layout, and so may a pytorch_model.bin.
     is_saved = edits.evidence.is_pretrained and Trait.OMITS_TIES in catalog.traits and not catalog.plain
     return route_to_output(catalog, edits, has_saved_layout=taken.target.name == "hf" if taken else is_saved)
+
+
+def route_to_megatron(catalog: Catalog, edits: Edits, taken: Route | None) -> Route | None:
+    if edits.options.recipe not in (None, MEGATRON) or has_adapters(catalog.model):
+        raise UsageError(
+            f"A Megatron folder has the recipe {MEGATRON!r}, and no adapters. Convert to a Hugging Face folder first."
+        )
+    if FRAMEWORKS[MEGATRON].recognises(Side(_shapes([catalog]), {})):
+        return None
+    return route_to_result(
+        catalog, replace(edits, options=edits.options.but(recipe=MEGATRON), purpose=Purpose.PLAIN), taken
+    )
 
 
 def kept_in_float32(catalog: Catalog, edits: Edits) -> Collection[str]:
@@ -125,8 +137,6 @@ def kept_in_float32(catalog: Catalog, edits: Edits) -> Collection[str]:
         t.dtype.name == "float32" for t in catalog.model.values()
     ):
         return ()
-    from unshard.edits.recipes.in_memory import in_memory
-
     config = model_config(catalog.configs) or model_config(configs.holder() or {})
     memory = in_memory(config, configs.running, catalog.model)
     return memory.float32(str(edits.dtype)) if memory else ()
@@ -145,7 +155,10 @@ def in_one_layout(
     results = []
     for catalog, own in zip(catalogs, documents, strict=True):
         sides = replace(edits, configs=replace(edits.configs, own=own, reference=documents[home]))
-        route = None if catalog is catalogs[home] else _route_between(_shapes([catalog]), target, sides)
+        are_transformers = model_config(own) is not None, model_config(documents[home]) is not None
+        route = (
+            None if catalog is catalogs[home] else route_between(_shapes([catalog]), target, sides, are_transformers)
+        )
         results.append(route.run(catalog).catalog if route else catalog)
         names.update(results[-1].model)
     for place, own in enumerate(documents):

@@ -18,6 +18,7 @@ class Purpose(Enum):
 
     PLAIN = auto()  # a file or a dict, for the plain model's `load_state_dict`
     HF = auto()  # a Hugging Face folder, or a stream that is laid out as one. Its config can undo a tie.
+    MEGATRON = auto()  # a folder for Megatron's own loader
     AS_TRAINED = auto()  # a checkpoint to resume from, in which each stage keeps its copy of a tied weight
     REFERENCE = auto()  # the `like` or `fill_from` of another source, which needs all names of a tied weight
     MODULE = auto()  # a plain module, which may differ from the source by a prefix

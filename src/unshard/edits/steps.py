@@ -12,7 +12,7 @@ from unshard.catalog.names import is_derived, matches
 from unshard.catalog.operations.arithmetic import cast
 from unshard.catalog.values import Unreadable
 from unshard.edits.adapters.peft import has_adapters, into_peft_model, without_repeats
-from unshard.edits.configs import ADAPTER, CONFIG, SELECTION, model_config
+from unshard.edits.configs import ADAPTER, CONFIG, LITGPT, SELECTION, model_config
 from unshard.edits.fill import fill_from_base, trim_padding
 from unshard.edits.fit import Fit, Outline, fit
 from unshard.edits.joining.order import check_optimizer_order, order_like_reference
@@ -31,6 +31,7 @@ from unshard.edits.names.align import align
 from unshard.edits.names.naming import Names, all_names, apply_renames, rename, select, strip_wrappers
 from unshard.edits.names.wrappers import strip_outer_wrappers
 from unshard.edits.quantized.methods import settings_of
+from unshard.edits.quantized.quantize import quantized
 from unshard.edits.quantized.scales import find_uncastable, may_be_quantized, require_scales_kept
 from unshard.edits.settings import Edits, Purpose
 from unshard.errors import UnsupportedError
@@ -93,10 +94,11 @@ def as_result(joined: Joined) -> Catalog:
     if is_folder:
         translated = next((one.config for one in (last, route) if one and one.config), None)
         catalog = folder.as_hf_folder(catalog, edits, translated, from_base)
-        catalog = folder.with_final_dtype(_cast(catalog, edits, origins))
+        result = folder.with_final_dtype(_cast(catalog, edits, origins))
     else:
         catalog = folder.without_unused_base(catalog, edits, from_base) if has_new_head else catalog
-        catalog = _record_configs(_cast(catalog, edits, origins), edits)
+        result = _record_configs(_cast(catalog, edits, origins), edits)
+    catalog = quantized(result, catalog.model, edits) if edits.options.quantize else result
     _mention_idle_patterns(saved, catalog, edits)
     return replace(catalog, plain=plain)
 
@@ -292,7 +294,8 @@ def _record_configs(catalog: Catalog, edits: Edits) -> Catalog:
     configs, options = edits.configs, edits.options
     known = {**configs.reference, **configs.own} if Trait.RUNNING in catalog.traits else {}
     known |= catalog.configs
-    given = {name: one for name, one in configs.given.items() if name != CONFIG or model_config(configs.given)}
+    ignored = (LITGPT,) if model_config(configs.given) else (LITGPT, CONFIG)
+    given = {name: configs.given[name] for name in configs.given if name not in ignored}
     known = known | given if configs.given_wins else given | known
     if options.merge_lora:
         known.pop(ADAPTER, None)

@@ -1,7 +1,7 @@
 """Running a plan into this process's memory."""
 
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, Protocol
 
@@ -45,6 +45,7 @@ class PendingChecks(NamedTuple):
 
     open_blocks: list[OpenBlock]
     mentions: dict[str, list[str]]
+    errors: Mapping[str, Sequence[float]] = {}  # as in `Inputs.note_error`
 
 
 class Reader:
@@ -58,6 +59,8 @@ class Reader:
         self._buffers = threading.local()
         self._prover = Prover()
         self._mentions: dict[str, dict[str, None]] = {}
+        self._errors: dict[str, tuple[float, float]] = {}
+        self._lock = threading.Lock()
 
     def prove(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         """Comes before any read: a gap would otherwise be uninitialised memory."""
@@ -150,6 +153,11 @@ class Reader:
     def mention(self, message: str, name: str) -> None:
         self._mentions.setdefault(message, {})[name] = None
 
+    def note_error(self, name: str, error: float, total: float) -> None:
+        with self._lock:
+            before = self._errors.get(name, (0, 0))
+            self._errors[name] = before[0] + error, before[1] + total
+
     def complete(self, most: int | None = None) -> None:
         """Reads the rest of each checksum block that was read in part, where that rest is at most `most` bytes."""
         step = self.budget.block if self.budget.remote else min(self.budget.block, _CHECKED_AT_ONCE)
@@ -159,18 +167,23 @@ class Reader:
     def pending_checks(self, files: Sequence[Readable]) -> PendingChecks:
         """Returns what is open so far. A reader of the same `files`, on another rank or later, can `absorb` it."""
         mentions = {message: list(names) for message, names in list(self._mentions.items())}
-        return PendingChecks(self.verifier.open_blocks(files), mentions)
+        return PendingChecks(self.verifier.open_blocks(files), mentions, dict(self._errors))
 
     def absorb(self, pending_checks: PendingChecks, files: Sequence[Readable]) -> None:
         self.verifier.absorb(pending_checks.open_blocks, files)
         for message, names in pending_checks.mentions.items():
             for name in names:
                 self.mention(message, name)
+        for name, sums in pending_checks.errors.items():
+            self.note_error(name, *sums)
 
     def finish(self, most: int | None = None) -> None:
         self.complete(most)
         for message, names in self._mentions.items():
             notice(message.format(listed(sorted(names))))
+        if errors := {name: (error / (total or 1)) ** 0.5 for name, (error, total) in sorted(self._errors.items())}:
+            worst = max(errors, key=errors.__getitem__)
+            notice(f"The largest relative error of a quantized weight is {errors[worst]:.3g}, in {worst!r}.")
 
     def read_whole(self, name: str, tensor: Tensor) -> Array:
         """Reads a small tensor that a format must look at, such as a step count."""
@@ -206,3 +219,6 @@ class _Inputs(NamedTuple):
 
     def mention(self, message: str, name: str) -> None:
         self.reader.mention(message, name)
+
+    def note_error(self, name: str, error: float, total: float) -> None:
+        self.reader.note_error(name, error, total)

@@ -158,17 +158,19 @@ def blocks(tensor: Tensor, box: Box, budget: Budget) -> Iterator[Plan]:
     if not tensor.is_computed:
         yield from (lower(tensor, block) for block in box.blocks(elements))
         return
-    most = budget.per_thread
+    most, source = budget.per_thread, tensor.pieces[0].source
+    band = source.band * tensor.shape[-1] if isinstance(source, Computation) and source.band > 1 else 1
+    elements, least = max(elements // band, 1) * band, max(_LEAST_BLOCK, band * tensor.dtype.itemsize)
 
     def affordable(region: Box) -> Iterator[Plan]:
         nonlocal elements  # the next block will be much like this one
         for block in region.blocks(elements):
             if block.size > elements:
                 yield from affordable(block)
-            elif (plan := lower(tensor, block)).nbytes <= _LEAST_BLOCK or plan.nbytes + plan.scratch <= most:
+            elif (plan := lower(tensor, block)).nbytes <= least or plan.nbytes + plan.scratch <= most:
                 yield plan
             else:
-                elements = -(-block.size // 2)
+                elements = max(-(-block.size // 2) // band, 1) * band
                 yield from affordable(block)
 
     yield from affordable(box)

@@ -169,6 +169,7 @@ class Format:
     lay_out: Callable[[Catalog, Target], Layout] | None = None  # None for a format that is only read
     holds_state: bool = False  # `save` may put an optimizer and other state in it
     takes_config: bool = False  # its writer wants `Target.config_folders`
+    recipe: str | None = None  # the framework whose layout it must have
     # For a format that `latest` and `keep` know. The result is None for what unshard did not write.
     read_stamp: Callable[[Location], Stamp | None] | None = None
 

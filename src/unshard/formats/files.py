@@ -11,7 +11,7 @@ from unshard.errors import DamageError, Foreign, StorageError, UnsupportedError,
 from unshard.formats import torch_save
 from unshard.formats.base import FileFormat, Saved
 from unshard.formats.registry import file_formats
-from unshard.forms import decode_json
+from unshard.forms import decode_json, expect
 from unshard.storage import File, Location
 
 _UNPACK = "If it holds a checkpoint, unpack it, and give what comes out."
@@ -72,6 +72,17 @@ def has_foreign_magic(head: bytes) -> bool:
 def read_json(location: Location, form: Any = object) -> Any:
     with parsing(location):
         return decode_json(location.open().read_all(), form)
+
+
+def read_yaml(location: Location, form: Any = object) -> Any:
+    import yaml
+
+    try:
+        document = yaml.safe_load(bytes(location.open().read_all()))
+    except yaml.YAMLError as error:
+        raise UnsupportedError(f"{location} is not plain YAML ({str(error)[:200]})", path=location) from None
+    with parsing(location):
+        return expect(document, form)
 
 
 def read_pointer(location: Location) -> str:

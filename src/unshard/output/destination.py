@@ -11,6 +11,7 @@ from unshard import limits
 from unshard.catalog import Catalog
 from unshard.catalog.output import FileChecksums, OutputFile
 from unshard.edits.configs import CONFIG
+from unshard.edits.settings import Edits, Purpose
 from unshard.engine import Reader, write_files
 from unshard.engine.write import Committed
 from unshard.errors import StorageError, UnsupportedError, UsageError
@@ -66,11 +67,19 @@ class Destination:
             raise UsageError(f"{flag('to')} takes one of {', '.join(writable)}, and got {options.to!r}.")
         by_suffix = (one.name for one in file_formats() if one.lay_out and suffix in one.suffixes)
         chosen = writable[options.to or next(by_suffix, folder_format)]
+        if chosen.name == "dcp" and options.part == "model":  # a framework's loader wants its own kind of DCP folder
+            chosen = next((one for one in writable.values() if one.recipe and one.recipe == options.recipe), chosen)
         return Destination(location, chosen, options.overwrite, options.sync, options.max_shard_size)
 
     @property
     def is_folder(self) -> bool:
         return isinstance(self.format, FolderFormat)
+
+    def needs_of(self, edits: Edits) -> Edits:
+        """Returns the edits that lead to the layout which this format has."""
+        if self.format.recipe:
+            return edits.towards(Purpose.MEGATRON)
+        return edits.towards(Purpose.HF) if self.format.takes_config else edits
 
     def no_more_readable_than(self, others: Iterable[Location]) -> "Destination":
         most = self.most

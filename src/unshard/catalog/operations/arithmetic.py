@@ -94,11 +94,12 @@ def _exceeds(numbers: Array, limit: float) -> bool:
 
 @dataclass(eq=False)
 class Sum(Computation):
-    """The inputs' sum, times `factor` and divided by `divisor`. It is rounded once, to `dtype`."""
+    """The inputs' sum, times `factor`, divided by `divisor` and plus `offset`. It is rounded once, to `dtype`."""
 
     dtype: DType
     factor: float = 1
     divisor: float = 1
+    offset: float = 0
 
     @property
     def _wide(self) -> DType:
@@ -122,6 +123,8 @@ class Sum(Computation):
                 total *= self.factor
             if self.divisor != 1:
                 total /= self.divisor
+            if self.offset:
+                total += self.offset
         store(total, out, self.dtype)
 
 

@@ -62,7 +62,7 @@ def as_hf_folder(catalog: Catalog, edits: Edits, translated: Config | None, from
             f"from_pretrained opens no folder that was cast to {edits.dtype}. Choose bfloat16 for {flag('dtype')}, or "
             "write a safetensors file."
         )
-    documents |= describing(with_trained_token_ids(config, edits), catalog.model, configs)
+    documents |= describing(with_trained_token_ids(config, edits), catalog.model, edits)
     config = documents[CONFIG]
     if edits.options.recipe != "none":
         catalog, config = _proven(catalog, with_vocabulary(config, catalog.model, edits), edits, from_base)

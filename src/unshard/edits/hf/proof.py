@@ -9,7 +9,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from unshard.catalog import Catalog, Skeleton
-from unshard.edits.configs import ADAPTER, CONFIG, SELECTION, Config, is_diffusers
+from unshard.edits.configs import ADAPTER, CONFIG, SELECTION, Config, Documents, is_diffusers
 from unshard.edits.hf.expectation import (
     BARE,
     CAUSAL,
@@ -27,7 +27,8 @@ from unshard.edits.names.naming import rename
 from unshard.edits.names.renumber import NUMBER
 from unshard.edits.quantized.methods import is_described
 from unshard.edits.recipes.architectures import CLASSES
-from unshard.edits.recipes.frameworks import framework_of
+from unshard.edits.recipes.frameworks import FRAMEWORKS, framework_of
+from unshard.edits.recipes.frameworks.base import Side
 from unshard.edits.recipes.in_memory import in_memory, installed_classes
 from unshard.edits.recipes.recipe import translate_skeleton
 from unshard.edits.settings import Edits
@@ -47,7 +48,8 @@ class Proven(NamedTuple):
 
 def without_wrapper(catalog: Catalog, config: Config, edits: Edits) -> Catalog:
     """Takes off the prefix under which a trainer's own module has the model, in either of transformers' layouts."""
-    if edits.options.keep_names or framework_of(catalog.model, edits.configs.own):
+    has_own_layout = edits.options.recipe not in (None, "hf", "transformers", *FRAMEWORKS)
+    if edits.options.keep_names or has_own_layout or framework_of(_side(catalog.model, edits.configs.own)):
         return catalog
     prefix, most = "", -1
     for candidate in chain([config], _other_classes(config, edits)):  # the trained head may be another class's
@@ -65,6 +67,10 @@ def without_wrapper(catalog: Catalog, config: Config, edits: Edits) -> Catalog:
         return catalog
     notice(f"The prefix {prefix!r} is removed, to match the model of {CONFIG}.")
     return rename(catalog, lambda name: name.removeprefix(prefix))
+
+
+def _side(names: Collection[str], documents: Documents) -> Side:
+    return Side(dict.fromkeys(names, ()), documents)
 
 
 def _in_both_layouts(saved: Skeleton, config: Config, catalog: Catalog, edits: Edits) -> set[str]:
@@ -222,7 +228,7 @@ def _misfit(verdict: Verdict, model: Model, config: Config, edits: Edits) -> Uns
         name, wanted = next(iter(verdict.misshapen.items()))
         return MismatchError(
             f"The config is not this model's: it makes {name!r} {list(wanted)}, and that is {list(model[name].shape)}. "
-            "Check the config, and that no rank's file is missing.",
+            f"Check the config, and that no rank's file is missing. Another layout needs a {flag('recipe')}.",
             missing=missing,
             unexpected=ignored,
         )
@@ -238,11 +244,11 @@ def _misfit(verdict: Verdict, model: Model, config: Config, edits: Edits) -> Uns
 def _advice(verdict: Verdict, model: Model, edits: Edits) -> str:
     missing, ignored = verdict.missing, verdict.ignored
     if missing and ignored:
-        if framework := framework_of(ignored, {}):
-            return f"The source has the layout {framework!r}, with no recipe for this type."
+        if framework := framework_of(_side(ignored, {})):
+            return f"The source has the layout {framework.name!r}, with no recipe for this type."
         return (
             f"Check that the config is this model's. If those are the same tensors, match the names with "
-            f"{flag('rename')}; tensors that are fused or ordered otherwise need their framework's own converter."
+            f"{flag('rename')}; tensors that are fused or ordered otherwise need a {flag('recipe')} of your own."
         )
     if missing and (edits.evidence.is_selection or SELECTION in edits.configs.own):
         return f"Only some of the tensors are saved. Convert such a checkpoint with {flag('fill_from')} and its base."

@@ -1,1 +1,1 @@
-"""Quantized weights, which either stay as they are or get their scales applied."""
+"""Quantized weights, which stay as they are, get their scales applied, or are made from plain ones."""

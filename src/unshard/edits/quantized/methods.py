@@ -6,12 +6,13 @@ from typing import Any
 from unshard.catalog import Tensor
 from unshard.edits.configs import CONFIG, QUANTIZERS, Config, Configs, Documents, model_config
 from unshard.edits.quantized.scales import find_scales, is_dequantized, leaf_of, may_be_quantized
+from unshard.edits.settings import Edits
 from unshard.errors import MismatchError, UnsupportedError
 from unshard.messages import listed, notice
 from unshard.options import flag
 from unshard.patterns import regex
 
-_KEY = "quantization_config"
+KEY = "quantization_config"
 # For these, a weight is its float8 or MXFP4 numbers times their scales.
 _SCALED = ("fp8", "fbgemm_fp8", "mxfp4", "compressed-tensors", "modelopt")
 # These only say how weights are stored. Any other, as BitNet's does, may change what plain weights compute.
@@ -24,7 +25,7 @@ _OF_A_QUANTIZER = regex(r"(.+_)?(weight|input|[kv])_scale(_inv|_2)?|absmax|scale
 
 def settings_of(documents: Documents) -> Config | None:
     """Returns a model's `quantization_config`."""
-    settings = (model_config(documents) or {}).get(_KEY)
+    settings = (model_config(documents) or {}).get(KEY)
     return settings if isinstance(settings, dict) else None
 
 
@@ -34,12 +35,12 @@ def is_only_scaled(settings: Config | None) -> bool:
 
 
 def is_described(config: Config, configs: Configs) -> bool:
-    return _KEY in config or "quantization" in config or any(name in configs.own for name in QUANTIZERS)
+    return KEY in config or "quantization" in config or any(name in configs.own for name in QUANTIZERS)
 
 
-def describing(config: Config, model: Mapping[str, Tensor], configs: Configs) -> dict[str, Config]:
+def describing(config: Config, model: Mapping[str, Tensor], edits: Edits) -> dict[str, Config]:
     """Returns the config and the quantizer's own documents, as far as they are true of the weights."""
-    scales, settings = find_scales(model), config.get(_KEY)
+    scales, settings, configs = find_scales(model), config.get(KEY), edits.configs
     if scales and any(map(is_dequantized, model.values())):
         raise UnsupportedError(
             f"{listed(scales, 3)} stay quantized and other weights do not, which {CONFIG} cannot describe. Write a "
@@ -50,14 +51,15 @@ def describing(config: Config, model: Mapping[str, Tensor], configs: Configs) ->
         documents = {name: holder[name] for name in QUANTIZERS if name in holder}
         if scales and not documents and not is_described(config, configs):
             raise MismatchError(
-                f"{listed(scales, 3)} are quantized, and {CONFIG} has no {_KEY}, so from_pretrained would ignore their "
+                f"{listed(scales, 3)} are quantized, and {CONFIG} has no {KEY}, so from_pretrained would ignore their "
                 f"scales. Give {flag('config')} the quantized model's folder, or cast float8 with {flag('dtype')}."
             )
         return {CONFIG: config, **documents}
     if not isinstance(settings, dict) or _method(settings) not in _OF_STORAGE or _transforms(settings):
         return {CONFIG: config}
-    notice(f"The weights are not quantized, so {CONFIG} has no {_KEY}.")
-    return {CONFIG: {key: value for key, value in config.items() if key != _KEY}}
+    if not edits.options.quantize:
+        notice(f"The weights are not quantized, so {CONFIG} has no {KEY}.")
+    return {CONFIG: {key: value for key, value in config.items() if key != KEY}}
 
 
 def _is_of_a_quantizer(name: str, tensor: Tensor) -> bool:

@@ -30,7 +30,7 @@ def in_memory(config: Config | None, running: Running | None, names: Collection[
         return None
     model = running_model(running) if running else None
     if not model and config and (table := table_for(config)):
-        return InMemory(Recipe(NAME, table.steps), table.recognises, lambda _: table.float32)
+        return InMemory(Recipe(NAME, table.steps), table.recognises, table.kept_in_float32)
     if model := model or installed_model(config or {}, names):
         return InMemory(Recipe(NAME, [model]), model.recognises, model.float32, model)
     return None

@@ -1,13 +1,13 @@
 """Running a recipe on a catalog. Optimizer state follows its parameter through the same steps."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from unshard.catalog import Catalog, OptimizerState, Skeleton, Tensor
 from unshard.catalog.dtypes import DTYPES
 from unshard.edits.quantized.scales import find_scales
-from unshard.edits.recipes.steps import Step, Wanted, Weight, Weights, pattern
+from unshard.edits.recipes.steps.weights import Step, Wanted, Weight, Weights
 from unshard.errors import MismatchError, UnshardError, UnsupportedError
 from unshard.messages import held_notices, listed
 from unshard.options import flag
@@ -31,15 +31,8 @@ class Recipe:
         return weights
 
 
-def has_any(names: Collection[str], *marks: str) -> bool:
-    """Says whether a name has one of these runs of words."""
-    text = "\n".join(names)
-    likely = (pattern(mark) for mark in marks if mark.removeprefix("^").partition("*")[0] in text)
-    return any(any(map(mark.search, names)) for mark in likely)
-
-
-def as_weights(tensors: Mapping[str, Tensor]) -> Weights:
-    return {name: Weight(tensor, (name,)) for name, tensor in tensors.items()}
+def as_weights(tensors: Mapping[str, Tensor], state: str = "") -> Weights:
+    return {name: Weight(tensor, (name,), state) for name, tensor in tensors.items()}
 
 
 def stand_ins(skeleton: Skeleton) -> Weights:
@@ -100,7 +93,7 @@ def _follow(
     state: dict[Any, dict[str, Any]] = {}
     origins = {name: weight.origins for name, weight in weights.items()}
     for kind, tensors in kinds.items():
-        for name, (tensor, sources) in translate(as_weights(tensors)).items():
+        for name, (tensor, sources, _) in translate(as_weights(tensors, kind)).items():
             if sources:
                 state.setdefault(name, {})[kind], origins[name] = tensor, sources
     successors: dict[str, list[str]] = {}

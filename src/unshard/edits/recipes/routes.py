@@ -1,51 +1,54 @@
 """Choosing recipes: out of the source's layout into `save_pretrained`'s, and from there into the one that is wanted."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 
-from unshard.catalog import Catalog, Shape, Skeleton
-from unshard.edits.configs import CONFIG, MEGATRON, META, Config, Documents, model_config
+from unshard.catalog import Catalog, Skeleton
+from unshard.edits.configs import CONFIG, Config, model_config
 from unshard.edits.joining.replicas import one_of
 from unshard.edits.joining.ties import tie_is_broken
 from unshard.edits.names.renumber import NUMBER
-from unshard.edits.recipes import frameworks, megatron
-from unshard.edits.recipes.architectures import EMBEDDING, HEAD, causal_skeleton, require_shapes
+from unshard.edits.recipes.architectures import CLASSES, HEAD, embedding_of
+from unshard.edits.recipes.fit import find_misfit, require_fit
+from unshard.edits.recipes.frameworks import FRAMEWORKS, framework_of
+from unshard.edits.recipes.frameworks.base import Framework, Shapes, Side
+from unshard.edits.recipes.frameworks.custom import custom_framework, installed_names
 from unshard.edits.recipes.in_memory import NAME as IN_MEMORY
 from unshard.edits.recipes.in_memory import InMemory, in_memory
 from unshard.edits.recipes.recipe import (
     Recipe,
     Translate,
     Translation,
-    has_any,
     stand_ins,
     translate_catalog,
     translate_skeleton,
 )
-from unshard.edits.recipes.steps import Weights
+from unshard.edits.recipes.recorded import choose_config, require_same_settings
+from unshard.edits.recipes.steps.weights import Weights, has_any
 from unshard.edits.settings import Edits, Purpose
-from unshard.errors import UnsupportedError, UsageError
-from unshard.messages import listed, notice
+from unshard.errors import MismatchError, UnsupportedError, UsageError
+from unshard.messages import held_notices, listed, notice
 from unshard.options import flag
 
 HF = "hf"
-Shapes = Mapping[str, Shape]
+_UNKNOWN_SIDE = Side({}, {})
 
 
 @dataclass(frozen=True)
 class Layout:
+    """The names and shapes that one side gives a model, and the ways between them and `save_pretrained`'s."""
+
     name: str = HF
     to_hf: Translate = dict
     from_hf: Translate = dict
-    shapes: Shapes = field(default_factory=dict)  # of the side that has this layout, where they are known
+    side: Side = _UNKNOWN_SIDE
+    framework: Framework | None = None
 
     @staticmethod
-    def of(recipe: Recipe, shapes: Shapes) -> "Layout":
-        return Layout(recipe.name, recipe.to_hf, partial(recipe.from_hf, wanted=shapes), shapes)
-
-    @property
-    def is_framework(self) -> bool:
-        return self.name in frameworks.NAMES
+    def of(recipe: Recipe, side: Side, framework: Framework | None = None) -> "Layout":
+        return Layout(recipe.name, recipe.to_hf, partial(recipe.from_hf, wanted=side.shapes), side, framework)
 
 
 @dataclass(frozen=True)
@@ -71,85 +74,139 @@ class Route:
 
     def _cross(self, catalog: Catalog) -> Catalog:
         """Checks a catalog in `save_pretrained`'s layout against the config, and readies it for the target."""
-        config, configs = self.config, self.edits.configs
-        if config is None:
+        config, out_of, into = self.config, self.source.framework, self.target.framework
+        if config is None or not (framework := out_of or into):
             return catalog
-        require_shapes(catalog.model, causal_skeleton(config))
-        if self.source.is_framework:
-            frameworks.mention_assumptions(self.source.name, config, configs.own)
-        if self.target.shapes and self.edits.purpose is not Purpose.HF and self.edits.options.same_config:
-            frameworks.require_same_settings(config, configs.reference, self.target.shapes)
-        kept = {name: document for name, document in catalog.configs.items() if name not in (MEGATRON, META)}
-        if self.target.name == "megatron" and MEGATRON in configs.reference:
-            kept[MEGATRON] = configs.reference[MEGATRON]
+        require_fit(catalog.model, _with_class(config, framework), self.edits, framework.name)
+        if out_of and (assumption := out_of.assumption(config, self.source.side)):
+            notice(assumption)
+        if self.target.side.shapes and self.edits.purpose is not Purpose.HF and self.edits.options.same_config:
+            require_same_settings(config, into, self.target.side)
+        records = {one.document for one in FRAMEWORKS.values()}
+        kept = {name: document for name, document in catalog.configs.items() if name not in records}
+        if into and into.document and into.document in self.target.side.documents:
+            kept[into.document] = self.target.side.documents[into.document]
         values = {name: value for name, value in catalog.model_values.items() if not name.endswith("._extra_state")}
         catalog = replace(catalog, configs={**kept, CONFIG: config}, model_values=values)
-        return self._with_targets_head(catalog, config) if self.target.is_framework else catalog
-
-    def _with_targets_head(self, catalog: Catalog, config: Config) -> Catalog:
-        """torchtitan lists a tied weight twice, and Megatron once."""
-        model, is_tied = dict(catalog.model), config.get("tie_word_embeddings")
-        has_head = self.target.name != "megatron" or (
-            megatron.HEAD in self.target.shapes if self.target.shapes else not is_tied
-        )
-        if EMBEDDING in model and has_head and is_tied:
-            model.setdefault(HEAD, model[EMBEDDING])
-        elif EMBEDDING in model and not has_head and (head := model.pop(HEAD, None)) not in (None, model[EMBEDDING]):
-            copies = [model[EMBEDDING], head]
-            model[EMBEDDING] = one_of(EMBEDDING, copies, [EMBEDDING, HEAD], None, complaint=tie_is_broken)
-        return replace(catalog, model=model)
+        return _with_head(catalog, config, into, self.target.side) if into else catalog
 
 
-def route_between(source: Shapes, target: Skeleton, edits: Edits) -> Route | None:
-    """Returns None where the two are in one layout, or in layouts that no recipe connects."""
-    if edits.options.recipe == "none" or not source or _covers(source, target):
+def _with_class(config: Config, framework: Framework) -> Config:
+    """Names the class that a recipe leads to. Only a user's own may lead to another than the language model."""
+    is_chosen = config.get("architectures") and framework.model_types is None
+    name = None if is_chosen else CLASSES.get(config.get("model_type", ""))
+    return {**config, "architectures": [name]} if name else config
+
+
+def _with_head(catalog: Catalog, config: Config, framework: Framework, side: Side) -> Catalog:
+    """Lists a tied head, or leaves it out, as the framework does."""
+    model, embedding = dict(catalog.model), embedding_of(config)
+    is_tied = bool(config.get("tie_word_embeddings", "gemma" in config["model_type"]))
+    has_head = framework.has_head(is_tied, side)
+    if embedding in model and has_head and is_tied:
+        model.setdefault(HEAD, model[embedding])
+    elif embedding in model and not has_head and (head := model.pop(HEAD, None)) not in (None, model[embedding]):
+        model[embedding] = one_of(embedding, [model[embedding], head], [embedding, HEAD], None, complaint=tie_is_broken)
+    return replace(catalog, model=model)
+
+
+def route_between(
+    shapes: Shapes, reference: Skeleton, edits: Edits, are_transformers: tuple[bool, bool] | None = None
+) -> Route | None:
+    """Returns None where the two are in one layout, or in layouts that no recipe connects.
+
+    `are_transformers` says of each side whether it is known to be a transformers model or its folder.
+    """
+    configs, custom = edits.configs, _custom(edits)
+    if edits.options.recipe == "none" or not shapes or (not custom and _covers(shapes, reference)):
         return None
-    configs = edits.configs
-    out_of = frameworks.framework_of(source, configs.own)
-    into = frameworks.framework_of(target.shapes, configs.reference)
-    if out_of == into == "megatron" and (norms := megatron.respell_norms(source, target)):
-        return Route(Layout(), _respelled(norms, target), edits)
-    if framework := out_of or into:
-        is_connected = _may_be_hf(target.shapes if out_of else source)
-        if frameworks.are_alike(out_of, into) if out_of and into else not is_connected:
-            return None
-    config = frameworks.choose_config(framework, configs, source) if framework else _stated_config(edits)
-    memory = in_memory(config, configs.running, target.shapes) if not (out_of and into) else None
-    start = _layout(out_of, config, memory, source, configs.own)
-    end = _layout(into, config, memory, target.shapes, configs.reference)
+    source, target = Side(shapes, configs.own), Side(reference.shapes, configs.reference)
+    known = are_transformers or (_is_transformers(edits), model_config(configs.reference) is not None)
+    out_of, into = (_framework_of(*pair, custom, edits) for pair in zip((source, target), known, strict=True))
+    if out_of and into and out_of.has_layout_of(into):
+        names = out_of.respell(shapes, reference)
+        return Route(Layout(), _respelled(names, target), edits) if names else None
+    if (framework := out_of or into) is None and _covers(shapes, reference):
+        return None
+    if framework not in (None, custom) and not (out_of and into) and not _may_be_hf(reference if out_of else shapes):
+        return None
+    config = choose_config(framework, source if out_of else None, configs) if framework else _stated_config(edits)
+    memory = in_memory(config, configs.running, reference.shapes) if not (out_of and into) else None
+    start, end = _layout(out_of, config, memory, source), _layout(into, config, memory, target)
     if memory and memory.installed and configs.running and edits.purpose.is_a_model and not into:
         # A load takes old names and the base model's prefix too, as `from_pretrained` does.
-        end = Layout.of(memory.recipe, target.shapes)
+        end = Layout.of(memory.recipe, target)
         if start.name == IN_MEMORY:
             start, end = Layout(), replace(end, to_hf=dict)
     elif end.name == HF and memory:
-        end = _spelled_as(target, memory.recipe)
+        end = _spelled_as(reference, target, memory.recipe)
     if start.name == end.name and (end.name != HF or end.from_hf is dict):
         return None
     return Route(start, end, edits, config if framework else None)
 
 
 def route_to_output(catalog: Catalog, edits: Edits, *, has_saved_layout: bool) -> Route | None:
-    """Is for an `hf` folder, and for a recipe that the user named. One for the source's own layout leads to `hf`."""
-    asked, configs = edits.options.recipe or HF, edits.configs
-    if asked not in (HF, IN_MEMORY, *frameworks.NAMES):
-        known = listed(("none", HF, IN_MEMORY, *frameworks.NAMES), 9)
-        raise UsageError(f"{flag('recipe')} takes one of {known}, and got {asked!r}.")
-    shapes = {name: tensor.shape for name, tensor in catalog.model.items()}
-    out_of = frameworks.framework_of(shapes, configs.own)
-    into = asked if asked in frameworks.NAMES and not (out_of and frameworks.are_alike(out_of, asked)) else None
+    """Returns the way to an `hf` folder, or to the recipe that the user named. A source's own recipe leads to `hf`."""
+    asked, configs, custom = edits.options.recipe or HF, edits.configs, _custom(edits)
+    source = Side({name: tensor.shape for name, tensor in catalog.model.items()}, configs.own)
+    is_transformers = _is_transformers(edits) and edits.purpose is not Purpose.HF
+    out_of, into = _framework_of(source, is_transformers, custom, edits), custom or FRAMEWORKS.get(str(asked))
+    if out_of and into and out_of.has_layout_of(into):
+        into = None
     if edits.purpose is Purpose.HF and into:
-        raise UsageError(f"An hf folder has transformers' layout. For that of {into!r}, choose another format.")
+        raise UsageError(f"An hf folder has transformers' layout. For that of {into.name!r}, choose another format.")
     framework = out_of or into
-    config = frameworks.choose_config(framework, configs, shapes) if framework else _stated_config(edits)
+    config = choose_config(framework, source if out_of else None, configs) if framework else _stated_config(edits)
     needs_memory = asked == IN_MEMORY or not (out_of or (has_saved_layout and not into))
-    memory = in_memory(config, configs.running, shapes) if needs_memory else None
-    if needs_memory and memory is None:
+    memory = in_memory(config, configs.running, source.shapes) if needs_memory else None
+    if needs_memory and memory is None and not (into and has_saved_layout):
         _mention_unknown_layout(config, edits)
-    start, end = _layout(out_of, config, memory, shapes, configs.own), _layout(into, config, None, {}, {})
+    start, end = _layout(out_of, config, memory, source), _layout(into, config, None, _UNKNOWN_SIDE)
     if asked == IN_MEMORY and memory and start.name != IN_MEMORY and edits.purpose is not Purpose.HF:
-        end = Layout.of(memory.recipe, {})
+        end = Layout.of(memory.recipe, _UNKNOWN_SIDE)
     return None if start.name == end.name else Route(start, end, edits, config if framework else None)
+
+
+def _custom(edits: Edits) -> Framework | None:
+    """Returns the user's own recipe, if `recipe` names none of ours."""
+    asked, ours = edits.options.recipe, ("none", HF, IN_MEMORY, *FRAMEWORKS)
+    if asked is None or asked in ours:
+        return None
+    if framework := custom_framework(asked):
+        return framework
+    known = listed((*ours, *installed_names()), 30)
+    raise UsageError(f"{flag('recipe')} takes a .py file or one of {known}, and got {asked!r}.")
+
+
+def is_custom(edits: Edits) -> bool:
+    return _custom(edits) is not None
+
+
+def _is_transformers(edits: Edits) -> bool:
+    """Says whether the source is a transformers model, or the weights that `from_pretrained` would read."""
+    configs = edits.configs
+    return edits.evidence.is_pretrained or (configs.running is not None and model_config(configs.reference) is None)
+
+
+def _framework_of(side: Side, is_transformers: bool, custom: Framework | None, edits: Edits) -> Framework | None:
+    """Tells a side's layout. It has the user's own, unless it fits another as it is and that recipe does not help."""
+    built_in = framework_of(side)
+    if custom is None:
+        return built_in
+    config = _with_class(choose_config(custom, None, edits.configs), custom)
+    weights = stand_ins(Skeleton(dict(side.shapes)))
+    recipe = Recipe(custom.name, custom.steps(config, side))
+
+    def fits(translate: Translate) -> bool:
+        with suppress(MismatchError, UnsupportedError), held_notices():
+            return not find_misfit({name: one.tensor for name, one in translate(weights).items()}, config, edits)
+        return False
+
+    memory = in_memory(config, edits.configs.running, side.shapes)
+    fits_as_it_is = fits(memory.recipe.to_hf if memory and memory.recognises(side.shapes) else dict)
+    if fits(recipe.to_hf):
+        return None if fits_as_it_is and is_transformers else custom
+    return None if fits_as_it_is or (is_transformers and not built_in) else built_in or custom
 
 
 def _mention_unknown_layout(config: Config | None, edits: Edits) -> None:
@@ -170,23 +227,26 @@ def _stated_config(edits: Edits) -> Config | None:
     return model_config(holder) if holder else None
 
 
-def _layout(
-    framework: str | None, config: Config | None, memory: InMemory | None, shapes: Shapes, documents: Documents
-) -> Layout:
-    if framework and config:
-        return Layout.of(frameworks.recipe_for(framework, config, shapes, documents), shapes)
-    return Layout.of(memory.recipe, shapes) if memory and memory.recognises(shapes) else Layout(shapes=shapes)
+def _layout(framework: Framework | None, config: Config | None, memory: InMemory | None, side: Side) -> Layout:
+    if not (framework and config):
+        return Layout.of(memory.recipe, side) if memory and memory.recognises(side.shapes) else Layout(side=side)
+    if framework.model_types is not None and (kind := config.get("model_type")) not in framework.model_types:
+        raise UnsupportedError(
+            f"The recipe {framework.name!r} is for the model types {listed(framework.model_types, 30)}, and the config "
+            f"has {kind!r}. {flag('recipe', 'none')} keeps the source's own layout."
+        )
+    return Layout.of(Recipe(framework.name, framework.steps(config, side)), side, framework)
 
 
-def _spelled_as(reference: Skeleton, recipe: Recipe) -> Layout:
+def _spelled_as(reference: Skeleton, side: Side, recipe: Recipe) -> Layout:
     """A published folder may have older names than `save_pretrained` gives now, and the result is to have its own."""
     current = recipe.to_hf(recipe.from_hf(stand_ins(reference), {}))
-    old = {new: own[0] for new, (_, own) in current.items() if new not in reference and len(own) == 1}
-    return _respelled(old, reference) if old else Layout(shapes=reference.shapes)
+    old = {new: one.origins[0] for new, one in current.items() if new not in reference and len(one.origins) == 1}
+    return _respelled(old, side) if old else Layout(side=side)
 
 
-def _respelled(names: Mapping[str, str], target: Skeleton) -> Layout:
-    return Layout(HF, partial(_respell, {a: b for b, a in names.items()}), partial(_respell, names), target.shapes)
+def _respelled(names: Mapping[str, str], target: Side) -> Layout:
+    return Layout(HF, partial(_respell, {a: b for b, a in names.items()}), partial(_respell, names), target)
 
 
 def _respell(names: Mapping[str, str], weights: Weights) -> Weights:
@@ -203,4 +263,4 @@ def _covers(source: Shapes, target: Skeleton) -> bool:
 
 
 def _may_be_hf(names: Collection[str]) -> bool:
-    return has_any(names, "self_attn.o_proj")
+    return has_any(names, "self_attn.o_proj", "self_attn.o_a_proj", "attn.wo_a", "mixer.o_proj", "mixer.out_proj")

@@ -4,10 +4,10 @@ The model alone is a flat state dict. With other parts it is `{"model": ..., "op
 keyed by name as `get_state_dict` has it. What came from a DCP folder keeps its keys, so that its job can load it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from unshard.catalog import Box, Catalog, OptimizerState, Tensor
+from unshard.catalog import Box, Catalog, DType, OptimizerState, Shape, Tensor
 from unshard.catalog.operations.moves import window
 from unshard.catalog.output import WHOLE, OutputFile, Segment
 from unshard.catalog.values import leaves, merged_into
@@ -38,31 +38,18 @@ def lay_out(catalog: Catalog, target: Target) -> Layout:
             tree = beside({"model": tree} if tree else {}, catalog, "optimizer", _optimizer_entry)
         if altered := [path for entries in (catalog.extra, *catalog.per_rank) for path in _altered(entries)]:
             notice(f"DCP turns keys into text and drops empty dicts, which changes {listed(dict.fromkeys(altered))}.")
-    data = _DataFiles(target.max_shard_size or DEFAULT_SHARD_BYTES)
-    paths, entries, places = {}, {}, []
+    entries, paths = Entries(target.max_shard_size), {}
     for path, value in _flattened(loadable(tree), ()):
         key = ".".join(map(str, path))
         if key in paths:
             raise UnsupportedError(f"Two entries collide under DCP's name {key!r}. Write a torch file instead.")
         paths[key] = path
         if isinstance(value, Tensor):
-            chunks = data.add_tensor(value)
-            entries[key] = _tensor_metadata(value, list(chunks))
-            places += [(_index(key, box, number), place) for number, (box, place) in enumerate(chunks.items())]
+            entries.add_stack([key], (), {(): value})
         else:
-            entries[key] = _new("BytesStorageMetadata")
-            places.append((_new("MetadataIndex", fqn=key, offset=None, index=None), data.add(value, 0)))
+            entries.add_object([key], value)
     own_record = {"plain": catalog.plain, "ties": catalog.ties, "ordered": all(o.ordered for o in catalog.optimizers)}
-    metadata = _new(
-        "Metadata",
-        state_dict_metadata=entries,
-        planner_data=paths,
-        storage_data=Pairs(places),
-        storage_meta=None,
-        version="1.0.0",
-        unshard=compact(own_record).decode(),
-    )
-    return Layout(data.files, (METADATA, lambda _: pickled(metadata)))
+    return Layout(entries.files, (METADATA, lambda _: entries.metadata(paths, own_record)))
 
 
 def _is_of_dicts(path: tuple[Any, ...] | None) -> bool:
@@ -107,15 +94,41 @@ def _optimizer_entry(optimizer: OptimizerState) -> dict[str, Any]:
     return dict(with_rest(optimizer, {"state": optimizer.state, "param_groups": groups}))
 
 
-class _DataFiles:
-    def __init__(self, most: int) -> None:
+class Entries:
+    """The data files of a DCP folder, and the metadata that says where each entry is."""
+
+    def __init__(self, max_shard_size: int | None) -> None:
         self.files: list[OutputFile] = []
-        self._most = most
+        self._most = max_shard_size or DEFAULT_SHARD_BYTES
         self._segments: list[Segment] = []
         self._size = 0
-        self._tensors: dict[Tensor, dict[Box, New]] = {}
+        self._chunks: dict[Tensor, dict[Box, New]] = {}
+        self._entries: dict[str, New] = {}
+        self._places: list[tuple[New, New]] = []
 
-    def add(self, value: Any, nbytes: int) -> New:
+    def add_object(self, keys: Sequence[str], value: Any) -> None:
+        place = self._append(value, 0)
+        for key in keys:
+            self._entries[key] = _new("BytesStorageMetadata")
+            self._places.append((_new("MetadataIndex", fqn=key, offset=None, index=None), place))
+
+    def add_stack(self, keys: Sequence[str], counts: Shape, members: Mapping[Shape, Tensor]) -> None:
+        """Adds one tensor under each of `keys`. Each member has the length 1 in its first dimensions, `counts`."""
+        chunks: dict[Box, New] = {}
+        for index, member in members.items():
+            corner = index + (0,) * (len(member.shape) - len(index))
+            chunks |= {box.moved(corner): place for box, place in self._chunks_of(member).items()}
+        for key in keys:
+            self._entries[key] = _tensor_metadata(counts + member.shape[len(counts) :], member.dtype, list(chunks))
+            self._places += [(_index(key, box, number), place) for number, (box, place) in enumerate(chunks.items())]
+
+    def metadata(self, paths: Mapping[str, Any] | None, own_record: Any) -> bytes:
+        fields = {"state_dict_metadata": self._entries, "planner_data": paths, "storage_data": Pairs(self._places)}
+        return pickled(
+            _new("Metadata", **fields, storage_meta=None, version="1.0.0", unshard=compact(own_record).decode())
+        )
+
+    def _append(self, value: Any, nbytes: int) -> New:
         if not self.files or self._size + nbytes > self._most:
             self._segments, self._size = [], 0
             self.files.append(OutputFile(f"__0_{len(self.files)}.distcp", self._segments, WHOLE))
@@ -124,13 +137,13 @@ class _DataFiles:
         place = {"relative_path": self.files[-1].name, "offset": start, "length": length}
         return New(Global("torch.distributed.checkpoint.filesystem", "_StorageInfo"), place)
 
-    def add_tensor(self, tensor: Tensor) -> dict[Box, New]:
-        """Tied names share their chunks."""
-        if tensor not in self._tensors:
+    def _chunks_of(self, tensor: Tensor) -> dict[Box, New]:
+        """Writes a tensor's chunks, unless it is tied to one that has them."""
+        if tensor not in self._chunks:
             boxes = list(tensor.box.blocks(_CHUNK_BYTES // tensor.dtype.itemsize)) or [tensor.box]
             chunks = {box: window(tensor, box) for box in boxes}
-            self._tensors[tensor] = {box: self.add(chunk, chunk.nbytes) for box, chunk in chunks.items()}
-        return self._tensors[tensor]
+            self._chunks[tensor] = {box: self._append(chunk, chunk.nbytes) for box, chunk in chunks.items()}
+        return self._chunks[tensor]
 
 
 def _flattened(tree: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
@@ -161,13 +174,13 @@ def _index(key: str, box: Box, number: int) -> New:
     return _new("MetadataIndex", fqn=key, offset=_size(box.offset), index=number)
 
 
-def _tensor_metadata(tensor: Tensor, boxes: list[Box]) -> New:
+def _tensor_metadata(shape: Shape, dtype: DType, boxes: list[Box]) -> New:
     strided = Call(Global("torch.serialization", "_get_layout"), ("torch.strided",))
     contiguous = Call(Global(_MODULE, "_MEM_FORMAT_ENCODING"), (0,))
-    properties = (Global("torch", tensor.dtype.name), strided, False, contiguous, False)
+    properties = (Global("torch", dtype.name), strided, False, contiguous, False)
     return _new(
         "TensorStorageMetadata",
         properties=New(Global(_MODULE, "TensorProperties"), properties),
-        size=_size(tensor.shape),
+        size=_size(shape),
         chunks=[_new("ChunkStorageMetadata", offsets=_size(box.offset), sizes=_size(box.shape)) for box in boxes],
     )

@@ -4,16 +4,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
-from unshard.edits.configs import ADAPTER, CONFIG, GENERATION, META, QUANTIZERS, Config
+from unshard.edits.configs import ADAPTER, CONFIG, GENERATION, LITGPT, META, QUANTIZERS, Config
 from unshard.errors import tolerating_errors
-from unshard.formats.files import read_json
+from unshard.formats.files import read_json, read_yaml
 from unshard.patterns import regex
 from unshard.storage import Location
 
 _FORMS: dict[str, Any] = {
     CONFIG: {"architectures?": [str]},
     GENERATION: dict,
-    **dict.fromkeys((ADAPTER, META, *QUANTIZERS), dict),
+    **dict.fromkeys((ADAPTER, LITGPT, META, *QUANTIZERS), dict),
 }
 _SUBFOLDERS = ("huggingface", "lora_adapter")  # verl's
 # The names under which transformers, diffusers and PEFT look for weights.
@@ -52,7 +52,7 @@ class FolderDocuments(Mapping[str, Config]):
 
     def __getitem__(self, name: str) -> Config:
         if name not in self._read:
-            self._read[name] = read_json(self._files[name], _FORMS[name])
+            self._read[name] = (read_yaml if name == LITGPT else read_json)(self._files[name], _FORMS[name])
         return self._read[name]
 
     def __contains__(self, name: object) -> bool:

@@ -8,19 +8,20 @@ from unshard.catalog import Catalog, OptimizerState, Tensor
 from unshard.catalog.values import leaves
 from unshard.containers.entries import as_catalog
 from unshard.edits.configs import MEGATRON
+from unshard.edits.recipes.frameworks.megatron_settings import UNREADABLE, settings_from
 from unshard.errors import DamageError, MismatchError, UnshardError, UnsupportedError, parsing
 from unshard.formats.base import Request
 from unshard.formats.dcp import reader as dcp
-from unshard.formats.files import read_file, read_json, read_pointer
+from unshard.formats.files import read_file, read_json, read_pointer, read_yaml
 from unshard.formats.megatron.keys import plain_objects, plain_tensors, unflattened_grid
-from unshard.forms import decode_with, expect
+from unshard.forms import decode_json, decode_with, expect
 from unshard.info import Info
 from unshard.messages import notice
 from unshard.patterns import regex
 from unshard.storage import Location, Stat
 
 NAME = "Megatron-Core"
-_CONFIG, _COMMON, _TRACKER = "metadata.json", "common.pt", "latest_checkpointed_iteration.txt"
+BACKEND, COMMON, _TRACKER = "metadata.json", "common.pt", "latest_checkpointed_iteration.txt"
 _RUN_CONFIG = "run_config.yaml"
 _COMMON_KEY = "common_state/shard_0_1"  # in newer releases, in place of common.pt
 _ITERATION = regex(r"iter_[0-9]{7,}|release")
@@ -37,9 +38,9 @@ def recognises(children: dict[str, Stat]) -> bool:
     if _is_run(children) or _legacy_ranks(children):
         return True
     if dcp.recognises(children):
-        return _CONFIG in children or _COMMON in children
+        return BACKEND in children or COMMON in children
     has_zarr_arrays = any(stat.is_folder and name.endswith(".weight") for name, stat in children.items())
-    return has_zarr_arrays and _CONFIG in children
+    return has_zarr_arrays and BACKEND in children
 
 
 def read(folder: Location, request: Request) -> list[Catalog] | None:
@@ -52,7 +53,7 @@ def read(folder: Location, request: Request) -> list[Catalog] | None:
         if (folder / ranks[0] / _NEMO_WEIGHTS).is_file():  # NeMo has such folders too, with plain state dicts
             return None
         return [_read_legacy(folder, ranks, request)]
-    config = read_json(folder / _CONFIG) if _CONFIG in children else None
+    config = read_json(folder / BACKEND) if BACKEND in children else None
     if isinstance(config, dict) and "sharded_backend" in config:
         backend = config["sharded_backend"], config.get("sharded_backend_version", 1)
         if backend != ("torch_dist", 1):
@@ -67,9 +68,9 @@ def read(folder: Location, request: Request) -> list[Catalog] | None:
             f"{folder} holds no complete Megatron checkpoint. Give the folder of another iteration.", path=folder
         )
     # Megatron has no `planner_data`: its keys are flat to begin with.
-    if _COMMON in children and not dcp.Metadata(folder, replace(request, problems=[])).fields.get("planner_data"):
+    if COMMON in children and not dcp.Metadata(folder, replace(request, problems=[])).fields.get("planner_data"):
         raise DamageError(
-            f"{folder} lacks {_CONFIG}, which Megatron writes last. The save did not finish.", path=folder
+            f"{folder} lacks {BACKEND}, which Megatron writes last. The save did not finish.", path=folder
         )
     return dcp.read(folder, request)
 
@@ -107,14 +108,16 @@ def _read_torch_dist(folder: Location, request: Request) -> Catalog:
         extra_states, others = plain_objects(objects)
         model = plain_tensors(tensors) | extra_states
         common = others.pop(_COMMON_KEY).read() if _COMMON_KEY in others else _read_common(folder, request)
-    with parsing(folder / _COMMON):
+    with parsing(folder / COMMON):
         common = dict(expect(common, dict))
         # Lightning, under NeMo, has names of its own for these entries.
         settings = [common.pop(key, None) for key in ("optimizer", "optimizer_states")]
         for key in ("model", "state_dict"):
             model |= dict(leaves(common.pop(key, {}), Tensor))
         catalog = as_catalog({"model": model, **common, **others}, Info(NAME, metadata.world_size), request.key)
-        catalog.configs = _settings(folder, common.get("args"))
+        # The release that first applies a rotary interpolation is the one that moved the arguments into the shards.
+        catalog.configs = _settings(folder, common.get("args"), applies_interpolation=_COMMON_KEY in metadata.entries)
+        catalog.configs |= _own_record(metadata).get("configs", {})
         try:
             _refuse_buckets(metadata, folder)
             _add_optimizer(catalog, states, settings, model, common.get("args"))
@@ -123,26 +126,22 @@ def _read_torch_dist(folder: Location, request: Request) -> Catalog:
     return catalog
 
 
-def _settings(folder: Location, args: Any) -> dict[str, Any]:
+def _settings(folder: Location, args: Any, *, applies_interpolation: bool | None) -> dict[str, Any]:
     """Megatron-LM pickles its arguments, and Megatron-Bridge writes a file."""
-    from unshard.edits.recipes.megatron_settings import UNREADABLE, settings_from  # every command loads this module
-
     raw = vars(args) if isinstance(args, Namespace) else None
     if raw is None and (folder / _RUN_CONFIG).is_file():
-        import yaml
-
         try:
-            document = yaml.safe_load(bytes((folder / _RUN_CONFIG).open().read_all()))
-        except yaml.YAMLError as error:
-            return {MEGATRON: {UNREADABLE: f"{folder / _RUN_CONFIG} is not plain YAML ({str(error)[:200]})"}}
+            document = read_yaml(folder / _RUN_CONFIG)
+        except UnsupportedError as error:
+            return {MEGATRON: {UNREADABLE: error.message}}
         raw = document.get("model") if isinstance(document, dict) else None
-    return {MEGATRON: settings_from(raw)} if isinstance(raw, dict) else {}
+    return {MEGATRON: settings_from(raw, applies_interpolation=applies_interpolation)} if isinstance(raw, dict) else {}
 
 
 def _read_common(folder: Location, request: Request) -> Any:
-    if (folder / _COMMON).is_file():
-        return read_file(folder / _COMMON).tree
-    request.refuse(DamageError(f"{folder} lacks {_COMMON}. Copy or download the whole folder again.", path=folder))
+    if (folder / COMMON).is_file():
+        return read_file(folder / COMMON).tree
+    request.refuse(DamageError(f"{folder} lacks {COMMON}. Copy or download the whole folder again.", path=folder))
     return {}
 
 
@@ -150,8 +149,9 @@ def _sorted_entries(metadata: dcp.Metadata) -> tuple[dict[str, Tensor], dict[str
     """Returns the model's tensors, the pickled objects, and each kind of optimizer state."""
     tensors, objects, states = {}, {}, dict[str, dict[str, Tensor]]()
     flattened = expect(metadata.fields.get("mcore_data") or {}, dict)
+    aliases = set(_own_record(metadata).get("aliases", ()))
     for key, entry in metadata.entries.items():
-        if _BUCKET.match(key):
+        if _BUCKET.match(key) or key in aliases:
             continue
         if not isinstance(entry, Tensor):
             objects[key] = entry
@@ -164,6 +164,11 @@ def _sorted_entries(metadata: dcp.Metadata) -> tuple[dict[str, Tensor], dict[str
         else:
             tensors[key] = entry
     return tensors, objects, states
+
+
+def _own_record(metadata: dcp.Metadata) -> Any:
+    """Returns what unshard has noted in a folder that it wrote."""
+    return decode_json(metadata.fields.get("unshard") or "{}", {"aliases?": [str], "configs?": dict})
 
 
 def _refuse_buckets(metadata: dcp.Metadata, folder: Location) -> None:
@@ -244,7 +249,7 @@ def _read_legacy(folder: Location, ranks: list[str], request: Request) -> Catalo
         if in_buckets:
             del tree["optimizer"]
         catalog = as_catalog(tree, Info("Megatron-LM"), request.key)
-        catalog.configs = _settings(folder, tree.get("args"))
+        catalog.configs = _settings(folder, tree.get("args"), applies_interpolation=None)
     if in_buckets:
         catalog.optimizer_problem = UnsupportedError(
             f"Megatron's distributed optimizer keeps it in distrib_optim.pt, without names. {_SAVE_AGAIN}"

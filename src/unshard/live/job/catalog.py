@@ -3,10 +3,11 @@
 Each rank describes what it has, and the descriptions are merged as the files of a checkpoint would be.
 """
 
+import pickle
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 
@@ -27,13 +28,27 @@ from unshard.live.model.inventory import require_all_stages
 from unshard.live.transfer.compare import refuse_copies
 from unshard.live.transfer.memory import RankMemory
 from unshard.messages import emit_notices, held_notices, listed, notice, numbered
-from unshard.options import Choice, flag
+from unshard.options import Choice, Options, flag
 from unshard.version import __version__
 
 IN_FLIGHT = (
     "At the save, the pipeline had drawn {} batches that it had not trained on. On resuming, set the loader back by "
     "that many (saved_with.batches_in_flight), or they are skipped."
 )
+_NOT_IN_PLAN = {"group", "timeout", "alone", "overwrite", "sync", "storage_options", "memory"}
+_PLAIN = {
+    "to",
+    "max_shard_size",
+    "include",
+    "exclude",
+    "keep_names",
+    "dtype",
+    "keep_dtype",
+    "replicas",
+    "merge_lora",
+    "recipe",
+    "quantize",
+}
 
 
 class JobCatalog(NamedTuple):
@@ -42,15 +57,44 @@ class JobCatalog(NamedTuple):
     equal_copies: Sequence[HeldCopies]  # where the catalog names only the first
 
 
+def plain_settings(options: Options) -> dict[str, Any] | None:
+    """Returns the options that shape a plan, or None if one refers to what may have changed, as `like` does."""
+    is_own_recipe = callable(options.recipe) or str(options.recipe).endswith(".py")
+    if is_own_recipe or options.given.keys() - _NOT_IN_PLAN - _PLAIN:
+        return None
+    return {name: getattr(options, name) for name in sorted(_PLAIN)}
+
+
+class _Merged(NamedTuple):
+    edits: Edits
+    descriptions: list[Description]
+    catalog: Catalog
+    compared: list[list[int]]  # for each rank, the keys of its memory that others have copies of
+
+
+@dataclass
+class Memo:
+    """Rank 0's last merge, which holds while the ranks describe the same and `settings` are the same, and not None."""
+
+    settings: object = None
+    made_from: object = None
+    merged: _Merged | None = None
+
+
 @collector_paused()
 def catalog_of_job(
-    memory: RankMemory, describe: Callable[[], Description], edits: Callable[[], Edits], *, spread: bool
+    memory: RankMemory,
+    describe: Callable[[], Description],
+    edits: Callable[[], Edits],
+    *,
+    spread: bool,
+    memo: Memo | None = None,
 ) -> JobCatalog | None:
     """Is collective, and returns None except on rank 0. The arguments are functions, so all ranks hear their errors.
 
     Of equal replicas the first is kept, or to `spread` the writing, that of the rank with the least to write.
     """
-    team, merger = memory.team, Merger(edits, memory.team.ranks)
+    team, merger = memory.team, Merger(edits, memory.team.ranks, memo)
     keys = team.exchange(lambda: pack(describe()) if team.size > 1 else Packed(describe()), merger.merge)
 
     def settle(checksums: list[dict[int, int]]) -> list[tuple[JobCatalog | None, bool]]:
@@ -66,23 +110,20 @@ def catalog_of_job(
 class Merger:
     """Rank 0's side of `catalog_of_job`."""
 
-    def __init__(self, make_edits: Callable[[], Edits], ranks: Sequence[int] = ()) -> None:
-        self._make_edits, self._ranks = make_edits, ranks
+    def __init__(self, make_edits: Callable[[], Edits], ranks: Sequence[int] = (), memo: Memo | None = None) -> None:
+        self._make_edits, self._ranks, self._memo = make_edits, ranks, memo or Memo()
         self._drifted: dict[str, dict[str, None]] = {}  # for each warning, its names
         self.refused: Replicas | None = None  # the first copies that differ and must not
 
     def merge(self, everyone: list[Packed]) -> list[list[int]]:
         """Returns, for each rank, the keys of its memory that others have copies of."""
         self._require_all_optimizers([packed.own.has_optimizer for packed in everyone])
-        self._edits = self._make_edits()
-        self._descriptions = descriptions = unpack(everyone, pooling=True)
-        _mention_tracing(descriptions, self._edits)
-        if (joined := _join_if_whole(descriptions, self._edits)) is None:
-            # Ranks that look alike may hold other layers or hand-split shards, which only their own parts can show.
-            self._descriptions = descriptions = unpack(everyone, pooling=False)
-            joined = _join(descriptions, self._edits)
-        self._catalog = _finish(joined, descriptions)
-        return keys_to_compare((tensor for _, tensor in self._catalog.tensors()), len(descriptions))
+        memo = self._memo
+        made_from = memo.settings and (memo.settings, pickle.dumps(everyone))
+        if not (memo.merged and made_from and made_from == memo.made_from):
+            memo.merged, memo.made_from = _merge(everyone, self._make_edits()), made_from
+        self._edits, self._descriptions, self._catalog, compared = memo.merged
+        return compared
 
     def _require_all_optimizers(self, given: list[bool | None]) -> None:
         if any(given) and False in given:
@@ -141,6 +182,21 @@ def _mention_tracing(descriptions: list[Description], edits: Edits) -> None:
             "The tracer keeps buffers that are not persistent, and drops unused names and all ties, so the result may "
             f"not fit the plain model. Pass {flag('like')} with that model to get exactly its names."
         )
+
+
+def _merge(everyone: list[Packed], edits: Edits) -> _Merged:
+    def with_model(descriptions: list[Description]) -> list[Description]:
+        return [description for description in descriptions if description.parts]
+
+    descriptions = unpack(everyone, pooling=True)
+    _mention_tracing(descriptions, edits)
+    if (joined := _join_if_whole(with_model(descriptions), edits)) is None:
+        # Ranks that look alike may hold other layers or hand-split shards, which only their own parts can show.
+        descriptions = unpack(everyone, pooling=False)
+        joined = _join(with_model(descriptions), edits)
+    catalog = _finish(joined, with_model(descriptions))
+    compared = keys_to_compare((tensor for _, tensor in catalog.tensors()), len(descriptions))
+    return _Merged(edits, descriptions, catalog, compared)
 
 
 def _join_if_whole(descriptions: list[Description], edits: Edits) -> Joined | None:

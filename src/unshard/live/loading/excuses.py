@@ -9,8 +9,8 @@ from unshard.edits.configs import model_config
 from unshard.edits.fit import Fit, Outline
 from unshard.edits.names.naming import all_names
 from unshard.edits.names.renumber import NUMBER
+from unshard.edits.recipes.frameworks.torchtitan import DERIVED
 from unshard.edits.recipes.in_memory import in_memory
-from unshard.edits.recipes.torchtitan import DERIVED
 from unshard.edits.settings import Edits
 
 _OF_LAYERS = (".weight", ".bias", ".running_mean", ".running_var")

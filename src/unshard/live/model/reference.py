@@ -44,7 +44,12 @@ def has_added_tokens(model: Any) -> bool:
 
 def edits_of_job(model: Any, options: Options, storage: Storage, like: Any = None) -> tuple[Edits, list[Beside]]:
     """Returns the edits for taking a running model, and the folders where its tokenizer may be."""
-    own, given = configs_of(model), read_config(options.check().config, storage)
+    return edits_with(configs_of(model), options, storage, like)
+
+
+def edits_with(own: Configs, options: Options, storage: Storage, like: Any = None) -> tuple[Edits, list[Beside]]:
+    """Works like `edits_of_job`, given the model's configs."""
+    given = read_config(options.check().config, storage)
     reference = reference_from(options.like if like is None else like, storage)
     running, given_wins = own.running or reference.running, not options.same_config
     configs = Configs(given.documents, own.own, reference.documents, running=running, given_wins=given_wins)

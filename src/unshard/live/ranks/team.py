@@ -149,7 +149,7 @@ class Team:
         return kept[0]
 
     def step_and_reduce(
-        self, work: Callable[[], T], tell: Callable[[T], Any], combine: Callable[[list[Any]], U]
+        self, work: Callable[[], T], tell: Callable[[Any], Any], combine: Callable[[list[Any]], U]
     ) -> tuple[T, U]:
         """Is a `step`, and in the same round a `reduce` of what each rank has to `tell` about its result."""
         kept: list[T] = []

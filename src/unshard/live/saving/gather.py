@@ -12,7 +12,7 @@ from unshard.edits.fit import Fit, fit
 from unshard.edits.settings import Edits, Purpose
 from unshard.engine import Reader
 from unshard.errors import RankError, UsageError
-from unshard.live.job.catalog import JobCatalog, catalog_of_job
+from unshard.live.job.catalog import JobCatalog, Memo, catalog_of_job
 from unshard.live.job.description import Contents, Description, describe
 from unshard.live.loading.fills import plan_fills, roundings
 from unshard.live.model import state
@@ -109,11 +109,17 @@ def _begin(verb: str, everywhere: bool, given: Mapping[str, Any]) -> tuple[RankM
     return RankMemory(Team.assemble(verb, options, about="everywhere=True" if everywhere else "")), options
 
 
-def catalog_of_model(memory: RankMemory, model: Any, edits: Callable[[], Edits]) -> JobCatalog | None:
+def catalog_of_model(
+    memory: RankMemory, model: Any, edits: Callable[[], Edits], memo: Memo | None = None
+) -> JobCatalog | None:
+    """With a `memo`, as in a stream, a rank may have no model."""
+
     def own() -> Description:
+        if model is None and memo:
+            return Description([], 1, False, set(), ("", ""), [])
         return describe(Contents(Inventory(model, alone=memory.team.alone)), memory)
 
-    return catalog_of_job(memory, own, edits, spread=False)
+    return catalog_of_job(memory, own, edits, spread=False, memo=memo)
 
 
 def _edits_for(into: nn.Module, model: Any, options: Options, team: Team) -> Edits:

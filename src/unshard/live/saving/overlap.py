@@ -31,6 +31,8 @@ def changed_only_by_steps(models: Iterable[Contents]) -> Named:
         for name, local in model.inventory:
             owner = local.owner
             is_ordinary = local.is_parameter and type(owner).__name__ in _ORDINARY and not hasattr(owner, "ds_id")
+            if model.trainable_only and not owner.requires_grad:
+                continue
             if not is_ordinary or local.master is not None or id(owner) in model.inventory.fused:
                 continue
             states = [one.state.get(owner, {}) for one in model.optimizers if type(one) is LiveOptimizer]

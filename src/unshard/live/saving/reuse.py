@@ -16,15 +16,12 @@ from unshard.catalog.values import is_sharded, leaves, map_leaves
 from unshard.containers.document import to_document
 from unshard.discovery.steps import find_step
 from unshard.formats.sharded.writer import Plan, Share
+from unshard.live.job.catalog import plain_settings
 from unshard.live.job.description import Description
 from unshard.live.saving.sharded import new_generation
 from unshard.live.transfer.memory import RankMemory
 from unshard.messages import emit_notices
 from unshard.options import Options
-
-_NOT_IN_PLAN = {"group", "timeout", "alone", "overwrite", "sync", "storage_options", "memory"}
-# Other options, such as `like` or a function for `rename`, refer to things that may have changed.
-_PLAIN = {"to", "max_shard_size", "include", "exclude", "keep_names", "dtype", "keep_dtype", "replicas"}
 
 
 class Assignment(NamedTuple):
@@ -74,7 +71,7 @@ class PlanReuse:
 
         def offer() -> tuple[int | None, _Values | None, bytes]:
             self.description = describe()
-            if not writes_shards() or self._options.given.keys() - _NOT_IN_PLAN - _PLAIN:
+            if not writes_shards() or plain_settings(self._options) is None:
                 return None, None, b""
             self._structure, values = self._structure_of(self.description), _values_of(self.description)
             if last is None or last.structure != self._structure:
@@ -124,7 +121,7 @@ class PlanReuse:
             per_rank = [{"tensors": _tensors([part.per_rank, part.rng])}]
             return replace(part, extra=extra, per_rank=per_rank, rng=[], optimizers=optimizers)
 
-        options = {name: getattr(self._options, name) for name in sorted(self._options.given.keys() & _PLAIN)}
+        options = plain_settings(self._options)
         on_cpu = bytes(view.is_cpu for view in self._memory.views.values())
         parts = list(map(masked, description.parts))
         return pickle.dumps((description._replace(parts=parts), options, on_cpu, self._memory.team.ranks))

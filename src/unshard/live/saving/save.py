@@ -258,7 +258,7 @@ class _Saver:
         edits = replace(edits, evidence=replace(edits.evidence, is_selection=self.trainable_only))
         if self.destination.format is SHARDED:
             return edits.towards(Purpose.AS_TRAINED)
-        return edits.towards(Purpose.HF) if self.destination.format.takes_config else edits
+        return self.destination.needs_of(edits)
 
     def assign(self, catalog: Catalog) -> Sequence[tuple[Share | None, set[int]]]:
         """Runs on rank 0, and returns each rank's share with the ranks that read from others."""

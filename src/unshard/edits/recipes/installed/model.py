@@ -17,7 +17,7 @@ from unshard.edits.configs import Config
 from unshard.edits.names.renumber import NUMBER
 from unshard.edits.recipes.installed.tracing import Tracer
 from unshard.edits.recipes.recipe import as_weights, stand_ins
-from unshard.edits.recipes.steps import Wanted, Weight, Weights
+from unshard.edits.recipes.steps.weights import Wanted, Weight, Weights
 from unshard.errors import MismatchError, UnshardError
 from unshard.messages import listed
 
@@ -76,7 +76,7 @@ class InstalledModel:
     @cached_property
     def saved(self) -> Skeleton:
         weights = self.apply(stand_ins(self.in_memory))
-        spelling = {origins[0]: name for name, (_, origins) in weights.items()}
+        spelling = {weight.origins[0]: name for name, weight in weights.items()}
         ties = {spelling[name]: spelling[first] for name, first in self.in_memory.ties.items()}
         return Skeleton({name: weight.tensor.shape for name, weight in weights.items()}, ties)
 
@@ -90,6 +90,11 @@ class InstalledModel:
         """Returns patterns for the names in memory that stay in float32 under this dtype."""
         plan = self._model._get_dtype_plan(getattr(torch, dtype))
         return [f"*{words}*" for words in plan]
+
+    def other_matrices(self) -> set[str]:
+        """Returns the last word of each module that has a matrix and is not exactly a `torch.nn.Linear`."""
+        others = (pair for pair in self._model.named_modules() if type(pair[1]) is not torch.nn.Linear)
+        return {name.rpartition(".")[2] for name, one in others if getattr(getattr(one, "weight", 0), "ndim", 0) == 2}
 
     def may_lack(self, name: str) -> bool:
         """Says whether `from_pretrained` does without this tensor."""

@@ -11,7 +11,7 @@ from unshard.catalog import Tensor
 from unshard.catalog.operations.moves import concatenated, window
 from unshard.catalog.operations.views import reshaped, stacked, transposed
 from unshard.catalog.operations.zeros import zeros
-from unshard.edits.recipes.steps import Weight
+from unshard.edits.recipes.steps.weights import Weight
 from unshard.errors import UnsupportedError
 from unshard.messages import listed
 

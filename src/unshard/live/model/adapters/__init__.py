@@ -14,7 +14,7 @@ _ADAPTERS = {
     "deepspeed": "deepspeed",
     "colossalai": "colossalai",
     "megatron": "megatron.core",
-    "torchtitan": "torchtitan.components.optimizer",
+    "torchtitan": "torchtitan",
     "pipelining": "torch.distributed.pipelining",
     "fsdp1": "torch.distributed.fsdp",
     "fsdp2": "torch.distributed.fsdp",

@@ -12,8 +12,7 @@ from torch import nn
 
 from unshard.catalog import Box
 from unshard.edits.configs import MEGATRON, Configs
-from unshard.edits.recipes.megatron import EMBEDDING, HEAD
-from unshard.edits.recipes.megatron_settings import settings_from
+from unshard.edits.recipes.frameworks.megatron_settings import EMBEDDING, HEAD, settings_from
 from unshard.errors import UnsupportedError
 from unshard.live.model.adapters.base import Adapter
 from unshard.live.model.adapters.megatron_optimizers import first_elements, optimizers_in, with_master
@@ -42,7 +41,7 @@ def _tensors(model: Any) -> Iterator[tuple[str, Local]]:
         if not isinstance(entry, ShardedTensor | ShardedTensorFactory) or name.endswith("_extra_state"):
             continue
         shards = entry.build() if isinstance(entry, ShardedTensorFactory) else [entry]
-        if name not in owners or not isinstance(shards, list):
+        if name not in owners or not isinstance(shards, list) or len({shard.key for shard in shards}) > 1:
             raise UnsupportedError(f"Megatron keeps {name!r} in a form that unshard does not know.")
         first, local = shards[0], _local(name, owners[name], shards)
         name = _LAYER.sub(lambda found: f"decoder.layers.{model.decoder.layers[int(found[1])].layer_number - 1}.", name)

@@ -5,11 +5,13 @@ from typing import Any
 
 from unshard.live.model.adapters.base import Adapter
 
+_HOMES = ("torchtitan.components.optimizer", "torchtitan.components.optim.optimizer")  # it moved in release 0.4
+
 
 class _Torchtitan(Adapter):
     def optimizers(self, optimizer: Any) -> list[Any] | None:
-        container = getattr(sys.modules["torchtitan.components.optimizer"], "OptimizersContainer", ())
-        return list(optimizer.optimizers) if isinstance(optimizer, container) else None
+        containers = tuple(sys.modules[home].OptimizersContainer for home in _HOMES if home in sys.modules)
+        return list(optimizer.optimizers) if isinstance(optimizer, containers) else None
 
 
 ADAPTER = _Torchtitan()

@@ -1,11 +1,9 @@
 """The config of a Llama in Meta's own layout, from its params.json. The tensors are laid out as torchtitan 0.2's."""
 
-from collections.abc import Mapping
-from typing import Any
-
-from unshard.catalog import Shape
-from unshard.edits.configs import Config
+from unshard.edits.configs import META, ROTARY, Config
 from unshard.edits.recipes.architectures import causal_config, llama3_scaling
+from unshard.edits.recipes.frameworks.base import Framework, Side
+from unshard.edits.recipes.frameworks.torchtitan import LIKE_META
 from unshard.errors import MismatchError, UnsupportedError
 from unshard.messages import listed
 
@@ -19,7 +17,10 @@ _CONTEXTS = {1e4: 4096, 5e5: 8192, 1e6: 16384}
 _LLAMA_3_2 = {(2048, 16), (3072, 28)}  # the width and depth of the two models that scale by 32
 
 
-def config_from(params: Config, shapes: Mapping[str, Shape]) -> dict[str, Any]:
+def _recorded(side: Side) -> Config | None:
+    if META not in side.documents:
+        return None
+    params, shapes = side.documents[META], side.shapes
     if unknown := [key for key, value in params.items() if key not in _KNOWN and value not in (None, False, -1)]:
         raise UnsupportedError(f"params.json sets {listed(unknown)}, which a Hugging Face Llama cannot express.")
     if lacking := [name for name in ("tok_embeddings.weight", "layers.0.feed_forward.w1.weight") if name not in shapes]:
@@ -41,3 +42,15 @@ def config_from(params: Config, shapes: Mapping[str, Shape]) -> dict[str, Any]:
         max_position_embeddings=params.get("max_seq_len") or (131072 if is_scaled else _CONTEXTS.get(theta, 4096)),
         tie_word_embeddings=False,
     )
+
+
+FRAMEWORK = Framework(
+    name="meta",
+    recognises=lambda side: LIKE_META.recognises(side) and META in side.documents,
+    model_types=LIKE_META.model_types,
+    steps=LIKE_META.steps,
+    recorded=_recorded,
+    guessed=(*ROTARY, "tie_word_embeddings"),
+    document=META,
+    same_as=LIKE_META.name,
+)

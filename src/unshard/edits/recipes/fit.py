@@ -1,0 +1,48 @@
+"""Holding what a recipe gives or takes against the model of the config."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from unshard.catalog import Shape, Tensor
+from unshard.edits.configs import Config, vocabulary_size
+from unshard.edits.hf.expectation import class_of, expectations
+from unshard.edits.hf.verdict import Judge
+from unshard.edits.settings import Edits
+from unshard.errors import MismatchError
+from unshard.messages import counted, listed
+
+
+class Misfit(NamedTuple):
+    left_over: list[str]
+    misshapen: dict[str, Shape]  # as the model has them
+    unfilled: list[str]  # no fault by itself, since a source may be a part of the model
+
+
+def find_misfit(model: Mapping[str, Tensor], config: Config, edits: Edits) -> Misfit | None:
+    """Returns None if each tensor has its place, or if nothing is known of the class. Any vocabulary fits."""
+    judge, rows, first = Judge(edits.options, (), (), False, False), vocabulary_size(config), None
+    for expected in expectations(config, edits) if class_of(config) else ():
+        verdict = judge.judge(model, config, expected)
+        misshapen = {
+            name: shape
+            for name, shape in verdict.misshapen.items()
+            if shape[:1] != (rows,) or model[name].shape[1:] != shape[1:]
+        }
+        if not (verdict.ignored or misshapen):
+            return None
+        first = first or Misfit(verdict.ignored, misshapen, verdict.missing)
+    return first
+
+
+def require_fit(model: Mapping[str, Tensor], config: Config, edits: Edits, recipe: str) -> None:
+    if (misfit := find_misfit(model, config, edits)) is None:
+        return
+    advice = f"Check that the config is this model's, and that the recipe {recipe!r} is for it."
+    if misfit.left_over:
+        text = f"The model of the config has no place for {counted(len(misfit.left_over), 'tensor')}: "
+        text += f"{listed(misfit.left_over)}."
+        if misfit.unfilled:
+            text += f" It gets nothing for {counted(len(misfit.unfilled), 'tensor')}: {listed(misfit.unfilled)}."
+        raise MismatchError(f"{text} {advice}", missing=misfit.unfilled, unexpected=misfit.left_over)
+    name, shape = next(iter(misfit.misshapen.items()))
+    raise MismatchError(f"The config makes {name!r} {list(shape)}, and that is {list(model[name].shape)}. {advice}")

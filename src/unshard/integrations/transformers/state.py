@@ -1,0 +1,122 @@
+"""Saving and loading what a Trainer trains, under any of its backends."""
+
+from concurrent.futures import Future
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.optimizer import AcceleratedOptimizer
+from transformers.trainer import SCHEDULER_NAME, TRAINING_ARGS_NAME
+
+from unshard.edits.configs import ADAPTER
+from unshard.errors import MismatchError
+from unshard.formats.sharded.reader import MANIFEST
+from unshard.integrations.transformers.attributes import changed
+from unshard.live.loading.load import load
+from unshard.live.model.inventory import Inventory
+from unshard.live.model.reference import configs_of
+from unshard.live.saving.save import save
+from unshard.messages import listed
+
+_SCHEDULER = "scheduler"
+
+
+class _Schedule:
+    """A scheduler, whose state may be that of another backend. ZeRO drops the groups that have no parameters."""
+
+    def __init__(self, scheduler: Any) -> None:
+        self._scheduler = scheduler
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._scheduler.state_dict()
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        own, saved = self.state_dict(), dict(saved)
+        for key in own.keys() & saved.keys():
+            if isinstance(values := saved[key], list) and values and values.count(values[0]) == len(values):
+                saved[key] = values[:1] * len(own[key])
+        lengths = [
+            key for key in own.keys() & saved.keys() if type(own[key]) is list and len(own[key]) != len(saved[key])
+        ]
+        if (
+            others := [key for key in own.keys() ^ saved.keys() if not key.startswith("_") and key != "verbose"]
+            + lengths
+        ):
+            raise MismatchError(
+                f"The checkpoint has no state that fits this {type(self._scheduler).__name__}, by its "
+                f"{listed(sorted(others))}. Resume with the scheduler and the parameter groups that it was saved with."
+            )
+        self._scheduler.load_state_dict(saved)
+
+
+class TrainedState:
+    """Is made anew for each use, since the Trainer wraps its model and builds its optimizer only in `train`."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer, self.model = trainer, trainer.model_wrapped
+        # Like the Trainer, a checkpoint of a PEFT model leaves out the frozen base.
+        self._scope: dict[str, Any] = {"trainable_only": ADAPTER in configs_of(self.model).own}
+
+    @property
+    def _optimizer(self) -> Any:
+        optimizer = self._trainer.optimizer
+        if self._trainer.is_deepspeed_enabled:
+            return self.model
+        while isinstance(optimizer, AcceleratedOptimizer):
+            optimizer = optimizer.optimizer
+        return optimizer
+
+    @property
+    def _scheduler(self) -> Any:
+        return getattr(self._trainer.lr_scheduler, "scheduler", self._trainer.lr_scheduler)  # Accelerate may wrap it
+
+    def save_checkpoint(self, folder: Path, options: dict[str, Any]) -> Future[None] | None:
+        has_state = not self._trainer.args.save_only_model
+        extra = {"step": self._trainer.state.global_step} | ({_SCHEDULER: self._scheduler} if has_state else {})
+        optimizer = self._optimizer if has_state else None
+        return save(folder, self.model, optimizer, extra=extra, to="sharded", overwrite=True, **self._scope, **options)
+
+    def resume(self, folder: Path) -> None:
+        """Leaves the random generators and the loss scale to the Trainer."""
+        schedule, is_ours = _Schedule(self._scheduler), (folder / MANIFEST).exists()
+        # Only one backend may keep the scheduler in its engine, so it is restored here for all of them.
+        with changed(self.model, lr_scheduler=None) if self._trainer.is_deepspeed_enabled else nullcontext():
+            extra = {_SCHEDULER: schedule} if is_ours else None
+            report = load(folder, self.model, self._optimizer, extra=extra, rng=False, **self._scope)
+        if is_ours:
+            return
+        if (file := folder / SCHEDULER_NAME).exists():
+            schedule.load_state_dict(torch.load(file, map_location="cpu", weights_only=True))
+        else:
+            schedule.load_state_dict(report.extra.get("lr_scheduler") or {})
+
+    def load_weights(self, folder: str | Path) -> None:
+        load(folder, self.model, **self._scope)
+
+    def export(self, folder: Path, options: dict[str, Any]) -> None:
+        """Writes a folder that serves. Unless the model is sharded, the other ranks need not call it."""
+        trainer, inventory = self._trainer, Inventory(self.model)
+        is_sharded = trainer.is_fsdp_enabled or not all(local.is_whole for _, local in inventory)
+        if not (is_sharded or trainer.args.should_save):
+            return
+        options = {**options, **self._scope, "alone": not is_sharded}
+        if working := {local.owner.dtype for _, local in inventory if local.master is not None}:
+            options.setdefault("dtype", working.pop())  # and not that of the masters
+        has_own_tokenizer = any((folder / f"{kind}_config.json").exists() for kind in ("tokenizer", "preprocessor"))
+        if has_own_tokenizer and self._processor is None and not self._scope["trainable_only"]:
+            options.setdefault("config", folder)  # an overwrite would otherwise remove it
+        save(folder, self.model, to="hf", overwrite=True, **options)
+        self.save_side_files(folder)
+
+    @property
+    def _processor(self) -> Any:
+        trainer = self._trainer
+        own = trainer.processing_class
+        return getattr(trainer.data_collator, "tokenizer", None) if own is None else own
+
+    def save_side_files(self, folder: Path) -> None:
+        if self._trainer.args.should_save:
+            if self._processor is not None:
+                self._processor.save_pretrained(folder)
+            torch.save(self._trainer.args, folder / TRAINING_ARGS_NAME)
