@@ -101,17 +101,15 @@ def save(path, ranks, tensors=TENSORS, adam=False, with_files=False, like=False)
         yield
         seconds[label] += time.process_time() - started
 
-    def recalled(reuse):
-        return reuse.recall(lambda: own, lambda: True)
-
-    own, reuse = description_of(0, ranks, names, adam), PlanReuse(memory, Options())
+    own = description_of(0, ranks, names, adam)
+    reuse = PlanReuse(memory, Options(), own)
     packed, messages = pack(own), []
     for rank in range(ranks):  # they differ in their boxes, their labels and their generators
         shares = [tuple((_row(rank) if box == _row(0) else box, step) for box, step in one) for one in packed.shares]
         rest = pack(description_of(rank, ranks, [], False, packed.first_keys[-1] + 1)).own
         messages.append(pickle.dumps(packed._replace(own=rest, shares=shares)))
     with timed(FIRST):
-        recalled(reuse)
+        reuse.recall()
         merger = Merger(lambda: Edits(reference=Skeleton(dict.fromkeys(names, (ranks, WIDTH))) if like else None))
         compared = merger.merge(list(map(pickle.loads, messages)))
         messages = list(map(pickle.dumps, compared))
@@ -126,7 +124,7 @@ def save(path, ranks, tensors=TENSORS, adam=False, with_files=False, like=False)
     with timed(FIRST):
         (folder / "unshard.json").write(plan.manifest(list(map(pickle.loads, written))), sync=False)
     with timed(LATER):
-        plan = recalled(PlanReuse(memory, Options())).plan
+        plan = PlanReuse(memory, Options(), own).recall().plan
         (folder / "unshard.json").write(plan.manifest(list(map(pickle.loads, written))), sync=False)
     manifest = (path / "unshard.json").read_bytes()
     with timed(FLOOR):

@@ -1,12 +1,17 @@
 """Get the plain PyTorch model back from any checkpoint or running job, and load it into any layout.
 
-The names in `__all__` are the public interface. Each is imported on first use, so that work on files never pays for
-torch.
+The names in `__all__` are the public interface. The verbs that need torch or numpy are imported on first use, so that
+a conversion needs neither.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from unshard.api.average import average
+from unshard.api.checkpoint import Checkpoint, LazyTensor, open
+from unshard.api.convert import convert
+from unshard.api.inspect import inspect
+from unshard.api.listing import checkpoints
 from unshard.errors import (
     AmbiguityError,
     DamageError,
@@ -17,17 +22,14 @@ from unshard.errors import (
     UnsupportedError,
     UsageError,
 )
+from unshard.info import Info
+from unshard.results import Comparison, Conversion, Difference, LoadReport, RunCheckpoint, Verification
+from unshard.runs.retention import Keep
 from unshard.version import __version__
 
 if TYPE_CHECKING:
-    from unshard.api.average import average
-    from unshard.api.checkpoint import Checkpoint, LazyTensor, open
-    from unshard.api.convert import convert
     from unshard.api.diff import diff
-    from unshard.api.inspect import inspect
-    from unshard.api.listing import checkpoints
     from unshard.api.verify import verify
-    from unshard.info import Info
     from unshard.live.gradients import gradients, map_gradients
     from unshard.live.loading.latest import latest
     from unshard.live.loading.load import load
@@ -36,18 +38,10 @@ if TYPE_CHECKING:
     from unshard.live.saving.gather import gather, state_dict
     from unshard.live.saving.save import save
     from unshard.live.streaming.stream import stream
-    from unshard.results import Comparison, Conversion, Difference, LoadReport, RunCheckpoint, Verification
-    from unshard.runs.retention import Keep
 
-_MODULES = {
-    "api.average": ["average"],
-    "api.checkpoint": ["Checkpoint", "LazyTensor", "open"],
-    "api.listing": ["checkpoints"],
-    "api.convert": ["convert"],
+_LAZY = {
     "api.diff": ["diff"],
-    "api.inspect": ["inspect"],
     "api.verify": ["verify"],
-    "info": ["Info"],
     "live.gradients": ["gradients", "map_gradients"],
     "live.loading.latest": ["latest"],
     "live.loading.load": ["load"],
@@ -56,8 +50,6 @@ _MODULES = {
     "live.saving.gather": ["gather", "state_dict"],
     "live.saving.save": ["save"],
     "live.streaming.stream": ["stream"],
-    "runs.retention": ["Keep"],
-    "results": ["Comparison", "Conversion", "Difference", "LoadReport", "RunCheckpoint", "Verification"],
 }
 
 __all__ = [
@@ -105,7 +97,7 @@ __all__ = [
 if not TYPE_CHECKING:  # a type checker would take any name for one that this gives
 
     def __getattr__(name: str) -> object:
-        module = next((module for module, names in _MODULES.items() if name in names), None)
+        module = next((module for module, names in _LAZY.items() if name in names), None)
         if module is None:
             raise AttributeError(f"module 'unshard' has no attribute {name!r}")
         try:

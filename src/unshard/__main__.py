@@ -1,3 +1,3 @@
-from unshard.cli import as_program
+from unshard.cli.main import main
 
-as_program()
+main()

@@ -3,6 +3,7 @@
 A notice tells the user what was left out, chosen or not proven.
 """
 
+import logging
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -65,8 +66,6 @@ def warn(message: str) -> None:
     """Gives a message at once, even where notices are held."""
     if _printers:
         return _printers[-1](printable(message))
-    import logging  # here, since the command starts sooner without it
-
     return logging.getLogger("unshard").warning("%s", printable(message))
 
 

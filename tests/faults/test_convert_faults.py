@@ -73,7 +73,7 @@ def test_every_operation(tmp_path, sources, name, overwriting, fault, record_pro
 
 SIGNALLED = """
 import os, signal, sys
-from unshard.cli import main
+from unshard.cli.main import main
 write, number = os.pwrite, int(sys.argv.pop(1))
 os.pwrite = lambda *arguments: os.kill(os.getpid(), number) or write(*arguments)
 main()
@@ -92,7 +92,7 @@ def test_a_signal_leaves_no_temporary_files(tmp_path, number, name):
 
 SIGNALLED_IN_AN_IMPORT = """
 import os, sys
-from unshard.cli import main
+from unshard.cli.main import main
 sys.path.insert(0, sys.argv.pop(1))
 write = os.pwrite
 os.pwrite = lambda *arguments: __import__("late") and write(*arguments)

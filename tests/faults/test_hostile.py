@@ -59,7 +59,7 @@ def test_no_name_reaches_outside_the_folder(samples, tmp_path, escape):
         place.relative_path = outside if place.relative_path == "__0_0.distcp" else place.relative_path
     (dcp / ".metadata").write_bytes(pickle.dumps(metadata))
     for folder in (hf, own, dcp):
-        with pytest.raises(unshard.UnshardError, match="outside its folder"):
+        with pytest.raises(unshard.DamageError, match="outside its folder"):
             unshard.open(folder)
 
 
@@ -138,7 +138,7 @@ CAPPED = """
 import resource
 resource.setrlimit(resource.RLIMIT_DATA, (512 << 20, 512 << 20))
 resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
-from unshard.cli import main
+from unshard.cli.main import main
 main()
 """
 

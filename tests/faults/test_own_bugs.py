@@ -9,7 +9,7 @@ from torch import nn
 
 import unshard
 from tests.support.damage import only_deliberate_errors
-from unshard.formats.base import Stamp
+from unshard.formats.base import SaveRecord
 
 # For each sample, a function that runs while it is parsed.
 PARSERS = [
@@ -90,8 +90,8 @@ def test_a_bug_in_reading_a_stamp_does_not_make_a_save_another_tools(tmp_path, m
         unshard.save(tmp_path / f"step-{step}.pt", nn.Linear(2, 2), sync=False)
     for call in (unshard.latest, unshard.checkpoints):
         with monkeypatch.context() as patch, pytest.raises(unshard.UnsupportedError, match="this is a bug in unshard"):
-            patch.setattr(Stamp, "of_record", lambda record: record["injected"])
+            patch.setattr(SaveRecord, "of_record", lambda record: record["injected"])
             call(tmp_path)
-    monkeypatch.setattr(Stamp, "of_record", lambda record: record["injected"])
+    monkeypatch.setattr(SaveRecord, "of_record", lambda record: record["injected"])
     unshard.save(tmp_path / "step-3", nn.Linear(2, 2), sync=False)
     assert (tmp_path / "step-3/unshard.json").exists()

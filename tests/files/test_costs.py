@@ -22,7 +22,7 @@ from unshard.storage.threads import at_once
 
 
 def test_a_plain_command_loads_nothing_that_it_does_without():
-    slow = ["fsspec", "numpy", "rich", "torch"]
+    slow = ["unshard.edits.recipes.frameworks.megatron", "fsspec", "numpy", "rich", "torch"]
     program = f"""
 import sys
 before = set(sys.modules)
@@ -76,17 +76,3 @@ def test_threads_that_open_a_file_at_once_share_its_checksums(tmp_path, monkeypa
     monkeypatch.setattr(LocalLocation, "stat", stat)
     first, second = at_once([0, 1], lambda _: location.open())
     assert first is second
-
-
-def test_the_program_keeps_its_exit_code_and_the_exit_handlers_of_libraries():
-    program = """
-import atexit, unshard
-from unshard.cli import as_program
-def inspect(paths):
-    atexit.register(print, "closed", flush=True)
-    raise unshard.UsageError("No.")
-unshard.inspect = inspect
-as_program()
-"""
-    done = subprocess.run([sys.executable, "-c", program, "inspect", "any"], capture_output=True, text=True)
-    assert (done.returncode, done.stdout, done.stderr) == (2, "closed\n", "error: No.\n")

@@ -113,7 +113,7 @@ def test_open_is_lazy():
         assert torch.equal(
             checkpoint.optimizer["gate.weight.exp_avg"].torch(), optimizer.state[model.gate.weight]["exp_avg"]
         )
-        with pytest.raises(unshard.UnshardError, match="CRC"):
+        with pytest.raises(unshard.DamageError, match="CRC"):
             checkpoint.model["gate.weight"].numpy()
 
 

@@ -65,7 +65,7 @@ def test_a_glob_never_makes_a_stage_the_destination():
 
 
 def test_python_callers_see_keyword_arguments():
-    with pytest.raises(unshard.UnshardError, match="overwrite=True"):
+    with pytest.raises(unshard.UsageError, match="overwrite=True"):
         unshard.convert(saved("a.pt", state()), saved("b.pt", state()))
     with pytest.raises(TypeError, match="dtpye"):
         unshard.open("a.pt", dtpye="float16")

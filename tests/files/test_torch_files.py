@@ -152,7 +152,7 @@ def test_every_truncation_is_refused(kind):
     data = Path("whole").read_bytes()
     for length in range(0, len(data), 7):
         Path("cut").write_bytes(data[:length])
-        with pytest.raises(unshard.UnshardError):
+        with pytest.raises(unshard.DamageError):
             unshard.convert("cut", "out.pt", sync=False)
     cut_in_half("whole")
     not_converted("truncated", "whole")

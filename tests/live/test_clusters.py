@@ -114,7 +114,7 @@ def dies_in_mid_transfer(frozen_for):
         data[0] = 1
         if frozen_for:
             threading.Timer(frozen_for, os.kill, (processes[1], signal.SIGKILL)).start()
-    return failure_of(lambda: team.step(lambda: team.receive(0, data) if team.rank else team.send(1, data)))[0]
+    return failure_of(lambda: team.run(lambda: team.receive(0, data) if team.rank else team.send(1, data)))[0]
 
 
 @pytest.mark.parametrize("frozen_for", [0, 2.5])

@@ -252,11 +252,11 @@ def test_into_may_be_on_the_meta_device_but_must_fit():
     with torch.device("meta"):
         empty = Net()
     assert_same_tensors(unshard.gather(Net(), into=empty).state_dict(), Net().state_dict())
-    with pytest.raises(unshard.UnshardError, match=r"Only into= has: 'layers\.4"):
+    with pytest.raises(unshard.MismatchError, match=r"Only into= has: 'layers\.4"):
         unshard.gather(Net(), into=Net(layers=5))
-    with pytest.raises(unshard.UnshardError, match=r"shape of 'layers\.0\.fc\.weight'"):
+    with pytest.raises(unshard.MismatchError, match=r"shape of 'layers\.0\.fc\.weight'"):
         unshard.gather(Net(), into=Net(hidden=4))
-    with torch.device("meta"), pytest.raises(unshard.UnshardError, match="has no values"):
+    with torch.device("meta"), pytest.raises(unshard.UsageError, match="has no values"):
         unshard.state_dict(Net())
 
 
@@ -267,5 +267,5 @@ def test_into_may_be_on_the_meta_device_but_must_fit():
 def test_a_shard_that_no_adapter_knows_is_refused(mark, value, message):
     net = Net()
     setattr(net.gate.weight, mark, value)
-    with pytest.raises(unshard.UnshardError, match=rf"'gate\.weight'.*{message}"):
+    with pytest.raises(unshard.UnsupportedError, match=rf"'gate\.weight'.*{message}"):
         unshard.state_dict(net)

@@ -33,7 +33,7 @@ def test_names_and_shapes_are_checked_before_anything_changes(tmp_path):
         "their values differ": state | {"head.weight": state["head.weight"] + 1},
     }
     for message, wrong in cases.items():
-        with pytest.raises(unshard.UnshardError, match=message):
+        with pytest.raises(unshard.MismatchError, match=message):
             unshard.load(saved_as(tmp_path / "wrong.pt", wrong), net)
         assert_same_tensors(net.state_dict(), Net(1).state_dict())
     report = unshard.load(
@@ -45,7 +45,7 @@ def test_names_and_shapes_are_checked_before_anything_changes(tmp_path):
 
 def test_matching_nothing_is_an_error_that_names_the_prefix(tmp_path):
     path, net = saved_as(tmp_path / "prefixed.pt", {f"model.{k}": v for k, v in Net().state_dict().items()}), Net(1)
-    with pytest.raises(unshard.UnshardError, match=r"No name.*rename=\{r'\^model\\\.': ''\}"):
+    with pytest.raises(unshard.MismatchError, match=r"No name.*rename=\{r'\^model\\\.': ''\}"):
         unshard.load(path, net, strict=False)
     unshard.load(path, net, rename={r"^model\.": ""})
     assert_same_tensors(net.state_dict(), Net().state_dict())
@@ -82,12 +82,12 @@ def load_into_meta(path):
 
     model = on_meta()
     optimizer = adam(model.parameters())
-    with pytest.raises(unshard.UnshardError, match=r"'cache' would stay uninitialised.*init="):
+    with pytest.raises(unshard.UsageError, match=r"'cache' would stay uninitialised.*init="):
         unshard.load(path, model, device="cpu")
     assert model.gate.weight.is_meta
-    with pytest.raises(unshard.UnshardError, match="init= left 'cache' uninitialised"):
+    with pytest.raises(unshard.UsageError, match="init= left 'cache' uninitialised"):
         unshard.load(path, on_meta(), device="cpu", init=lambda module: module.cache[:2].zero_())
-    with pytest.raises(unshard.UnshardError, match=r"'gate\.weight'.* would stay uninitialised"):
+    with pytest.raises(unshard.UsageError, match=r"'gate\.weight'.* would stay uninitialised"):
         unshard.load(path, on_meta(), device="cpu", exclude="gate.*")
     unshard.load(path, model, optimizer, device="cpu", init=lambda module: module.cache.copy_(torch.arange(4.0)))
     assert model.head.weight is model.embed.weight and model.cache.tolist() == [0, 1, 2, 3]
@@ -195,7 +195,7 @@ def test_optimizer_state_that_does_not_fit_is_refused(tmp_path):
         (tmp_path / "weights", backwards, "holds no optimizer state"),
     ]
     for path, wrong, message in cases:
-        with pytest.raises(unshard.UnshardError, match=message):
+        with pytest.raises(unshard.UsageError if "model lacks" in message else unshard.MismatchError, match=message):
             unshard.load(path, other, wrong)
         assert_same_tensors(other.state_dict(), Net(1).state_dict())
         assert not wrong.state
@@ -262,7 +262,7 @@ def test_loading_weights_alone_leaves_the_generators(tmp_path):
     assert draws() != saved
     unshard.load(tmp_path, Net(), rng=True)
     assert draws() == saved
-    with pytest.raises(unshard.UnshardError, match="no entry 'loader'"):
+    with pytest.raises(unshard.MismatchError, match="no entry 'loader'"):
         unshard.load(tmp_path, Net(), extra={"loader": Loader(0)})
 
 

@@ -52,7 +52,7 @@ def test_a_plain_tensor_attribute_does_not_stay_on_the_meta_device(tmp_path):
     with torch.device("meta"):
         net = Net()
         net.gate.mix = torch.eye(2)
-    with pytest.raises(unshard.UnshardError, match=r"'gate\.mix' would stay uninitialised"):
+    with pytest.raises(unshard.UsageError, match=r"'gate\.mix' would stay uninitialised"):
         unshard.load(tmp_path, net)
     unshard.load(tmp_path, net, init=lambda model: setattr(model.gate, "mix", torch.eye(2)))
     assert net.gate.mix.tolist() == [[1, 0], [0, 1]]
@@ -152,7 +152,7 @@ def test_another_optimizer_or_order_of_groups_does_not_pass_silently(tmp_path):
     train(net, optimizer, range(1))
     unshard.save(tmp_path, net, optimizer)
     for kind in (torch.optim.Adamax, torch.optim.NAdam, torch.optim.RAdam):
-        with pytest.raises(unshard.UnshardError, match="another kind of optimizer"):
+        with pytest.raises(unshard.MismatchError, match="another kind of optimizer"):
             unshard.load(tmp_path, net, kind(groups(net)))
     swapped = torch.optim.Adam(groups(net)[::-1])
     with torch.inference_mode():
@@ -192,7 +192,7 @@ def test_a_scheduler_of_another_kind_is_refused(tmp_path):
     net, schedulers = Net(), torch.optim.lr_scheduler
     unshard.save(tmp_path, net, extra={"scheduler": schedulers.StepLR(adam(net.parameters()), 3)})
     other = schedulers.ExponentialLR(adam(net.parameters()), 0.5)
-    with pytest.raises(unshard.UnshardError, match=r"another kind of scheduler.*step_size"):
+    with pytest.raises(unshard.MismatchError, match=r"another kind of scheduler.*step_size"):
         unshard.load(tmp_path, net, extra={"scheduler": other})
     assert other.gamma == 0.5
 
@@ -202,7 +202,7 @@ def test_a_device_that_cannot_be_used_is_refused(tmp_path, device):
     unshard.save(tmp_path, Net())
     with torch.device("meta"):
         net = Net()
-    with pytest.raises(unshard.UnshardError, match="device="):
+    with pytest.raises(unshard.UsageError, match="device="):
         unshard.load(tmp_path, net, device=device)
 
 
@@ -245,10 +245,10 @@ def test_what_would_pass_unnoticed_is_said(tmp_path, caplog):
     unshard.save(tmp_path / "model.pth.tar", Net())
     assert "model.pth.tar is a folder" in caplog.text
     assert "with rounding" in unshard.load(tmp_path / "model.pth.tar", Net().bfloat16()).inexact[0]
-    with pytest.raises(unshard.UnshardError, match=r"Use \.equal"):
+    with pytest.raises(unshard.UsageError, match=r"Use \.equal"):
         bool(unshard.diff(tmp_path / "model.pth.tar", tmp_path / "model.pth.tar"))
     unshard.save(tmp_path / "trained", Net(), trainable_only=True)
-    with pytest.raises(unshard.UnshardError, match="started from, and then this one with trainable_only=True"):
+    with pytest.raises(unshard.MismatchError, match="started from, and then this one with trainable_only=True"):
         unshard.load(tmp_path / "trained", Net())
-    with pytest.raises(unshard.UnshardError, match="order of the arguments"):
+    with pytest.raises(unshard.UsageError, match="order of the arguments"):
         unshard.save(Net(), tmp_path / "swapped")

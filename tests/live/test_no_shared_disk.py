@@ -58,7 +58,7 @@ def test_each_node_has_its_own_files_and_the_manifest(nodes):
             f"shard-0000{2 * node + n}" for n in (0, 1)
         }
         assert unshard.inspect(folder)["nodes"] == 2
-    with pytest.raises(unshard.UnshardError, match="ranks 2, 3"):
+    with pytest.raises(unshard.DamageError, match="ranks 2, 3"):
         unshard.open(nodes / "node0/run/step-1")
 
 

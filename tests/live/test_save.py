@@ -54,7 +54,7 @@ def test_types_survive(tmp_path, name):
 
 @pytest.mark.parametrize("value", [object(), {"deep": [len]}, numpy.array([None]), torch.Generator(), {object(): 1}])
 def test_other_types_are_refused_before_anything_is_written(tmp_path, value):
-    with pytest.raises(unshard.UnshardError, match=r"extra\['bad'\].*cannot be saved"):
+    with pytest.raises(unshard.UnsupportedError, match=r"extra\['bad'\].*cannot be saved"):
         unshard.save(tmp_path / "run/step", Net(), extra={"bad": value})
     assert not list(tmp_path.iterdir())
 
@@ -146,7 +146,7 @@ def test_an_unfinished_checkpoint_is_skipped_and_can_be_saved_again(tmp_path):
         unshard.save(tmp_path / f"step-{step}", Net(step))
     (tmp_path / "step-2/unshard.json").unlink()
     assert unshard.latest(tmp_path) == str(tmp_path / "step-1")
-    with pytest.raises(unshard.UnshardError, match="did not finish"):
+    with pytest.raises(unshard.DamageError, match="did not finish"):
         unshard.load(tmp_path / "step-2", Net())
     unshard.save(tmp_path / "step-2", Net(3))
     assert_same_tensors(
@@ -163,7 +163,7 @@ def test_an_unfinished_checkpoint_is_skipped_and_can_be_saved_again(tmp_path):
 def test_overwriting_is_asked_for_and_leaves_other_files(tmp_path):
     unshard.save(tmp_path, Net())
     (tmp_path / "notes.txt").write_text("mine")
-    with pytest.raises(unshard.UnshardError, match="overwrite=True"):
+    with pytest.raises(unshard.UsageError, match="overwrite=True"):
         unshard.save(tmp_path, Net(1))
     unshard.save(tmp_path, Net(1), overwrite=True)
     net = Net(2)
@@ -258,7 +258,7 @@ def test_trainable_only_saves_and_loads_what_trains(tmp_path):
         net = lora(1)
         unshard.load(tmp_path / name, net, trainable_only=True)
         assert_same_tensors(net.state_dict(), Net(1).state_dict() | kept)
-    with pytest.raises(unshard.UnshardError, match="checkpoint lacks"):
+    with pytest.raises(unshard.MismatchError, match="checkpoint lacks"):
         unshard.load(tmp_path / "adapter", lora(1))
 
 

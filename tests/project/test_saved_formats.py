@@ -51,7 +51,7 @@ def test_a_later_version_is_refused_and_a_reformatted_manifest_is_not(tmp_path):
     assert unshard.verify(folder).ok
     del manifest["crc32"]
     (folder / "unshard.json").write_bytes(sealed(manifest | {"version": VERSION + 1}))
-    with pytest.raises(unshard.UnshardError, match="Upgrade unshard"):
+    with pytest.raises(unshard.UnsupportedError, match="Upgrade unshard"):
         unshard.open(folder)
 
 

@@ -168,7 +168,7 @@ def test_a_dry_run_reads_no_tied_head(monkeypatch):
     model.config.save_pretrained("config")
     torch.save({name: tensor.clone() for name, tensor in model.state_dict().items()}, "copies.pt")
     compared = []
-    monkeypatch.setattr("unshard.engine.compare.are_equal", lambda *pair: compared.append(pair) or True)
+    monkeypatch.setattr("unshard.api.references.are_equal", lambda *pair: compared.append(pair) or True)
     unshard.convert("copies.pt", "out", config="config", dry_run=True)
     assert not compared
     unshard.convert("copies.pt", "out", config="config")

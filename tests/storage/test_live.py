@@ -43,7 +43,7 @@ def test_a_failed_overwrite_leaves_the_old_checkpoint(bucket, failing):
     path = f"{bucket.url}/run/step"
     unshard.save(path, Net(0))
     bucket.proxy.spoil = lambda request: 503 if request.method == "PUT" and failing in request.path else None
-    with pytest.raises(unshard.UnshardError):
+    with pytest.raises(unshard.StorageError):
         unshard.save(path, Net(1), overwrite=True)
     bucket.proxy.spoil = lambda request: None
     for seed in (0, 1):

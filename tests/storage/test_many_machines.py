@@ -59,9 +59,9 @@ def test_a_jobs_own_call_of_the_command_stays_local(flat_file, tmp_path):
 
 def test_a_rank_without_torch_says_what_it_needs(flat_file, tmp_path):
     program = """
-import sys, unshard.api.convert, unshard.cli
+import sys, unshard.cli.main
 sys.path[:] = [path for path in sys.path if "site-packages" not in path]
-unshard.cli.main()
+unshard.cli.main.main()
 """
     environment = os.environ | {"TORCHELASTIC_RUN_ID": "job", "WORLD_SIZE": "2", "RANK": "0"}
     command = [sys.executable, "-c", program, "convert", flat_file, tmp_path / "out"]

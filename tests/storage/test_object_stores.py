@@ -22,7 +22,6 @@ from tests.support.compare import assert_same_tensors
 from tests.support.folders import files_of
 from tests.support.s3 import KEY_ID, SECRET
 from tests.support.threads import many_threads
-from unshard import UnshardError
 from unshard.engine.progress import watched
 from unshard.storage import Storage
 from unshard.storage.remote import s3_objects, upload
@@ -77,7 +76,7 @@ def test_damage_in_a_remote_chunk_is_found(bucket, dcp_folder, tmp_path):
     data[data.index(weights()["layers.7.weight"][20].numpy().tobytes())] ^= 1
     bucket.put("run/__1_0.distcp", bytes(data))
     assert "layers.7.weight" in unshard.verify(source).problems[0]
-    with pytest.raises(UnshardError, match="CRC mismatch"):
+    with pytest.raises(unshard.DamageError, match="CRC mismatch"):
         unshard.convert(source, f"{bucket.url}/out", max_shard_size="200kB")
     assert bucket.names("out") == []
 
@@ -112,7 +111,7 @@ def test_folders_equal_local_ones_and_are_replaced_whole(bucket, dcp_folder, tmp
     unshard.convert(dcp_folder, tmp_path / "first", max_shard_size="2MB", **options)
     assert bucket.files("a b/out[1]") == files_of(tmp_path / "first")
     assert not bucket.proxy.of_kind("copy")
-    with pytest.raises(UnshardError, match="exists"):
+    with pytest.raises(unshard.UsageError, match="exists"):
         unshard.convert(dcp_folder, f"{bucket.url}/a b/out[1]", **options)
 
     bucket.put("a b/out[1]/notes.txt", b"mine")
@@ -129,12 +128,12 @@ def test_a_failed_overwrite_leaves_the_old_checkpoint_or_can_be_finished(bucket,
     old = bucket.files("out")
     torch.save({name: -tensor for name, tensor in torch.load(flat_file).items()}, flat_file)
     bucket.proxy.spoil = lambda request: 500 if request.kind == "put" and "00004-of" in request.path else None
-    with pytest.raises(UnshardError, match="500"):
+    with pytest.raises(unshard.StorageError, match="500"):
         unshard.convert(flat_file, dest, **options)
     assert bucket.files("out") == old
 
     bucket.proxy.spoil = lambda request: 500 if request.kind == "copy" and "00003-of" in request.path else None
-    with pytest.raises(UnshardError, match="same command"):
+    with pytest.raises(unshard.StorageError, match="same command"):
         unshard.convert(flat_file, dest, **options)
     assert unshard.diff(dest, flat_file).equal and "out/model.safetensors.index.json" not in bucket.names()
     bucket.proxy.spoil = lambda request: None
@@ -158,7 +157,7 @@ def test_a_second_writer_is_noticed(bucket, flat_file):
     def intrude(done, total):
         bucket.put("out/.unshard-partial/plan", b'[["model.safetensors"], true, "another"]')
 
-    with pytest.raises(UnshardError, match="Another process"), watched(intrude):
+    with pytest.raises(unshard.StorageError, match="Another process"), watched(intrude):
         unshard.convert(flat_file, f"{bucket.url}/out", max_shard_size="400kB")
     assert "out/model.safetensors.index.json" not in bucket.names()
 
@@ -232,7 +231,7 @@ def test_lasting_faults_leave_nothing(bucket, large_file, kind, fault):
     bucket.put("large.pt", large_file.read_bytes())
     proxy = bucket.proxy
     proxy.spoil = lambda request: fault if request.kind == kind and proxy.of_kind("begin") else None
-    with pytest.raises(UnshardError, match=rf"Cannot (read|write) {bucket.url}/") as caught:
+    with pytest.raises(unshard.StorageError, match=rf"Cannot (read|write) {bucket.url}/") as caught:
         unshard.convert(f"{bucket.url}/large.pt", f"{bucket.url}/out", memory=LITTLE_MEMORY)
     assert SECRET not in told(caught) and KEY_ID not in told(caught)
     assert bucket.names() == ["large.pt"]
@@ -243,7 +242,7 @@ def test_an_object_that_is_replaced_while_it_is_read(bucket):
     bucket.put("model.safetensors", safetensors.torch.save(weights()))
     checkpoint = unshard.open(f"{bucket.url}/model.safetensors")
     bucket.put("model.safetensors", safetensors.torch.save(weights(seed=1)))
-    with pytest.raises(UnshardError, match="changed while it was being read"):
+    with pytest.raises(unshard.StorageError, match="changed while it was being read"):
         checkpoint.model["embed.weight"].torch()
 
 
@@ -264,7 +263,7 @@ def test_credentials_in_a_url_are_not_shown(bucket):
 
 def test_a_remote_source_is_never_replaced(bucket, dcp_folder):
     source = bucket.upload(dcp_folder, "run")
-    with pytest.raises(UnshardError, match="is a source"):
+    with pytest.raises(unshard.UsageError, match="is a source"):
         unshard.convert(source, source.replace("s3:", "s3a:") + "/", to="dcp", overwrite=True)
 
 
@@ -296,7 +295,7 @@ def test_a_file_in_memory_that_is_replaced_while_it_is_read():
     memory.pipe_file(url, safetensors.torch.save(weights()))
     checkpoint = unshard.open(url)
     memory.pipe_file(url, safetensors.torch.save(weights(seed=1)))
-    with pytest.raises(UnshardError, match="changed while it was being read"):
+    with pytest.raises(unshard.StorageError, match="changed while it was being read"):
         checkpoint.model["embed.weight"].torch()
 
 
@@ -305,7 +304,7 @@ def test_a_web_server_without_ranges_is_refused_and_its_token_not_shown(flat_fil
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         url = f"http://me:hunter22@127.0.0.1:{server.server_port}/flat.pt?token=0123456789"
-        with pytest.raises(UnshardError, match="cannot send part of a file") as caught:
+        with pytest.raises(unshard.StorageError, match="cannot send part of a file") as caught:
             unshard.inspect(url)
         server.shutdown()
     assert "hunter22" not in told(caught) and "0123456789" not in told(caught)

@@ -10,7 +10,6 @@ import torch
 
 import unshard
 from tests.support.folders import files_of, flip_byte
-from unshard import UnshardError
 from unshard.engine.progress import watched
 
 # The real command, on one thread, which sends itself a signal when it has written so many bytes.
@@ -105,7 +104,7 @@ def test_damage_that_went_into_a_kept_file_is_still_found(tmp_path):
     torch.save(tensors, source := tmp_path / "model.pt")
     flip_byte(source, source.read_bytes().index(first[100:110].numpy().tobytes()))
     stop(source, tmp_path / "out")
-    with pytest.raises(UnshardError, match="CRC mismatch"):
+    with pytest.raises(unshard.DamageError, match="CRC mismatch"):
         files_written(source, tmp_path / "out")
     assert os.listdir(tmp_path) == ["model.pt"]
 
@@ -120,7 +119,7 @@ def test_in_a_store(bucket, flat_file):
     dest = f"{bucket.url}/out"
     stop(flat_file, dest)
     bucket.client.create_multipart_upload(Bucket=bucket.name, Key="out/model-00004-of-00008.safetensors")
-    with pytest.raises(UnshardError, match="holds no checkpoint"):
+    with pytest.raises(unshard.UsageError, match="holds no checkpoint"):
         unshard.inspect(dest)
     assert files_written(flat_file, dest) == 5
     assert bucket.files("out") == wanted(flat_file)

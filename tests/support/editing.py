@@ -40,5 +40,5 @@ def assert_close(got, want, atol=1e-4, rtol=1e-3):
     torch.testing.assert_close(dict(got), dict(want), atol=atol, rtol=rtol)
 
 
-def refused(match):
-    return pytest.raises(unshard.UnshardError, match=match)
+def refused(match, kind=unshard.UsageError):
+    return pytest.raises(kind, match=match)

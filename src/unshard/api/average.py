@@ -12,13 +12,13 @@ from unshard.api.references import with_true_comparisons
 from unshard.api.source import Source
 from unshard.catalog import Catalog
 from unshard.discovery.found import Found
+from unshard.edits.apply import Joined, as_result, join_parts
 from unshard.edits.average import average_models
 from unshard.edits.configs import CONFIG, Documents, computed_differences, model_config
 from unshard.edits.layouts import in_one_layout
 from unshard.edits.parts import take_part
 from unshard.edits.settings import Edits
 from unshard.edits.several import require_one_model
-from unshard.edits.steps import Joined, as_result, join_parts
 from unshard.errors import MismatchError, UnshardError, UsageError, reworded
 from unshard.formats.hf.tokenizer import added_tokens
 from unshard.messages import counted, notices_on_success

@@ -16,7 +16,7 @@ from unshard.edits.recipes.routes import is_custom
 from unshard.edits.several import require_one_model
 from unshard.engine import Budget, Reader
 from unshard.errors import UsageError
-from unshard.formats.base import Layout
+from unshard.formats.base import OutputPlan
 from unshard.messages import notices_on_success
 from unshard.options import ConvertOptions, Options, PathLike, ReadOptions, Sources, declared
 from unshard.output.destination import Destination
@@ -53,7 +53,7 @@ class ConversionPlan:
     """A conversion that has been checked, and of which nothing is written yet."""
 
     destination: Destination
-    layout: Layout
+    output: OutputPlan
     reader: Reader
     tensors: int
     opened: list[File]  # those whose metadata was read
@@ -62,15 +62,15 @@ class ConversionPlan:
 
     @cached_property
     def provenance(self) -> Provenance:
-        return Provenance.of(self.layout.files, self.opened, self.choices)
+        return Provenance.of(self.output.files, self.opened, self.choices)
 
     def write(self) -> None:
         if not self.dry_run:
-            self.destination.write(self.layout, self.reader, provenance=lambda: self.provenance)
+            self.destination.write(self.output, self.reader, provenance=lambda: self.provenance)
 
     def result(self, notices: list[str]) -> Conversion:
-        dest, nbytes = self.destination, sum(file.size for file in self.layout.files)
-        return Conversion(str(dest.location), dest.format.name, self.tensors, nbytes, self.layout.names, notices)
+        dest, nbytes = self.destination, sum(file.size for file in self.output.files)
+        return Conversion(str(dest.location), dest.format.name, self.tensors, nbytes, self.output.names, notices)
 
 
 @collector_paused()
@@ -103,21 +103,21 @@ def plan_output(
     mention_left_out(everything, options.part)
     reader.prove(catalog.tensors())
     beside = origin.beside(found[0]) if destination.format.takes_config else []
-    layout = destination.lay_out(catalog, options.part, beside)
-    destination.require_no_config_lost(layout)
+    output = destination.plan_files(catalog, options.part, beside)
+    destination.require_no_config_lost(output)
     given_folder = any(map(Location.is_folder, origin.locations))
     holders = _holders(catalog, found, given_folder)
     destination = destination.no_more_readable_than(holders).as_private_as_before()
     choices = (destination.format.name, options.part, _reading_choices(origin), settings)
     count = len(dict(catalog.tensors()))
-    plan = ConversionPlan(destination, layout, reader, count, origin.storage.files(), choices, options.dry_run)
+    plan = ConversionPlan(destination, output, reader, count, origin.storage.files(), choices, options.dry_run)
     if location.stat():
         sources = [file.location for file in plan.provenance.files]
         if any(folder.identity() == location.identity() for folder in origin.given.folders):  # its files are rewritten
             sources = list(_holders(catalog, [], given_folder=False))
         for folder in (one.folder for one in found) if given_folder else ():
             sources += folder.folders if isinstance(folder, Union) else [folder]
-        _protect(sources, destination.replaced(layout))
+        _protect(sources, destination.replaced(output))
     return plan
 
 

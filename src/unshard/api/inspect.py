@@ -87,5 +87,5 @@ def _describe(tensor: Tensor) -> dict[str, Any]:
         "nbytes": tensor.nbytes,
         "pieces": len(tensor.pieces),
         "split_dims": tensor.tiling.split_dims,
-        "replicas": len(source.inputs) if isinstance(source, Replicas) and source.complaint is copies_differ else 1,
+        "replicas": len(source.inputs) if isinstance(source, Replicas) and source.make_error is copies_differ else 1,
     }

@@ -67,7 +67,7 @@ def examine_all(run: Location) -> list[tuple[Entry, Verdict]]:
 
     def examine(entries: list[Entry]) -> tuple[list[tuple[Entry, Verdict]], bool]:
         verdicts = [(entry, examiner.examine(entry, before)) for entry, before in with_previous(entries)]
-        is_sure = not any(verdict.problem or (entry.stamp and not verdict.info) for entry, verdict in verdicts)
+        is_sure = not any(verdict.problem or (entry.save_record and not verdict.info) for entry, verdict in verdicts)
         return [(entry, verdict) for entry, verdict in verdicts if verdict.state is not State.OTHER], is_sure
 
     return once_settled(run, lambda: survey_of(run.afresh()).in_order(), examine)

@@ -10,10 +10,11 @@ from typing import Any, TypeVar
 from unshard.catalog import Skeleton, Tensor, Trait
 from unshard.discovery.discover import discover
 from unshard.discovery.found import Found
+from unshard.edits.apply import apply_edits
 from unshard.edits.comparisons import Comparisons
 from unshard.edits.configs import ADAPTER, CONFIG, Config, Configs, Documents, Running, model_config
 from unshard.edits.settings import Edits, Purpose
-from unshard.edits.steps import apply_edits
+from unshard.engine.compare import are_equal
 from unshard.errors import UnshardError, UsageError, reworded, tolerating_errors
 from unshard.formats.base import Beside, Request
 from unshard.formats.files import read_json
@@ -103,8 +104,6 @@ def with_true_comparisons(comparisons: Sequence[Comparisons], run_edits: Callabl
 
 
 def _are_equal(question: str, first: Tensor, second: Tensor) -> bool:
-    from unshard.engine.compare import are_equal  # `inspect` otherwise needs nothing of the engine
-
     return are_equal(question, first, second)
 
 

@@ -22,10 +22,10 @@ from unshard.catalog import Catalog
 from unshard.catalog.collector import collector_paused
 from unshard.discovery.discover import discover
 from unshard.discovery.found import Found
+from unshard.edits.apply import apply_edits
 from unshard.edits.comparisons import Comparisons
 from unshard.edits.configs import Configs, Evidence
 from unshard.edits.settings import Edits, Purpose
-from unshard.edits.steps import apply_edits
 from unshard.errors import UsageError
 from unshard.formats.base import Beside, Request
 from unshard.formats.hf.tokenizer import count_tokens, special_token_ids

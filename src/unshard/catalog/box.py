@@ -66,10 +66,10 @@ class Box(NamedTuple):
             return
         strides = dense_strides(self.shape)
         dim = next(dim for dim, stride in enumerate(strides) if stride <= most)
-        step, end = most // strides[dim], self.end
+        inner, end = most // strides[dim], self.end
         for outer in product(*map(range, self.offset[:dim], end[:dim])):
-            for start in range(self.offset[dim], end[dim], step):
-                shape = (*(1,) * dim, min(step, end[dim] - start), *self.shape[dim + 1 :])
+            for start in range(self.offset[dim], end[dim], inner):
+                shape = (*(1,) * dim, min(inner, end[dim] - start), *self.shape[dim + 1 :])
                 yield Box((*outer, start, *self.offset[dim + 1 :]), shape)
 
     def __str__(self) -> str:
@@ -99,12 +99,12 @@ class Place(NamedTuple):
         added = count - len(self.shape)
         return Place(self.start, (1,) * added + self.shape, (0,) * added + self.strides)
 
-    def step(self, first: int, stop: int) -> int | None:
+    def flat_stride(self, first: int, stop: int) -> int | None:
         """Returns the stride of these dimensions as one flat one, or None if their elements are spaced unevenly."""
         shape, strides = self.shape[first:stop], self.strides[first:stop]
-        step = next((stride for length, stride in zip(shape[::-1], strides[::-1], strict=True) if length > 1), 1)
-        even = (step * stride for stride in dense_strides(shape))
-        return step if all(n == 1 or a == b for n, a, b in zip(shape, strides, even, strict=True)) else None
+        inner = next((stride for length, stride in zip(shape[::-1], strides[::-1], strict=True) if length > 1), 1)
+        even = (inner * stride for stride in dense_strides(shape))
+        return inner if all(n == 1 or a == b for n, a, b in zip(shape, strides, even, strict=True)) else None
 
 
 def dense_strides(shape: Shape) -> Shape:

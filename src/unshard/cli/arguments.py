@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 from unshard.errors import UsageError
+from unshard.formats.registry import writable_formats
 from unshard.options import (
     AverageOptions,
     ConvertOptions,
@@ -137,7 +138,5 @@ def _as_argument(option: Option) -> dict[str, Any]:
         return {"action": "store_false" if option.default else "store_true", "help": option.help}
     help = option.help
     if "{formats}" in help:
-        from unshard.formats.registry import writable_formats  # not for `unshard --help`, which is to be quick
-
         help = help.format(formats=", ".join(writable_formats()))
     return {"action": "append" if option.default == () else "store", "metavar": option.metavar, "help": help}

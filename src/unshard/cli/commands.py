@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 import unshard
+from unshard.api.listing import list_checkpoints
 from unshard.cli import launch, printing
 from unshard.cli.progress import progress_bar
 from unshard.storage import Storage, files_closed
@@ -40,8 +41,6 @@ def inspect(paths: list[str], json: bool, **options: Any) -> int:
 
 @files_closed()
 def list_run(paths: list[str], json: bool) -> int:
-    from unshard.api.listing import list_checkpoints
-
     if len(paths) != 1:
         raise unshard.UsageError("Give one folder, which holds the run's checkpoints.")
     found = list_checkpoints(paths[0], Storage(), must_exist=True)

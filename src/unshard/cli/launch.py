@@ -2,6 +2,7 @@
 
 import os
 import sys
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import unshard
@@ -14,8 +15,6 @@ def convert(*arguments: Any, **options: Any) -> "Conversion":
     """Ranks other than 0 have nothing to print, and exit here."""
     if not _is_rank():
         return unshard.convert(*arguments, **options)
-    from importlib.util import find_spec
-
     if find_spec("torch") is None:
         raise unshard.UsageError("To spread a conversion over torchrun's ranks, install torch here. Or run it alone.")
     from unshard.live.convert import convert as convert_together

@@ -1,6 +1,5 @@
 """Runs a command, and turns whatever ends it into one message and an exit code."""
 
-import atexit
 import gc
 import os
 import signal
@@ -9,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NoReturn
 
+from unshard.cli import commands
 from unshard.cli.arguments import parse
 from unshard.cli.signals import Terminated, raise_on_signals
 from unshard.errors import UnshardError
@@ -26,8 +26,6 @@ def run(arguments: Sequence[str]) -> int:
             name, options = parse(list(arguments))
         except SystemExit:  # after the help
             return 0
-        from unshard.cli import commands
-
         with spelled_as_flags(), notices_printed_by(_print_notice):
             return int(getattr(commands, "list_run" if name == "list" else name)(**options))
     except UnshardError as error:
@@ -69,15 +67,3 @@ def main() -> NoReturn:
     signal.setitimer(signal.ITIMER_REAL, 0)  # a signal that is still put off has come too late
     gc.freeze()  # spares the exit a walk over the whole catalog
     sys.exit(code)
-
-
-def as_program() -> NoReturn:
-    """Is `main` for a process of its own. That ends after the exit handlers, without taking each module apart."""
-    codes: list[int] = []
-    atexit.register(lambda: os._exit(codes[0]) if codes else None)  # the first to be registered runs last
-    try:
-        main()
-    except SystemExit as stop:
-        if isinstance(stop.code, int):
-            codes.append(stop.code)
-        raise

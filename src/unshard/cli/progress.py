@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from unshard.engine.progress import watched
+
 _PATIENCE = 0.5  # seconds; shorter work is over before rich would be imported
 
 
@@ -14,8 +16,6 @@ def progress_bar(label: str, *, shown: bool = True) -> Iterator[None]:
     if not shown or not sys.stderr.isatty():
         yield
         return
-    from unshard.engine.progress import watched  # `inspect` needs nothing of the engine
-
     started = time.monotonic()
     bar: Any = None
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from unshard.catalog import Array, Tensor
 from unshard.catalog.values import Unread, is_long_and_plain
-from unshard.forms import expect
+from unshard.schema import expect
 
 _TYPE, _VALUES = "unshard.type", "unshard.values"
 _LEAST = 4096

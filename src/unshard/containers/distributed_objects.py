@@ -18,7 +18,7 @@ from unshard.catalog.tensor import checked_box, checked_shape
 from unshard.catalog.values import Unreadable
 from unshard.containers.unpickle import Global, Instance, fields_of
 from unshard.errors import Malformed, UnsupportedError
-from unshard.forms import expect
+from unshard.schema import expect
 
 Build = Callable[[Any], Any]
 _RANK = range(limits.RANKS)

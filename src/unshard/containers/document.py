@@ -9,6 +9,7 @@ from argparse import Namespace
 from collections import Counter, OrderedDict
 from collections.abc import Callable
 from dataclasses import asdict
+from pathlib import PosixPath
 from typing import Any
 
 from unshard import limits
@@ -16,8 +17,8 @@ from unshard.catalog import Catalog, DType, OptimizerState, Tensor
 from unshard.catalog.dtypes import DTYPES
 from unshard.catalog.values import TorchDevice, is_long_and_plain
 from unshard.errors import Malformed, UnsupportedError
-from unshard.forms import decode_json, decode_with, expect, hashable
 from unshard.info import Info
+from unshard.schema import decode_json, decode_with, expect, hashable
 
 VERSION = 2
 _MAPPINGS: dict[type, str] = {dict: "dict", OrderedDict: "ordered_dict", Counter: "counter"}
@@ -230,8 +231,6 @@ def _array(content: list[Any]) -> Any:
 
 
 def _path(text: str) -> Any:
-    from pathlib import PosixPath
-
     return PosixPath(text)
 
 

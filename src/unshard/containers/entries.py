@@ -12,16 +12,17 @@ from unshard.catalog.values import Unread, Unreadable, fully_read, has_tensors, 
 from unshard.containers.flat_parameters import refuse_flat_parameters
 from unshard.containers.torch_objects import ModuleState
 from unshard.errors import AmbiguityError, UnshardError, UnsupportedError, UsageError
-from unshard.forms import expect
 from unshard.info import Info
 from unshard.messages import listed, notice
 from unshard.options import flag
-from unshard.patterns import regex
+from unshard.schema import expect
 
 Path = tuple[Any, ...]
-_MODEL_WORD = regex(r"(app|state|module|net|network|weights|(model_?)?(state(_?dict)?|weights)?)", re.IGNORECASE)
-_TRAINING_STATE = regex(r"rng|random_state|schedul|(?<!up)scaler|loader|(?<!re)(?<!up)(?<!down)sampler", re.IGNORECASE)
-_LIGHTNING_RECORDS = regex(r"callbacks|loops|.*hyper_param.*")  # may hold copies of the model, which `key` reaches
+_MODEL_WORD = re.compile(r"(app|state|module|net|network|weights|(model_?)?(state(_?dict)?|weights)?)", re.IGNORECASE)
+_TRAINING_STATE = re.compile(
+    r"rng|random_state|schedul|(?<!up)scaler|loader|(?<!re)(?<!up)(?<!down)sampler", re.IGNORECASE
+)
+_LIGHTNING_RECORDS = re.compile(r"callbacks|loops|.*hyper_param.*")  # may hold copies of the model, which `key` reaches
 _GENERATOR_BYTES = 5056  # of torch's random generator on the CPU
 _TAKEN = object()
 DCP = "torch.distributed.checkpoint"

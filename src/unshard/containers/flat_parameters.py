@@ -1,10 +1,10 @@
 """The flat slices that the various FSDPs save from one rank. They look like a state dict, and are not the model."""
 
+import re
 from typing import Any
 
 from unshard.catalog import Catalog
 from unshard.errors import UnsupportedError
-from unshard.patterns import regex
 
 _TORCH = (
     "one of FSDP's flat parameters (LOCAL_STATE_DICT), and the files do not say which weights it holds. Load them in a "
@@ -19,9 +19,9 @@ _XLA = (
     "`python -m torch_xla.distributed.fsdp.consolidate_sharded_ckpts` makes the model from the files of all ranks."
 )
 _BY_NAME = {
-    regex(r"_fsdp_shard[._]"): _XLA,
-    regex(r"(?<![^.])flat_param_[0-9]+$"): _FAIRSCALE,
-    regex(r"(?<![^._])flat_param(\.data)?$"): _TORCH,
+    re.compile(r"_fsdp_shard[._]"): _XLA,
+    re.compile(r"(?<![^.])flat_param_[0-9]+$"): _FAIRSCALE,
+    re.compile(r"(?<![^._])flat_param(\.data)?$"): _TORCH,
 }
 _BY_RECORD = {"shard_info": _XLA, "param_metadata": _FAIRSCALE}
 

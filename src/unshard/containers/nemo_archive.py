@@ -1,6 +1,7 @@
 """NeMo's `.nemo` files: a tar archive, in which a model of one rank is one torch file."""
 
 import io
+import tarfile
 from typing import Any
 
 from unshard.containers.torch_file import read_torch_file
@@ -18,8 +19,6 @@ def is_tar(head: bytes) -> bool:
 
 def read_nemo_archive(file: File) -> Loaded:
     """Reads the weights where they lie, without unpacking them."""
-    import tarfile  # slow to load, and seldom needed
-
     try:
         with tarfile.open(fileobj=_Stream(file), mode="r:") as archive:
             members = [member for member, _ in zip(archive, range(_MOST_MEMBERS), strict=False)]

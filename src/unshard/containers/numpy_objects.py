@@ -8,7 +8,7 @@ from typing import Any
 from unshard.catalog.tensor import checked_shape
 from unshard.containers.unpickle import Instance
 from unshard.errors import Malformed
-from unshard.forms import decode_with, expect
+from unshard.schema import decode_with, expect
 
 
 def numpy_value(raw: Instance, build: Callable[[Any], Any]) -> Any:

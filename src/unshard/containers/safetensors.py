@@ -20,8 +20,8 @@ from unshard.catalog.dtypes import DTYPES
 from unshard.catalog.output import FileChecksums, OutputFile, Segment
 from unshard.catalog.tensor import checked_shape
 from unshard.errors import DamageError, Malformed, UnsupportedError, parsing
-from unshard.forms import decode_json, decode_text, decode_with, expect
 from unshard.messages import sized
+from unshard.schema import decode_json, decode_text, decode_with, expect
 from unshard.storage import File
 
 _BY_CODE = {dtype.safetensors: dtype for dtype in DTYPES.values() if dtype.safetensors}

@@ -12,8 +12,8 @@ from unshard.containers.torch_objects import Builder, Loaded, TorchStorage, View
 from unshard.containers.unpickle import Incomplete, unpickle
 from unshard.containers.zip_reader import Archive, Record
 from unshard.errors import DamageError, Foreign, Malformed, UnshardError, UnsupportedError, parsing
-from unshard.forms import expect
 from unshard.messages import sized
+from unshard.schema import expect
 from unshard.storage import File
 
 ZIP_MAGIC = b"PK\x03\x04"

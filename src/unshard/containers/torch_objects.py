@@ -1,5 +1,6 @@
 """What the records of a torch pickle mean: tensors, parameters, modules, and the usual values beside them."""
 
+import pathlib
 from argparse import Namespace
 from collections import OrderedDict
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from unshard.containers.distributed_objects import SavingJob, dtensor, sharded_t
 from unshard.containers.numpy_objects import numpy_value
 from unshard.containers.unpickle import Global, Instance, fields_of
 from unshard.errors import Malformed
-from unshard.forms import decode_with, expect, hashable
+from unshard.schema import decode_with, expect, hashable
 
 _STORAGE_DTYPES = {dtype.storage: dtype for dtype in DTYPES.values() if dtype.storage}
 _ATOMS = frozenset((str, int, float, bool, type(None), bytes, bytearray))
@@ -155,8 +156,6 @@ class Builder:
             case ("torch.torch_version", "TorchVersion"), (str(version),):
                 return version
             case ("pathlib" | "pathlib._local", "PosixPath" | "PurePosixPath" as kind), parts:
-                import pathlib
-
                 return getattr(pathlib, kind)(*expect(parts, [str]))
             case (module, _), _ if module.partition(".")[0] == "numpy":
                 return numpy_value(raw, self.build)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from unshard import limits
 from unshard.errors import Malformed
-from unshard.forms import decode_text, decode_with, expect, hashable
+from unshard.schema import decode_text, decode_with, expect, hashable
 
 
 class Global(NamedTuple):

@@ -10,7 +10,7 @@ from zlib_ng.zlib_ng import crc32
 
 from unshard.catalog import Checksums, Span
 from unshard.errors import DamageError, Malformed, UnsupportedError
-from unshard.forms import decode_with
+from unshard.schema import decode_with
 from unshard.storage import File
 
 LOCAL = struct.Struct("<4s5H3I2H")

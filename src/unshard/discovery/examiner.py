@@ -46,14 +46,14 @@ class FolderExaminer:
             state = State.UNREADABLE if is_named_like_checkpoint(entry.name) else State.OTHER
             return Verdict(state, problem=entry.problem)
         location = (self.folder / entry.name if entry.name else self.folder).afresh()
-        is_foreign_folder = entry.stat.is_folder and not entry.stamp
+        is_foreign_folder = entry.stat.is_folder and not entry.save_record
         is_in_family = before is not None and before.reading.family == entry.reading.family
 
         def read() -> Found:
             if is_foreign_folder and entry.name and not may_hold_checkpoint(location, 1):
                 raise NoModel(f"{location} holds no checkpoint.")
             found = self.read(entry)
-            if before and is_in_family and not entry.stamp:
+            if before and is_in_family and not entry.save_record:
                 require_no_less(found.parts, lambda: self.read(before))
             return found
 
@@ -68,7 +68,7 @@ class FolderExaminer:
         if is_foreign_folder and verdict.state is State.OTHER and is_step and is_named_for_step(entry.name):
             return Verdict(State.INCOMPLETE, problem=DamageError("It holds no checkpoint."), is_killed_save=True)
         if not entry.stat.is_folder and verdict.state is State.INCOMPLETE and not is_named_like_weights(entry.name):
-            return _in_unknown_format(location) if not (entry.stamp or entry.files) else verdict
+            return _in_unknown_format(location) if not (entry.save_record or entry.files) else verdict
         return verdict
 
     def is_copy(self, entry: Entry, original: Entry) -> bool:
@@ -84,12 +84,12 @@ def _in_unknown_format(location: Location) -> Verdict:
 
 def judge(folder: Location, entry: Entry, read: Callable[[], Found]) -> Verdict:
     """Says what an entry of `folder` is, by what reading it gives."""
-    stamp = entry.stamp
-    is_data = not stamp and entry.step is None and entry.name.endswith((".bin", ".tar"))
+    save_record = entry.save_record
+    is_data = not save_record and entry.step is None and entry.name.endswith((".bin", ".tar"))
     try:
         with held_notices():
             found = read()
-            if not stamp:  # unshard has proven that before its commit
+            if not save_record:  # unshard has proven that before its commit
                 require_coverage(found.parts)
     except NoModel:
         return Verdict(State.OTHER)
@@ -106,12 +106,12 @@ def judge(folder: Location, entry: Entry, read: Callable[[], Found]) -> Verdict:
     ) as error:  # such as an actor beside a critic: it is there, and `load` says which option it needs
         if isinstance(error, SeveralModels) and not entry.name and error.path == str(folder):
             return Verdict(State.UNREADABLE, problem=error)
-        return Verdict(State.COMPLETE, has_state=bool(stamp) or entry.step is not None)
+        return Verdict(State.COMPLETE, has_state=bool(save_record) or entry.step is not None)
     parts, info = found.parts, found.parts[0].info
     has_optimizer = any(part.optimizers or part.optimizer_problem for part in parts)
     has_more = any(part.extra or any(part.per_rank) for part in parts)
-    if stamp:
-        return Verdict(State.COMPLETE, info, has_optimizer or has_more, not stamp.saved, not has_optimizer)
+    if save_record:
+        return Verdict(State.COMPLETE, info, has_optimizer or has_more, not save_record.saved, not has_optimizer)
     if entry.counts and not any(part.model or part.model_values for part in parts):
         return Verdict(State.INCOMPLETE, problem=DamageError("It holds no model.", path=found.location))
     has_step = entry.step is not None or info.step is not None

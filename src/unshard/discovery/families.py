@@ -12,12 +12,11 @@ from unshard.formats.base import Request, Saved
 from unshard.formats.hf.reader import INDEX_SUFFIX
 from unshard.messages import listed, notice, numbered
 from unshard.options import flag
-from unshard.patterns import regex
 from unshard.runs.names import Name, read_name
 from unshard.runs.words import Meaning, any_of
 from unshard.storage import Location
 
-_MODEL_FILE = regex(r"(pytorch_|diffusion_pytorch_|adapter_)?model(_fsdp)?|weights")
+_MODEL_FILE = re.compile(r"(pytorch_|diffusion_pytorch_|adapter_)?model(_fsdp)?|weights")
 
 
 class SeveralModels(AmbiguityError):

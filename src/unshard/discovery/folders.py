@@ -12,18 +12,17 @@ from unshard.formats.files import Kind, has_foreign_magic, read_json, sniff
 from unshard.formats.hf.reader import INDEX_SUFFIX
 from unshard.formats.registry import folder_formats, weight_suffixes
 from unshard.messages import listed, notice
-from unshard.patterns import regex
 from unshard.runs.names import read_name
 from unshard.runs.run import is_named_like_checkpoint
 from unshard.runs.words import Meaning, meaning_of
 from unshard.storage import Location, Stat
 
 MOST_DEPTH = 4  # how far below the given folder a checkpoint is looked for
-_LEFTOVER = regex(r"^\.|^__MACOSX$|(~|\.(tmp|temp|bak|old|orig|part|partial|incomplete|lock))$")
-_STATE_NAME = regex(r"model|optim")
-_ACCELERATE_FOLDER = regex(r"(pytorch_)?model|optim")
+_LEFTOVER = re.compile(r"^\.|^__MACOSX$|(~|\.(tmp|temp|bak|old|orig|part|partial|incomplete|lock))$")
+_STATE_NAME = re.compile(r"model|optim")
+_ACCELERATE_FOLDER = re.compile(r"(pytorch_)?model|optim")
 # Text, media, and exports for inference.
-_NO_CHECKPOINT = regex(
+_NO_CHECKPOINT = re.compile(
     r"(?i)\.(jsonl?|txt|md|ya?ml|toml|log|out|err|[ct]sv|py|sh|html|pdf|png|jpe?g|gif|svg|webp|wav|flac|mp[34]|parquet"
     r"|onnx|gguf|engine|tflite|done)$|tfevents"
 )

@@ -1,5 +1,6 @@
 """The weights in a folder that its checkpoint was not read from. They may be the trained part, so each is named."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 from unshard.catalog import Catalog, Tensor
@@ -14,13 +15,12 @@ from unshard.formats.base import Request
 from unshard.formats.files import Kind, read_file, sniff
 from unshard.formats.registry import weight_suffixes
 from unshard.messages import listed, notice
-from unshard.patterns import regex
 from unshard.runs.names import read_name
 from unshard.storage import Location
 from unshard.storage.union import Union
 
 _FURTHER = -MOST_DEPTH  # as a depth to start from: what is left out is looked for twice as deep as a checkpoint
-_TEXT = regex(r"\.(jsonl?|txt|md|ya?ml|toml|log|out|err|csv|py|sh|jinja|metadata|model)$|tfevents|^latest")
+_TEXT = re.compile(r"\.(jsonl?|txt|md|ya?ml|toml|log|out|err|csv|py|sh|jinja|metadata|model)$|tfevents|^latest")
 _MOST_OPENED = 16
 
 

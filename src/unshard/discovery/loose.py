@@ -4,6 +4,7 @@ One family of files holds the model; the others hold optimizers and further stat
 `edits.joining.merge` joins.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -20,9 +21,8 @@ from unshard.formats.files import read_file
 from unshard.formats.hf.reader import INDEX_SUFFIX, read_index
 from unshard.info import Info
 from unshard.messages import listed, notice
-from unshard.patterns import regex
 
-_TRAINING_STATE = regex(r"optim|schedul|(?<![a-z])(scaler|sampler|rng)|random_state|extra_state|training_args")
+_TRAINING_STATE = re.compile(r"optim|schedul|(?<![a-z])(scaler|sampler|rng)|random_state|extra_state|training_args")
 _MOMENTS = ("exp_avg", "momentum_buffer")  # state with one value for each element of its parameter
 
 

@@ -1,5 +1,6 @@
 """Which step a checkpoint says it is of, and that all of its parts say the same."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -9,12 +10,11 @@ from unshard.catalog.values import Unread
 from unshard.errors import DamageError
 from unshard.formats.base import Request
 from unshard.options import flag
-from unshard.patterns import regex
 from unshard.runs.names import read_name
 from unshard.runs.words import Meaning, words_for
 from unshard.storage import Location
 
-_OF_ONE_RANK = regex(r"(?i)loader|sampler|data|rng")  # ranks may well count differently in these
+_OF_ONE_RANK = re.compile(r"(?i)loader|sampler|data|rng")  # ranks may well count differently in these
 
 
 def find_step(extra: dict[Any, Any]) -> int | None:

@@ -106,8 +106,12 @@ def _part_folders(names: list[str]) -> list[str]:
 
 def _step_folders(run: Run, names: list[str], children: dict[str, Stat], read: Read) -> list[str]:
     def sketch(name: str) -> Sketch | None:
-        if (entry := run.entry(name, children[name])).is_save and entry.stamp and entry.stamp.signature is not None:
-            return Sketch(entry.stamp.signature, entry.recorded_step, is_save=True)
+        if (
+            (entry := run.entry(name, children[name])).is_save
+            and entry.save_record
+            and entry.save_record.signature is not None
+        ):
+            return Sketch(entry.save_record.signature, entry.recorded_step, is_save=True)
         with tolerating_errors():
             parts = read((run.folder / name).afresh()).parts
             shapes = frozenset((key, tensor.shape) for part in parts for key, tensor in part.model.items())

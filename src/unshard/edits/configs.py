@@ -1,11 +1,11 @@
 """The documents that say what a model computes, and whose they are."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from unshard.catalog import Catalog, Skeleton
-from unshard.patterns import regex
 
 CONFIG, GENERATION, ADAPTER, META = "config.json", "generation_config.json", "adapter_config.json", "params.json"
 MEGATRON = "megatron"  # its settings, which are in no one file
@@ -18,7 +18,7 @@ ROTARY = frozenset(("rope_parameters", "rope_scaling", "rope_theta"))  # two spe
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _BOOKKEEPING = ("transformers_version", "dtype", "torch_dtype", "use_cache", "architectures", "quantization_config")
 # Settings that change nothing in what given weights compute, or that the shapes have already proven.
-_IDLE_SETTING = regex(
+_IDLE_SETTING = re.compile(
     r"(.*\.)?(.*token_ids?|id2label|label2id|num_labels|problem_type|vocab_size|tie_.*|initializer_.*|init_.*|output_.*"
     r"|return_dict|torchscript|use_bfloat16|.*_implementation|gradient_checkpointing|chunk_size_feed_forward|auto_map"
     r"|task_specific_params|max_length|min_length|do_sample|temperature|top_[kp]|num_beams|.*_penalty|pretraining_tp"
@@ -26,7 +26,7 @@ _IDLE_SETTING = regex(
     r"|target_(modules|parameters)|exclude_modules|modules_to_save)"
 )
 _YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
-_TRAINING_SETTING = regex(r".*(drop|aux_loss|jitter|mask_).*")
+_TRAINING_SETTING = re.compile(r".*(drop|aux_loss|jitter|mask_).*")
 
 Config = Mapping[str, Any]
 Documents = Mapping[str, Config]  # by the names above. Those in files are read when they are asked for.

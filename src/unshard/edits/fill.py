@@ -1,5 +1,6 @@
 """Supplying what a checkpoint left out, and cutting off what it added."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
@@ -14,9 +15,8 @@ from unshard.edits.settings import Edits
 from unshard.errors import AmbiguityError, MismatchError, UnshardError, UnsupportedError, UsageError
 from unshard.messages import counted, listed, notice
 from unshard.options import flag
-from unshard.patterns import regex
 
-_POSITIONS = regex(r"pos|wpe")
+_POSITIONS = re.compile(r"pos|wpe")
 
 
 def fill_from_base(

@@ -1,7 +1,4 @@
-"""Where the edits change layouts: for the base, for the reference, and for the result.
-
-Most calls keep their layout, so the recipes are imported only where one may apply.
-"""
+"""Where the edits change layouts: for the base, for the reference, and for the result."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -12,9 +9,8 @@ from unshard.edits.configs import ADAPTER, CONFIG, MEGATRON, Configs, Documents,
 from unshard.edits.joining.ties import restore_ties
 from unshard.edits.names.align import best_prefix
 from unshard.edits.names.naming import apply_renames
-from unshard.edits.recipes.frameworks import FRAMEWORKS
-from unshard.edits.recipes.frameworks.base import Side
-from unshard.edits.recipes.frameworks.torchtitan import DERIVED
+from unshard.edits.recipes.frameworks import frameworks
+from unshard.edits.recipes.frameworks.base import DERIVED, Side
 from unshard.edits.recipes.in_memory import in_memory
 from unshard.edits.recipes.routes import Route, is_custom, route_between, route_to_output
 from unshard.edits.settings import Edits, Purpose
@@ -123,7 +119,7 @@ def route_to_megatron(catalog: Catalog, edits: Edits, taken: Route | None) -> Ro
         raise UsageError(
             f"A Megatron folder has the recipe {MEGATRON!r}, and no adapters. Convert to a Hugging Face folder first."
         )
-    if FRAMEWORKS[MEGATRON].recognises(Side(_shapes([catalog]), {})):
+    if frameworks()[MEGATRON].recognises(Side(_shapes([catalog]), {})):
         return None
     return route_to_result(
         catalog, replace(edits, options=edits.options.but(recipe=MEGATRON), purpose=Purpose.PLAIN), taken

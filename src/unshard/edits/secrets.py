@@ -1,20 +1,20 @@
 """Keeping credentials out of a folder that may be published."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from unshard.messages import URL_LOGIN, notice
-from unshard.patterns import regex
 
 _NAME = r"(?:api|access|secret|private|account|wandb)[_-]?key(?:_id)?|secret|passw(?:or)?d|credentials?|authorization"
-_SECRET_NAME = regex(rf"(?i)(.*[_.-])?({_NAME})")
-_TOKEN_NAME = regex(r"(?i)token|(.*[_.-])?(hf|hub|huggingface|auth|access|api|github|bearer|session)[_-]?token")
-_SECRET_TEXT = regex(
+_SECRET_NAME = re.compile(rf"(?i)(.*[_.-])?({_NAME})")
+_TOKEN_NAME = re.compile(r"(?i)token|(.*[_.-])?(hf|hub|huggingface|auth|access|api|github|bearer|session)[_-]?token")
+_SECRET_TEXT = re.compile(
     r"\b(?:hf_[A-Za-z0-9]{30,}|(?:AKIA|ASIA)[A-Z0-9]{16}|gh[pousr]_\w{36,}|github_pat_\w{50,}|sk-[\w-]{32,})"
     rf"|-----BEGIN [A-Z ]*PRIVATE KEY|\b[a-z0-9]{{2,8}}://(?:{URL_LOGIN})|[?&](?:X-Amz-Signature|sig)=[\w%]{{16}}"
 )
 # A name, and a literal for it, as in a script, a YAML file or a shell's environment. Placeholders do not count.
-_ASSIGNMENT = regex(
+_ASSIGNMENT = re.compile(
     rf"""(?im)(?:{_NAME}|(?:hf|hub|auth|access|api)[_-]?token)["']?[ \t]*[:=][ \t]*"""
     r"""(?!["']?(?:your|my|xxx|none|null|true|false|empty|dummy|token))(?:["'][\w/+=-]{4,}["']|[\w/+=-]{4,}[ \t\r]*$)"""
 )

@@ -89,21 +89,21 @@ class Reader:
         from_ranks, computes = [], []
         with self.stages.read:
             for plan, data in jobs:
-                for step in plan.steps:
-                    if isinstance(step, Compute):
-                        computes.append((step, data))
-                    elif isinstance(step, Transfers):
-                        self._from_small_pieces(step, data)
-                    elif isinstance(step.source, Held):
-                        from_ranks.append((step, _array_at(data, step.target, step.dtype)))
+                for task in plan.tasks:
+                    if isinstance(task, Compute):
+                        computes.append((task, data))
+                    elif isinstance(task, Transfers):
+                        self._from_small_pieces(task, data)
+                    elif isinstance(task.source, Held):
+                        from_ranks.append((task, _array_at(data, task.target, task.dtype)))
                     else:
-                        self._from_file(step, data)
+                        self._from_file(task, data)
             if from_ranks:
                 assert self.memory is not None
                 self.memory.read(from_ranks)
-        for step, data in computes:
+        for task, data in computes:
             with self.stages.compute:
-                step.operation.evaluate(step.box, _array_at(data, step.target, step.dtype), _Inputs(self, step.inputs))
+                task.operation.evaluate(task.box, _array_at(data, task.target, task.dtype), _Inputs(self, task.inputs))
 
     def _from_file(self, transfer: Transfer, data: memoryview) -> None:
         """Plain copies go without numpy, whose import takes as long as copying 400 MB."""
@@ -128,12 +128,12 @@ class Reader:
 
     def in_place(self, plan: Plan) -> "Array | None":
         """Returns what a plan would copy, if that lies in one run of this process's memory already."""
-        step = plan.steps[0] if len(plan.steps) == 1 else None
-        if not (self.memory and isinstance(step, Transfer) and isinstance(step.source, Held)) or step.cast is not None:
+        task = plan.tasks[0] if len(plan.tasks) == 1 else None
+        if not (self.memory and isinstance(task, Transfer) and isinstance(task.source, Held)) or task.cast is not None:
             return None
-        if not step.target.is_dense or (array := self.memory.lend(step.source)) is None:
+        if not task.target.is_dense or (array := self.memory.lend(task.source)) is None:
             return None
-        region = array[step.box.slices]
+        region = array[task.box.slices]
         return region.reshape(plan.box.shape) if region.flags.c_contiguous else None
 
     def buffer(self, size: int) -> AbstractContextManager[memoryview]:
@@ -160,8 +160,8 @@ class Reader:
 
     def complete(self, most: int | None = None) -> None:
         """Reads the rest of each checksum block that was read in part, where that rest is at most `most` bytes."""
-        step = self.budget.block if self.budget.remote else min(self.budget.block, _CHECKED_AT_ONCE)
-        ranges = list(self.verifier.unread(most, step))
+        task = self.budget.block if self.budget.remote else min(self.budget.block, _CHECKED_AT_ONCE)
+        ranges = list(self.verifier.unread(most, task))
         run(ranges, lambda unread: self.verifier.read(*unread), min(self.budget.threads, len(ranges)))
 
     def pending_checks(self, files: Sequence[Readable]) -> PendingChecks:
@@ -186,7 +186,7 @@ class Reader:
             notice(f"The largest relative error of a quantized weight is {errors[worst]:.3g}, in {worst!r}.")
 
     def read_whole(self, name: str, tensor: Tensor) -> Array:
-        """Reads a small tensor that a format must look at, such as a step count."""
+        """Reads a small tensor that a format must look at, such as a task count."""
         if tensor.nbytes > 1 << 24:
             raise UnsupportedError(f"{name!r} should be a few numbers, and is {tensor}.")
         self.prove([(name, tensor)])
@@ -199,7 +199,7 @@ def _array_at(data: memoryview, place: Place, dtype: DType) -> Array:
     import numpy
 
     width = dtype.itemsize
-    return numpy.ndarray(place.shape, dtype.raw, data, place.start * width, [step * width for step in place.strides])
+    return numpy.ndarray(place.shape, dtype.raw, data, place.start * width, [task * width for task in place.strides])
 
 
 class _Inputs(NamedTuple):

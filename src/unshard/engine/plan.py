@@ -55,15 +55,15 @@ class Compute(NamedTuple):
     inputs: "list[Plan]"  # each is run when the operation asks for it, into memory of its own
 
 
-Step: TypeAlias = Transfer | Transfers | Compute
+Task: TypeAlias = Transfer | Transfers | Compute
 
 
 class Plan(NamedTuple):
-    """Fills a buffer with a region's elements in row-major order. Its steps can run in any order."""
+    """Fills a buffer with a region's elements in row-major order. Its tasks can run in any order."""
 
     box: Box
     dtype: DType
-    steps: list[Step]
+    tasks: list[Task]
 
     @property
     def nbytes(self) -> int:
@@ -72,27 +72,27 @@ class Plan(NamedTuple):
     @property
     def scratch(self) -> int:
         """The most bytes that it holds at a time, beside the buffer."""
-        computes = (step for step in self.steps if type(step) is Compute)
+        computes = (task for task in self.tasks if type(task) is Compute)
         needs = (c.operation.scratch(c.box) + max((plan.scratch for plan in c.inputs), default=0) for c in computes)
         return max(needs, default=0)
 
     def transfers(self) -> Iterator[Transfer]:
         """Gives all that is read for it, through all computations."""
-        for step in self.steps:
-            if isinstance(step, Transfer):
-                yield step
-            elif isinstance(step, Transfers):
-                yield from (step.one(number, first) for number, first, _ in step.runs)
+        for task in self.tasks:
+            if isinstance(task, Transfer):
+                yield task
+            elif isinstance(task, Transfers):
+                yield from (task.one(number, first) for number, first, _ in task.runs)
             else:
-                for plan in step.inputs:
+                for plan in task.inputs:
                     yield from plan.transfers()
 
 
 def lower(tensor: Tensor, box: Box) -> Plan:
-    return Plan(box, tensor.dtype, list(_steps(tensor, box, Place.dense(box.shape))) if box.size else [])
+    return Plan(box, tensor.dtype, list(_tasks(tensor, box, Place.dense(box.shape))) if box.size else [])
 
 
-def _steps(tensor: Tensor, box: Box, target: Place) -> Iterator[Step]:
+def _tasks(tensor: Tensor, box: Box, target: Place) -> Iterator[Task]:
     pieces, dtype = tensor.pieces, tensor.dtype
     overlaps: Iterable[tuple[Piece, Box | None]]
     if isinstance(pieces, FilePieces) and tensor.nbytes <= len(pieces) * _SMALL_PIECE and target.is_dense:
@@ -113,7 +113,7 @@ def _steps(tensor: Tensor, box: Box, target: Place) -> Iterator[Step]:
             yield Transfer(Held(source.rank, source.key), inner, dtype, place)
         elif isinstance(source, Move):
             for region, part in source.placed(inner, place):
-                yield from _steps(*region, part)
+                yield from _tasks(*region, part)
         elif isinstance(source, Cast) and (narrowed := _narrowed_where_held(source, inner, place)):
             yield from narrowed
         else:
@@ -121,26 +121,26 @@ def _steps(tensor: Tensor, box: Box, target: Place) -> Iterator[Step]:
             yield Compute(source, inner, dtype, place, [lower(*region) for region in source.needs(inner)])
 
 
-def _narrowed_where_held(cast: Cast, box: Box, target: Place) -> list[Step] | None:
+def _narrowed_where_held(cast: Cast, box: Box, target: Place) -> list[Task] | None:
     """Leaves a cast to the ranks that hold its input, if fewer bytes travel after it."""
     (tensor,) = cast.inputs
     if not cast.is_portable or cast.dtype.itemsize > tensor.dtype.itemsize or isinstance(tensor.pieces, FilePieces):
         return None
 
-    def narrowed(steps: Iterable[Step]) -> list[Step] | None:
-        result: list[Step] = []
-        for step in steps:
-            if isinstance(step, Transfer) and isinstance(step.source, Held):
-                result.append(step._replace(dtype=cast.dtype, cast=cast.name))
-            elif isinstance(step, Compute) and isinstance(step.operation, Crop):
-                if (inner := narrowed(step.inputs[0].steps)) is None:
+    def narrowed(tasks: Iterable[Task]) -> list[Task] | None:
+        result: list[Task] = []
+        for task in tasks:
+            if isinstance(task, Transfer) and isinstance(task.source, Held):
+                result.append(task._replace(dtype=cast.dtype, cast=cast.name))
+            elif isinstance(task, Compute) and isinstance(task.operation, Crop):
+                if (inner := narrowed(task.inputs[0].tasks)) is None:
                     return None
-                result.append(step._replace(dtype=cast.dtype, inputs=[Plan(step.inputs[0].box, cast.dtype, inner)]))
+                result.append(task._replace(dtype=cast.dtype, inputs=[Plan(task.inputs[0].box, cast.dtype, inner)]))
             else:
                 return None
         return result
 
-    return narrowed(_steps(tensor, box, target))
+    return narrowed(_tasks(tensor, box, target))
 
 
 def bytes_by_rank(tensor: Tensor) -> Counter[int]:

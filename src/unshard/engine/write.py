@@ -57,14 +57,14 @@ class _Writing:
         """Returns the checksums of the tensors that are complete."""
         for index in list(self.ranges):
             tensor, blocks = self.file.segments[index], self.ranges[index]
-            ranges = [part for number in sorted(blocks) for part in combine_adjacent(blocks[number])]
+            ranges = [slice_ for number in sorted(blocks) for slice_ in combine_adjacent(blocks[number])]
             if sum(end - start for start, end, _ in ranges) == segment_size(tensor):
                 self.checksums[index] = [crc for *_, crc in ranges]
                 del self.ranges[index]
         return self.checksums
 
 
-class _Part(NamedTuple):
+class _Slice(NamedTuple):
     """Some bytes of one segment."""
 
     segment: int
@@ -78,15 +78,15 @@ class _Block:
     writing: _Writing
     start: int
     size: int
-    parts: list[_Part]
+    slices: list[_Slice]
     turn: int | None = None  # among the blocks for ordered sinks
 
-    def cut(self, data: memoryview) -> Iterator[tuple[_Part, int, memoryview]]:
+    def cut(self, data: memoryview) -> Iterator[tuple[_Slice, int, memoryview]]:
         """Gives each part with its start in the block, and its share of the block's bytes."""
         at = 0
-        for part in self.parts:
-            yield part, at, data[at : at + part.size]
-            at += part.size
+        for slice_ in self.slices:
+            yield slice_, at, data[at : at + slice_.size]
+            at += slice_.size
 
 
 def write_files(
@@ -117,7 +117,9 @@ class _Writer:
         self._aborted = False
 
     def write(self, finish: Callable[[], None]) -> dict[str, FileChecksums]:
-        pieces = sum(len(part.pieces) for file in self._files for part in file.segments if isinstance(part, Tensor))
+        pieces = sum(
+            len(slice_.pieces) for file in self._files for slice_ in file.segments if isinstance(slice_, Tensor)
+        )
         threads = self._reader.threads_for(self._meter.total, pieces)
         try:
             run(self._in_turns(self._blocks()), self._do, threads, self._abort)
@@ -146,9 +148,9 @@ class _Writer:
                 if not writing.needs_header:
                     header = file.header(self._checksums_of(file))
                     writing.file = file._replace(segments=[header, *file.segments[1:]], checksum_block=None)
-            start, batches = 0, batched(self._parts(file), lambda part: part.size, self._reader.budget.block)
-            for parts in batches if file.size else [[]]:
-                yield _Block(writing, start, size := sum(part.size for part in parts), parts)
+            start, batches = 0, batched(self._slices(file), lambda slice_: slice_.size, self._reader.budget.block)
+            for slices in batches if file.size else [[]]:
+                yield _Block(writing, start, size := sum(slice_.size for slice_ in slices), slices)
                 start += size
 
     def _checksums_of(self, file: OutputFile) -> FileChecksums:
@@ -157,18 +159,18 @@ class _Writer:
                 file.name
             ]
 
-    def _parts(self, file: OutputFile) -> Iterator[_Part]:
+    def _slices(self, file: OutputFile) -> Iterator[_Slice]:
         for index, segment in enumerate(file.segments):
             if isinstance(segment, Tensor):
                 start = 0
                 for plan in blocks(segment, segment.box, self._reader.budget):
-                    yield _Part(index, start, size := plan.nbytes, plan)
+                    yield _Slice(index, start, size := plan.nbytes, plan)
                     start += size
             elif size := segment_size(segment):
-                yield _Part(index, 0, size, None)
+                yield _Slice(index, 0, size, None)
 
     def _do(self, block: _Block) -> None:
-        plan = block.parts[0].plan if len(block.parts) == 1 else None
+        plan = block.slices[0].plan if len(block.slices) == 1 else None
         if plan and (array := self._reader.in_place(plan)) is not None:
             self._put(block, bytes_of(array))
             return
@@ -178,10 +180,10 @@ class _Writer:
 
     def _fill(self, block: _Block, data: memoryview) -> None:
         jobs = []
-        for part, _, out in block.cut(data):
-            if part.plan:
-                jobs.append((part.plan, out))
-            elif not isinstance(segment := block.writing.file.segments[part.segment], Tensor | Trailer):
+        for slice_, _, out in block.cut(data):
+            if slice_.plan:
+                jobs.append((slice_.plan, out))
+            elif not isinstance(segment := block.writing.file.segments[slice_.segment], Tensor | Trailer):
                 out[:] = segment
         with_prefetch(self._reader.budget, jobs, self._reader.fill)
 
@@ -189,10 +191,10 @@ class _Writer:
         """Checksums a filled block, and writes it in its turn."""
         writing, ranges, trailers = block.writing, [], []
         with self._reader.stages.compute:
-            for part, at, out in block.cut(data):
-                if part.plan and (length := writing.file.checksum_block):
-                    ranges += [(part.segment, number, crc) for number, crc in range_crcs(part.start, out, length)]
-                elif isinstance(segment := writing.file.segments[part.segment], Trailer):
+            for slice_, at, out in block.cut(data):
+                if slice_.plan and (length := writing.file.checksum_block):
+                    ranges += [(slice_.segment, number, crc) for number, crc in range_crcs(slice_.start, out, length)]
+                elif isinstance(segment := writing.file.segments[slice_.segment], Trailer):
                     trailers.append((at, segment))
         with self._turn:
             if writing.sink.ordered:

@@ -14,14 +14,13 @@ from unshard.containers.entries import as_catalog
 from unshard.edits.configs import HEADER
 from unshard.edits.several import one_model, require_known
 from unshard.errors import UnshardError, parsing
-from unshard.forms import expect
 from unshard.info import Info
 from unshard.options import Part, flag
-from unshard.patterns import regex
+from unshard.schema import expect
 from unshard.storage import Location, Stat
 
 # Entries of a safetensors header that describe the file and not the model, so that they would be untrue of a result.
-_ABOUT_THE_FILE = regex(r"format|unshard(\..*)?|DCP_.*|modelspec\.hash_sha256|sshs_.*hash")
+_ABOUT_THE_FILE = re.compile(r"format|unshard(\..*)?|DCP_.*|modelspec\.hash_sha256|sshs_.*hash")
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,7 +90,7 @@ class Order(NamedTuple):
     score: tuple[str, float | None] | None = None  # the entry of `extra` that says which save is the best
 
 
-_ANY_NAME = regex(".*")
+_ANY_NAME = re.compile(".*")
 _RECORD = {
     "sequence": int,
     "has_state": bool,
@@ -120,7 +119,7 @@ class Target(NamedTuple):
     order: Order | None = None  # for a save
 
 
-class Layout(NamedTuple):
+class OutputPlan(NamedTuple):
     """The files to write, as data. The engine streams their tensors in."""
 
     files: list[OutputFile]
@@ -132,7 +131,7 @@ class Layout(NamedTuple):
         return [file.name for file in self.files] + ([self.last[0]] if self.last else [])
 
 
-class Stamp(NamedTuple):
+class SaveRecord(NamedTuple):
     """What an output of unshard says about how it was made."""
 
     saved: bool  # by a running job. A conversion may be of any step.
@@ -144,17 +143,17 @@ class Stamp(NamedTuple):
     signature: int | None = None  # a checksum of the names and shapes of its weights
 
     @staticmethod
-    def of_save(catalog: Catalog, order: Order) -> "Stamp":
+    def of_save(catalog: Catalog, order: Order) -> "SaveRecord":
         has_state = bool(catalog.optimizers or catalog.extra or any(catalog.per_rank))
         signature = crc32(ascii(sorted((name, tuple(t.shape)) for name, t in catalog.model.items())).encode())
-        return Stamp(True, has_state, catalog.info.step, order, None, bool(catalog.optimizers), signature)
+        return SaveRecord(True, has_state, catalog.info.step, order, None, bool(catalog.optimizers), signature)
 
     @staticmethod
-    def of_record(record: Any) -> "Stamp":
+    def of_record(record: Any) -> "SaveRecord":
         get = expect(record, _RECORD).get
         score = get("score") and tuple(get("score"))
         order = Order(record["sequence"], get("after_step"), get("keep"), get("lineage"), score)
-        return Stamp(True, record["has_state"], get("step"), order, None, get("has_optimizer"), get("signature"))
+        return SaveRecord(True, record["has_state"], get("step"), order, None, get("has_optimizer"), get("signature"))
 
     def record(self) -> dict[str, Any]:
         """Returns the entry `run` of a manifest or a header."""
@@ -166,12 +165,12 @@ class Stamp(NamedTuple):
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Format:
     name: str  # as `to` takes it
-    lay_out: Callable[[Catalog, Target], Layout] | None = None  # None for a format that is only read
+    plan_files: Callable[[Catalog, Target], OutputPlan] | None = None  # None for a format that is only read
     holds_state: bool = False  # `save` may put an optimizer and other state in it
     takes_config: bool = False  # its writer wants `Target.config_folders`
     recipe: str | None = None  # the framework whose layout it must have
     # For a format that `latest` and `keep` know. The result is None for what unshard did not write.
-    read_stamp: Callable[[Location], Stamp | None] | None = None
+    read_save_record: Callable[[Location], SaveRecord | None] | None = None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)

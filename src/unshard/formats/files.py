@@ -5,13 +5,15 @@ import os
 from enum import Enum, auto
 from typing import Any
 
+import yaml
+
 from unshard.containers.nemo_archive import is_tar, read_nemo_archive
 from unshard.containers.torch_file import ZIP_MAGIC
 from unshard.errors import DamageError, Foreign, StorageError, UnsupportedError, parsing
 from unshard.formats import torch_save
 from unshard.formats.base import FileFormat, Saved
 from unshard.formats.registry import file_formats
-from unshard.forms import decode_json, expect
+from unshard.schema import decode_json, expect
 from unshard.storage import File, Location
 
 _UNPACK = "If it holds a checkpoint, unpack it, and give what comes out."
@@ -69,20 +71,18 @@ def has_foreign_magic(head: bytes) -> bool:
     return head.startswith(tuple(_FOREIGN))
 
 
-def read_json(location: Location, form: Any = object) -> Any:
+def read_json(location: Location, schema: Any = object) -> Any:
     with parsing(location):
-        return decode_json(location.open().read_all(), form)
+        return decode_json(location.open().read_all(), schema)
 
 
-def read_yaml(location: Location, form: Any = object) -> Any:
-    import yaml
-
+def read_yaml(location: Location, schema: Any = object) -> Any:
     try:
         document = yaml.safe_load(bytes(location.open().read_all()))
     except yaml.YAMLError as error:
         raise UnsupportedError(f"{location} is not plain YAML ({str(error)[:200]})", path=location) from None
     with parsing(location):
-        return expect(document, form)
+        return expect(document, schema)
 
 
 def read_pointer(location: Location) -> str:

@@ -1,15 +1,15 @@
 """Fused tensors that Megatron saves as their parts, in its own format and in plain DCP alike."""
 
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from unshard.catalog import Tensor
 from unshard.catalog.operations.moves import concatenated
 from unshard.messages import listed, notice
-from unshard.patterns import regex
 
-_PART = regex(r"(?P<whole>.*[._](weight|bias)[0-9]*)(?P<part>_[a-z]|\.\w+)")
-_REPARAMETRIZED = regex(r"_[guv]|\.original[0-9]*")  # torch's weight norm and its kin
+_PART = re.compile(r"(?P<whole>.*[._](weight|bias)[0-9]*)(?P<part>_[a-z]|\.\w+)")
+_REPARAMETRIZED = re.compile(r"_[guv]|\.original[0-9]*")  # torch's weight norm and its kin
 _ORDERS = (
     ("_w", "_v"),  # a gated MLP
     (".z", ".x", ".B", ".C", ".dt"),  # Mamba

@@ -1,5 +1,6 @@
 """Meta's own Llama checkpoints: `consolidated.NN.pth` for each tensor-parallel rank, and a params.json."""
 
+import re
 from dataclasses import replace
 
 from unshard.catalog import Catalog, Tensor
@@ -10,14 +11,13 @@ from unshard.errors import DamageError
 from unshard.formats.base import FolderFormat, Request
 from unshard.formats.files import read_file, read_json
 from unshard.info import Info
-from unshard.patterns import regex
 from unshard.storage import Location, Stat
 
-_SHARD = regex(r"consolidated\.[0-9]{2}\.pth")
+_SHARD = re.compile(r"consolidated\.[0-9]{2}\.pth")
 _EMBEDDING, _QUERIES = "tok_embeddings.weight", "layers.0.attention.wq.weight"
-_BY_ROWS = regex(r"output\.weight|layers\.[0-9]+\.(attention\.w[qkv]|feed_forward\.w[13])\.weight")
-_BY_COLUMNS = regex(r"layers\.[0-9]+\.(attention\.wo|feed_forward\.w2)\.weight")
-_REPLICATED = regex(r"rope\.freqs|(layers\.[0-9]+\.(attention|ffn)_)?norm\.weight")
+_BY_ROWS = re.compile(r"output\.weight|layers\.[0-9]+\.(attention\.w[qkv]|feed_forward\.w[13])\.weight")
+_BY_COLUMNS = re.compile(r"layers\.[0-9]+\.(attention\.wo|feed_forward\.w2)\.weight")
+_REPLICATED = re.compile(r"rope\.freqs|(layers\.[0-9]+\.(attention|ffn)_)?norm\.weight")
 
 
 def _recognises(children: dict[str, Stat]) -> bool:

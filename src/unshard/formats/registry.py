@@ -36,7 +36,7 @@ def folder_formats() -> Iterator[FolderFormat]:
 
 
 def writable_formats() -> dict[str, Format]:
-    return {one.name: one for one in formats() if one.lay_out}
+    return {one.name: one for one in formats() if one.plan_files}
 
 
 def weight_suffixes() -> tuple[str, ...]:

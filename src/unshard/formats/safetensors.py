@@ -10,10 +10,10 @@ from unshard.edits.configs import HEADER
 from unshard.edits.parts import optimizer_tensors
 from unshard.edits.secrets import without_secrets
 from unshard.errors import DamageError, UnshardError, UnsupportedError, parsing
-from unshard.formats.base import FileFormat, Layout, Saved, Stamp, Target
-from unshard.forms import decode_json
+from unshard.formats.base import FileFormat, OutputPlan, Saved, SaveRecord, Target
 from unshard.info import Info
 from unshard.messages import listed, notice
+from unshard.schema import decode_json
 from unshard.storage import Location
 
 OWN_METADATA = "unshard"  # the key in a header under which unshard notes ties and optimizer state
@@ -54,7 +54,7 @@ def own_catalog(contents: SafetensorsFile, location: Location) -> Catalog | None
                 ties.setdefault(first, [first]).append(alias)
     for first, names in ties.items():
         copies = tuple(tensors[name] for name in names)
-        tied = Tensor.of(copies[0].shape, copies[0].dtype, Replicas(copies, first, names, complaint=_tie_is_broken))
+        tied = Tensor.of(copies[0].shape, copies[0].dtype, Replicas(copies, first, names, make_error=_tie_is_broken))
         tensors |= dict.fromkeys(names, tied)
     omitted = {name: tensors[first] for name, first in (own.get("omitted") or {}).items() if first in tensors}
     catalog.model = tensors | {name: tensor for name, tensor in omitted.items() if name not in tensors}
@@ -68,17 +68,17 @@ def _tie_is_broken(name: str, first: str, other: str, gap: Gap) -> UnshardError:
     )
 
 
-def read_stamp(location: Location) -> Stamp | None:
+def read_save_record(location: Location) -> SaveRecord | None:
     if (contents := read_safetensors(location.open())).is_rewritten:
         return None
     with parsing(location):
         own = decode_json(contents.metadata.get(OWN_METADATA, "{}"), dict)
         if "run" in own:
-            return Stamp.of_record(own["run"])
-        return Stamp(True, False) if own.get("saved") else None
+            return SaveRecord.of_record(own["run"])
+        return SaveRecord(True, False) if own.get("saved") else None
 
 
-def lay_out(catalog: Catalog, target: Target) -> Layout:
+def plan_files(catalog: Catalog, target: Target) -> OutputPlan:
     state = optimizer_tensors(catalog)
     if clashes := state.keys() & catalog.model.keys():
         raise UnsupportedError(f"{listed(clashes)} name both a weight and optimizer state. Write a torch file instead.")
@@ -86,14 +86,14 @@ def lay_out(catalog: Catalog, target: Target) -> Layout:
     entries = [(name.rpartition(".")[0], name.rpartition(".")[2]) for name in state]
     positions = any(optimizer.by_position for optimizer in catalog.optimizers)
     entries_json = [[int(key) if positions and key.isdecimal() else key, kind] for key, kind in entries]
-    run = Stamp.of_save(catalog, target.order).record() if target.order else None
+    run = SaveRecord.of_save(catalog, target.order).record() if target.order else None
     more = {
         "optimizer": entries_json,
         "saved": Trait.RUNNING in catalog.traits,
         "run": run,
         "configs": encode_configs({name: document for name, document in catalog.configs.items() if name != HEADER}),
     }
-    return Layout([checked_file(target.name, catalog.model | state, own_metadata(catalog, **more))])
+    return OutputPlan([checked_file(target.name, catalog.model | state, own_metadata(catalog, **more))])
 
 
 def own_metadata(catalog: Catalog, **more: object) -> dict[str, str]:
@@ -116,6 +116,6 @@ FORMAT = FileFormat(
     suffixes=(".safetensors",),
     recognises=is_safetensors,
     read=read,
-    lay_out=lay_out,
-    read_stamp=read_stamp,
+    plan_files=plan_files,
+    read_save_record=read_save_record,
 )

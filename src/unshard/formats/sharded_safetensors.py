@@ -8,9 +8,9 @@ from unshard.catalog.tensor import checked_box, checked_shape
 from unshard.errors import DamageError, parsing
 from unshard.formats.base import Request, Saved
 from unshard.formats.safetensors import OWN_METADATA
-from unshard.forms import decode_json, expect
 from unshard.info import Info
 from unshard.messages import notice
+from unshard.schema import decode_json, expect
 
 SHARDING_METADATA = "DCP_SHARDING_INFO"
 

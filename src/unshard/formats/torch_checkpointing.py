@@ -4,6 +4,7 @@ The package writes that file only where an item has a resharder. Without it, the
 unless an item has a name like `step`, which would make its ranks look like the steps of a run.
 """
 
+import re
 from functools import reduce
 from typing import Any
 
@@ -18,17 +19,16 @@ from unshard.containers.unpickle import unpickle
 from unshard.errors import DamageError, Malformed, UnsupportedError, parsing
 from unshard.formats.base import FolderFormat, Request
 from unshard.formats.files import read_file, read_json
-from unshard.forms import decode_json, expect
 from unshard.info import Info
 from unshard.messages import listed, notice
-from unshard.patterns import regex
 from unshard.runs.names import read_name
+from unshard.schema import decode_json, expect
 from unshard.storage import Location, Stat
 
 NAME = "torch-checkpointing"
 METADATA = "metadata.pkl"
-_FIRST_RANK = regex(r".*(?<![0-9])0+\.(pt|safetensors)")
-_DEFAULT_FILE = regex(r"(?P<item>.+)_[0-9]+\.pt")
+_FIRST_RANK = re.compile(r".*(?<![0-9])0+\.(pt|safetensors)")
+_DEFAULT_FILE = re.compile(r"(?P<item>.+)_[0-9]+\.pt")
 
 Item = dict[str, Any]
 _UNLISTED: Item = {"rank_to_layout_info": {}, "nested_path_to_metadata": {}}
@@ -216,5 +216,5 @@ def _placed(local: Tensor, how: Item, rank: int) -> Tensor | Unreadable:
     return placed_shard(shape, local, cuts)
 
 
-_READS = regex(r".*[0-9](\.[a-z]+)?")  # each file of an item has its rank in its name
+_READS = re.compile(r".*[0-9](\.[a-z]+)?")  # each file of an item has its rank in its name
 FORMAT = FolderFormat(name="torch-checkpointing", recognises=recognises, read=read, reads=_READS, enclosing=enclosing)

@@ -21,14 +21,15 @@ from unshard.catalog.values import is_long_and_plain, map_leaves
 from unshard.containers.document import compact, from_document, require_known_version, to_document
 from unshard.containers.torch_file import OWN_RECORD, ZIP_MAGIC, is_legacy, read_torch_file
 from unshard.containers.torch_objects import Loaded, TorchStorage, View
+from unshard.containers.torch_writer import append_torch_archive
 from unshard.containers.zip_reader import Archive
 from unshard.edits.parts import with_rest, without_stand_ins
 from unshard.errors import UnsupportedError, parsing
-from unshard.formats.base import FileFormat, Layout, Saved, Stamp, Target
-from unshard.formats.layout import one_or_list
-from unshard.forms import decode_json, expect
+from unshard.formats.base import FileFormat, OutputPlan, Saved, SaveRecord, Target
+from unshard.formats.writing import one_or_list
 from unshard.messages import listed, notice
 from unshard.options import Part, flag
+from unshard.schema import decode_json, expect
 from unshard.storage import File, Location
 
 
@@ -60,7 +61,7 @@ def _own_catalog(loaded: Loaded, file: File) -> Catalog | None:
         return from_document(document, tensors, "torch.save")
 
 
-def read_stamp(location: Location) -> Stamp | None:
+def read_save_record(location: Location) -> SaveRecord | None:
     file = location.open()
     with parsing(file):
         if file.read(0, len(ZIP_MAGIC)) != ZIP_MAGIC:
@@ -70,14 +71,14 @@ def read_stamp(location: Location) -> Stamp | None:
             return None
         own = decode_json(archive.read(OWN_RECORD.encode()), dict.fromkeys(("optimizers", "rng", "saved"), object))
         if "run" in own:
-            return Stamp.of_record(own["run"])
+            return SaveRecord.of_record(own["run"])
         step = expect(own, {"saved_with": dict})["saved_with"].get("step")
-        return Stamp(bool(own["saved"]), bool(own["optimizers"] or own["rng"]), step if type(step) is int else None)
+        return SaveRecord(
+            bool(own["saved"]), bool(own["optimizers"] or own["rng"]), step if type(step) is int else None
+        )
 
 
-def lay_out(catalog: Catalog, target: Target) -> Layout:
-    from unshard.containers.torch_writer import append_torch_archive  # here, since every command loads this record
-
+def plan_files(catalog: Catalog, target: Target) -> OutputPlan:
     catalog = without_stand_ins(catalog)
     catalog = replace(catalog, optimizers=[replace(o, state=map_leaves(o.state, _untied)) for o in catalog.optimizers])
 
@@ -86,12 +87,12 @@ def lay_out(catalog: Catalog, target: Target) -> Layout:
         document = to_document(catalog, lambda tensor: numbers.setdefault(tensor, len(numbers)))
         tensors = [{"dtype": t.dtype.name, "shape": t.shape, "key": key_of(t)} for t in numbers]
         if target.order:
-            document["run"] = Stamp.of_save(catalog, target.order).record()
+            document["run"] = SaveRecord.of_save(catalog, target.order).record()
         return compact({**document, "saved": Trait.RUNNING in catalog.traits, "tensors": tensors})
 
     segments: list[Segment] = []
     append_torch_archive(segments, loadable(_contents(catalog, target.part)), describe)
-    return Layout([OutputFile(target.name, segments, WHOLE)])
+    return OutputPlan([OutputFile(target.name, segments, WHOLE)])
 
 
 def _untied(value: Any) -> Any:
@@ -178,7 +179,7 @@ FORMAT = FileFormat(
     suffixes=(".pt", ".pth", ".bin", ".ckpt"),
     recognises=recognises,
     read=read,
-    lay_out=lay_out,
+    plan_files=plan_files,
     holds_state=True,
-    read_stamp=read_stamp,
+    read_save_record=read_save_record,
 )

@@ -1,5 +1,6 @@
 """TorchSnapshot: a JSON manifest with an entry for each value of each rank, and files of raw bytes."""
 
+import re
 import struct
 from base64 import b64decode
 from collections.abc import Callable, Iterator
@@ -18,10 +19,9 @@ from unshard.containers.entries import as_catalog
 from unshard.containers.torch_file import read_torch_file
 from unshard.errors import DamageError, Malformed, UnsupportedError, parsing
 from unshard.formats.base import FolderFormat, Request
-from unshard.forms import decode_json, decode_with, expect
 from unshard.info import Info
 from unshard.messages import listed
-from unshard.patterns import regex
+from unshard.schema import decode_json, decode_with, expect
 from unshard.storage import File, Location, Stat
 from unshard.storage.base import truncated
 
@@ -268,5 +268,5 @@ class _Raw(Deferred):
         return Stored(self.around, 0, dense_strides(self.shape))
 
 
-_READS = regex(r"[0-9]+|replicated|sharded|replicated_sharded|batched")
+_READS = re.compile(r"[0-9]+|replicated|sharded|replicated_sharded|batched")
 FORMAT = FolderFormat(name="torchsnapshot", recognises=recognises, read=read, reads=_READS)

@@ -40,7 +40,7 @@ def update_weights(engine: Any, model: Any, *, batch_bytes: int = 512 << 20, **o
             raise UsageError("Pass the engine on rank 0, and None on the other ranks.")
 
     shared = {name: options[name] for name in options.keys() & {"group", "timeout", "alone"}}
-    (team := Team.assemble("update_weights", Options(StreamOptions, shared))).step(conclude)
+    (team := Team.assemble("update_weights", Options(StreamOptions, shared))).run(conclude)
 
 
 def _send(engine: Any, weights: Stream, batch_bytes: int) -> None:

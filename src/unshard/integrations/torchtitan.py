@@ -13,9 +13,9 @@ from torchtitan.components import checkpointer
 from torchtitan.components.checkpointer.base import DATALOADER, EMA, MODEL, OPTIMIZER
 
 from unshard.edits.configs import CONFIG
-from unshard.edits.recipes.frameworks import FRAMEWORKS
+from unshard.edits.recipes.frameworks import frameworks
 from unshard.errors import MismatchError, UnsupportedError, UsageError
-from unshard.formats.sharded.reader import MANIFEST, read_stamp
+from unshard.formats.sharded.reader import MANIFEST, read_save_record
 from unshard.live.loading.load import load
 from unshard.live.ranks.team import Team
 from unshard.live.saving import background
@@ -23,7 +23,7 @@ from unshard.live.saving.save import save
 from unshard.live.streaming.stream import stream
 from unshard.storage import Storage, files_closed
 
-_MODEL_TYPES = FRAMEWORKS["torchtitan-0.4"].model_types or ()
+_MODEL_TYPES = frameworks()["torchtitan-0.4"].model_types or ()
 
 
 class CheckpointManager(checkpointer.CheckpointManager):
@@ -109,7 +109,7 @@ class CheckpointManager(checkpointer.CheckpointManager):
     def _is_resumable_checkpoint(self, checkpoint_dir: str) -> bool:
         if not self._is_ours(checkpoint_dir):
             return super()._is_resumable_checkpoint(checkpoint_dir)
-        stamp = read_stamp(Storage().locate(checkpoint_dir))
+        stamp = read_save_record(Storage().locate(checkpoint_dir))
         return checkpoint_dir.endswith("/step-0") or not stamp or stamp.has_optimizer is not False  # 0 is a seed
 
     def _is_valid_checkpoint(self, checkpoint_dir: str) -> bool:

@@ -25,16 +25,16 @@ def convert(source: Sources, dest: PathLike, **options: Any) -> Conversion | Non
     checked = Options(ConvertOptions, options)
     with _process_group():
         team = Team.assemble("convert")
-        if checked.dry_run or not team.step(lambda: _is_folder(dest, checked)):
+        if checked.dry_run or not team.run(lambda: _is_folder(dest, checked)):
             result = team.broadcast(lambda: convert_alone(source, dest, **options))
             return result if team.rank == 0 else None
         with held_notices() as notices:
-            plan = team.step(lambda: plan_conversion(source, dest, checked))
+            plan = team.run(lambda: plan_conversion(source, dest, checked))
             team.reduce(lambda: f"{plan.provenance.fingerprint} {plan.destination.location}", _require_same_plan)
-            if plan.layout.last and len(plan.layout.files) > 1:
-                SpreadWriter(team, plan.destination, plan.layout, plan.reader, plan.provenance).write()
+            if plan.output.last and len(plan.output.files) > 1:
+                SpreadWriter(team, plan.destination, plan.output, plan.reader, plan.provenance).write()
             else:  # there is only one file of tensors
-                team.broadcast(lambda: plan.destination.write(plan.layout, plan.reader))
+                team.broadcast(lambda: plan.destination.write(plan.output, plan.reader))
         return plan.result(emit_notices(notices)) if team.rank == 0 else None
 
 

@@ -15,18 +15,17 @@ from unshard.edits.settings import Edits, Purpose
 from unshard.engine import Reader, write_files
 from unshard.engine.write import Committed
 from unshard.errors import StorageError, UnsupportedError, UsageError
-from unshard.formats.base import Beside, FolderFormat, Format, Layout, Order, Target
+from unshard.formats.base import Beside, FolderFormat, Format, Order, OutputPlan, Target
 from unshard.formats.registry import file_formats, folder_formats, writable_formats
 from unshard.formats.sharded.reader import SHARD_FILE, STATE_FOLDER
 from unshard.messages import notice
 from unshard.options import Options, Part, flag
 from unshard.output.resume import Provenance, ResumeLog
-from unshard.patterns import regex
 from unshard.storage import Location, Sink, Staging
 from unshard.storage.base import ANYONE
 from unshard.storage.local.durable import PARTIAL
 
-_FILE_ENDING = regex(r"\.(tar|gz|zip|pkl|pickle|npz|h5|onnx|gguf|safetensor|sft)$", re.IGNORECASE)
+_FILE_ENDING = re.compile(r"\.(tar|gz|zip|pkl|pickle|npz|h5|onnx|gguf|safetensor|sft)$", re.IGNORECASE)
 
 
 def require_within_limits(catalog: Catalog) -> None:
@@ -65,7 +64,7 @@ class Destination:
         writable, suffix = writable_formats(), os.path.splitext(location.name)[1].lower()
         if options.to is not None and options.to not in list(writable):
             raise UsageError(f"{flag('to')} takes one of {', '.join(writable)}, and got {options.to!r}.")
-        by_suffix = (one.name for one in file_formats() if one.lay_out and suffix in one.suffixes)
+        by_suffix = (one.name for one in file_formats() if one.plan_files and suffix in one.suffixes)
         chosen = writable[options.to or next(by_suffix, folder_format)]
         if chosen.name == "dcp" and options.part == "model":  # a framework's loader wants its own kind of DCP folder
             chosen = next((one for one in writable.values() if one.recipe and one.recipe == options.recipe), chosen)
@@ -123,16 +122,16 @@ class Destination:
         names = [name for name in self.location.children() if not name.endswith(PARTIAL) and name != ".DS_Store"]
         return any(name != STATE_FOLDER and not SHARD_FILE.fullmatch(name) for name in names)
 
-    def lay_out(
+    def plan_files(
         self, catalog: Catalog, part: Part, config_folders: Sequence[Beside] = (), order: Order | None = None
-    ) -> Layout:
-        assert self.format.lay_out is not None
+    ) -> OutputPlan:
+        assert self.format.plan_files is not None
         require_within_limits(catalog)
         target = Target(self.location.name, part, self.max_shard_size, config_folders, order)
-        return self.format.lay_out(catalog, target)
+        return self.format.plan_files(catalog, target)
 
-    def require_no_config_lost(self, layout: Layout) -> None:
-        if self.overwrite and self.format.takes_config and CONFIG not in layout.names and CONFIG in self._earlier():
+    def require_no_config_lost(self, output: OutputPlan) -> None:
+        if self.overwrite and self.format.takes_config and CONFIG not in output.names and CONFIG in self._earlier():
             raise UsageError(
                 f"{self.location} has a {CONFIG}, and the result has none to replace it. If it is this model's too, "
                 f"pass {flag('config', str(self.location))}. Otherwise choose another path.",
@@ -148,14 +147,14 @@ class Destination:
         companions = self.format.companions(folder.afresh())  # so that what is read there counts as no source
         return [name for name in companions if name not in own] + own
 
-    def replaced(self, layout: Layout) -> list[Location]:
+    def replaced(self, output: OutputPlan) -> list[Location]:
         if not self.is_folder:
             return [self.location]
-        return [self.location, *(self.location / name for name in (*self._earlier(), *layout.names))]
+        return [self.location, *(self.location / name for name in (*self._earlier(), *output.names))]
 
     def write(
         self,
-        layout: Layout,
+        output: OutputPlan,
         reader: Reader,
         finish: Callable[[], None] | None = None,
         provenance: Callable[[], Provenance] | None = None,
@@ -165,26 +164,26 @@ class Destination:
         With a `provenance`, the files that a killed attempt has finished are kept.
         """
         if not self.is_folder:
-            write_files(layout.files, lambda _, size: self._create(self.location, size), reader, finish)
+            write_files(output.files, lambda _, size: self._create(self.location, size), reader, finish)
             return
-        with closing(self.staging(layout)) as staging:
+        with closing(self.staging(output)) as staging:
             folder = self.location.at(staging.path)
-            if provenance is None or len(layout.files) == 1:
-                checksums = self.fill(folder, layout.files, reader, finish)
+            if provenance is None or len(output.files) == 1:
+                checksums = self.fill(folder, output.files, reader, finish)
             else:
                 log = ResumeLog(folder, self.location.at(staging.notes) / "0", provenance(), reader, sync=self.sync)
-                files = log.pick_up(layout.files)
+                files = log.pick_up(output.files)
                 self.fill(folder, files, reader, finish, log.record)
                 checksums = log.checksums()
-            self.commit(staging, layout, checksums)
+            self.commit(staging, output, checksums)
 
     def _create(self, file: Location, size: int) -> Sink:
         return file.create(size, sync=self.sync, most=self.most)
 
     # The steps of writing a folder. Any number of processes can fill it.
 
-    def staging(self, layout: Layout) -> Staging:
-        return self.location.at(self.location.path).stage(layout.names, self._earlier(), sync=self.sync)
+    def staging(self, output: OutputPlan) -> Staging:
+        return self.location.at(self.location.path).stage(output.names, self._earlier(), sync=self.sync)
 
     def fill(
         self,
@@ -196,15 +195,15 @@ class Destination:
     ) -> Mapping[str, FileChecksums]:
         return write_files(files, lambda name, size: self._create(folder / name, size), reader, finish, committed)
 
-    def commit(self, staging: Staging, layout: Layout, checksums: Mapping[str, FileChecksums]) -> None:
+    def commit(self, staging: Staging, output: OutputPlan, checksums: Mapping[str, FileChecksums]) -> None:
         staging.require_own()
         folder = self.location.at(staging.path)
-        for file in layout.files:
+        for file in output.files:
             if (stat := (folder / file.name).stat()) is None or stat.size != file.size:
                 raise StorageError(
                     f"{folder / file.name} was written, and is gone or changed. Run the command again.",
                     path=folder / file.name,
                 )
-        if layout.last:
-            (folder / layout.last[0]).write(layout.last[1](checksums), sync=self.sync, most=self.most)
-        staging.commit(layout.names, self._earlier())
+        if output.last:
+            (folder / output.last[0]).write(output.last[1](checksums), sync=self.sync, most=self.most)
+        staging.commit(output.names, self._earlier())

@@ -5,6 +5,7 @@ partly read at that time, since one may span several files, and a later attempt 
 is kept only if the note has this conversion's fingerprint, and the file is still the version that was noted.
 """
 
+import hashlib
 import json
 import threading
 from collections.abc import Iterable, Mapping, Sequence
@@ -34,8 +35,6 @@ class Provenance(NamedTuple):
     @staticmethod
     def of(outputs: Sequence[OutputFile], opened: Iterable[File], options: object) -> "Provenance":
         """`opened` are the files whose metadata was read."""
-        import hashlib  # slow to load, and a conversion to one file does without
-
         digest = hashlib.sha256(repr((__version__, options)).encode())
         files = set(opened)
         for output in outputs:

@@ -16,7 +16,7 @@ from unshard.catalog.output import FileChecksums, OutputFile
 from unshard.engine import Reader
 from unshard.engine.execute import PendingChecks
 from unshard.errors import LostRank, StorageError
-from unshard.formats.base import Layout
+from unshard.formats.base import OutputPlan
 from unshard.output.destination import Destination
 from unshard.output.resume import Provenance, ResumeLog
 from unshard.storage import Staging
@@ -30,7 +30,7 @@ class Ranks(Protocol):
     rank: int
     size: int
 
-    def step(self, work: Callable[[], T]) -> T: ...
+    def run(self, work: Callable[[], T]) -> T: ...
 
     def gather(self, work: Callable[[], T]) -> list[T]: ...
 
@@ -59,9 +59,9 @@ def dealt(files: Sequence[OutputFile], ranks: int) -> list[set[str]]:
 
 class SpreadWriter:
     def __init__(
-        self, team: Ranks, destination: Destination, layout: Layout, reader: Reader, provenance: Provenance
+        self, team: Ranks, destination: Destination, output: OutputPlan, reader: Reader, provenance: Provenance
     ) -> None:
-        self._team, self._destination, self._layout = team, destination, layout
+        self._team, self._destination, self._output = team, destination, output
         self._reader, self._provenance = reader, provenance
         self._location = destination.location
         self._staging: Staging | None = None  # on rank 0
@@ -72,7 +72,7 @@ class SpreadWriter:
         with ExitStack() as cleanup:
             try:
                 share = team.scatter(lambda: self._deal(cleanup))
-                team.step(lambda: self._require_shared(share))
+                team.run(lambda: self._require_shared(share))
                 with ExitStack() as waiting:
                     written = team.gather(lambda: self._write_share(share, waiting))
                 team.broadcast(lambda: self._commit(written, cleanup))
@@ -88,9 +88,9 @@ class SpreadWriter:
         return ResumeLog(self._location.at(folder), note, self._provenance, self._reader, sync=self._destination.sync)
 
     def _deal(self, cleanup: ExitStack) -> list[_Share]:
-        staging = self._staging = cleanup.enter_context(closing(self._destination.staging(self._layout)))
+        staging = self._staging = cleanup.enter_context(closing(self._destination.staging(self._output)))
         self._log = self._open_log(staging.path, staging.notes)
-        files, marker = self._log.pick_up(self._layout.files), uuid.uuid4().hex
+        files, marker = self._log.pick_up(self._output.files), uuid.uuid4().hex
         (self._location.at(staging.notes) / marker).write(b"\n", sync=False)
         return [_Share(staging.path, staging.notes, marker, names) for names in dealt(files, self._team.size)]
 
@@ -102,7 +102,7 @@ class SpreadWriter:
 
     def _write_share(self, share: _Share, waiting: ExitStack) -> tuple[dict[str, FileChecksums], PendingChecks]:
         log = self._log or self._open_log(share.folder, share.notes)
-        files = [file for file in self._layout.files if file.name in share.names]
+        files = [file for file in self._output.files if file.name in share.names]
         self._destination.fill(log.folder, files, self._reader, lambda: None, log.record)
         pending_checks = self._reader.pending_checks(self._provenance.files)
         waiting.enter_context(_signals_deferred())  # nothing may be removed while others still write
@@ -115,7 +115,7 @@ class SpreadWriter:
                 self._reader.absorb(pending_checks, self._provenance.files)
             self._reader.finish()
             checksums = {name: found for files, _ in written for name, found in files.items()}
-            self._destination.commit(self._staging, self._layout, checksums)
+            self._destination.commit(self._staging, self._output, checksums)
 
 
 @contextmanager

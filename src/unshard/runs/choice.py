@@ -82,7 +82,7 @@ def choose_latest(folder: object, entries: Sequence[Entry], examiner: Examiner) 
     if best is None:
         _require_first_launch(folder, skipped)
     else:
-        best = best if best[0].stamp else _furthest(folder, entries, best, examiner)
+        best = best if best[0].save_record else _furthest(folder, entries, best, examiner)
         _require_one_model(folder, entries, *best, examiner)
     _require_readable(entries, best[0] if best else None)
     for entry, verdict in skipped:
@@ -107,7 +107,9 @@ def once_settled(folder: object, survey: Callable[[], list[Entry]], work: Callab
             except (DamageError, StorageError, UsageError) as error:
                 failure, is_last = error, False
         before, entries = entries, entries if is_last else survey()
-        if [(entry.name, entry.stamp) for entry in entries] == [(entry.name, entry.stamp) for entry in before]:
+        if [(entry.name, entry.save_record) for entry in entries] == [
+            (entry.name, entry.save_record) for entry in before
+        ]:
             if failure:
                 raise failure
             emit_notices(notices)
@@ -117,9 +119,11 @@ def once_settled(folder: object, survey: Callable[[], list[Entry]], work: Callab
 
 def _may_displace(entry: Entry, best: Entry, verdict: Verdict) -> bool:
     """Says by an earlier entry's stamp whether it is worth examining."""
-    stamp = entry.stamp
-    at_most = (stamp.has_state is not False, stamp.saved) if stamp else (True, True)
-    may_have_optimizer = not stamp or (stamp.has_state is not False and stamp.has_optimizer is not False)
+    save_record = entry.save_record
+    at_most = (save_record.has_state is not False, save_record.saved) if save_record else (True, True)
+    may_have_optimizer = not save_record or (
+        save_record.has_state is not False and save_record.has_optimizer is not False
+    )
     return at_most > verdict.fullness or (verdict.lacks_optimizer and may_have_optimizer and _are_kin(entry, best))
 
 
@@ -145,7 +149,7 @@ def _furthest(
     rivals = [
         entry
         for entry in (*numbered, *(e for e in entries if not e.counts))
-        if not entry.stamp and entry is not best[0]
+        if not entry.save_record and entry is not best[0]
     ]
     for entry in rivals:
         verdict = examiner.examine(entry, None)
@@ -185,7 +189,7 @@ def _may_be_latest(entry: Entry, problem: UnshardError | None) -> UnshardError:
 def _require_first_launch(folder: object, skipped: Sequence[tuple[Entry, Verdict]]) -> None:
     """Refuses unless the incomplete entries are killed saves. One of another tool's may be, but not two."""
     damaged = [(entry, verdict) for entry, verdict in skipped if not verdict.is_killed_save]
-    if len(damaged) > 1 or any(entry.stamp or verdict.is_ours or not entry.name for entry, verdict in damaged):
+    if len(damaged) > 1 or any(entry.save_record or verdict.is_ours or not entry.name for entry, verdict in damaged):
         problem = damaged[0][1].problem
         assert problem
         raise DamageError(f"No checkpoint in {folder} is complete. {problem.message}", path=folder, ranks=problem.ranks)
@@ -199,7 +203,7 @@ def _require_one_model(
         if rival.shares_lineage_with(twin) or (other := examiner.examine(rival, None)).state is not State.COMPLETE:
             continue
         is_as_full = (other.fullness, other.lacks_optimizer) == (verdict.fullness, verdict.lacks_optimizer)
-        is_dated = not twin.counts and not twin.stamp and _lead(other, verdict)
+        is_dated = not twin.counts and not twin.save_record and _lead(other, verdict)
         if is_as_full and not is_dated and not examiner.is_copy(rival, twin):
             what = "two models of one step" if twin.counts else "and nothing tells which was saved last, or is wanted"
             raise AmbiguityError(
@@ -213,7 +217,7 @@ def _side_by_side(entries: Sequence[Entry], chosen: Entry) -> Iterator[tuple[Ent
     """Pairs the chosen entry with each that may be of another model, and so the one before it in its series."""
     if not chosen.counts:
         for entry in entries if not chosen.reading.is_called_last else ():
-            are_comparable = bool(entry.lineage and chosen.lineage) or not (entry.stamp or chosen.stamp)
+            are_comparable = bool(entry.lineage and chosen.lineage) or not (entry.save_record or chosen.save_record)
             if entry is not chosen and not entry.counts and not entry.reading.is_called_last and are_comparable:
                 yield entry, chosen
         return

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from unshard.errors import UnshardError
-from unshard.formats.base import Order, Stamp
+from unshard.formats.base import Order, SaveRecord
 from unshard.runs.names import Name, read_name
 from unshard.storage import Stat
 
@@ -13,7 +13,7 @@ class Entry(NamedTuple):
 
     name: str
     stat: Stat
-    stamp: Stamp | None = None  # where unshard wrote it
+    save_record: SaveRecord | None = None  # where unshard wrote it
     problem: UnshardError | None = None  # why its stamp cannot be read
     files: tuple[str, ...] = ()  # where the checkpoint is several loose files, all of them
     may_be_step: bool = True  # false where the contents have shown that a number in its name is none
@@ -28,11 +28,11 @@ class Entry(NamedTuple):
 
     @property
     def is_save(self) -> bool:
-        return bool(self.stamp and self.stamp.saved)
+        return bool(self.save_record and self.save_record.saved)
 
     @property
     def order(self) -> Order | None:
-        return self.stamp.order if self.stamp else None
+        return self.save_record.order if self.save_record else None
 
     @property
     def sequence(self) -> int:
@@ -44,7 +44,7 @@ class Entry(NamedTuple):
 
     @property
     def recorded_step(self) -> int | None:
-        return self.stamp.step if self.stamp else None
+        return self.save_record.step if self.save_record else None
 
     @property
     def step(self) -> int | None:

@@ -5,37 +5,36 @@ from functools import lru_cache, reduce
 from operator import or_
 from typing import NamedTuple
 
-from unshard.patterns import regex
 from unshard.runs.words import Meaning, any_of, meaning_of, means
 
 _Matches = list[re.Match[str]]
 _KNOWN_WORD = any_of(Meaning.STEP | Meaning.PLACE | Meaning.METRIC)
-_NUMBER = regex(
+_NUMBER = re.compile(
     rf"(?:(?<![a-z])(?P<place>{any_of(Meaning.PLACE)})|(?P<total>[-_]of|world_?size)"
     rf"|(?<![a-z])(?P<word>{any_of(Meaning.STEP | Meaning.CHECKPOINT | Meaning.SAVED)}))?"
     r"[-_.=]?(?P<number>[0-9]{1,15})(?=(?P<of>[-_]of[-_][0-9])?)",
     re.IGNORECASE,
 )
-_VARIANT = regex(rf"(?i)(?<![a-z])({any_of(Meaning.VARIANT)})[-_=]?#|#[bm](?![a-z])")  # or a size, as in `7b`
-_PIECE = regex(rf"(?i)(?<![a-z])({any_of(Meaning.PIECE)})s?[-_=]?#")
-_UNIT = regex(rf"(?i)(\.[0-9]+)?(?!{_KNOWN_WORD})[a-z]")  # as in `checkpoint-1.5b`, `it-4bit` or `ckpt-32k`
-_METRIC = regex(rf"(?i)((?<![a-z])(?:{any_of(Meaning.METRIC)})[-_=]?)-?[0-9]+\.[0-9]+")
+_VARIANT = re.compile(rf"(?i)(?<![a-z])({any_of(Meaning.VARIANT)})[-_=]?#|#[bm](?![a-z])")  # or a size, as in `7b`
+_PIECE = re.compile(rf"(?i)(?<![a-z])({any_of(Meaning.PIECE)})s?[-_=]?#")
+_UNIT = re.compile(rf"(?i)(\.[0-9]+)?(?!{_KNOWN_WORD})[a-z]")  # as in `checkpoint-1.5b`, `it-4bit` or `ckpt-32k`
+_METRIC = re.compile(rf"(?i)((?<![a-z])(?:{any_of(Meaning.METRIC)})[-_=]?)-?[0-9]+\.[0-9]+")
 # What shows that a number without a word of ours is no step: a name such as `resnet50`, a setting, a fraction, a date.
-_BEFORE_OTHER = regex(
+_BEFORE_OTHER = re.compile(
     rf"(?i)([a-z]|(?<![a-z])({any_of(Meaning.VARIANT | Meaning.METRIC)}|of)[-_=]|[0-9](\.|e-))$",
 )
-_FRACTION = regex(r"\.[0-9]")
-_DATE = regex(r"(?<![0-9])([0-9]{2}|[0-9]{4})-[0-9]{2}-[0-9]{2}(?![0-9])|(?<![0-9])20[0-9]{6}(?![0-9])")
-_AFTER_VARIANT = regex(rf"(?i)(?<![a-z])({any_of(Meaning.VARIANT)})[-_=]?[0-9.]+[-_]$")  # as in `lr0.3-500`
+_FRACTION = re.compile(r"\.[0-9]")
+_DATE = re.compile(r"(?<![0-9])([0-9]{2}|[0-9]{4})-[0-9]{2}-[0-9]{2}(?![0-9])|(?<![0-9])20[0-9]{6}(?![0-9])")
+_AFTER_VARIANT = re.compile(rf"(?i)(?<![a-z])({any_of(Meaning.VARIANT)})[-_=]?[0-9.]+[-_]$")  # as in `lr0.3-500`
 # What some producers mean by numbers that they do not label, or label after the fact.
 _RESPELLINGS = (
-    (regex(r"(?<![a-z])([tpmde]p)[-_]rank"), r"\1"),  # NeMo and Neuron: tp_rank_00_pp_rank_001
-    (regex(r"^model([0-9]+)-mp([1-9][0-9]*)(?=\.safetensors)"), r"model-mp\1-of-\2"),  # DeepSeek: rank, then size
-    (regex(r"^hf_model_([0-9]{4})_([0-9]+)(?=\.)"), r"hf_model_shard\1_epoch\2"),  # torchtune
-    (regex(r"^((?:meta|torchtune)_model)_([0-9]+)(?=\.pt)"), r"\1_epoch\2"),
-    (regex(r"(?<![a-z])ep(?=[0-9]+[-_]ba[0-9])"), "epoch"),  # Composer; elsewhere `ep` may be expert parallelism
+    (re.compile(r"(?<![a-z])([tpmde]p)[-_]rank"), r"\1"),  # NeMo and Neuron: tp_rank_00_pp_rank_001
+    (re.compile(r"^model([0-9]+)-mp([1-9][0-9]*)(?=\.safetensors)"), r"model-mp\1-of-\2"),  # DeepSeek: rank, then size
+    (re.compile(r"^hf_model_([0-9]{4})_([0-9]+)(?=\.)"), r"hf_model_shard\1_epoch\2"),  # torchtune
+    (re.compile(r"^((?:meta|torchtune)_model)_([0-9]+)(?=\.pt)"), r"\1_epoch\2"),
+    (re.compile(r"(?<![a-z])ep(?=[0-9]+[-_]ba[0-9])"), "epoch"),  # Composer; elsewhere `ep` may be expert parallelism
 )
-_SHORT_STEP = regex(r"(?i)(?<![a-z])((?:global)?steps?|iter)([-_=]?)([0-9]{1,9}(?:\.[0-9]+)?)([km])(?![a-z])")
+_SHORT_STEP = re.compile(r"(?i)(?<![a-z])((?:global)?steps?|iter)([-_=]?)([0-9]{1,9}(?:\.[0-9]+)?)([km])(?![a-z])")
 _LARGEST_STEP = 10**7  # of several numbers, a larger one is rather a time or a count of samples
 
 

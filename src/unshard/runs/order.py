@@ -18,7 +18,7 @@ def in_order(entries: Iterable[Entry], pointed_at: str | None = None) -> list[En
     entries = list(entries)
     saves = sorted((e for e in entries if e.order), key=lambda e: (e.sequence, e.step or 0, natural_order(e.name)))
     others = _by_step([entry for entry in entries if not entry.order])
-    foreign = [index for index, entry in enumerate(others) if not entry.stamp]
+    foreign = [index for index, entry in enumerate(others) if not entry.save_record]
     for index in foreign:
         if others[index].name == pointed_at:
             others.insert(foreign[-1], others.pop(index))
@@ -44,6 +44,6 @@ def _by_step(entries: list[Entry]) -> list[Entry]:
         return is_last, (alike and entry.counts) or (step,), natural_order(entry.name)
 
     ordered = sorted(entries, key=key)
-    times = {entry.name: entry.stamp.time for entry in entries if entry.stamp and entry.stamp.time}
+    times = {entry.name: entry.save_record.time for entry in entries if entry.save_record and entry.save_record.time}
     timed = iter(sorted((entry for entry in ordered if entry.name in times), key=lambda entry: times[entry.name]))
     return [next(timed) if entry.name in times else entry for entry in ordered]

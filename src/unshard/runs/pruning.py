@@ -143,7 +143,7 @@ class Pruner:
         claims = (location / sharded.MANIFEST if save.stat.is_folder else location).claims()
         with _claiming(claims) as claim:
             is_alone = claims.stands(claim.name) and claims.revoke_others(sparing=claim.name, spare_living=True)
-            if is_alone and self.run.entry(save.name, save.stat).stamp == save.stamp:
+            if is_alone and self.run.entry(save.name, save.stat).save_record == save.save_record:
                 location.close_files()
                 claim.remove(sync=self.sync)
                 if save.stat.is_folder:

@@ -79,7 +79,7 @@ def retained(
 
 def supersedes(later: Entry, earlier: Entry) -> bool:
     """Says whether a later save is of the same model, and is further on or has rolled the earlier one back."""
-    signatures = {save.stamp.signature for save in (later, earlier) if save.stamp} - {None}
+    signatures = {save.save_record.signature for save in (later, earlier) if save.save_record} - {None}
     if len(signatures) > 1:
         return False
     if later.shares_lineage_with(earlier):
@@ -103,10 +103,10 @@ def _is_replaced(save: Entry, staying: Sequence[Entry], count: int, opens: Calla
 
 def _holds_as_much(later: Entry, earlier: Entry) -> bool:
     """Compares what two saves hold beside weights. One that has not recorded whether it holds something may do so."""
-    assert later.stamp and earlier.stamp
-    if earlier.stamp.has_state is False or later.stamp.has_optimizer:
+    assert later.save_record and earlier.save_record
+    if earlier.save_record.has_state is False or later.save_record.has_optimizer:
         return True
-    return bool(later.stamp.has_state) and earlier.stamp.has_optimizer is False
+    return bool(later.save_record.has_state) and earlier.save_record.has_optimizer is False
 
 
 def _is_milestone(save: Entry, keep: Keep) -> bool:

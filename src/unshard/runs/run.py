@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import lru_cache
 
 from unshard.errors import AccessDenied, DamageError, StorageError, Unexpected, UnshardError, tolerating_errors
-from unshard.formats.base import Stamp
+from unshard.formats.base import SaveRecord
 from unshard.formats.files import format_of_file, read_pointer
 from unshard.formats.registry import folder_formats, weight_suffixes
 from unshard.runs.entries import Entry
@@ -78,7 +78,7 @@ class Run:
         location = (self.folder / name if name else self.folder).afresh()
         for is_last_attempt in (False, True):
             try:
-                return Entry(name, stat, _read_stamp(location, stat))
+                return Entry(name, stat, _read_save_record(location, stat))
             except DamageError:  # not ours, or pruned meanwhile
                 break
             except StorageError as error:
@@ -127,6 +127,8 @@ def is_named_like_checkpoint(name: str) -> bool:
     return bool(is_step) and not re.search(r"\.[A-Za-z]+$|\.log|tfevents", name)
 
 
-def _read_stamp(location: Location, stat: Stat) -> Stamp | None:
+def _read_save_record(location: Location, stat: Stat) -> SaveRecord | None:
     candidates = folder_formats() if stat.is_folder else [format_of_file(location.open())]
-    return next(filter(None, (one.read_stamp(location) for one in candidates if one and one.read_stamp)), None)
+    return next(
+        filter(None, (one.read_save_record(location) for one in candidates if one and one.read_save_record)), None
+    )

@@ -1,6 +1,7 @@
 """What the rest of unshard knows about a file system."""
 
 import posixpath
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -8,13 +9,12 @@ from typing import NamedTuple
 from unshard import limits
 from unshard.errors import Changed, DamageError, StorageError, UnshardError, UnsupportedError, UsageError
 from unshard.messages import sized
-from unshard.patterns import regex
 from unshard.storage.threads import UploadMemory
 
 ANYONE = 0o777  # as a limit on permissions
 CLAIMS = ".claims"  # in the name of the folder that holds a file's claims
 TOKEN = "held"  # a file in each claim
-_LIKE_A_REPOSITORY = regex(r"\w[\w.-]*/\w[\w.-]*(?<!\.safetensors)(?<!\.pt)(?<!\.json)")
+_LIKE_A_REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.safetensors)(?<!\.pt)(?<!\.json)")
 
 
 class Stat(NamedTuple):

@@ -117,8 +117,10 @@ def _narrow_stored(corner: Shape, fixed: int, itemsize: int, stored: Stored) -> 
 
 
 def _unflatten_stored(skipped: int, strides: Shape, stored: Stored) -> Stored:
-    (step,) = stored.strides
-    return stored._replace(offset=stored.offset + skipped * step, strides=tuple(stride * step for stride in strides))
+    (spacing,) = stored.strides
+    return stored._replace(
+        offset=stored.offset + skipped * spacing, strides=tuple(stride * spacing for stride in strides)
+    )
 
 
 def in_file(source: Stored | Deferred, change: Callable[[Stored], Stored]) -> Stored | Deferred:
@@ -171,9 +173,9 @@ class _Unflattened(Move):
         strides = dense_strides(self.shape)
         for part, rows in self._runs(box):
             place = target.part(part.within(box))
-            if part == rows and (step := place.step(0, len(strides))) is not None:
+            if part == rows and (spacing := place.flat_stride(0, len(strides))) is not None:
                 run = Box((sum(map(mul, rows.offset, strides)),), (rows.size,))
-                yield Region(self.inputs[0], run), Place(place.start, run.shape, (step,))
+                yield Region(self.inputs[0], run), Place(place.start, run.shape, (spacing,))
             else:
                 yield cropped(self, self.shape, part, rows), place
 

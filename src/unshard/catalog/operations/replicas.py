@@ -54,7 +54,7 @@ class Gap(NamedTuple):
 
 
 # Makes the error from the tensor's name, the labels of two copies, and their gap. It may have to be pickled.
-Complaint = Callable[[str, str, str, Gap], UnshardError]
+MakeError = Callable[[str, str, str, Gap], UnshardError]
 
 
 def copies_differ(name: str, first: str, other: str, gap: Gap, *, has_reference: bool = False) -> UnshardError:
@@ -84,7 +84,7 @@ class Replicas(Computation):
     name: str
     labels: Sequence[str]  # where each copy is
     may_differ: bool = False  # as BatchNorm statistics do
-    complaint: Complaint = copies_differ
+    make_error: MakeError = copies_differ
     warning: str = DRIFTED  # the notice for copies that may differ, and do
 
     def scratch(self, box: Box) -> int:
@@ -96,7 +96,7 @@ class Replicas(Computation):
             if (gap := self._gap(index, out, inputs)) is None:
                 continue
             if not self.may_differ:
-                raise self.complaint(self.name, self.labels[0], self.labels[index], gap)
+                raise self.make_error(self.name, self.labels[0], self.labels[index], gap)
             inputs.mention(self.warning, self.name)
             return
 
@@ -120,6 +120,6 @@ class TrainedCopy(Replicas):
             if (gap := self._gap(index, out, inputs)) is None:
                 continue
             if all(self._gap(twin, out, inputs) for twin in range(len(self.labels), len(self.inputs))):
-                raise self.complaint(self.name, self.labels[0], self.labels[index], gap)
+                raise self.make_error(self.name, self.labels[0], self.labels[index], gap)
             inputs.mention(self.warning, self.name)
             return

@@ -107,13 +107,13 @@ class _Reshaped(Move):
 
     def placed(self, box: Box, target: Place) -> Iterator[tuple[Region, Place]]:
         run, stop = self._run(box), len(box.shape) - self._trailing
-        around, step = self._with(box, run), target.step(self._start, stop)
-        if around != box or step is None:
+        around, spacing = self._with(box, run), target.flat_stride(self._start, stop)
+        if around != box or spacing is None:
             yield cropped(self, self.shape, box, around), target
             return
         start = target.start
         for part in self._parts(run):
-            middle = (step * stride for stride in dense_strides(part.shape))
+            middle = (spacing * stride for stride in dense_strides(part.shape))
             region, strides = self._with(box, part), (*target.strides[: self._start], *middle, *target.strides[stop:])
             yield Region(self.inputs[0], region), Place(start, region.shape, strides)
-            start += step * part.size
+            start += spacing * part.size

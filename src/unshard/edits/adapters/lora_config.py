@@ -7,16 +7,15 @@ from typing import Any
 
 from unshard.edits.configs import ADAPTER
 from unshard.errors import DamageError, MismatchError, UnsupportedError, parsing
-from unshard.forms import decode_with, expect
 from unshard.messages import listed
 from unshard.options import flag
-from unshard.patterns import regex
+from unshard.schema import decode_with, expect
 
 _NEUTRAL_STARTS = ("true", "false", "gaussian", "eva", "orthogonal")
 _STARTS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
 # PEFT switches on each of its variants with a setting named like these. One that is not known here may be new.
-_VARIANT = regex(r"use_.*|.*_config|alora_.*|layer_replication")
-_NOT_A_VARIANT = regex(r"use_rslora|use_dora|(runtime|eva|corda|loftq|lora_ga|astra)_config")
+_VARIANT = re.compile(r"use_.*|.*_config|alora_.*|layer_replication")
+_NOT_A_VARIANT = re.compile(r"use_rslora|use_dora|(runtime|eva|corda|loftq|lora_ga|astra)_config")
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Adapters that PEFT did not save. Those of diffusers get PEFT's form, and the others are refused as what they are."""
 
+import re
 from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,17 +12,16 @@ from unshard.edits.configs import ADAPTER, CONFIG, HEADER, Config, is_diffusers,
 from unshard.edits.names.naming import all_names, rename
 from unshard.edits.settings import Edits
 from unshard.errors import AmbiguityError, MismatchError, UnsupportedError, parsing
-from unshard.forms import decode_json
 from unshard.messages import listed, notice
 from unshard.options import flag
-from unshard.patterns import regex
+from unshard.schema import decode_json
 
 _SETTINGS = "lora_adapter_metadata"  # in the header: PEFT's settings, each behind the name of its component
-_DOWN_AND_UP = regex(r"\.lora(?:_linear_layer)?\.(down|up)\.weight$")  # as diffusers' training scripts save them
+_DOWN_AND_UP = re.compile(r"\.lora(?:_linear_layer)?\.(down|up)\.weight$")  # as diffusers' training scripts save them
 _FORMS = {
-    "a LoRA in kohya's form": regex(r"\.lora_(down|up)\.weight$"),
-    "a LyCORIS adapter": regex(r"\.(hada_w1_a|lokr_w1(_a)?|oft_blocks)$"),
-    "a LoRA in an old form of diffusers": regex(r"_lora\.(down|up)\.weight$"),
+    "a LoRA in kohya's form": re.compile(r"\.lora_(down|up)\.weight$"),
+    "a LyCORIS adapter": re.compile(r"\.(hada_w1_a|lokr_w1(_a)?|oft_blocks)$"),
+    "a LoRA in an old form of diffusers": re.compile(r"_lora\.(down|up)\.weight$"),
 }
 
 

@@ -16,19 +16,18 @@ from unshard.edits.settings import Edits
 from unshard.errors import AmbiguityError, MismatchError
 from unshard.messages import listed
 from unshard.options import flag
-from unshard.patterns import regex
 
 # A tensor of the adapter itself.
-PART = regex(
+PART = re.compile(
     r"(?P<module>.+?)\.(?P<part>lora_(embedding_)?[AB]|lora_magnitude_vector|token_adapter\.trainable_tokens_delta)"
     r"(?:\.(?!weight$|bias$)(?P<adapter>[^.]+))?(?:\.(?P<kind>weight|bias))?"
 )
 TOKENS, MAGNITUDES = "token_adapter.trainable_tokens_delta", "lora_magnitude_vector"
-_SHELL = regex(r"(?<![^.])base_model\.model\.")
-_TRAINED_COPY = regex(r"\.modules_to_save\.[^.]+(?=\.)")
-_REPEAT = regex(r"\.modules_to_save(?=\.[^.]+$)")
+_SHELL = re.compile(r"(?<![^.])base_model\.model\.")
+_TRAINED_COPY = re.compile(r"\.modules_to_save\.[^.]+(?=\.)")
+_REPEAT = re.compile(r"\.modules_to_save(?=\.[^.]+$)")
 _ORIGINAL = ".original_module."
-_WRAPPED = regex(r"\.(base_layer|token_adapter)(?=\.)")
+_WRAPPED = re.compile(r"\.(base_layer|token_adapter)(?=\.)")
 _SCALING = ("lora_alpha", "alpha_pattern", "use_rslora", "trainable_token_indices")
 
 

@@ -16,13 +16,12 @@ from unshard.edits.recipes.architectures import CLASSES, causal_skeleton
 from unshard.edits.recipes.in_memory import installed_diffusers, installed_model, running_model
 from unshard.edits.settings import Edits
 from unshard.errors import MismatchError, UnsupportedError
-from unshard.patterns import regex
 
 CAUSAL, SEQUENCES, TOKENS, BARE = "ForCausalLM", "ForSequenceClassification", "ForTokenClassification", "Model"
 _HEAD, _BODY = "lm_head.weight", "model."
-_LAYER_COUNT = regex(r"(.*_)?(layers?|depths?|blocks)(_per_block)?")
-_EXPERT_COUNT = regex(r"(.*_)?experts")
-_OF_NO_SHAPE = regex(r"(.*\.)?(rope_.*|max_position_embeddings|sliding_window|.*_eps(ilon)?|layer_types)")
+_LAYER_COUNT = re.compile(r"(.*_)?(layers?|depths?|blocks)(_per_block)?")
+_EXPERT_COUNT = re.compile(r"(.*_)?experts")
+_OF_NO_SHAPE = re.compile(r"(.*\.)?(rope_.*|max_position_embeddings|sliding_window|.*_eps(ilon)?|layer_types)")
 
 Model = Mapping[str, Tensor]
 

@@ -27,7 +27,7 @@ from unshard.edits.names.naming import rename
 from unshard.edits.names.renumber import NUMBER
 from unshard.edits.quantized.methods import is_described
 from unshard.edits.recipes.architectures import CLASSES
-from unshard.edits.recipes.frameworks import FRAMEWORKS, framework_of
+from unshard.edits.recipes.frameworks import framework_of, frameworks
 from unshard.edits.recipes.frameworks.base import Side
 from unshard.edits.recipes.in_memory import in_memory, installed_classes
 from unshard.edits.recipes.recipe import translate_skeleton
@@ -48,7 +48,7 @@ class Proven(NamedTuple):
 
 def without_wrapper(catalog: Catalog, config: Config, edits: Edits) -> Catalog:
     """Takes off the prefix under which a trainer's own module has the model, in either of transformers' layouts."""
-    has_own_layout = edits.options.recipe not in (None, "hf", "transformers", *FRAMEWORKS)
+    has_own_layout = edits.options.recipe not in (None, "hf", "transformers", *frameworks())
     if edits.options.keep_names or has_own_layout or framework_of(_side(catalog.model, edits.configs.own)):
         return catalog
     prefix, most = "", -1

@@ -1,14 +1,14 @@
 """What the config.json of a transformers model says about its weights."""
 
+import re
 from collections.abc import Mapping
 
 from unshard.catalog import Tensor
 from unshard.edits.configs import Config
-from unshard.patterns import regex
 
 TIE = "tie_word_embeddings"
-_HEAD = regex(r"(.*\.)?(lm_head(\.decoder)?|embed_out|output_projection|proj_out|predictions\.decoder)\.weight")
-EMBEDDINGS = regex(r"(.*\.)?(shared|embed_tokens|wte|word_embeddings|embed_in|tok_embeddings|embeddings)\.weight")
+_HEAD = re.compile(r"(.*\.)?(lm_head(\.decoder)?|embed_out|output_projection|proj_out|predictions\.decoder)\.weight")
+EMBEDDINGS = re.compile(r"(.*\.)?(shared|embed_tokens|wte|word_embeddings|embed_in|tok_embeddings|embeddings)\.weight")
 _HEAD_BESIDE = {
     "gpt_neox.embed_in.weight": "embed_out.weight",
     "language_model.model.embed_tokens.weight": "language_model.lm_head.weight",

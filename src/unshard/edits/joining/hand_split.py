@@ -18,10 +18,9 @@ from unshard.edits.settings import Edits
 from unshard.errors import AmbiguityError, MismatchError
 from unshard.messages import listed, notice
 from unshard.options import flag
-from unshard.patterns import regex
 
 Copies = Sequence[tuple[Origin, Tensor]]
-_CALLED_FUSED = regex(
+_CALLED_FUSED = re.compile(
     r"qkv|query_key_value|key_value|c_attn|in_proj|gate_up|gate_and_up|kv_proj|linear_kv|to_kv|w_pack|\bw1[23]\b|fused",
     re.IGNORECASE,
 )

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from unshard.catalog import Box, Origin, Piece, Shape, Tensor
 from unshard.catalog.names import is_running_statistic
-from unshard.catalog.operations.replicas import Complaint
+from unshard.catalog.operations.replicas import MakeError
 from unshard.edits.joining.hand_split import join_hand_split, split_dim
 from unshard.edits.joining.pooled import Pooled
-from unshard.edits.joining.replicas import complaint_for, one_of
+from unshard.edits.joining.replicas import error_maker_for, one_of
 from unshard.edits.settings import Edits
 from unshard.errors import AmbiguityError
 from unshard.options import flag
@@ -25,7 +25,7 @@ def join(
     edits: Edits,
     shape: Shape | None = None,
     state: str = "",
-    complaint: Complaint | None = None,
+    make_error: MakeError | None = None,
 ) -> Tensor:
     """`shape` is the reference's, if there is one. `state` names the optimizer state, for parameter `name`."""
     label = f"{name}.{state}" if state else name
@@ -33,7 +33,7 @@ def join(
     def settle(replicas: Sequence[Tensor], labels: Sequence[str]) -> Tensor:
         choice, may_differ = edits.replica_choice(name, label), is_running_statistic(name)
         return one_of(
-            label, replicas, labels, choice, may_differ=may_differ, complaint=complaint or complaint_for(edits)
+            label, replicas, labels, choice, may_differ=may_differ, make_error=make_error or error_maker_for(edits)
         )
 
     if len(copies) == 1 and isinstance(pooled := copies[0].tensor, Pooled) and not pooled.is_overfull:

@@ -56,8 +56,8 @@ def _merge_model(parts: Sequence[Catalog], edits: Edits, shapes: Shapes) -> dict
     for name, held in copies.items():
         key = tuple(copy.tensor for copy in held)
         if key not in joined:
-            complaint = _scales_differ if name in of_shards else None
-            joined[key] = join(name, held, edits, shapes.get(name), complaint=complaint)
+            make_error = _scales_differ if name in of_shards else None
+            joined[key] = join(name, held, edits, shapes.get(name), make_error=make_error)
         model[name] = joined[key]
     return model
 

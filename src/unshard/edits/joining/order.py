@@ -74,7 +74,7 @@ def _one_state(states: dict[str, dict[str, Any]], edits: Edits) -> dict[str, Any
         if len(states) > 1 and isinstance(value, Tensor):
             copies = {f"{name}.{kind}": own[kind] for name, own in states.items() if kind in own}
             choice = edits.replica_choice(*states, *copies)
-            state[kind] = one_of(next(iter(copies)), [*copies.values()], [*copies], choice, complaint=tie_is_broken)
+            state[kind] = one_of(next(iter(copies)), [*copies.values()], [*copies], choice, make_error=tie_is_broken)
     return state
 
 

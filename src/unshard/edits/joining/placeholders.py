@@ -1,5 +1,6 @@
 """The empty tensors that stand in for parameters under ZeRO-3 and FSDP, and get saved when nobody gathers them."""
 
+import re
 from collections.abc import Mapping
 
 from unshard.catalog import Catalog, Shape, Tensor
@@ -8,9 +9,8 @@ from unshard.edits.settings import Edits, Purpose
 from unshard.errors import UnsupportedError
 from unshard.messages import listed, notice
 from unshard.options import flag
-from unshard.patterns import regex
 
-_MATRIX = regex(r"(embed_tokens|word_embeddings|wte|lm_head|_proj|lora_[AB](\.\w+)?)\.weight$")
+_MATRIX = re.compile(r"(embed_tokens|word_embeddings|wte|lm_head|_proj|lora_[AB](\.\w+)?)\.weight$")
 
 
 def refuse_placeholders(parts: list[Catalog], edits: Edits) -> list[Catalog]:

@@ -1,7 +1,7 @@
 """One tensor out of copies that should be equal. Files, running jobs, tied names and gradients all settle them here.
 
 `one_of` applies the user's choice, or else makes the copies a `Replicas`, which the engine compares as it reads them.
-In a running job that would send every copy, so a `Settler` compares their checksums instead, and keeps one copy.
+In a running job that would send every copy, so a `ReplicaChooser` compares their checksums instead, and keeps one copy.
 """
 
 from collections import defaultdict
@@ -12,7 +12,7 @@ from functools import partial
 from unshard.catalog import Held, Operation, Piece, PieceSource, Tensor
 from unshard.catalog.held import HeldCopies, HeldPieces
 from unshard.catalog.operations.arithmetic import mean
-from unshard.catalog.operations.replicas import Complaint, Replicas, copies_differ
+from unshard.catalog.operations.replicas import MakeError, Replicas, copies_differ
 from unshard.edits.settings import Edits
 from unshard.options import Choice
 
@@ -24,7 +24,7 @@ def one_of(
     choice: Choice | None,
     *,
     may_differ: bool = False,
-    complaint: Complaint = copies_differ,
+    make_error: MakeError = copies_differ,
 ) -> Tensor:
     """The copies are whole. `labels` say where each is."""
     shape, dtype = copies[0].shape, copies[0].dtype
@@ -34,10 +34,10 @@ def one_of(
         return copies[-1]
     if choice == "mean" and (dtype.is_floating or dtype.name.startswith("complex")):
         return mean(copies)
-    return Tensor.of(shape, dtype, Replicas(copies, name, labels, may_differ, complaint))
+    return Tensor.of(shape, dtype, Replicas(copies, name, labels, may_differ, make_error))
 
 
-def complaint_for(edits: Edits) -> Complaint:
+def error_maker_for(edits: Edits) -> MakeError:
     return copies_differ if edits.reference is None else _differ_despite_reference
 
 
@@ -45,7 +45,7 @@ _differ_despite_reference = partial(copies_differ, has_reference=True)
 
 
 def keys_to_compare(tensors: Iterable[Tensor], ranks: int) -> list[list[int]]:
-    """Returns, for each rank, the keys of its memory whose checksums a `Settler` of these tensors needs."""
+    """Returns, for each rank, the keys of its memory whose checksums a `ReplicaChooser` of these tensors needs."""
     keys: list[dict[int, None]] = [{} for _ in range(ranks)]
     for tensor in tensors:
         for copies in _replicated(tensor):
@@ -81,7 +81,7 @@ def _comparable(source: PieceSource) -> HeldCopies | None:
 WhenDifferent = Callable[[Replicas, list[Held], list[int]], Choice]
 
 
-class Settler:
+class ReplicaChooser:
     """Of equal copies it keeps the first; or, to `spread` the work, that of the rank with the least to write so far."""
 
     def __init__(self, checksums: Sequence[Mapping[int, int]], when_different: WhenDifferent, *, spread: bool) -> None:
@@ -102,7 +102,7 @@ class Settler:
                 for operand in source.inputs:
                     self.count_load(operand)
 
-    def settle(self, tensor: Tensor) -> Tensor:
+    def choose(self, tensor: Tensor) -> Tensor:
         if not tensor.is_computed:
             return tensor
         return Tensor(tensor.shape, tensor.dtype, [Piece(box, self._source(source)) for box, source in tensor.pieces])
@@ -111,7 +111,7 @@ class Settler:
         if not isinstance(source, Operation):
             return source
         if not isinstance(source, Replicas) or not (copies := _comparable(source)):
-            return replace(source, inputs=tuple(map(self.settle, source.inputs)))
+            return replace(source, inputs=tuple(map(self.choose, source.inputs)))
         crcs = [self._checksums[rank][key] for rank, key in zip(copies.ranks, copies.keys, strict=True)]
         if different := [place for place, crc in enumerate(crcs) if crc != crcs[0]]:
             choice = self._when_different(source, list(map(Held, copies.ranks, copies.keys)), different)

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from unshard.catalog import Catalog, Tensor, Trait
 from unshard.catalog.operations.arithmetic import cast
-from unshard.catalog.operations.replicas import Complaint, Gap, TrainedCopy
+from unshard.catalog.operations.replicas import Gap, MakeError, TrainedCopy
 from unshard.edits.configs import model_config
 from unshard.edits.hf.tied_head import TIE, omitted_ties
 from unshard.edits.joining.replicas import one_of
@@ -68,7 +68,7 @@ def _drop_by_values(parts: list[Catalog], name: str, stages: list[Stage], edits:
         return
     labels = [parts[place].origin.label for place in (last[0], *places)]
     inputs = (used, *copies[len(last) :], *twins)
-    trained = TrainedCopy(inputs, name, labels, complaint=_untrained_copy, warning=_UNUSED)
+    trained = TrainedCopy(inputs, name, labels, make_error=_untrained_copy, warning=_UNUSED)
     parts[last[0]] = replace(parts[last[0]], model=own | {name: Tensor.of(used.shape, used.dtype, trained)})
     for place in places:
         model = {other: tensor for other, tensor in parts[place].model.items() if other != name}
@@ -121,7 +121,7 @@ def check_ties(catalog: Catalog, edits: Edits) -> Catalog:
             notice(f"The reference ties {listed(names)}, so all of them get the {choice} of their values.")
         widest = max((copy.dtype for copy in copies), key=lambda dtype: dtype.itemsize)
         alike = [cast(name, copy, widest) for copy, name in copies.items()]
-        tied = one_of(names[0], alike, list(copies.values()), choice, complaint=tie_complaint(catalog))
+        tied = one_of(names[0], alike, list(copies.values()), choice, make_error=tie_complaint(catalog))
         model |= dict.fromkeys(names, tied)
     return replace(catalog, model=model)
 
@@ -134,7 +134,7 @@ def distinct_copies(names: Sequence[str], model: Mapping[str, Tensor]) -> dict[T
     return copies
 
 
-def tie_complaint(catalog: Catalog) -> Complaint:
+def tie_complaint(catalog: Catalog) -> MakeError:
     return _tie_is_broken_in_dcp if Trait.POOLS_STAGES in catalog.traits else tie_is_broken
 
 

@@ -1,5 +1,6 @@
 """Giving a source the names of a reference: its prefix, inner `module` words, layer numbers and newer spellings."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 
@@ -8,10 +9,9 @@ from unshard.edits.names.renumber import NUMBER, renumber
 from unshard.errors import AmbiguityError
 from unshard.messages import listed, notice
 from unshard.options import flag
-from unshard.patterns import regex
 
 _MOST_PREFIX_WORDS = 4
-_OLD_WEIGHT_NORM = regex(r"(.*\.)?([^.]+)_([gv])")
+_OLD_WEIGHT_NORM = re.compile(r"(.*\.)?([^.]+)_([gv])")
 
 
 def align(parts: Sequence[Names], wanted: Collection[str], *, adapts_prefix: bool) -> list[Respelling]:

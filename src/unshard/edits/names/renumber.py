@@ -1,13 +1,13 @@
 """Stages that each count their layers from zero, as a sliced `ModuleList` does."""
 
+import re
 from collections.abc import Collection, Sequence
 from functools import partial
 
 from unshard.edits.names.naming import Names, Spelling, names_in
 from unshard.messages import listed, notice
-from unshard.patterns import regex
 
-NUMBER = regex(r"(?<![^.])[0-9]{1,9}(?![^.])")  # a whole word of a name
+NUMBER = re.compile(r"(?<![^.])[0-9]{1,9}(?![^.])")  # a whole word of a name
 
 Containers = dict[str, list[int]]  # for each part of a name before a number, such as `layers.`, the numbers after it
 

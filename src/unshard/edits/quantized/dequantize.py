@@ -1,5 +1,6 @@
 """Multiplying quantized weights by their scales."""
 
+import re
 from dataclasses import replace
 
 from unshard.catalog import Catalog, DType, Held, Shape, Tensor
@@ -19,9 +20,8 @@ from unshard.edits.quantized.scales import (
 )
 from unshard.edits.settings import Edits
 from unshard.messages import counted, listed, notice
-from unshard.patterns import regex
 
-_FACTOR = regex(r"(.+_)?scale(_inv)?|scale_weight")  # every producer of float8 multiplies by these
+_FACTOR = re.compile(r"(.+_)?scale(_inv)?|scale_weight")  # every producer of float8 multiplies by these
 _USUAL_BLOCK = 128
 _TORCHAO = "tensor_names"  # in a header, which says how to put its tensor subclasses together again
 

@@ -1,5 +1,6 @@
 """What a model's documents say about its quantization, and whether that is still true of its weights."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +11,6 @@ from unshard.edits.settings import Edits
 from unshard.errors import MismatchError, UnsupportedError
 from unshard.messages import listed, notice
 from unshard.options import flag
-from unshard.patterns import regex
 
 KEY = "quantization_config"
 # For these, a weight is its float8 or MXFP4 numbers times their scales.
@@ -20,7 +20,7 @@ _OF_STORAGE = (
     *(*_SCALED, "bitsandbytes", "gptq", "awq", "auto-round", "aqlm", "eetq", "hqq", "quanto", "torchao", "nvfp4"),
     *("quark", "spqr", "vptq"),
 )
-_OF_A_QUANTIZER = regex(r"(.+_)?(weight|input|[kv])_scale(_inv|_2)?|absmax|scales|codebooks|q(weight|zeros)")
+_OF_A_QUANTIZER = re.compile(r"(.+_)?(weight|input|[kv])_scale(_inv|_2)?|absmax|scales|codebooks|q(weight|zeros)")
 
 
 def settings_of(documents: Documents) -> Config | None:

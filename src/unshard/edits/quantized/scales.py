@@ -8,11 +8,10 @@ from unshard.catalog.operations.scaled import Scaled
 from unshard.edits.settings import Edits
 from unshard.errors import MismatchError, UnsupportedError, UsageError
 from unshard.messages import listed, notice
-from unshard.patterns import regex
 
-_SCALE = regex(r"scale|absmax|zeros|zero_point|quant_|^SCB$|^g_idx$", re.IGNORECASE)
-_OF_ACTIVATIONS = regex(r"input|output|(?<![a-z])(act|kv|[qkv]_scale)")
-_HOLDS_WEIGHTS = regex(r"weight|blocks|packed|kernel|^[wW]")
+_SCALE = re.compile(r"scale|absmax|zeros|zero_point|quant_|^SCB$|^g_idx$", re.IGNORECASE)
+_OF_ACTIVATIONS = re.compile(r"input|output|(?<![a-z])(act|kv|[qkv]_scale)")
+_HOLDS_WEIGHTS = re.compile(r"weight|blocks|packed|kernel|^[wW]")
 MXFP4_BLOCK = 32
 
 

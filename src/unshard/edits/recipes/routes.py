@@ -12,7 +12,7 @@ from unshard.edits.joining.ties import tie_is_broken
 from unshard.edits.names.renumber import NUMBER
 from unshard.edits.recipes.architectures import CLASSES, HEAD, embedding_of
 from unshard.edits.recipes.fit import find_misfit, require_fit
-from unshard.edits.recipes.frameworks import FRAMEWORKS, framework_of
+from unshard.edits.recipes.frameworks import framework_of, frameworks
 from unshard.edits.recipes.frameworks.base import Framework, Shapes, Side
 from unshard.edits.recipes.frameworks.custom import custom_framework, installed_names
 from unshard.edits.recipes.in_memory import NAME as IN_MEMORY
@@ -82,7 +82,7 @@ class Route:
             notice(assumption)
         if self.target.side.shapes and self.edits.purpose is not Purpose.HF and self.edits.options.same_config:
             require_same_settings(config, into, self.target.side)
-        records = {one.document for one in FRAMEWORKS.values()}
+        records = {one.document for one in frameworks().values()}
         kept = {name: document for name, document in catalog.configs.items() if name not in records}
         if into and into.document and into.document in self.target.side.documents:
             kept[into.document] = self.target.side.documents[into.document]
@@ -106,7 +106,9 @@ def _with_head(catalog: Catalog, config: Config, framework: Framework, side: Sid
     if embedding in model and has_head and is_tied:
         model.setdefault(HEAD, model[embedding])
     elif embedding in model and not has_head and (head := model.pop(HEAD, None)) not in (None, model[embedding]):
-        model[embedding] = one_of(embedding, [model[embedding], head], [embedding, HEAD], None, complaint=tie_is_broken)
+        model[embedding] = one_of(
+            embedding, [model[embedding], head], [embedding, HEAD], None, make_error=tie_is_broken
+        )
     return replace(catalog, model=model)
 
 
@@ -150,7 +152,7 @@ def route_to_output(catalog: Catalog, edits: Edits, *, has_saved_layout: bool) -
     asked, configs, custom = edits.options.recipe or HF, edits.configs, _custom(edits)
     source = Side({name: tensor.shape for name, tensor in catalog.model.items()}, configs.own)
     is_transformers = _is_transformers(edits) and edits.purpose is not Purpose.HF
-    out_of, into = _framework_of(source, is_transformers, custom, edits), custom or FRAMEWORKS.get(str(asked))
+    out_of, into = _framework_of(source, is_transformers, custom, edits), custom or frameworks().get(str(asked))
     if out_of and into and out_of.has_layout_of(into):
         into = None
     if edits.purpose is Purpose.HF and into:
@@ -169,7 +171,7 @@ def route_to_output(catalog: Catalog, edits: Edits, *, has_saved_layout: bool) -
 
 def _custom(edits: Edits) -> Framework | None:
     """Returns the user's own recipe, if `recipe` names none of ours."""
-    asked, ours = edits.options.recipe, ("none", HF, IN_MEMORY, *FRAMEWORKS)
+    asked, ours = edits.options.recipe, ("none", HF, IN_MEMORY, *frameworks())
     if asked is None or asked in ours:
         return None
     if framework := custom_framework(asked):

@@ -1,12 +1,13 @@
 """ColossalAI's HybridParallelPlugin puts a fused weight back in plain order, but joins its moments rank by rank."""
 
+import re
+
 from unshard.catalog import OptimizerState, Tensor
 from unshard.catalog.values import leaves
 from unshard.errors import UnshardError, UnsupportedError
 from unshard.messages import listed
-from unshard.patterns import regex
 
-_FUSED = regex(r"attn\.(c_attn|qkv)\.(weight|bias)$")  # what the policies of GPT-2, SAM and BLIP-2 split
+_FUSED = re.compile(r"attn\.(c_attn|qkv)\.(weight|bias)$")  # what the policies of GPT-2, SAM and BLIP-2 split
 
 
 def interleaving(optimizer: OptimizerState, model: dict[str, Tensor], where: object) -> UnshardError | None:

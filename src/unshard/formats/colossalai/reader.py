@@ -16,28 +16,27 @@ from unshard.formats.base import Request, Saved
 from unshard.formats.colossalai.fused_moments import interleaving
 from unshard.formats.files import read_file, read_json
 from unshard.formats.hf.reader import read_index
-from unshard.forms import decode_json, decode_with, expect
 from unshard.info import Info
 from unshard.messages import listed
 from unshard.options import flag
-from unshard.patterns import regex
+from unshard.schema import decode_json, decode_with, expect
 from unshard.storage import Location, Stat
 
 NAME = "ColossalAI"
-_MODEL_INDEX = regex(r"(pytorch_model\.bin|model\.safetensors)\.index(?P<prefix>\..+)?\.json")
-_OPTIMIZER_INDEX = regex(r"(pytorch_optim\.bin|optimizer\.safetensors)\.index(?P<prefix>\..+)?\.json")
+_MODEL_INDEX = re.compile(r"(pytorch_model\.bin|model\.safetensors)\.index(?P<prefix>\..+)?\.json")
+_OPTIMIZER_INDEX = re.compile(r"(pytorch_optim\.bin|optimizer\.safetensors)\.index(?P<prefix>\..+)?\.json")
 _PREFIX = r"(\.(?!.*-of-).+)"  # Hugging Face's variants look alike, but their shards say how many there are
 _STAGE = r"-stage-[0-9]{5}(-[0-9]{5})?-shard"
-_MODEL_SHARD = regex(rf"(pytorch_)?model{_PREFIX}?({_STAGE})?-[0-9]{{5}}\.(bin|safetensors)")
+_MODEL_SHARD = re.compile(rf"(pytorch_)?model{_PREFIX}?({_STAGE})?-[0-9]{{5}}\.(bin|safetensors)")
 # Names that no one else gives to a file.
-_OWN_FILE = regex(
+_OWN_FILE = re.compile(
     rf"pytorch_optim(_group{_PREFIX}?\.bin|{_PREFIX}?-[0-9]{{5}}\.bin|\.bin\.index.*\.json)"
     rf"|pytorch_model{_PREFIX}?-00001\.bin|model{_PREFIX}-00001\.safetensors|.+{_STAGE}-[0-9]{{5}}\.(bin|safetensors)"
 )
 _SUFFIX = r"(\.(pt|pth|bin|ckpt|safetensors))"
-_MODEL, _OPTIMIZER = regex(rf"model(ing)?{_SUFFIX}?"), regex(rf"optimizer{_SUFFIX}?")
-_SCHEDULER = regex(rf"(lr_)?scheduler{_SUFFIX}?")
-READS = regex(
+_MODEL, _OPTIMIZER = re.compile(rf"model(ing)?{_SUFFIX}?"), re.compile(rf"optimizer{_SUFFIX}?")
+_SCHEDULER = re.compile(rf"(lr_)?scheduler{_SUFFIX}?")
+READS = re.compile(
     "|".join(one.pattern for one in (_MODEL_SHARD, _OWN_FILE, _MODEL, _OPTIMIZER, _SCHEDULER))
     + rf"|pytorch_model{_SUFFIX}|optimizer[-.].*|.*\.index(\..+)?\.json"
 )

@@ -33,7 +33,7 @@ from unshard.containers.pickle_runs import (
 from unshard.containers.unpickle import Global, Instance, fields_of, unpickle
 from unshard.errors import Malformed
 from unshard.formats.dcp.places import Places
-from unshard.forms import expect
+from unshard.schema import expect
 from unshard.storage import File
 
 _CHUNK = Global("torch.distributed.checkpoint.metadata", "ChunkStorageMetadata")

@@ -1,5 +1,6 @@
 """From DCP's `.metadata` to tensors whose pieces are its chunks, and values that are still unread."""
 
+import re
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,15 +20,14 @@ from unshard.errors import DamageError, Malformed, UnsupportedError, parsing
 from unshard.formats.base import Request
 from unshard.formats.dcp.bulk import Boxes, unpickle_metadata
 from unshard.formats.dcp.places import Places
-from unshard.forms import decode_json, expect
 from unshard.messages import listed, numbered
-from unshard.patterns import regex
+from unshard.schema import decode_json, expect
 from unshard.storage import File, Location, Stat
 from unshard.storage.base import truncated
 
 METADATA = ".metadata"
-DATA_FILE = regex(r"__([0-9]{1,9})_[0-9]+\.distcp")
-RANK_METADATA = regex(r"__([0-9]{1,9})\.metadata")  # with use_collectives=False, each rank describes its own
+DATA_FILE = re.compile(r"__([0-9]{1,9})_[0-9]+\.distcp")
+RANK_METADATA = re.compile(r"__([0-9]{1,9})\.metadata")  # with use_collectives=False, each rank describes its own
 _FIELDS = {"storage_data": dict, "state_dict_metadata": {str: Instance}, "planner_data?": dict, "unshard?": str}
 _OWN = {"ties": {str: str}, "plain": object, "ordered": object}
 

@@ -11,15 +11,14 @@ from unshard.formats.base import Request, Saved
 from unshard.formats.dcp.metadata import DATA_FILE, METADATA, RANK_METADATA, Metadata
 from unshard.formats.files import read_file
 from unshard.formats.fused_parts import is_megatrons, join_parts
-from unshard.forms import expect
 from unshard.info import Info
 from unshard.messages import notice, numbered
-from unshard.patterns import regex
+from unshard.schema import expect
 from unshard.storage import Location, Stat
 
 NAME = DCP
-OWN_FILES = regex(f"{DATA_FILE.pattern}|{re.escape(METADATA)}")
-READS = regex(r"meta\.pt|.*\.distcp")
+OWN_FILES = re.compile(f"{DATA_FILE.pattern}|{re.escape(METADATA)}")
+READS = re.compile(r"meta\.pt|.*\.distcp")
 
 
 def recognises(children: dict[str, Stat]) -> bool:

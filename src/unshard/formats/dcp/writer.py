@@ -17,17 +17,17 @@ from unshard.containers.torch_writer import append_torch_archive
 from unshard.containers.unpickle import Global
 from unshard.edits.parts import with_rest, without_stand_ins
 from unshard.errors import UnsupportedError
-from unshard.formats.base import Layout, Target
+from unshard.formats.base import OutputPlan, Target
 from unshard.formats.dcp.reader import METADATA
-from unshard.formats.layout import DEFAULT_SHARD_BYTES
 from unshard.formats.torch_save import beside, loadable
+from unshard.formats.writing import DEFAULT_SHARD_BYTES
 from unshard.messages import listed, notice
 
 _MODULE = "torch.distributed.checkpoint.metadata"
 _CHUNK_BYTES = 256 << 20  # DCP's reader loads a whole chunk, whatever part of it a rank needs
 
 
-def lay_out(catalog: Catalog, target: Target) -> Layout:
+def plan_files(catalog: Catalog, target: Target) -> OutputPlan:
     catalog = without_stand_ins(catalog)
     tree: dict[Any, Any] = catalog.model | catalog.model_values
     if target.part != "model":
@@ -49,7 +49,7 @@ def lay_out(catalog: Catalog, target: Target) -> Layout:
         else:
             entries.add_object([key], value)
     own_record = {"plain": catalog.plain, "ties": catalog.ties, "ordered": all(o.ordered for o in catalog.optimizers)}
-    return Layout(entries.files, (METADATA, lambda _: entries.metadata(paths, own_record)))
+    return OutputPlan(entries.files, (METADATA, lambda _: entries.metadata(paths, own_record)))
 
 
 def _is_of_dicts(path: tuple[Any, ...] | None) -> bool:

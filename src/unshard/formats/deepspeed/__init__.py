@@ -1,21 +1,23 @@
 """What DeepSpeed's `save_checkpoint` writes: a folder per tag, and beside them a file `latest` that names one."""
 
+import re
+
 from unshard.catalog import Catalog
 from unshard.containers.entries import as_catalog
 from unshard.errors import DamageError, parsing
 from unshard.formats.base import FolderFormat, Request
 from unshard.formats.deepspeed.files import Tag, is_tag_file, load
+from unshard.formats.deepspeed.job import TagReader
 from unshard.formats.files import read_pointer
 from unshard.messages import listed, notice
-from unshard.patterns import regex
 from unshard.storage import Location, Stat
 
 _POINTERS = ("latest", "latest_universal")
 _LONGEST_TAG = 255
 # The tags of DeepSpeed itself, Lightning and Accelerate.
-_USUAL_TAG = regex(r"global_step[0-9]+(_universal)?|checkpoint|pytorch_model")
-_WEIGHTS = regex(r"\.metadata|.*\.(safetensors|pth?|ckpt)|.*model.*\.bin")
-_READS = regex(rf"{_USUAL_TAG.pattern}|.*_?(model|optim)_states\.pt|zero|offloaded_tensors|scheduler\.pt")
+_USUAL_TAG = re.compile(r"global_step[0-9]+(_universal)?|checkpoint|pytorch_model")
+_WEIGHTS = re.compile(r"\.metadata|.*\.(safetensors|pth?|ckpt)|.*model.*\.bin")
+_READS = re.compile(rf"{_USUAL_TAG.pattern}|.*_?(model|optim)_states\.pt|zero|offloaded_tensors|scheduler\.pt")
 
 
 def recognises(children: dict[str, Stat]) -> bool:
@@ -71,8 +73,6 @@ def _is_alternative(name: str, stat: Stat) -> bool:
 
 
 def _read_tag(folder: Location, request: Request) -> list[Catalog]:
-    from unshard.formats.deepspeed.job import TagReader  # here, since every command runs `recognises`
-
     with parsing(folder):
         parts = TagReader(Tag.of(folder), request).catalogs()
         if request.key in (None, "module"):

@@ -1,5 +1,6 @@
 """Mixture of experts. The files of the experts number them globally; ZeRO numbers them from zero on each rank."""
 
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,9 +10,8 @@ from unshard.errors import UnsupportedError
 from unshard.formats.deepspeed.files import Tag, each, load
 from unshard.formats.deepspeed.flat import rounds_to
 from unshard.formats.deepspeed.trained import Trained
-from unshard.patterns import regex
 
-_EXPERT = regex(r"(?P<layer>.*deepspeed_moe\.experts\.deepspeed_experts\.)(?P<number>[0-9]+)(?P<rest>\..*)")
+_EXPERT = re.compile(r"(?P<layer>.*deepspeed_moe\.experts\.deepspeed_experts\.)(?P<number>[0-9]+)(?P<rest>\..*)")
 
 
 def has_experts(tag: Tag, state: dict[str, Any]) -> bool:

@@ -1,5 +1,6 @@
 """The files of one tag: which there are, whether they are all there, and opening them."""
 
+import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -9,7 +10,6 @@ from unshard.containers.zip_reader import Archive
 from unshard.errors import DamageError, parsing
 from unshard.formats.files import read_file
 from unshard.messages import numbered
-from unshard.patterns import regex
 from unshard.storage import Location
 from unshard.storage.threads import at_once
 
@@ -20,17 +20,17 @@ _NUMBER = "[0-9]{1,7}"
 _MP = rf"mp_rank_(?P<mp>{_NUMBER})"
 # Each kind of file: the field of `Tag` that lists it, the two numbers that it is listed by, and its name.
 _KINDS = (
-    ("states", "mp", "rank", regex(rf"(zero_pp_rank_(?P<rank>{_NUMBER})_)?{_MP}_model_states\.pt")),
-    ("partitions", "mp", "rank", regex(rf"(bf16_)?zero_pp_rank_(?P<rank>{_NUMBER})_{_MP}_?optim_states\.pt")),
-    ("layers", "tp", "layer", regex(rf"layer_(?P<layer>{_NUMBER})(-model_(?P<tp>{_NUMBER}))?-model_states\.pt")),
+    ("states", "mp", "rank", re.compile(rf"(zero_pp_rank_(?P<rank>{_NUMBER})_)?{_MP}_model_states\.pt")),
+    ("partitions", "mp", "rank", re.compile(rf"(bf16_)?zero_pp_rank_(?P<rank>{_NUMBER})_{_MP}_?optim_states\.pt")),
+    ("layers", "tp", "layer", re.compile(rf"layer_(?P<layer>{_NUMBER})(-model_(?P<tp>{_NUMBER}))?-model_states\.pt")),
     (
         "experts",
         "layer",
         "expert",
-        regex(rf"(layer_(?P<layer>{_NUMBER})_)?expert_(?P<expert>{_NUMBER})_mp_rank_00_model_states\.pt"),
+        re.compile(rf"(layer_(?P<layer>{_NUMBER})_)?expert_(?P<expert>{_NUMBER})_mp_rank_00_model_states\.pt"),
     ),
 )
-_OTHER_FILES = regex(rf"(expp_rank_{_NUMBER}|layer_{_NUMBER}_expert_{_NUMBER})_{_MP}_(model|optim)_states\.pt")
+_OTHER_FILES = re.compile(rf"(expp_rank_{_NUMBER}|layer_{_NUMBER}_expert_{_NUMBER})_{_MP}_(model|optim)_states\.pt")
 
 
 def is_tag_file(name: str) -> bool:

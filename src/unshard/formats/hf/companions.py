@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -25,13 +26,12 @@ from unshard.formats.hf.side_files import (
     whole_folder,
 )
 from unshard.formats.hf.tokenizer import count_tokens
-from unshard.forms import decode_json
 from unshard.messages import listed, notice
 from unshard.options import flag
-from unshard.patterns import regex
+from unshard.schema import decode_json
 from unshard.storage import Location
 
-_MODULE = regex(r"\w+\.py")
+_MODULE = re.compile(r"\w+\.py")
 _MOST_READ = 4 << 20  # a larger file is streamed, and is no list of settings
 _COMPARED = (TOKENIZER_CONFIG, "chat_template.jinja")
 

@@ -1,5 +1,6 @@
 """The configs in a folder."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
@@ -7,7 +8,6 @@ from typing import Any
 from unshard.edits.configs import ADAPTER, CONFIG, GENERATION, LITGPT, META, QUANTIZERS, Config
 from unshard.errors import tolerating_errors
 from unshard.formats.files import read_json, read_yaml
-from unshard.patterns import regex
 from unshard.storage import Location
 
 _FORMS: dict[str, Any] = {
@@ -17,7 +17,7 @@ _FORMS: dict[str, Any] = {
 }
 _SUBFOLDERS = ("huggingface", "lora_adapter")  # verl's
 # The names under which transformers, diffusers and PEFT look for weights.
-PRETRAINED = regex(
+PRETRAINED = re.compile(
     r"(diffusion_)?(pytorch_|adapter_)?model(\.\w+)?(-\d+-of-\d+)?\.(safetensors|bin)(\.index(\.\w+)?\.json)*"
 )
 

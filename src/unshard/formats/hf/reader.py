@@ -6,8 +6,8 @@ from unshard.errors import DamageError, parsing
 from unshard.formats.base import Saved
 from unshard.formats.files import read_file, read_json
 from unshard.formats.safetensors import own_catalog
-from unshard.forms import expect
 from unshard.messages import listed
+from unshard.schema import expect
 from unshard.storage import Location
 
 INDEX_SUFFIX = ".index.json"

@@ -12,38 +12,39 @@ from unshard.errors import tolerating_errors
 from unshard.formats.files import Kind, read_file, read_json, sniff
 from unshard.formats.hf.documents import PRETRAINED, FolderDocuments
 from unshard.messages import notice
-from unshard.patterns import regex
 from unshard.storage import Location
 from unshard.storage.base import stays_inside
 
 TOKENIZER_CONFIG, MODULES = "tokenizer_config.json", "modules.json"
 DOCUMENTS = (CONFIG, GENERATION, ADAPTER, META, *QUANTIZERS)  # the edits decide about these
 # All the names that transformers' tokenizers give their files.
-TOKENIZER = regex(
+TOKENIZER = re.compile(
     r"(tokenizer_config|special_tokens_map|added_tokens|tekken|normalizer|byte_maps|emoji|(entity|target)_vocab)\.json"
     r"|word_(pronunciation|shape)\.json|tokenizer\.(json|model(\.v\w+)?)|vocab[\w-]*\.(json|txt)|(merges|dict)\.txt"
     r"|bpe\.codes|prophetnet\.tokenizer|(spiece|spm|sentencepiece|tiktoken)[\w.]*\.model|.*\.(tiktoken|spm)"
     r"|chat_template\.(jinja|json)|additional_chat_templates/.*"
 )
-PROCESSOR = regex(r"((video_)?preprocessor|processor|audio_tokenizer)_config\.json")
+PROCESSOR = re.compile(r"((video_)?preprocessor|processor|audio_tokenizer)_config\.json")
 PROCESSOR_TEMPLATE = "chat_template.json"  # only a processor reads it
 SENTENCE_SETTINGS = (MODULES, "sentence_bert_config.json", "config_sentence_transformers.json")
-_OF_TRAINING = regex(
+_OF_TRAINING = re.compile(
     r"(?i)(.*[_.-])?(optim(izer)?|(lr_)?scheduler|scaler|sampler|dataloader|rng|random|trainer|train(ing)?|recipe|extra"
     r"|args|arguments|hparams|hyperparam(eter)?s|results|predictions|metrics|logs?|custom_checkpoint|ds|deepspeed|accelerate|fsdp)"
     r"([_.-].*)?|latest.*|zero_to_fp32\.py|unshard\.json|.*tfevents.*|.*\.(out|err|jsonl|[ct]sv|parquet|arrow|sh|ipynb|db|sqlite3?)"
 )
 # A bare key has no mark in its text, so only its file's name shows it.
-_OF_A_LOGIN = regex(r"(?i)(.*[_.-])?((api)?key|token|secrets?|credentials?|passwords?|kaggle|cookies)(\.\w+)?|.*\.pem")
-_OTHER_WEIGHTS = regex(
+_OF_A_LOGIN = re.compile(
+    r"(?i)(.*[_.-])?((api)?key|token|secrets?|credentials?|passwords?|kaggle|cookies)(\.\w+)?|.*\.pem"
+)
+_OTHER_WEIGHTS = re.compile(
     r"(?i).*\.(gguf|ggml|onnx(_data|\.data)?|h5|msgpack|tflite|ot|pb|engine|nemo|distcp|mlmodel|ckpt|index\.json)"
     r"|consolidated.*|openvino_model.*|.*\.(tar|gz|zip)|.*(~|\.(tmp|temp|bak|old|orig|part|partial|incomplete|lock))"
 )
-_OTHER_FOLDER = regex(
+_OTHER_FOLDER = re.compile(
     r"(?i)original|metal|onnx|openvino|coreml|gguf|huggingface|wandb|mlruns|runs|tb|tensorboard|.*(cache|venv).*|__.*"
     r"|data(sets?)?|samples?|eval\w*|state|(.*[_-])?(checkpoints?|ckpts?|(global_?)?step|epoch|iter)([_=-]?\d.*)?"
 )
-_IMPORT = regex(r"(?m)^\s*from\s+\.(\w*)\s+import\s+\(?([\w, ]*)")
+_IMPORT = re.compile(r"(?m)^\s*from\s+\.(\w*)\s+import\s+\(?([\w, ]*)")
 _MOST_DEPTH, _MOST_FILES = 3, 256  # of a subfolder
 
 

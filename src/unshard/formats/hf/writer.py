@@ -9,27 +9,26 @@ from unshard.containers.safetensors import checked_file, read_safetensors
 from unshard.edits.adapters.peft import has_adapters
 from unshard.edits.configs import ADAPTER, CONFIG, is_diffusers
 from unshard.errors import UnsupportedError, parsing, tolerating_errors
-from unshard.formats.base import Layout, Target
+from unshard.formats.base import OutputPlan, Target
 from unshard.formats.hf.companions import as_json, companions_of
 from unshard.formats.hf.documents import PRETRAINED
 from unshard.formats.hf.side_files import DOCUMENTS, PROCESSOR, SENTENCE_SETTINGS, TOKENIZER, TOKENIZER_CONFIG, led_to
-from unshard.formats.layout import in_shards
 from unshard.formats.safetensors import OWN_METADATA, mention_values_left_out, own_metadata
-from unshard.forms import decode_json
+from unshard.formats.writing import in_shards
 from unshard.messages import notice
 from unshard.options import flag
-from unshard.patterns import regex
+from unshard.schema import decode_json
 from unshard.storage import Location
 from unshard.storage.base import stays_inside
 
 INDEX = "model.safetensors.index.json"
 _DIFFUSERS, _ADAPTER = "diffusion_pytorch_", "adapter_"  # in front of the names that transformers gives its files
-OWN_FILES = regex(
+OWN_FILES = re.compile(
     rf"({_DIFFUSERS}|{_ADAPTER})?model((-[0-9]+-of-[0-9]+)?\.safetensors|\.safetensors\.index\.json)|{re.escape(ADAPTER)}"
 )
 
 
-def lay_out(catalog: Catalog, target: Target) -> Layout:
+def plan_files(catalog: Catalog, target: Target) -> OutputPlan:
     if catalog.optimizers or not catalog.model:
         raise UnsupportedError(
             "A Hugging Face folder holds only a model. For optimizer state, write a torch file or DCP."
@@ -46,14 +45,14 @@ def lay_out(catalog: Catalog, target: Target) -> Layout:
         shards = in_shards(model, target.max_shard_size)
     metadata = own_metadata(catalog, omitted=catalog.omitted, files=list(companions))
     if len(shards) == 1:
-        return Layout([*files, checked_file(f"{prefix}model.safetensors", shards[0], metadata)])
+        return OutputPlan([*files, checked_file(f"{prefix}model.safetensors", shards[0], metadata)])
     names = [f"{prefix}model-{number:05}-of-{len(shards):05}.safetensors" for number in range(1, len(shards) + 1)]
     files += [checked_file(name, shard, metadata) for name, shard in zip(names, shards, strict=True)]
     index = {
         "metadata": {"total_size": sum(tensor.nbytes for tensor in model.values())},
         "weight_map": {key: name for name, shard in zip(names, shards, strict=True) for key in shard},
     }
-    return Layout(files, (prefix + INDEX, lambda _: as_json(index)))
+    return OutputPlan(files, (prefix + INDEX, lambda _: as_json(index)))
 
 
 def _mention_absent(catalog: Catalog, companions: Collection[str]) -> None:

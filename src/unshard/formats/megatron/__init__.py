@@ -3,7 +3,7 @@
 from unshard.edits.configs import MEGATRON
 from unshard.formats.base import FolderFormat
 from unshard.formats.megatron.reader import BACKEND, READS, enclosing, find_iteration, read, recognises
-from unshard.formats.megatron.writer import OWN_FILES, lay_out
+from unshard.formats.megatron.writer import OWN_FILES, plan_files
 
 FORMAT = FolderFormat(
     name="megatron",
@@ -12,7 +12,7 @@ FORMAT = FolderFormat(
     reads=READS,
     follow_pointer=find_iteration,
     enclosing=enclosing,
-    lay_out=lay_out,
+    plan_files=plan_files,
     recipe=MEGATRON,
     own_files=OWN_FILES,
     index=BACKEND,

@@ -20,12 +20,11 @@ from unshard.catalog.tensor import checked_shape
 from unshard.catalog.values import Unread
 from unshard.errors import Malformed
 from unshard.formats.fused_parts import join_parts
-from unshard.patterns import regex
 
 # Each matches the place where a number belongs and is not.
-_LAYER = regex(r"(?<![^.])layers\.(?![0-9]+\.)(?=.+\.)")
-_EXPERT = regex(r"(?<![^.])experts\.local_experts\.(?![0-9]+\.)")
-_OBJECT = regex(r"(?P<key>.*_extra_state)/shard_(?P<index>[0-9]+(\.[0-9]+)*)_[0-9.]+")
+_LAYER = re.compile(r"(?<![^.])layers\.(?![0-9]+\.)(?=.+\.)")
+_EXPERT = re.compile(r"(?<![^.])experts\.local_experts\.(?![0-9]+\.)")
+_OBJECT = re.compile(r"(?P<key>.*_extra_state)/shard_(?P<index>[0-9]+(\.[0-9]+)*)_[0-9.]+")
 
 
 def plain_tensors(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:

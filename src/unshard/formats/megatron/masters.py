@@ -3,6 +3,7 @@
 The arguments of the job say so, but not every trainer saves them. So a sample of the values is asked too.
 """
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,10 +12,9 @@ from unshard.catalog import Array, Box, Computation, Inputs, Tensor
 from unshard.catalog.dtypes import DTYPES
 from unshard.engine import Budget, Reader
 from unshard.errors import UnsupportedError
-from unshard.patterns import regex
 
 MASTER = "fp32_param"
-_EXPERT_FC1 = regex(r".*\.(?P<kind>experts|shared_experts)\.(local_experts\.[0-9]+\.)?linear_fc1\.weight[0-9]*")
+_EXPERT_FC1 = re.compile(r".*\.(?P<kind>experts|shared_experts)\.(local_experts\.[0-9]+\.)?linear_fc1\.weight[0-9]*")
 _SAMPLE = 1 << 12
 
 State = dict[str, dict[str, Any]]

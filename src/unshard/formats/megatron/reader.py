@@ -1,5 +1,6 @@
 """Megatron-Core's `torch_dist` folders: DCP, with `common.pt` for what is not sharded and `metadata.json`."""
 
+import re
 from argparse import Namespace
 from dataclasses import replace
 from typing import Any
@@ -14,23 +15,23 @@ from unshard.formats.base import Request
 from unshard.formats.dcp import reader as dcp
 from unshard.formats.files import read_file, read_json, read_pointer, read_yaml
 from unshard.formats.megatron.keys import plain_objects, plain_tensors, unflattened_grid
-from unshard.forms import decode_json, decode_with, expect
+from unshard.formats.megatron.masters import refuse_interleaved, restore_masters
 from unshard.info import Info
 from unshard.messages import notice
-from unshard.patterns import regex
+from unshard.schema import decode_json, decode_with, expect
 from unshard.storage import Location, Stat
 
 NAME = "Megatron-Core"
 BACKEND, COMMON, _TRACKER = "metadata.json", "common.pt", "latest_checkpointed_iteration.txt"
 _RUN_CONFIG = "run_config.yaml"
 _COMMON_KEY = "common_state/shard_0_1"  # in newer releases, in place of common.pt
-_ITERATION = regex(r"iter_[0-9]{7,}|release")
-_LEGACY_RANK = regex(r"mp_rank_[0-9]{2}(_[0-9]{3}){0,2}")
+_ITERATION = re.compile(r"iter_[0-9]{7,}|release")
+_LEGACY_RANK = re.compile(r"mp_rank_[0-9]{2}(_[0-9]{3}){0,2}")
 _LEGACY_SIZES = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "expert_model_parallel_size")
-_STATE = regex(r"(?:chained_[0-9]+\.)?optimizer\.state\.(?P<kind>[^.]+)\.(?P<key>.+)")
-_BUCKET = regex(r"(?:chained_[0-9]+\.)?optimizer\.(?!state\.)")  # mostly `optimizer.distributed.`
+_STATE = re.compile(r"(?:chained_[0-9]+\.)?optimizer\.state\.(?P<kind>[^.]+)\.(?P<key>.+)")
+_BUCKET = re.compile(r"(?:chained_[0-9]+\.)?optimizer\.(?!state\.)")  # mostly `optimizer.distributed.`
 _NEMO_WEIGHTS = "model_weights.ckpt"
-READS = regex(rf"{_ITERATION.pattern}|{_LEGACY_RANK.pattern}|common\.pt|{dcp.READS.pattern}")
+READS = re.compile(rf"{_ITERATION.pattern}|{_LEGACY_RANK.pattern}|common\.pt|{dcp.READS.pattern}")
 _SAVE_AGAIN = "Load it with Megatron and save it with `--ckpt-format torch_dist`."
 
 
@@ -183,8 +184,6 @@ def _refuse_buckets(metadata: dcp.Metadata, folder: Location) -> None:
 def _add_optimizer(
     catalog: Catalog, kinds: dict[str, dict[str, Tensor]], settings: Any, model: dict[str, Any], args: Any
 ) -> None:
-    from unshard.formats.megatron.masters import refuse_interleaved, restore_masters  # here, since it needs the engine
-
     state: dict[Any, dict[str, Any]] = {}
     for kind, tensors in kinds.items():
         for name, tensor in plain_tensors(tensors).items():

@@ -16,11 +16,11 @@ from unshard.catalog.operations.views import reshaped
 from unshard.catalog.output import WHOLE, OutputFile, Segment
 from unshard.containers.torch_writer import append_torch_archive
 from unshard.edits.configs import CONFIG, Config, model_config, text_settings
-from unshard.edits.recipes.frameworks.megatron import other_spellings
+from unshard.edits.recipes.frameworks.megatron_norms import other_spellings
 from unshard.edits.recipes.layers import delta_net_rows, mamba_rows
 from unshard.edits.recipes.steps.weights import has_any
 from unshard.errors import MismatchError, UsageError
-from unshard.formats.base import Layout, Target
+from unshard.formats.base import OutputPlan, Target
 from unshard.formats.dcp.reader import METADATA
 from unshard.formats.dcp.writer import Entries
 from unshard.formats.megatron.reader import BACKEND, COMMON
@@ -35,7 +35,7 @@ _FUSED = re.compile(r".*\.(?P<module>mixer|self_attention)\.(?P<layer>in_proj|co
 Index = tuple[int, ...]
 
 
-def lay_out(catalog: Catalog, target: Target) -> Layout:
+def plan_files(catalog: Catalog, target: Target) -> OutputPlan:
     if target.part != "model":
         raise UsageError(
             f"A Megatron folder gets only the weights. Leave out {flag('part')}, or choose another format."
@@ -60,7 +60,7 @@ def lay_out(catalog: Catalog, target: Target) -> Layout:
     layers = {} if is_stacked else {"content_metadata": {"non_homogeneous_layers": True}}
     append_torch_archive(common, {"checkpoint_version": 3.0, "iteration": 0, **layers})
     files = [OutputFile(COMMON, common, WHOLE), OutputFile(METADATA, [entries.metadata(None, record)])]
-    return Layout([*entries.files, *files], (BACKEND, lambda _: json.dumps(_BACKENDS).encode()))
+    return OutputPlan([*entries.files, *files], (BACKEND, lambda _: json.dumps(_BACKENDS).encode()))
 
 
 def _has_like_layers(model: Mapping[str, Tensor]) -> bool:

@@ -1,25 +1,19 @@
 """unshard's own folder."""
 
-from unshard.catalog import Catalog
-from unshard.formats.base import FolderFormat, Layout, Target
-from unshard.formats.sharded.reader import MANIFEST, OWN_FILES, STATE_FOLDER, read, read_stamp, recognises
-from unshard.patterns import regex
+import re
 
-
-def _lay_out(catalog: Catalog, target: Target) -> Layout:
-    from unshard.formats.sharded.writer import lay_out  # here, since every command loads this record
-
-    return lay_out(catalog, target)
-
+from unshard.formats.base import FolderFormat
+from unshard.formats.sharded.reader import MANIFEST, OWN_FILES, STATE_FOLDER, read, read_save_record, recognises
+from unshard.formats.sharded.writer import plan_files
 
 FORMAT = FolderFormat(
     name="sharded",
     recognises=recognises,
     read=read,
-    reads=regex(f"{OWN_FILES.pattern}|{STATE_FOLDER}"),
-    lay_out=_lay_out,
+    reads=re.compile(f"{OWN_FILES.pattern}|{STATE_FOLDER}"),
+    plan_files=plan_files,
     own_files=OWN_FILES,
     index=MANIFEST,
     holds_state=True,
-    read_stamp=read_stamp,
+    read_save_record=read_save_record,
 )

@@ -21,21 +21,21 @@ from unshard.containers.arrays import unpacked
 from unshard.containers.document import compact, from_document, require_known_version
 from unshard.containers.entries import as_catalog
 from unshard.edits.several import one_model, require_known
+from unshard.engine import Budget, Reader
 from unshard.errors import DamageError, Malformed, UnsupportedError, parsing
-from unshard.formats.base import Request, Stamp
-from unshard.forms import decode_json, decode_with, expect
+from unshard.formats.base import Request, SaveRecord
 from unshard.messages import listed, numbered
-from unshard.patterns import regex
+from unshard.schema import decode_json, decode_with, expect
 from unshard.storage import File, Location, Stat
 from unshard.storage.base import truncated
 
 MANIFEST = "unshard.json"
 STATE_FOLDER = "state"  # out of sight of PyTorch's reader, which takes every top-level file for weights
-SHARD_FILE = regex(rf"({STATE_FOLDER}/)?shard-[0-9]+-[0-9]+-v(?P<generation>[0-9]+)\.safetensors")
-OWN_FILES = regex(f"{SHARD_FILE.pattern}|{re.escape(MANIFEST)}")
+SHARD_FILE = re.compile(rf"({STATE_FOLDER}/)?shard-[0-9]+-[0-9]+-v(?P<generation>[0-9]+)\.safetensors")
+OWN_FILES = re.compile(f"{SHARD_FILE.pattern}|{re.escape(MANIFEST)}")
 NAME = "unshard"
 _SEAL = len(b'{"crc32":"00000000",')
-_CRC = regex("[0-9a-f]{8}")
+_CRC = re.compile("[0-9a-f]{8}")
 _TENSOR = {"dtype": DTYPES.keys(), "tiling": int, "files": list, "starts": list, "checksums": list}
 _CONTENTS = {
     "files": [{"name": str, "size": range(1 << 63), "rank": int, "header": (int, str)}],
@@ -113,7 +113,7 @@ def _as_written(document: dict[str, Any]) -> bytes:
     return json.dumps(document, separators=(",", ":")).encode()
 
 
-def read_stamp(folder: Location) -> Stamp | None:
+def read_save_record(folder: Location) -> SaveRecord | None:
     """What it needs stands first in the manifest, so this reads little."""
     if not (location := folder / MANIFEST).is_file():
         return None
@@ -121,9 +121,9 @@ def read_stamp(folder: Location) -> Stamp | None:
     head = file.read(0, min(file.size, 2048)).partition(b'"version":')[0]
     if record := re.search(rb'"run":\s*(\{.*\})', head, re.DOTALL):
         with suppress(DamageError), parsing(location):  # reading the checkpoint reports that
-            return Stamp.of_record(decode_json(record[1], dict))
+            return SaveRecord.of_record(decode_json(record[1], dict))
     time = re.search(rb'"committed":\s*([0-9]+\.?[0-9]*)', head)
-    return Stamp(bool(time), None, time=float(time[1]) if time else None)
+    return SaveRecord(bool(time), None, time=float(time[1]) if time else None)
 
 
 def read(folder: Location, request: Request) -> list[Catalog]:
@@ -155,8 +155,6 @@ def read(folder: Location, request: Request) -> list[Catalog]:
 
 
 def _read_array(tensor: Tensor) -> Array:
-    from unshard.engine import Budget, Reader  # `inspect` needs nothing of the engine
-
     reader = Reader(Budget.of(remote=tensor.is_remote))
     reader.prove([("an array among the values", tensor)])
     array = reader.read(tensor, tensor.box)

@@ -4,11 +4,10 @@ import re
 
 from unshard.errors import DamageError
 from unshard.formats.sharded.reader import MANIFEST, SHARD_FILE, STATE_FOLDER
-from unshard.patterns import regex
 from unshard.storage import Location
 from unshard.storage.local.durable import PARTIAL
 
-_TEMPORARY = regex(rf"(?P<folder>{STATE_FOLDER}/|)\.(?P<name>[^/]+){re.escape(PARTIAL)}")
+_TEMPORARY = re.compile(rf"(?P<folder>{STATE_FOLDER}/|)\.(?P<name>[^/]+){re.escape(PARTIAL)}")
 _LISTED_GENERATION = re.compile(rb'-v([0-9]+)\.safetensors"')
 
 

@@ -22,12 +22,12 @@ from unshard.catalog.output import FileChecksums, OutputFile, segment_size
 from unshard.containers.document import to_document
 from unshard.containers.safetensors import CHECKSUM_BLOCK, safetensors_segments
 from unshard.edits.parts import without_stand_ins
-from unshard.formats.base import Layout, Order, Stamp, Target
-from unshard.formats.layout import DEFAULT_SHARD_BYTES
+from unshard.formats.base import Order, OutputPlan, SaveRecord, Target
 from unshard.formats.safetensors import OWN_METADATA
 from unshard.formats.sharded.places import Regrouping, WrittenShare
 from unshard.formats.sharded.reader import MANIFEST, STATE_FOLDER, sealed
 from unshard.formats.sharded_safetensors import SHARDING_METADATA
+from unshard.formats.writing import DEFAULT_SHARD_BYTES
 
 _ENTRY = b'{"dtype":"%b","tiling":%d,"files":[%b],"starts":[%b],"checksums":[%b]}'
 
@@ -111,7 +111,7 @@ class Plan:
         listing = {"checksum_block": CHECKSUM_BLOCK, "files": files, "tilings": list(self._tilings)}
         head: dict[str, Any] = {"format": "unshard", "committed": None}
         if order:
-            head |= {"committed": time.time(), "run": Stamp.of_save(self.catalog, order).record()}
+            head |= {"committed": time.time(), "run": SaveRecord.of_save(self.catalog, order).record()}
         document = {**head, **self._document, "copies": self._copies, **listing}
         return sealed(document, b',"tensors":[%b]' % b",".join(self._spell_tensors(written_shares)))
 
@@ -182,8 +182,8 @@ def _as_file(shard: _Shard) -> tuple[OutputFile, list[str]]:
     return OutputFile(shard.name, [header, *(shard.tensors[name] for name in names)], CHECKSUM_BLOCK), names
 
 
-def lay_out(catalog: Catalog, target: Target) -> Layout:
+def plan_files(catalog: Catalog, target: Target) -> OutputPlan:
     """Lays the folder out as a job of one rank would."""
     plan = Plan(without_stand_ins(catalog), _as_one, 1, 1, target.max_shard_size)
     own = ShardFiles(plan.shares[0])
-    return Layout(own.files, (MANIFEST, lambda checksums: plan.manifest([own.written(checksums)])))
+    return OutputPlan(own.files, (MANIFEST, lambda checksums: plan.manifest([own.written(checksums)])))

@@ -67,7 +67,7 @@ class UnshardStrategy(ModelParallelStrategy):
         if not self._save_distributed_checkpoint:
             team.broadcast(lambda: self.checkpoint_io.save_checkpoint(checkpoint, path, storage_options))
             return
-        contents = team.step(lambda: self._contents(checkpoint))
+        contents = team.run(lambda: self._contents(checkpoint))
         location = Storage(storage_options).locate(path)
         in_place = team.broadcast(lambda: _is_safe_in_place(location))
         hidden = location if in_place else paths.hidden_beside(location)
@@ -77,7 +77,7 @@ class UnshardStrategy(ModelParallelStrategy):
         save(path if in_place else hidden.path, to="sharded", **contents, **options)
         if not in_place:
             team.broadcast(lambda: paths.move_over(hidden, location))
-            team.step(lambda: self._move_on_own_disk(hidden, location))
+            team.run(lambda: self._move_on_own_disk(hidden, location))
         elif location.is_remote:
             get_filesystem(path).invalidate_cache()  # ModelCheckpoint looks through it
 
@@ -111,7 +111,7 @@ class UnshardStrategy(ModelParallelStrategy):
         optimizers = [optimizer for optimizer in self.optimizers if fitting and optimizer.param_groups]
         # Lightning restores no random generators, and a run's course should not depend on its strategy.
         report = load(path, self._module, optimizers or None, strict=module.strict_loading, rng=False, key=key)
-        entries = team.step(lambda: other_entries(location, report.extra, trust))
+        entries = team.run(lambda: other_entries(location, report.extra, trust))
         views = state_dicts.model_state(self._module)
         self._loaded = {name: view for name, view in views.items() if name not in report.missing}
         return entries | {MODEL: dict(self._loaded)}

@@ -80,9 +80,9 @@ class GradientMemory(RankMemory):
             if held.rank == self.team.rank and not (local := self._lookups[held.key][0].local).is_flat:
                 local.owner.grad = None
 
-    def step(self, work: Callable[[], T], clients: Collection[int] = (0,)) -> T:
+    def run(self, work: Callable[[], T], clients: Collection[int] = (0,)) -> T:
         try:
-            return super().step(work, clients)
+            return super().run(work, clients)
         finally:
             self._last = None
 

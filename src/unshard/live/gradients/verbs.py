@@ -48,13 +48,13 @@ def gradients(model: Any, **options: Unpack[GradientOptions]) -> Iterator[dict[s
     """
     edit = _Edit("gradients", model, options)
     grads = _Gradients(edit.why_absent)
-    edit.memory.step(lambda: grads.update((name, edit.read(layer)) for name, layer in edit.layers.items()))
+    edit.memory.run(lambda: grads.update((name, edit.read(layer)) for name, layer in edit.layers.items()))
     try:
         yield grads
     except BaseException as error:
         edit.abandon(error)
         raise
-    edited = edit.memory.team.step(lambda: edit.check(grads))
+    edited = edit.memory.team.run(lambda: edit.check(grads))
 
     def write() -> None:
         for name, whole in edited.items():
@@ -116,7 +116,7 @@ class _Edit:
             lambda: describe_stages(Inventory(model, alone=team.alone), memory), self._plan
         )
         checksums = memory.compare(lambda: memory.checksums(keys), lambda found: [found, *[[]] * (team.size - 1)])
-        memory.step(lambda: self._compare_copies(checksums))
+        memory.run(lambda: self._compare_copies(checksums))
 
     def _plan(self, ranks: list[list[StageShards]]) -> list[tuple[list[int], bool]]:
         """Returns, for each rank, the keys of its memory that others have copies of, and whether there are stages."""
@@ -183,7 +183,7 @@ class _Edit:
             self._to_clear += layer.finite_copies(self.reader)  # so that no copy steps, and the tie holds
 
     def finish(self, write: Callable[[], None]) -> None:
-        self.memory.step(write)
+        self.memory.run(write)
         if self._is_pipeline:
             self.memory.clear(self.memory.team.broadcast(lambda: self._to_clear))
         if self._overflowed:
@@ -211,4 +211,4 @@ class _Edit:
         def fail() -> None:
             raise error
 
-        self.memory.team.step(fail)
+        self.memory.team.run(fail)

@@ -14,7 +14,7 @@ from unshard.catalog.operations.arithmetic import Sum, cast_whole
 from unshard.catalog.operations.constant import of_array
 from unshard.catalog.operations.replicas import Gap, Replicas
 from unshard.edits.joining.join import Copy, join
-from unshard.edits.joining.replicas import Settler
+from unshard.edits.joining.replicas import ReplicaChooser
 from unshard.edits.settings import Edits
 from unshard.engine import Reader, copy_into, read_array
 from unshard.errors import AmbiguityError, DamageError, MismatchError, RankError, UnshardError, UsageError
@@ -67,12 +67,12 @@ class WholeGradient:
         def when_different(replicas: Replicas, copies: list[Held], different: list[int]) -> Choice:
             if (choice := edits.replica_choice(*self._parameter.names)) is None:
                 ranks = [self._memory.team.ranks[copies[place].rank] for place in different]
-                complaint = partial(_replicas_differ, ranks, self._advice_for_replicas(edits, reader))
-                refuse_copies(replace(replicas, complaint=complaint), reader)
+                make_error = partial(_replicas_differ, ranks, self._advice_for_replicas(edits, reader))
+                refuse_copies(replace(replicas, make_error=make_error), reader)
             self._copies_differ = True
             return choice
 
-        self.by_copy = list(map(Settler(checksums, when_different, spread=False).settle, self.by_copy))
+        self.by_copy = list(map(ReplicaChooser(checksums, when_different, spread=False).choose, self.by_copy))
 
     def _advice_for_replicas(self, edits: Edits, reader: Reader) -> str:
         """A mean is the plain model's gradient only among replicas, which their equal weights show them to be."""

@@ -17,10 +17,10 @@ from unshard.catalog.coverage import Prover
 from unshard.catalog.held import HeldCopies
 from unshard.catalog.operations.replicas import Gap, Replicas
 from unshard.discovery.steps import find_step
-from unshard.edits.joining.replicas import Settler, keys_to_compare
+from unshard.edits.apply import Joined, as_result, join_parts
+from unshard.edits.joining.replicas import ReplicaChooser, keys_to_compare
 from unshard.edits.joining.ties import without_copy
 from unshard.edits.settings import Edits, Purpose
-from unshard.edits.steps import Joined, as_result, join_parts
 from unshard.errors import DamageError, RankError, UnshardError, UsageError
 from unshard.live.job.description import Description
 from unshard.live.job.packing import Packed, pack, unpack
@@ -103,7 +103,7 @@ def catalog_of_job(
 
     job, is_refused = memory.compare(lambda: memory.checksums(keys), settle)
     if is_refused:
-        memory.step(lambda: refuse_copies(merger.refused, memory.reader()) if merger.refused else None)
+        memory.run(lambda: refuse_copies(merger.refused, memory.reader()) if merger.refused else None)
     return job
 
 
@@ -135,14 +135,14 @@ class Merger:
             )
 
     def settle(self, checksums: list[dict[int, int]], *, spread: bool = True) -> JobCatalog:
-        catalog, settler = self._catalog, Settler(checksums, self._when_different, spread=spread)
+        catalog, chooser = self._catalog, ReplicaChooser(checksums, self._when_different, spread=spread)
         if any(checksums):
             for tensor in {tensor for _, tensor in catalog.tensors()}:
-                settler.count_load(tensor)
-            catalog = catalog.map_tensors(settler.settle)
+                chooser.count_load(tensor)
+            catalog = catalog.map_tensors(chooser.choose)
         for warning, names in self._drifted.items():
             notice(warning.format(listed(names)))
-        return JobCatalog(catalog, self._edits, settler.equal_copies)
+        return JobCatalog(catalog, self._edits, chooser.equal_copies)
 
     def _when_different(self, replicas: Replicas, copies: list[Held], different: list[int]) -> Choice:
         holders = [self._descriptions[held.rank] for held in copies]
@@ -153,9 +153,9 @@ class Merger:
         elif self.refused is None:
             same_layers = all(own.parts[0].origin.stage == holders[0].parts[0].origin.stage for own in holders)
             if same_layers and all(replicas.name in own.buffers for own in holders):
-                replicas = replace(replicas, complaint=_buffers_differ)
+                replicas = replace(replicas, make_error=_buffers_differ)
             elif len({held.rank for held in copies}) == len(copies) and all(own.is_replica for own in holders):
-                replicas = replace(replicas, complaint=_out_of_step)
+                replicas = replace(replicas, make_error=_out_of_step)
             self.refused = replicas
         return "first"
 

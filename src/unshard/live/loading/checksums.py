@@ -39,4 +39,4 @@ def read_together(team: Team, reader: Reader, read: Callable[[], None], check_sl
         reader.complete()
 
     if (left := team.reduce(read_own, combine)) and check_slices:
-        team.step(read_rest)
+        team.run(read_rest)

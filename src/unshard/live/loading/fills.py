@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from unshard.catalog import Region, Tensor
-from unshard.catalog.operations.replicas import Complaint
+from unshard.catalog.operations.replicas import MakeError
 from unshard.edits.joining.replicas import one_of
 from unshard.edits.joining.ties import distinct_copies, tie_is_broken
 from unshard.edits.settings import Edits
@@ -28,7 +28,7 @@ def plan_fills(
     saved: Mapping[str, Tensor],
     edits: Edits,
     reader: Reader,
-    complaint: Complaint = tie_is_broken,
+    make_error: MakeError = tie_is_broken,
 ) -> list[Fill]:
     """Returns one fill per live tensor. Names that the model ties and the source keeps apart are compared now."""
     names: dict[Local, list[str]] = {}
@@ -39,7 +39,7 @@ def plan_fills(
     for local, tied in names.items():
         copies = distinct_copies(tied, saved)
         choice = edits.replica_choice(*tied)
-        tensor = one_of(tied[0], list(copies), list(copies.values()), choice, complaint=complaint)
+        tensor = one_of(tied[0], list(copies), list(copies.values()), choice, make_error=make_error)
         if len(copies) > 1 and choice:
             notice(f"The model ties {listed(tied)}, so all of them get the {choice} of their values.")
         elif len(copies) > 1:

@@ -50,7 +50,7 @@ def latest(folder: PathLike, **options: Unpack[RunOptions]) -> str | None:
 
         background.join()  # which may yet commit a later one, and prune this one
         team = Team.assemble("latest", checked)
-        job = _Job(team, folder, checked, team.step(locate))
+        job = _Job(team, folder, checked, team.run(locate))
         with held_notices() as notices:
             name = _choose(job.location, job.survey, job)
         emit_notices(notices if team.rank == 0 else [])
@@ -109,7 +109,7 @@ class _Job:
         if together.state is not State.COMPLETE and isinstance(verdict.problem, UnsupportedError):
             together = verdict  # a file in a foreign format reads as damage, and must not be skipped for that
         elif together.state is State.INCOMPLETE:
-            is_killed_save = not entry.stamp and (verdict.is_killed_save or not seen)
+            is_killed_save = not entry.save_record and (verdict.is_killed_save or not seen)
             together = together._replace(is_killed_save=is_killed_save, is_ours=verdict.is_ours)
         elif together.state is State.OTHER:
             together = verdict
@@ -118,7 +118,7 @@ class _Job:
     def _find_together(self, entry: Entry) -> Found:
         from unshard.live.ranks.node_files import find_together
 
-        source = self._team.step(
+        source = self._team.run(
             lambda: Source.of(path_of(self._folder, "" if entry.files else entry.name), self._options)
         )
         with find_together(self._team, source) as find:
@@ -129,7 +129,7 @@ def _pooled(surveys: list[Survey | None]) -> Survey:
     entries: dict[str, Entry] = {}
     for entry in (entry for survey in surveys if survey for entry in survey.entries):
         known = entries.setdefault(entry.name, entry)
-        if (entry.sequence, bool(entry.stamp)) > (known.sequence, bool(known.stamp)):
+        if (entry.sequence, bool(entry.save_record)) > (known.sequence, bool(known.save_record)):
             entries[entry.name] = entry
     seen = [survey for survey in surveys if survey]
     return Survey(list(entries.values()), any(survey.is_run for survey in seen), seen[0].pointed_at)

@@ -85,7 +85,7 @@ def load(
         return origin, {name: Inventory(one, alone=team.alone) for name, one in models_in(model).items()}
 
     with held_notices() as notices:
-        begun, some_optimize = team.step_and_reduce(begin, lambda _: optimizer is not None, any)
+        begun, some_optimize = team.run_and_reduce(begin, lambda _: optimizer is not None, any)
         origin, inventories = begun
         origin = replace(origin, wants_step=some_optimize or bool(extra or per_rank))
         with find_together(team, origin) as find:

@@ -94,7 +94,7 @@ class Target:
             require_init(inventory, names := [matched.names[index] for index in own], choices.init)
             return Target(name, inventory, origin, found, matched, names)
 
-        return team.step(fit)
+        return team.run(fit)
 
     def full_names(self, names: list[str]) -> list[str]:
         return names if self.name is None else [f"{self.name}.{name}" for name in names]

@@ -13,7 +13,7 @@ from unshard.edits.names.align import best_prefix
 from unshard.edits.settings import Purpose
 from unshard.edits.several import require_one_model
 from unshard.errors import AmbiguityError
-from unshard.live.loading.excuses import excuses
+from unshard.live.loading.tolerated import tolerated_names
 from unshard.live.model.inventory import Inventory
 from unshard.live.ranks.team import Team
 from unshard.messages import counted, listed, notice
@@ -46,7 +46,7 @@ def match(source: Source, found: Found, outlines: list[Outline], *, strict: bool
     missing, unexpected, traced = result.missing, result.unexpected, any(outline.traced for outline in outlines)
     # The tracer drops what is unused, but not from the plain model.
     surplus = [name for name in unexpected if not traced or (like is not None and name not in like)]
-    excused = excuses(result, outlines, found, source.edits) if missing or surplus else set()
+    excused = tolerated_names(result, outlines, found, source.edits) if missing or surplus else set()
     if not any(result.names) or (strict and not excused.issuperset((*missing, *surplus))):
         is_staged = any(outline.stage is not None for outline in outlines)
         raise result.error(_describe_mismatch(result, may_be_tied=is_staged and like is None))

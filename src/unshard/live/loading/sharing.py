@@ -89,7 +89,7 @@ class SharedReading:
             return
         # Each rank starts with the share after its own, so that they do not all ask the same rank at once.
         first = next((place for place, (reader, _) in enumerate(self._parts) if reader == team.rank), 0)
-        memory.step(lambda: fill_targets(fetched[first:] + fetched[:first], memory.reader()), range(team.size))
+        memory.run(lambda: fill_targets(fetched[first:] + fetched[:first], memory.reader()), range(team.size))
 
 
 def _peers(rank: int, machines: list[list[int]]) -> list[int]:

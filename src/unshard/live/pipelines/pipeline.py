@@ -24,7 +24,7 @@ class Pipeline:
         return [stage.module for stage in stages_of(self.held)]
 
     def detach(self, team: Team, everywhere: bool, timeout: float) -> nn.Module:
-        return team.step(self.only_module)
+        return team.run(self.only_module)
 
     def only_module(self) -> nn.Module:
         first, *others = self.modules
@@ -42,9 +42,9 @@ class Pipeline:
         return self.modules == [model]
 
     def attach(self, team: Team, model: nn.Module | None, optimizer: Any) -> None:
-        team.step(lambda: refuse_optimizer(optimizer))
+        team.run(lambda: refuse_optimizer(optimizer))
         if model is not None:
-            team.step(prepare_copy(team, model, self.held))
+            team.run(prepare_copy(team, model, self.held))
 
     def check_switch(self, new: "Pipeline", batches: Iterable[Any] | None) -> None:
         def parameters(pipeline: Pipeline) -> set[int]:

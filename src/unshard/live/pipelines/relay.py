@@ -130,7 +130,7 @@ def _pass_on(team: Team, work: Any, owner: int, receivers: set[int], device: tor
         return _Packed(header[0], tensors).unpack(device) if team.rank in others else value
 
     header = team.reduce(produce, lambda headers: headers[owner])
-    return team.step(transfer) if others else value
+    return team.run(transfer) if others else value
 
 
 def _whole(result: Any) -> Any:

@@ -65,9 +65,9 @@ def attach(pipeline: Any, model: Any = None, *, optimizer: Any = None, **options
             raise UsageError(f"attach takes a module, and got a {type(model).__name__}.")
         return _pipeline_of(pipeline, team)
 
-    found = team.step(check)
+    found = team.run(check)
     if team.reduce(lambda: model is not None and found.is_own(model) and optimizer is None, all):
-        team.step(found.reattach)
+        team.run(found.reattach)
     else:
         found.attach(team, model, optimizer)
     wrapper_state.reshard(found.modules)
@@ -138,8 +138,8 @@ def switch(old: Any, new: Any, batches: Iterable[Any] | None = None, **options: 
         source.check_switch(target, batches)
         return source, target
 
-    source, target = team.step(check)
-    return team.step(lambda: source.switch(target, () if batches is None else batches))
+    source, target = team.run(check)
+    return team.run(lambda: source.switch(target, () if batches is None else batches))
 
 
 def _begin(verb: str, pipeline: Any, given: Mapping[str, Any], everywhere: bool) -> tuple[Team, Pipeline, float]:
@@ -147,7 +147,7 @@ def _begin(verb: str, pipeline: Any, given: Mapping[str, Any], everywhere: bool)
     for name in (name for name in given if name not in declared(TeamOptions)):
         raise UsageError(f"{name}= applies to a copy of the model. Pass into= too, or leave it out.")
     team = Team.assemble(verb, options, about="" if everywhere else "everywhere=False")
-    return team, team.step(lambda: _pipeline_of(pipeline, team)), options.timeout
+    return team, team.run(lambda: _pipeline_of(pipeline, team)), options.timeout
 
 
 def _pipeline_of(held: Any, team: Team) -> Pipeline:

@@ -31,7 +31,7 @@ _Checksums = dict[str, tuple[Shape, list[int]]]
 
 def prepare_copy(team: Team, plain: nn.Module, running: Any) -> Callable[[], None]:
     """Is collective. It checks everything, and returns the action that copies."""
-    given, inventory = team.step(lambda: (Inventory(plain).stages[0], Inventory(running)))
+    given, inventory = team.run(lambda: (Inventory(plain).stages[0], Inventory(running)))
     memory = RankMemory(team)
     memory.compare(lambda: _checksums(memory, given), _require_same_on_all_ranks)
     outlines, own = outlines_of_job(team, inventory)
@@ -50,7 +50,7 @@ def prepare_copy(team: Team, plain: nn.Module, running: Any) -> Callable[[], Non
             notice(f"Cast to the pipeline's dtypes: {listed(cast, 3)}.")
         return fills
 
-    fills = team.step(plan)
+    fills = team.run(plan)
 
     def run() -> None:
         background.wait_for_snapshot()

@@ -17,7 +17,7 @@ from zlib_ng.zlib_ng import crc32
 from unshard.api.source import Source
 from unshard.discovery.found import Found
 from unshard.errors import AccessDenied, RankError
-from unshard.formats.sharded.reader import MANIFEST, read_stamp
+from unshard.formats.sharded.reader import MANIFEST, read_save_record
 from unshard.live.ranks.requests import Requests
 from unshard.live.ranks.team import Team
 from unshard.messages import numbered
@@ -58,7 +58,7 @@ def find_together(team: Team, source: Source) -> Iterator[Callable[[Source], Fou
     root = source.locations[0]
     local = team.size > 1 and len(source.locations) == 1 and not root.is_remote
     looks = looks_for_its_machine(team, root) and local
-    own, is_shared = team.step_and_reduce(
+    own, is_shared = team.run_and_reduce(
         lambda: _listing(root, _MOST_DEPTH) if looks else {},
         lambda listing: (_digest(listing), _sample(root, listing)) if looks else None,
         partial(_are_alike, team, root),
@@ -66,7 +66,7 @@ def find_together(team: Team, source: Source) -> Iterator[Callable[[Source], Fou
     if is_shared:
         yield partial(_find, team)
         return
-    own, pool = team.step_and_reduce(lambda: own if looks else _listing(root, _MOST_DEPTH), dict, _pooled)
+    own, pool = team.run_and_reduce(lambda: own if looks else _listing(root, _MOST_DEPTH), dict, _pooled)
     peers = _Peers(team, root, own, pool)
     with peers.requests.serving():
         yield lambda wanted: _find(team, replace(wanted, locations=[_PooledLocation(peers, "")]))
@@ -80,7 +80,7 @@ def _find(team: Team, source: Source) -> Found:
         if len(source.locations) == 1 and len(set(paths)) > 1:
             raise changed(root)
 
-    return team.step_and_reduce(source.find, lambda found: found.location.path.removeprefix(root.path), require_same)[0]
+    return team.run_and_reduce(source.find, lambda found: found.location.path.removeprefix(root.path), require_same)[0]
 
 
 def is_pooled(location: Location) -> bool:
@@ -133,8 +133,8 @@ def _listing(location: Location, depth: int, name: str = "", stat: Stat | None =
         return {}
     found, children = {name: _Listed(stat)}, {}
     with suppress(AccessDenied):  # a neighbour, such as lost+found; discovery reports it if it may be a checkpoint
-        if location.name == MANIFEST and (stamp := read_stamp(location.parent)):
-            found[name] = _Listed(stat, (stamp.order.sequence if stamp.order else 0, stamp.time or 0))
+        if location.name == MANIFEST and (save_record := read_save_record(location.parent)):
+            found[name] = _Listed(stat, (save_record.order.sequence if save_record.order else 0, save_record.time or 0))
         children = location.children() if stat.is_folder and depth else {}
     for child, child_stat in children.items():
         found |= _listing(location / child, depth - 1, f"{name}/{child}".lstrip("/"), child_stat)

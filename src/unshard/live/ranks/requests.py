@@ -76,12 +76,12 @@ class Requests:
         if error:
             raise reworded(error, f"Rank {team.ranks[rank]} could not {request.purpose}: {error.message}")
 
-    def step(self, work: Callable[[], T], clients: Collection[int]) -> T:
+    def run(self, work: Callable[[], T], clients: Collection[int]) -> T:
         """Works like `Team.step`, while the ranks in `clients` may ask any other."""
         if not clients or self._team.size == 1:
-            return self._team.step(work)
+            return self._team.run(work)
         with self.serving():
-            return self._team.step(work)
+            return self._team.run(work)
 
     @contextmanager
     def serving(self) -> Iterator[None]:

@@ -142,16 +142,16 @@ class Team:
             return report
         return reworded(report, f"On rank {self.ranks[self.rank]}: {report.message}")
 
-    def step(self, work: Callable[[], T]) -> T:
+    def run(self, work: Callable[[], T]) -> T:
         """Runs `work` on every rank, and returns this rank's result once all have succeeded."""
         kept: list[T] = []
         self.exchange(lambda: kept.append(work()), lambda _: [None] * self.size)
         return kept[0]
 
-    def step_and_reduce(
-        self, work: Callable[[], T], tell: Callable[[Any], Any], combine: Callable[[list[Any]], U]
+    def run_and_reduce(
+        self, work: Callable[[], T], tell: Callable[[T], Any], combine: Callable[[list[Any]], U]
     ) -> tuple[T, U]:
-        """Is a `step`, and in the same round a `reduce` of what each rank has to `tell` about its result."""
+        """Is a `run`, and in the same round a `reduce` of what each rank has to `tell` about its result."""
         kept: list[T] = []
 
         def work_and_tell() -> Any:

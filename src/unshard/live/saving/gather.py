@@ -61,7 +61,7 @@ def state_dict(model: Any, *, everywhere: bool = False, **options: Unpack[Gather
                 reader.finish()
             return result
 
-        result = memory.step(read)
+        result = memory.run(read)
         if everywhere and team.size > 1:
             broadcast(team, [local for *_, local in into.fills])
         return result
@@ -89,7 +89,7 @@ def gather(
         memory, checked = _begin("gather", everywhere, options)
         team, build = memory.team, cache(lambda: _plain_module(into))
         job = catalog_of_model(memory, model, lambda: _edits_for(build(), model, checked, team))
-        module, over_backend = team.step_and_reduce(
+        module, over_backend = team.run_and_reduce(
             lambda: _unshared(build(), memory) if everywhere or team.rank == 0 else None,
             partial(_can_use_backend, memory),
             all,
@@ -97,7 +97,7 @@ def gather(
         if over_backend:
             values = _read_over_backend(module, job, memory)
         else:
-            values = memory.step(lambda: _read_into(module, job, memory) if job and module is not None else {})
+            values = memory.run(lambda: _read_into(module, job, memory) if job and module is not None else {})
         if everywhere and team.size > 1:
             assert module is not None
             _copy_module_to_all(team, module, values, over_backend=over_backend)
@@ -173,11 +173,11 @@ def _read_into(module: nn.Module, job: JobCatalog, memory: RankMemory) -> dict[s
 def _read_over_backend(module: nn.Module | None, job: JobCatalog | None, memory: RankMemory) -> dict[str, Any]:
     """Is collective, and otherwise works like `_read_into`."""
     team = memory.team
-    own = memory.step(lambda: _plan_filling(module, job, memory.reader()) if job and module is not None else None)
+    own = memory.run(lambda: _plan_filling(module, job, memory.reader()) if job and module is not None else None)
     targets = targets_of(own.fills) if own else []
     tensors = team.broadcast(lambda: [(target.name, target.tensor) for target in targets])
     Collective(memory, (0,)).fill(tensors, [target.view for target in targets] or None)
-    team.step(lambda: _finish(own.inventory, own.values) if own else None)
+    team.run(lambda: _finish(own.inventory, own.values) if own else None)
     return own.values if own else {}
 
 
@@ -223,16 +223,16 @@ def _finish(inventory: Inventory, values: dict[str, Any]) -> None:
 
 
 def _copy_module_to_all(team: Team, module: nn.Module, values: dict[str, Any], *, over_backend: bool) -> None:
-    def layout(inventory: Inventory) -> list[tuple[str, Shape, DType]]:
+    def output(inventory: Inventory) -> list[tuple[str, Shape, DType]]:
         return [(name, local.shape, local.dtype) for name, local in inventory]
 
-    expected, values = team.broadcast(lambda: (layout(Inventory(module)), values))
+    expected, values = team.broadcast(lambda: (output(Inventory(module)), values))
 
     def prepare() -> Inventory:
-        if layout(own := Inventory(module)) != expected:
+        if output(own := Inventory(module)) != expected:
             raise RankError("into= is not the same model as on rank 0. Build the same on all ranks.")
         return materialise(own, [{name for name, *_ in expected}], "cpu", None)
 
-    inventory = team.step(prepare)
+    inventory = team.run(prepare)
     broadcast(team, [local for _, local in inventory], over_backend=over_backend)
-    team.step(lambda: _finish(inventory, values))
+    team.run(lambda: _finish(inventory, values))

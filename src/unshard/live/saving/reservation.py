@@ -16,7 +16,7 @@ from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from unshard.errors import StorageError
-from unshard.formats.base import Order, Stamp
+from unshard.formats.base import Order, SaveRecord
 from unshard.formats.sharded.reader import MANIFEST
 from unshard.formats.sharded.removal import claim_name, parse_claim, sweep
 from unshard.live.ranks.team import Team
@@ -107,9 +107,9 @@ class Reservation:
 
         path, step, lineage, overwrite = team.broadcast(lead)
         self.destination = replace(self.destination, overwrite=overwrite)
-        team.step(follow)
+        team.run(follow)
         disks, index = team.exchange(look, share)
-        team.step(lambda: self._settle(disks, index, step, lineage) if disks else None)
+        team.run(lambda: self._settle(disks, index, step, lineage) if disks else None)
 
     def guarded(self, work: Callable[[], T]) -> T:
         """Runs `work`, and names the true cause if it fails because the claim has been revoked."""
@@ -164,11 +164,17 @@ class Reservation:
 
         self._entries = self._run.entries_for_save(name, in_series)
         others = (entry for entry in self._entries if entry.name != name and not entry.name.startswith("."))
-        steps = (entry.step for entry in others if not entry.stamp or (entry.stamp.saved and not entry.order))
+        steps = (
+            entry.step for entry in others if not entry.save_record or (entry.save_record.saved and not entry.order)
+        )
         return _Seen(
             self._run.highest_sequence(self._entries),
             max((step for step in steps if step is not None), default=None),
-            {entry.name for entry in self._entries if entry.stamp and (entry.name == name or in_series(entry.name))},
+            {
+                entry.name
+                for entry in self._entries
+                if entry.save_record and (entry.name == name or in_series(entry.name))
+            },
         )
 
     def _settle(self, disks: list[_Seen], index: int, step: int | None, lineage: str) -> None:
@@ -183,6 +189,6 @@ class Reservation:
         if destination.is_folder and location.name not in elsewhere and not self.may_be_copy:
             sweep(location, sync=False)
         if keep:
-            own = Entry(location.name, Stat(destination.is_folder, 0, 0), Stamp(True, None, step, self.order))
+            own = Entry(location.name, Stat(destination.is_folder, 0, 0), SaveRecord(True, None, step, self.order))
             self._pruner = Pruner(self._run, own, keep, destination.sync, self.has_one_disk)
             self._pruner.make_room(self._entries, elsewhere)

@@ -7,7 +7,7 @@ the same replicas and parameter groups are equal to each other. Then only the pl
 
 import pickle
 from array import array
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -55,25 +55,22 @@ _last: _Remembered | None = None
 
 
 class PlanReuse:
-    """Both methods are collective."""
+    """Keeps the plan of a sharded save for the next one. All ranks call both methods."""
 
-    description: Description
-
-    def __init__(self, memory: RankMemory, options: Options) -> None:
-        self._memory, self._options = memory, options
+    def __init__(self, memory: RankMemory, options: Options, description: Description) -> None:
+        self._memory, self._options, self._description = memory, options, description
         self._structure: bytes | None = None
         self._values: list[_Values] = []  # all ranks', on rank 0
         self._plan: Plan | None = None
 
-    def recall(self, describe: Callable[[], Description], writes_shards: Callable[[], bool]) -> Assignment | None:
-        """Runs `describe`, and returns the last plan for the job as it is now, if that still holds."""
+    def recall(self) -> Assignment | None:
+        """Returns the last plan for the job as it is now, if that still holds."""
         memory, last = self._memory, _last
 
         def offer() -> tuple[int | None, _Values | None, bytes]:
-            self.description = describe()
-            if not writes_shards() or plain_settings(self._options) is None:
+            if plain_settings(self._options) is None:
                 return None, None, b""
-            self._structure, values = self._structure_of(self.description), _values_of(self.description)
+            self._structure, values = self._structure_of(self._description), _values_of(self._description)
             if last is None or last.structure != self._structure:
                 return None, values, b""
             memory.mixed_sizes = last.mixed_sizes

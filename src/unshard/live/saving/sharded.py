@@ -86,7 +86,7 @@ def write(
 
     try:
         reservation.begin_together(team, own.generation, planned.step if planned else None)
-        written = reservation.guarded(lambda: memory.step(write_own, clients))
+        written = reservation.guarded(lambda: memory.run(write_own, clients))
     except BaseException as error:
         if team.size > 1 and (isinstance(error, RankError) or not isinstance(error, UnshardError)):
             reservation.abandon()  # other ranks may leave files
@@ -98,7 +98,7 @@ def write(
     try:
         with collector_paused():
             text = team.exchange(lambda: (written, reservation.claim is not None), manifest)
-        team.step(lambda: reservation.guarded(commit))
+        team.run(lambda: reservation.guarded(commit))
     except UnshardError:
         # Only the manifest tells whether the commit happened after all, and on another disk it may have.
         if reservation.claim and reservation.has_one_disk:
@@ -107,4 +107,4 @@ def write(
                 sweep(folder, sync=False, only=own.generation if reservation.may_be_copy else None)
         reservation.abandon()
         raise
-    team.step(remove_replaced)
+    team.run(remove_replaced)

@@ -53,7 +53,7 @@ def read_together(
         return [(name, _empty_like(tensors[name], device)) for name in names] if wants_more(items) else []
 
     for names in batched(tensors, lambda name: tensors[name].nbytes, BATCH):
-        items, is_wanted = collective.memory.team.step_and_reduce(partial(next_batch, names), bool, any)
+        items, is_wanted = collective.memory.team.run_and_reduce(partial(next_batch, names), bool, any)
         if not is_wanted:
             break
         collective.fill([(name, tensors[name]) for name in names], [tensor for _, tensor in items] or None)

@@ -123,7 +123,8 @@ def _from_ranks(model: Any, to: str | None, everywhere: bool, device: Any, optio
         is_needed = job and (all(are_able) or list(clients) != [0])
         return _Agreement(_specs(own), all(are_able), *((own, job.equal_copies) if job and is_needed else ({}, ())))
 
-    (target, _), agreed = team.step_and_reduce(choose_device, lambda chosen: chosen[1], agree)
+    chosen, agreed = team.run_and_reduce(choose_device, lambda pair: pair[1], agree)
+    target = chosen[0]
     memory.bus.follow([target])
     memory.read_nearest(agreed.equal_copies)
     collective = Collective(memory, clients, agreed.equal_copies) if agreed.over_backend else None
@@ -133,7 +134,7 @@ def _from_ranks(model: Any, to: str | None, everywhere: bool, device: Any, optio
     if collective:
         read_together(agreed.tensors, collective, target, lambda _: False)
     else:
-        memory.step(lambda: None, clients)
+        memory.run(lambda: None, clients)
     return Stream(agreed.specs, ())
 
 
@@ -206,7 +207,7 @@ def _receive(
         with memory.bus.as_caller():
             if collective:
                 return read_together(tensors, collective, device, wants_more)
-            return memory.step(read_own, clients)
+            return memory.run(read_own, clients)
 
     overtaken = UsageError("This stream was ended by a later collective call. Read it to its end before making one.")
     items = ahead.start(read)

@@ -81,4 +81,4 @@ def _along_tree(team: Team, views: Sequence[torch.Tensor]) -> None:
             arrival.set_result(None)
 
     requests = Requests(team, handle)
-    requests.step(fetch_all, range(team.size))
+    requests.run(fetch_all, range(team.size))

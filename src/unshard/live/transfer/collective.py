@@ -78,10 +78,10 @@ class Collective:
 
         moved = [(number, tensor) for number, (_, tensor) in enumerate(tensors) if is_moved[number]]
         for own in batched(self._blocks(moved), lambda block: footprint(block[0]), BATCH):
-            last = team.step(lambda own=own: next_round(own))  # type: ignore[misc]
+            last = team.run(lambda own=own: next_round(own))  # type: ignore[misc]
             if last.has_senders:
-                team.step(last.start)
-        self.memory.step(finish, () if all(is_moved) else self.receivers)
+                team.run(last.start)
+        self.memory.run(finish, () if all(is_moved) else self.receivers)
 
     def _blocks(self, tensors: Sequence[tuple[int, Tensor]]) -> Iterator[_Block]:
         """Takes the blocks from their holders in turn, so that all ranks send about as much in a round."""

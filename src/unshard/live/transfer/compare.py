@@ -20,7 +20,7 @@ def read_all(tensor: Tensor, reader: Reader) -> None:
 def refuse_copies(replicas: Replicas, reader: Reader) -> NoReturn:
     """Raises the complaint of copies whose checksums differ."""
     read_all(Tensor.of(replicas.inputs[0].shape, replicas.inputs[0].dtype, replicas), reader)
-    raise replicas.complaint(replicas.name, replicas.labels[0], replicas.labels[1], Gap())
+    raise replicas.make_error(replicas.name, replicas.labels[0], replicas.labels[1], Gap())
 
 
 def gap_among(copies: Sequence[Tensor], reader: Reader) -> Gap | None:
@@ -32,7 +32,7 @@ def gap_among(copies: Sequence[Tensor], reader: Reader) -> Gap | None:
         return MismatchError(f"The copies differ {gap}.")
 
     try:
-        read_all(one_of("", copies, [""] * len(copies), None, complaint=note), reader)
+        read_all(one_of("", copies, [""] * len(copies), None, make_error=note), reader)
     except MismatchError:
         if not gaps:
             raise

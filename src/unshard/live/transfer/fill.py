@@ -104,7 +104,7 @@ def _upload(jobs: Sequence[tuple[Plan, Target]], reader: Reader, bus: Bus) -> No
 
 def _before_widening(plan: Plan) -> Plan:
     """Takes from a plan a last cast that the device can make, if fewer bytes cross the bus without it."""
-    (step, *others), whole = plan.steps, Place.dense(plan.box.shape)
-    if others or not isinstance(step, Compute) or not isinstance(step.operation, Cast) or step.target != whole:
+    (task, *others), whole = plan.tasks, Place.dense(plan.box.shape)
+    if others or not isinstance(task, Compute) or not isinstance(task.operation, Cast) or task.target != whole:
         return plan
-    return step.inputs[0] if step.operation.is_portable and step.inputs[0].nbytes < plan.nbytes else plan
+    return task.inputs[0] if task.operation.is_portable and task.inputs[0].nbytes < plan.nbytes else plan

@@ -85,7 +85,7 @@ class RankMemory:
 
     @cached_property
     def _requests(self) -> Requests:
-        """Is made by the first `step`. It refers back, so that only the garbage collector then frees the tensors."""
+        """Is made by the first `run`. It refers back, so that only the garbage collector then frees the tensors."""
         return Requests(self.team, self._handle)
 
     def add(self, local: Local) -> Tensor:
@@ -172,10 +172,10 @@ class RankMemory:
         )
         return Reader(budget._replace(large_block=budget.block), self)
 
-    def step(self, work: Callable[[], T], clients: Collection[int] = (0,)) -> T:
+    def run(self, work: Callable[[], T], clients: Collection[int] = (0,)) -> T:
         """Works like `Team.step`, while the ranks in `clients` can reach the memory of all others."""
         self.bus.follow()
-        return self._requests.step(work, clients)
+        return self._requests.run(work, clients)
 
     def lend(self, held: Held) -> "Array | None":
         view = self.views.get(held.key) if held.rank == self.team.rank else None

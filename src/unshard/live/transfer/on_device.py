@@ -39,18 +39,18 @@ def run_on_device(jobs: Iterable[tuple[Plan, torch.Tensor]], values_of: Callable
     def add(plan: Plan, target: torch.Tensor) -> None:
         dense = target if target.is_contiguous() else target.new_empty(target.shape)
         view_at = partial(_view_at, dense)
-        for step in plan.steps:
-            if isinstance(step, Transfer):
-                copies.append(Copy(view_at(step.target), values_of(step), step.cast))
+        for task in plan.tasks:
+            if isinstance(task, Transfer):
+                copies.append(Copy(view_at(task.target), values_of(task), task.cast))
                 continue
-            assert isinstance(step, Compute)
-            (inner,), operation = step.inputs, step.operation
+            assert isinstance(task, Compute)
+            (inner,), operation = task.inputs, task.operation
             add(inner, scratch := target.new_empty(inner.box.shape, dtype=torch_dtype(inner.dtype)))
             if isinstance(operation, Crop):
-                afterwards.append(Copy(view_at(step.target), scratch[step.box.within(operation.around).slices]))
+                afterwards.append(Copy(view_at(task.target), scratch[task.box.within(operation.around).slices]))
             else:
                 assert isinstance(operation, Cast)
-                afterwards.append(Copy(view_at(step.target), scratch, operation.name))
+                afterwards.append(Copy(view_at(task.target), scratch, operation.name))
         if dense is not target:
             afterwards.append(Copy(target, dense))
 

@@ -9,10 +9,10 @@ from unshard.errors import UnshardError
 from unshard.storage.base import ANYONE, TOKEN, Claim, Claims, Sink
 from unshard.storage.local.durable import (
     LocalSink,
-    despite_tidying,
     make_folders,
     remove_folders,
     reporting,
+    retry_if_folders_vanish,
     sync_folder,
 )
 from unshard.storage.local.permissions import initial_mode, take_over_permissions
@@ -38,7 +38,7 @@ class LocalClaims(Claims):
         claim = _LocalClaim(self, name, sync=sync)
         try:
             with reporting("write", self.file):
-                return despite_tidying(claim.begin)
+                return retry_if_folders_vanish(claim.begin)
         except BaseException:
             claim.release()
             raise

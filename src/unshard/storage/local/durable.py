@@ -1,7 +1,9 @@
 """Writing a local file so that a crash leaves the old one or the new one."""
 
+import ctypes
 import errno
 import fcntl
+import hashlib
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -48,8 +50,6 @@ def partial_path(path: str) -> str:
     """Always the same for one path, so that the next attempt replaces what a killed one left."""
     folder, name = os.path.split(path)
     if len(os.fsencode(name)) > 200:
-        import hashlib  # slow to load, and seldom needed
-
         name = hashlib.sha256(os.fsencode(name)).hexdigest()
     return os.path.join(folder, f".{name}{PARTIAL}")
 
@@ -91,7 +91,7 @@ def remove_folders(paths: list[str]) -> None:
             os.rmdir(path)
 
 
-def despite_tidying(begin: Callable[[], T]) -> T:
+def retry_if_folders_vanish(begin: Callable[[], T]) -> T:
     """Repeats `begin`, which makes folders and something in them, if another writer removes them in between."""
     for _ in range(_ATTEMPTS - 1):
         with suppress(FileNotFoundError):
@@ -122,8 +122,6 @@ def require_space(folder: str, size: int, path: str) -> None:
 def _reserve(descriptor: int, size: int) -> None:
     """Spares each write the search for blocks. `os.posix_fallocate` would write zeros where that is not supported."""
     if sys.platform == "linux" and size >= _WRITEBACK_BYTES:
-        import ctypes
-
         ctypes.CDLL(None).fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size))  # may well fail
 
 
@@ -142,7 +140,7 @@ class LocalSink(Sink):
                 if claimed:
                     self._descriptor = os.open(claimed, os.O_WRONLY | os.O_NOFOLLOW)
                 else:
-                    self._descriptor = despite_tidying(self._open_partial)
+                    self._descriptor = retry_if_folders_vanish(self._open_partial)
                     lock(self._descriptor, path)
                     # Another writer may have committed this very file between the opening and the lock.
                     if not os.path.samestat(os.fstat(self._descriptor), os.stat(self._partial)):

@@ -6,6 +6,7 @@ import stat as modes
 import threading
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from pathlib import PurePosixPath
 
 from unshard.errors import AccessDenied, DamageError
 from unshard.storage.base import ANYONE, CLAIMS, Claims, File, Location, Sink, Staging, Stat, changed
@@ -194,8 +195,6 @@ class LocalLocation(Location):
         return LocalClaims(self, partial_path(self.path + CLAIMS))
 
     def remove(self, names: Iterable[str], *, sync: bool) -> None:
-        from pathlib import PurePosixPath
-
         names = list(names)
         with reporting("remove files from", self):
             for name in names:

@@ -8,21 +8,22 @@ the meantime, since the old one goes first and the new one comes last.
 
 import json
 import os
+import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 
 from unshard.errors import Malformed, parsing
-from unshard.forms import decode_json
+from unshard.schema import decode_json
 from unshard.storage.base import Staging, stays_inside
 from unshard.storage.local.durable import (
     PARTIAL,
     LocalSink,
-    despite_tidying,
     lock,
     make_folders,
     partial_path,
     remove_folders,
     reporting,
+    retry_if_folders_vanish,
     sync_folder,
 )
 
@@ -40,7 +41,7 @@ class LocalStaging(Staging):
             self._in_place = os.path.isdir(folder)
             self.path = os.path.join(folder, PARTIAL) if self._in_place else partial_path(folder)
             self.notes = os.path.join(self.path, NOTES)
-            made = despite_tidying(lambda: make_folders(self.path, sync=sync))
+            made = retry_if_folders_vanish(lambda: make_folders(self.path, sync=sync))
             self._made = made[1:]
             try:
                 self._lock = os.open(self.path, os.O_RDONLY)
@@ -71,8 +72,6 @@ class LocalStaging(Staging):
 
     def close(self) -> None:
         if not self.keep and not os.path.exists(os.path.join(self.path, JOURNAL)):
-            import shutil
-
             shutil.rmtree(self.path, ignore_errors=True)
             remove_folders(self._made)
         with suppress(OSError):

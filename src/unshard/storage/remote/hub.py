@@ -18,13 +18,12 @@ from huggingface_hub import HfApi, constants, errors, get_session, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
 from unshard.errors import StorageError, UsageError
-from unshard.patterns import regex
 from unshard.storage.base import Sink, Stat
 from unshard.storage.remote.fsspec_store import PlainStore
 from unshard.storage.remote.store import DENIED, FOLDER, Diagnosis, ObjectInfo, Permit
 from unshard.storage.remote.urls import Route
 
-_PATH = regex(
+_PATH = re.compile(
     r"(?P<root>(?:(?P<kind>model|dataset|space)s/)?(?P<name>[^/@]+/[^/@]+)"
     r"(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?)(?:/(?P<inner>.*))?"
 )

@@ -15,7 +15,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from unshard.errors import Malformed, UnshardError, parsing, reworded
-from unshard.forms import decode_json
+from unshard.schema import decode_json
 from unshard.storage.base import Location, Staging, busy, stays_inside
 from unshard.storage.local.durable import PARTIAL
 from unshard.storage.local.staging import JOURNAL, NOTES, decode_journal, encode_journal

@@ -7,15 +7,14 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from unshard.messages import URL_LOGIN, without_credentials
-from unshard.patterns import regex
 
-_URL = regex(
+_URL = re.compile(
     rf"(?P<before>(?:\w+::)*)(?P<scheme>[A-Za-z][\w+.-]*)://(?P<login>{URL_LOGIN})?"
     r"(?P<rest>.*?)(?P<after>::\w+(?::.*)?)?",
     re.DOTALL,
 )
-_QUERY = regex(r"\?[\w%.-]+=[^\s'\"]*")  # a driver may quote a request without its scheme
-_SECRET_NAME = regex(r"key|secret|token|passw|credential|auth|connection_string|sas|cookie", re.IGNORECASE)
+_QUERY = re.compile(r"\?[\w%.-]+=[^\s'\"]*")  # a driver may quote a request without its scheme
+_SECRET_NAME = re.compile(r"key|secret|token|passw|credential|auth|connection_string|sas|cookie", re.IGNORECASE)
 _ENVIRONMENTS = ("AWS_", "AZURE_", "FSSPEC_", "GOOGLE_", "HF_")
 
 

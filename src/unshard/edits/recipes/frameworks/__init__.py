@@ -1,23 +1,28 @@
-"""The frameworks that have a recipe. A new one is a module in this folder, and its record in `FRAMEWORKS`."""
+"""The frameworks that have a recipe. A new one is a module in this folder, and its record in `frameworks`."""
+
+from functools import cache
 
 from unshard.edits.configs import model_config
-from unshard.edits.recipes.frameworks import litgpt, megatron, meta, olmo_core, torchtitan
 from unshard.edits.recipes.frameworks.base import Framework, Side
 
-# The first that recognises a checkpoint is its framework.
-FRAMEWORKS = {
-    one.name: one
-    for one in (megatron.FRAMEWORK, meta.FRAMEWORK, *torchtitan.FRAMEWORKS, olmo_core.FRAMEWORK, litgpt.FRAMEWORK)
-}
 # Their folders bring code for transformers' names. Any other's may be written for a framework's, as InternLM2's is.
 _WITH_CODE = ("deepseek_v3", "kimi_k2", "nemotron_h")
+
+
+@cache
+def frameworks() -> dict[str, Framework]:
+    """Returns the frameworks by name, in the order in which they are tried. Most commands never load their tables."""
+    from unshard.edits.recipes.frameworks import litgpt, megatron, meta, olmo_core, torchtitan
+
+    records = (megatron.FRAMEWORK, meta.FRAMEWORK, *torchtitan.RELEASES, olmo_core.FRAMEWORK, litgpt.FRAMEWORK)
+    return {framework.name: framework for framework in records}
 
 
 def framework_of(side: Side) -> Framework | None:
     """Returns the framework whose names a checkpoint has, unless its own config names a class that may have them."""
     if config := model_config(side.documents):
         kind = config.get("model_type")
-        is_known = any(kind in (one.model_types or ()) for one in FRAMEWORKS.values())
+        is_known = any(kind in (one.model_types or ()) for one in frameworks().values())
         if not is_known or ("auto_map" in config and kind not in _WITH_CODE):
             return None
-    return next((one for one in FRAMEWORKS.values() if one.recognises(side)), None)
+    return next((one for one in frameworks().values() if one.recognises(side)), None)

@@ -9,6 +9,7 @@ from unshard.edits.configs import Config, Documents
 from unshard.edits.recipes.steps import Copy, Step
 
 Shapes = Mapping[str, Shape]
+DERIVED = ("freqs_cis", "rope.freqs")  # rotary tables that torchtitan and Meta's code compute, and once saved
 
 
 class Side(NamedTuple):

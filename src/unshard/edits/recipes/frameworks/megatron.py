@@ -6,6 +6,7 @@ from unshard.edits.configs import MEGATRON, Config, text_settings
 from unshard.edits.recipes.architectures import DEEPSEEK, QWEN3_5, block_pattern, body_of, embedding_of
 from unshard.edits.recipes.frameworks.base import Framework, Side, further_layers, shared_copies
 from unshard.edits.recipes.frameworks.megatron_configs import recorded, require_expressible
+from unshard.edits.recipes.frameworks.megatron_norms import FUSED_NORMS, other_spellings
 from unshard.edits.recipes.frameworks.megatron_settings import EMBEDDING, HEAD
 from unshard.edits.recipes.layers import Heads, count, delta_net_rows
 from unshard.edits.recipes.steps import (
@@ -27,17 +28,6 @@ from unshard.edits.recipes.steps import (
 from unshard.edits.recipes.steps.weights import has_any
 from unshard.errors import UnsupportedError
 
-# Transformer Engine fuses a norm into the layer after it. These are each norm's own name, and those that it has then.
-FUSED_NORMS = {
-    "input_layernorm.weight": (
-        "self_attention.linear_qkv.layer_norm_weight",
-        "self_attention.in_proj.layer_norm_weight",
-    ),
-    "pre_mlp_layernorm.weight": ("mlp.linear_fc1.layer_norm_weight",),
-    "q_layernorm.weight": ("linear_q_up_proj.layer_norm_weight",),
-    "kv_layernorm.weight": ("linear_kv_up_proj.layer_norm_weight",),
-    "norm.weight": ("mixer.in_proj.layer_norm_weight",),
-}
 _INNER_LAYERS = ("transformer_layer", "mtp_model_layer")  # of a head for multi-token prediction: saved, and in memory
 _LAYER = {
     "linear_proj": "o_proj",
@@ -208,15 +198,6 @@ def _nemotron(config: Config, own: Collection[str], inner: str) -> list[Step]:
             result.append(Renumber(f"{stack}.{norm}", f"{stack}.norm.weight", layers))
             result.append(Renumber(f"{stack}.{module}", f"{stack}.mixer", layers))
     return result + renames({"^flat": "^mtp"} if further else {})
-
-
-def other_spellings(name: str) -> list[str]:
-    """Returns the names that a norm has under other layer specs."""
-    for own, fused in FUSED_NORMS.items():
-        for spelling in (*fused, own):
-            if name.endswith(f".{spelling}") and not name.endswith(".mixer.norm.weight"):
-                return [name.removesuffix(spelling) + other for other in (own, *fused) if other != spelling]
-    return []
 
 
 def _respell(source: Collection[str], target: Collection[str]) -> dict[str, str]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from unshard.edits.configs import CONFIG, Config, differences, text_settings
 from unshard.edits.recipes.architectures import DEEPSEEK, QWEN3_5, body_of
 from unshard.edits.recipes.frameworks import torchtitan_families as families
-from unshard.edits.recipes.frameworks.base import Framework, Side, further_layers, shared_copies
+from unshard.edits.recipes.frameworks.base import DERIVED, Framework, Side, further_layers, shared_copies
 from unshard.edits.recipes.layers import Heads
 from unshard.edits.recipes.steps import (
     Drop,
@@ -25,7 +25,6 @@ from unshard.edits.recipes.steps import (
 from unshard.edits.recipes.steps.weights import has_any
 from unshard.errors import UnsupportedError
 
-DERIVED = ("freqs_cis", "rope.freqs")
 _TYPES = ("llama", "mistral", "qwen3", "qwen3_moe", *DEEPSEEK)
 _LATEST_TYPES = (*_TYPES, "gpt_oss", *QWEN3_5, "deepseek_v4", "muse_glimmer", "muse_spark")
 
@@ -52,7 +51,7 @@ _THIRD = Release(
     experts="routed_experts.inner_experts.{w}_{axes}",
     bias="expert_bias_E",
 )
-_RELEASES = (
+_SPELLINGS = (
     _THIRD._replace(name="torchtitan-0.4", marks=("w13",), fuses=True, moe="feed_forward", model_types=_LATEST_TYPES),
     _THIRD,
     Release("torchtitan-0.1", ("freqs_cis",), scales_llama=False),
@@ -149,7 +148,7 @@ def _feed_forward(release: Release, kind: str, own: Collection[str]) -> list[Ste
 def _recognises(release: Release, side: Side) -> bool:
     names = side.shapes
     has_layers = has_any(names, "layers.*.attention_norm") and has_any(names, "attention.wo", "attention.wo_a")
-    return has_layers and release is next(one for one in _RELEASES if has_any(names, *one.marks))
+    return has_layers and release is next(one for one in _SPELLINGS if has_any(names, *one.marks))
 
 
 def _assumption(release: Release, config: Config, side: Side) -> str | None:
@@ -173,5 +172,5 @@ def _framework(release: Release) -> Framework:
     )
 
 
-FRAMEWORKS = [_framework(release) for release in sorted(_RELEASES)]
+RELEASES = [_framework(release) for release in sorted(_SPELLINGS)]
 LIKE_META = _framework(_SECOND)

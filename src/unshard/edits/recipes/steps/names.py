@@ -83,7 +83,7 @@ class Copy:
                 raise _not_a_copy(name, match.string, f"as {kept.tensor} and {copy.tensor}")
             if kept.tensor is not copy.tensor:
                 both = [kept.tensor, copy.tensor]
-                result[name] = kept.but(one_of(name, both, [name, match.string], None, complaint=_values_differ))
+                result[name] = kept.but(one_of(name, both, [name, match.string], None, make_error=_values_differ))
         return result
 
 

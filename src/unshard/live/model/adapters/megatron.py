@@ -1,5 +1,6 @@
 """Megatron-Core's GPT model. Its `sharded_state_dict` says where each rank's shards belong."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,10 +20,9 @@ from unshard.live.model.adapters.megatron_optimizers import first_elements, opti
 from unshard.live.model.adapters.modules import storage_kind
 from unshard.live.model.local import Local, Regions, plain
 from unshard.live.model.walk import Walk
-from unshard.patterns import regex
 
-_LAYER = regex(r"^decoder\.layers\.([0-9]+)\.")
-_EXPERT = regex(r"\.experts\.(?:local_experts\.[0-9]+\.)?(linear_fc[12]\.(?:weight|bias))[0-9]*$")
+_LAYER = re.compile(r"^decoder\.layers\.([0-9]+)\.")
+_EXPERT = re.compile(r"\.experts\.(?:local_experts\.[0-9]+\.)?(linear_fc[12]\.(?:weight|bias))[0-9]*$")
 _SIZES = {"pp": "pipeline_model_parallel_size", "tp": "tensor_model_parallel_size", "ep": "expert_model_parallel_size"}
 
 

@@ -33,7 +33,7 @@ class Schedule(Pipeline):
         return [stage for item in items for stage in pipeline_stages(item) or ()]
 
     def detach(self, team: Team, everywhere: bool, timeout: float) -> nn.Module:
-        team.step(self._check)
+        team.run(self._check)
         stages = self._stages
         first = stages[0]
         graph = traced.Graph(first.pipe_info.graph) if hasattr(first, "pipe_info") else None

@@ -54,7 +54,7 @@ class _Model(Pipeline):
     """Any model, which may have TorchRec's tables in it."""
 
     def detach(self, team: Team, everywhere: bool, timeout: float) -> nn.Module:
-        return team.step(lambda: _ready_to_evaluate(self.only_module()))
+        return team.run(lambda: _ready_to_evaluate(self.only_module()))
 
 
 def _ready_to_evaluate(model: nn.Module) -> nn.Module:
@@ -94,8 +94,8 @@ class _TrainPipeline(Pipeline):
         return getattr(self.held, "_model_attached", True)
 
     def detach(self, team: Team, everywhere: bool, timeout: float) -> nn.Module:
-        team.step(self._let_go)
-        return team.step(lambda: _ready_to_evaluate(self.held._model))
+        team.run(self._let_go)
+        return team.run(lambda: _ready_to_evaluate(self.held._model))
 
     def _let_go(self) -> None:
         if hasattr(self.held, "detach") and self.is_attached:
@@ -115,21 +115,21 @@ class _TrainPipeline(Pipeline):
         pipeline = self.held
         change: Callable[[], None] | None = None
         if model is not None and team.reduce(lambda: isinstance(model, DistributedModelParallel), all):
-            swap = team.step(lambda: prepare_swap(pipeline, model, optimizer))
+            swap = team.run(lambda: prepare_swap(pipeline, model, optimizer))
 
             def change() -> None:
                 _swaps.setdefault(pipeline, []).append(swap())
         else:
-            team.step(lambda: refuse_optimizer(optimizer))
+            team.run(lambda: refuse_optimizer(optimizer))
             if model is not None:
                 change = prepare_copy(team, model, pipeline)
             elif pipeline in _swaps:
                 change = self._undo_swaps
         if change is None:
-            team.step(self.reattach)
+            team.run(self.reattach)
             return
-        team.step(lambda: queue.require_replayable(pipeline))
-        team.step(lambda: self._with_queue_redone(change))
+        team.run(lambda: queue.require_replayable(pipeline))
+        team.run(lambda: self._with_queue_redone(change))
 
     def _undo_swaps(self) -> None:
         for undo in reversed(_swaps.pop(self.held)):

@@ -10,31 +10,31 @@ from unshard.errors import Malformed
 T = TypeVar("T")
 
 
-def expect(value: Any, form: Any) -> Any:
-    """Returns `value`, once it is known to have the form. These are forms:
+def expect(value: Any, schema: Any) -> Any:
+    """Returns `value`, once it is known to have the schema. These are schemas:
 
     - A class or a union of classes. `object` is anything, and `int` is no boolean.
     - A range or a set, such as a dict's keys: one of its numbers or strings.
-    - `[form]`: a list or tuple of any length. `(form, form)`: one of that length.
-    - `{"key": form, "other?": form}`: a dict with at least these keys. One with `?` may be absent or None.
-    - `{str: form}`: a dict whose keys and values all have these forms.
+    - `[schema]`: a list or tuple of any length. `(schema, schema)`: one of that length.
+    - `{"key": schema, "other?": schema}`: a dict with at least these keys. One with `?` may be absent or None.
+    - `{str: schema}`: a dict whose keys and values all have these schemas.
     """
-    if (defect := _find_defect(value, form)) is not None:
+    if (defect := _find_defect(value, schema)) is not None:
         raise Malformed(f"value{defect}")
     return value
 
 
-def _find_defect(value: Any, form: Any) -> str | None:
-    kind = type(form)
-    if type(value) is form or form is object:
+def _find_defect(value: Any, schema: Any) -> str | None:
+    kind = type(schema)
+    if type(value) is schema or schema is object:
         return None
-    parts: Iterable[tuple[Any, Any, Any]]  # the key, the value and the form of each
+    parts: Iterable[tuple[Any, Any, Any]]  # the key, the value and the schema of each
     if kind is dict and isinstance(value, dict):
-        if not isinstance(keys := next(iter(form), ""), str):
-            parts = [(key, *pair) for key in value for pair in ((key, keys), (value[key], form[keys]))]
+        if not isinstance(keys := next(iter(schema), ""), str):
+            parts = [(key, *pair) for key in value for pair in ((key, keys), (value[key], schema[keys]))]
         else:
             parts = []
-            for key, inner in form.items():
+            for key, inner in schema.items():
                 if key in value:
                     parts.append((key, value[key], inner))
                 elif not key.endswith("?"):
@@ -42,23 +42,23 @@ def _find_defect(value: Any, form: Any) -> str | None:
                 elif value.get(key[:-1]) is not None:
                     parts.append((key[:-1], value[key[:-1]], inner))
     elif kind is list and type(value) in (list, tuple):
-        parts = ((index, item, form[0]) for index, item in enumerate(value))
-    elif kind is tuple and type(value) in (list, tuple) and len(value) == len(form):
-        parts = zip(range(len(form)), value, form, strict=True)
+        parts = ((index, item, schema[0]) for index, item in enumerate(value))
+    elif kind is tuple and type(value) in (list, tuple) and len(value) == len(schema):
+        parts = zip(range(len(schema)), value, schema, strict=True)
     else:
-        return None if _is_one_of(value, form) else f" is an unexpected {_describe(value)}"
+        return None if _is_one_of(value, schema) else f" is an unexpected {_describe(value)}"
     for key, item, inner in parts:
         if type(item) is not inner and (defect := _find_defect(item, inner)) is not None:
             return f"[{key!r:.60}]{defect}" if type(key) in (int, str) else defect
     return None
 
 
-def _is_one_of(value: Any, form: Any) -> bool:
-    if type(form) is range:
-        return type(value) is int and value in form
-    if isinstance(form, Set):
-        return type(value) in (int, str) and value in form
-    return type(form) not in (dict, list, tuple) and form is not int and isinstance(value, form)
+def _is_one_of(value: Any, schema: Any) -> bool:
+    if type(schema) is range:
+        return type(value) is int and value in schema
+    if isinstance(schema, Set):
+        return type(value) in (int, str) and value in schema
+    return type(schema) not in (dict, list, tuple) and schema is not int and isinstance(value, schema)
 
 
 def _describe(value: Any) -> str:
@@ -87,10 +87,10 @@ def decode_text(data: bytes, errors: str = "surrogatepass") -> str:
         raise Malformed("its text is not UTF-8") from error
 
 
-def decode_json(text: str | bytes | bytearray, form: Any = object, **options: Any) -> Any:
-    """Returns the document, which has the form. The options are those of `json.loads`."""
+def decode_json(text: str | bytes | bytearray, schema: Any = object, **options: Any) -> Any:
+    """Returns the document, which has the schema. The options are those of `json.loads`."""
     try:
         document = json.loads(text, **options)
     except (RecursionError, ValueError) as error:
         raise Malformed(f"its JSON is not valid: {error}") from error
-    return expect(document, form)
+    return expect(document, schema)

@@ -9,14 +9,14 @@ from unshard.edits.configs import model_config
 from unshard.edits.fit import Fit, Outline
 from unshard.edits.names.naming import all_names
 from unshard.edits.names.renumber import NUMBER
-from unshard.edits.recipes.frameworks.torchtitan import DERIVED
+from unshard.edits.recipes.frameworks.base import DERIVED
 from unshard.edits.recipes.in_memory import in_memory
 from unshard.edits.settings import Edits
 
 _OF_LAYERS = (".weight", ".bias", ".running_mean", ".running_var")
 
 
-def excuses(result: Fit, outlines: Sequence[Outline], found: Found, edits: Edits) -> set[str]:
+def tolerated_names(result: Fit, outlines: Sequence[Outline], found: Found, edits: Edits) -> set[str]:
     wanted = {name for outline in outlines for name in outline.skeleton}
     excused = {name for name in result.missing if name in DERIVED}
     if has_adapters(wanted):

@@ -1,20 +1,22 @@
-"""The edits in their order: from the parts that files or ranks hold to one catalog of the plain model.
-
-The larger edits that a plain conversion does without are imported where they run, so that it starts sooner.
-"""
+"""The edits in their order: from the parts that files or ranks hold to one catalog of the plain model."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from unshard.catalog import Catalog, Skeleton, Trait
 from unshard.catalog.names import is_derived, matches
 from unshard.catalog.operations.arithmetic import cast
 from unshard.catalog.values import Unreadable
+from unshard.edits.adapters.lora import merge_lora
+from unshard.edits.adapters.lora_config import LoraConfig
+from unshard.edits.adapters.other_forms import in_pefts_form
 from unshard.edits.adapters.peft import has_adapters, into_peft_model, without_repeats
 from unshard.edits.configs import ADAPTER, CONFIG, LITGPT, SELECTION, model_config
 from unshard.edits.fill import fill_from_base, trim_padding
 from unshard.edits.fit import Fit, Outline, fit
+from unshard.edits.hf import folder
+from unshard.edits.joining.merge import merge_parts
 from unshard.edits.joining.order import check_optimizer_order, order_like_reference
 from unshard.edits.joining.placeholders import refuse_placeholders
 from unshard.edits.joining.ties import check_ties, drop_unused_copies, restore_ties
@@ -30,16 +32,15 @@ from unshard.edits.layouts import (
 from unshard.edits.names.align import align
 from unshard.edits.names.naming import Names, all_names, apply_renames, rename, select, strip_wrappers
 from unshard.edits.names.wrappers import strip_outer_wrappers
+from unshard.edits.quantized.dequantize import apply_scales
 from unshard.edits.quantized.methods import settings_of
 from unshard.edits.quantized.quantize import quantized
 from unshard.edits.quantized.scales import find_uncastable, may_be_quantized, require_scales_kept
+from unshard.edits.recipes.routes import Route
 from unshard.edits.settings import Edits, Purpose
 from unshard.errors import UnsupportedError
 from unshard.messages import counted, listed, notice
 from unshard.options import flag
-
-if TYPE_CHECKING:
-    from unshard.edits.recipes.routes import Route
 
 Parts = list[Catalog]
 T = TypeVar("T")
@@ -50,7 +51,7 @@ class Joined(NamedTuple):
 
     catalog: Catalog
     edits: Edits
-    route: "Route | None"  # which took it to the reference's layout
+    route: Route | None  # which took it to the reference's layout
     saved_names: list[str]
     plain: bool
 
@@ -84,8 +85,6 @@ def as_result(joined: Joined) -> Catalog:
     catalog, edits, route, saved, plain = joined
     is_folder, untrained = edits.purpose is Purpose.HF, set((edits.base or {}).values())
     has_new_head = bool(untrained) and edits.reference is None and _has_more_than_base(catalog, edits)
-    if is_folder or has_new_head:
-        from unshard.edits.hf import folder
     catalog = folder.unwrapped(catalog, edits) if is_folder else catalog
     supplied = {name for name, tensor in catalog.model.items() if tensor in untrained}
     last = route_to_result(catalog, edits, route)
@@ -108,34 +107,27 @@ def _has_more_than_base(catalog: Catalog, edits: Edits) -> bool:
     return is_new and edits.purpose is Purpose.PLAIN and model_config(edits.configs.base) is not None
 
 
-def _run(steps: Sequence[Callable[[T, Edits], T]], subject: T, edits: Edits) -> T:
-    for step in steps:
-        subject = step(subject, edits)
+def _run(sequence: Sequence[Callable[[T, Edits], T]], subject: T, edits: Edits) -> T:
+    for edit in sequence:
+        subject = edit(subject, edits)
     return subject
 
 
 def _merge_parts(parts: Parts, edits: Edits) -> Catalog:
     if len(parts) == 1:
         return parts[0]
-    from unshard.edits.joining.merge import merge_parts
-
     return merge_parts(parts, edits)
 
 
 def _choose_component(parts: Parts, edits: Edits) -> tuple[Parts, Edits]:
     if not edits.options.merge_lora:
         return parts, edits
-    from unshard.edits.adapters.other_forms import in_pefts_form
-
     return in_pefts_form(parts, edits)
 
 
 def _merge_adapters(parts: Parts, edits: Edits) -> Parts:
     if not edits.options.merge_lora:
         return parts
-    from unshard.edits.adapters.lora import merge_lora
-    from unshard.edits.adapters.lora_config import LoraConfig
-
     document = edits.configs.find(ADAPTER)
     config = None if document is None else LoraConfig.parse(document, ADAPTER)
     saved = without_repeats(_merge_parts(parts, replace(edits, reference=None)), edits)
@@ -194,8 +186,6 @@ def _fill_from_base(catalog: Catalog, edits: Edits) -> Catalog:
 def _apply_scales(catalog: Catalog, edits: Edits) -> Catalog:
     if not any(map(may_be_quantized, catalog.model.values())):
         return catalog
-    from unshard.edits.quantized.dequantize import apply_scales
-
     return apply_scales(catalog, edits)
 
 
@@ -253,10 +243,10 @@ def _require_fit(found: Fit, trained: list[str], edits: Edits) -> None:
 def _advice_for_missing(found: Fit, edits: Edits) -> str:
     """A base is advised only for adapters. In place of a lost stage or rank it would give untrained layers."""
     if has_adapters(found.catalog.model):
-        steps = [] if edits.base is not None else [f"{flag('fill_from')} with the model that they were trained on"]
-        steps += [] if edits.options.merge_lora else [flag("merge_lora")]
-        if steps:
-            return f"It holds LoRA adapters: pass {' and '.join(steps)}."
+        flags = [] if edits.base is not None else [f"{flag('fill_from')} with the model that they were trained on"]
+        flags += [] if edits.options.merge_lora else [flag("merge_lora")]
+        if flags:
+            return f"It holds LoRA adapters: pass {' and '.join(flags)}."
     if not found.unexpected:
         return "Add the file of the stage or rank that holds them."
     return (
