@@ -11,7 +11,7 @@ from torch import nn
 import unshard
 from tests.colossalai.booster_jobs import language_model, without_cuda
 from tests.support.compare import assert_same_tensors
-from tests.support.editing import assert_close, plain_gradients, refused
+from tests.support.editing import assert_close, plain_gradients
 from tests.support.models import Net, batch, loss_of
 from tests.support.ranks import run_ranks
 
@@ -115,7 +115,9 @@ def run_bare_tensors():
     assert_same_tensors(dict(unshard.stream(model, everywhere=True)), state)
     custom = api.distribute_tensor_with_customization(torch.ones(4), lambda t: t.chunk(4)[dist.get_rank()], print)
     model.norm.bias = api.customized_distributed_tensor_to_param(custom)
-    with refused("'norm.bias' cannot be used: it is sharded by a function of its own"):
+    with pytest.raises(
+        unshard.UnshardError, match=r"'norm.bias' cannot be used: it is sharded by a function of its own"
+    ):
         unshard.state_dict(model)
 
 

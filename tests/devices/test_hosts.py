@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from tests.support.compare import assert_same_tensors
+from tests.support.folders import ROOT
 from tests.support.models import Net, train
 
 HERE = Path(__file__).parent
@@ -27,7 +28,7 @@ def test_a_host_is_cut_off_and_the_job_resumes(tmp_path):
     job = ["-m", "tests.devices.elastic_job", tmp_path]
     done = subprocess.run(
         [*ISOLATED, "sh", HERE / "hosts.sh", tmp_path, *torchrun, *job],
-        cwd=HERE.parents[1],
+        cwd=ROOT,
         env=environment,
         timeout=400,
     )

@@ -2,16 +2,16 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 from benchmarks.cluster import COLUMNS, ROWS, TENSORS
+from tests.support.folders import ROOT
 
 MODEL_MB = TENSORS * ROWS * COLUMNS * 4 / 1e6
 
 
 def test_sixteen_ranks_need_few_sockets_rounds_and_bytes():
     command = [sys.executable, "-m", "benchmarks.cluster", "16"]
-    table = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
+    table = subprocess.check_output(command, cwd=ROOT, text=True)
     rows = [line.strip("| ").split(" | ") for line in table.splitlines()[2:]]
     costs = {call: list(map(float, figures)) for call, _, *figures in rows}
     for call, most_rounds in {"first `save`": 15, "later `save`": 11, "`load`": 9}.items():

@@ -48,7 +48,7 @@ def test_every_operation(tmp_path, sources, name, overwriting, fault, record_pro
         with fault_at(number, fault) as seen:
             try:
                 unshard.convert(sources[1], dest, overwrite=overwriting, **options)
-            except unshard.UnshardError:
+            except unshard.StorageError:
                 return 2
         return 0 if len(seen) <= number else 3  # 3: the failure was of an operation that may fail, as a clean-up
 

@@ -48,7 +48,7 @@ def attempt(folder, scenario, victim, number, fault):
     with fault_at(number if dist.get_rank() == victim else None, fault) as seen:
         try:
             unshard.save(folder / SCENARIOS[scenario][1], model(NEW), keep=2, overwrite=scenario == "overwriting")
-        except unshard.UnshardError:
+        except (unshard.StorageError, unshard.RankError):
             return len(seen) > number, True
     return len(seen) > number, False
 

@@ -11,7 +11,7 @@ from tests.frameworks import deepspeed_jobs as jobs
 from tests.frameworks.deepspeed_jobs import DENSE, MOMENTS, adam, grouped, start_engine, train_engine, truth_of
 from tests.support import layouts
 from tests.support.compare import assert_same_tensors
-from tests.support.editing import assert_close, edit, edit_plain, plain_gradients, refused
+from tests.support.editing import assert_close, edit, edit_plain, plain_gradients
 from tests.support.models import Net, batch, loss_of, train
 from tests.support.ranks import run_ranks
 
@@ -94,11 +94,14 @@ def edit_gradients(case):
     engine, seen = started(case), None
     if case not in EDITABLE:
         backward(engine, 0)
-        with refused("out of reach with offload_optimizer"), unshard.gradients(engine):
+        with (
+            pytest.raises(unshard.UnshardError, match="out of reach with offload_optimizer"),
+            unshard.gradients(engine),
+        ):
             pass
         return None
     for step in range(2):
-        with refused("no gradients yet"), unshard.gradients(engine):
+        with pytest.raises(unshard.UnshardError, match="no gradients yet"), unshard.gradients(engine):
             pass
         backward(engine, step)
         with unshard.gradients(engine) as grads:
@@ -195,28 +198,28 @@ def load_without_an_optimizer(root):
 def refuse_what_would_be_wrong(root):
     for case in ("zero0-fp16", "zero1"):
         engine = started(case)
-        with refused("pass the DeepSpeed engine"):
+        with pytest.raises(unshard.UnshardError, match="pass the DeepSpeed engine"):
             unshard.load(root / "plain.pt", engine.module)
         engine.destroy()
         assert_same_tensors(unshard.state_dict(engine.module, everywhere=True), engine.module.state_dict())
     for case in ("zero1", "zero3"):
         engine = started(case, gradient_accumulation_steps=2)
-        with refused("pass the DeepSpeed engine"):
+        with pytest.raises(unshard.UnshardError, match="pass the DeepSpeed engine"):
             unshard.state_dict(engine.module.embed)
-        with refused("alone=True is refused"):
+        with pytest.raises(unshard.UnshardError, match="alone=True is refused"):
             unshard.state_dict(engine, alone=True)
         backward(engine, 0)
-        with refused("last micro-batch"), unshard.gradients(engine):
+        with pytest.raises(unshard.UnshardError, match="last micro-batch"), unshard.gradients(engine):
             pass
     from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer as split_groups
     from deepspeed.pipe import PipelineModule
 
     mixture = jobs.Mixture(ep_size=2)
-    with refused("expert parallelism"):
+    with pytest.raises(unshard.UnshardError, match="expert parallelism"):
         unshard.state_dict(start_engine(mixture, adam(split_groups(grouped(mixture))), 0))
     jobs.forget_groups()
     stages = PipelineModule([jobs.Block(), jobs.Block()], dist.get_world_size(), loss_fn=loss_of)
-    with refused("pipeline parallelism"):
+    with pytest.raises(unshard.UnshardError, match="pipeline parallelism"):
         unshard.state_dict(start_engine(stages, adam(grouped(stages)), 0))
 
 

@@ -1,7 +1,7 @@
 import re
 
 import unshard
-from tests.frameworks.integration_examples import assert_docs_quote, python
+from tests.frameworks.integration_examples import python
 
 EXAMPLE = "examples/lightning_trainer.py"
 
@@ -16,7 +16,3 @@ def test_two_sharded_devices_and_then_one(tmp_path):
     second = run("--devices", 1, "--epochs", 2)
     assert (first[0], second[0]) == (12, 12 + 24)
     assert second[1] < first[1] / 2
-
-
-def test_the_docs_quote_the_example():
-    assert_docs_quote("lightning", EXAMPLE)

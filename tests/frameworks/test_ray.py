@@ -8,7 +8,7 @@ from ray.train import Checkpoint
 
 import unshard
 from examples import ray_train as example
-from tests.frameworks.integration_examples import assert_docs_quote, python
+from tests.frameworks.integration_examples import python
 from tests.frameworks.ray_jobs import fresh
 from tests.support.command import command
 from tests.support.converted import converted
@@ -54,10 +54,6 @@ def test_optimizer_state_follows_a_model_that_moves_after_the_restore(tmp_path):
 def test_report_refuses_what_ray_decides():
     with pytest.raises(unshard.UnshardError, match="'background', 'keep'"):
         report({}, *fresh(seed=0), keep=2, background=True)
-
-
-def test_the_docs_quote_the_example():
-    assert_docs_quote("ray", EXAMPLE)
 
 
 def test_the_public_arguments():

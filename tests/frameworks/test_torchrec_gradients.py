@@ -1,8 +1,10 @@
 """TorchRec's dense gradients can be edited, and those of its fused tables are named as out of reach."""
 
+import pytest
+
 import unshard
 from tests.frameworks.torchrec_live_jobs import batch, sharded, unsharded, weights_of
-from tests.support.editing import assert_close, plain_gradients, refused
+from tests.support.editing import assert_close, plain_gradients
 from tests.support.ranks import run_ranks
 
 REACHABLE = [*(f"bags.embedding_bags.{table}.weight" for table in "ad"), "sequence.embeddings.s.weight"]
@@ -15,7 +17,10 @@ def edit_tables():
     plain.load_state_dict(before)
     for net in (model, plain):
         net(batch(0))[0].backward()
-    with refused("'bags.embedding_bags.b.weight' is out of reach"), unshard.gradients(model) as grads:
+    with (
+        pytest.raises(unshard.UnshardError, match=r"'bags.embedding_bags.b.weight' is out of reach"),
+        unshard.gradients(model) as grads,
+    ):
         if grads:
             grads["bags.embedding_bags.b.weight"].zero_()
     with unshard.gradients(model) as grads:

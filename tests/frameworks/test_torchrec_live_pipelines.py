@@ -1,5 +1,6 @@
 """Detaching from TorchRec's train pipelines, swapping their model, and switching between them."""
 
+from contextlib import chdir
 from functools import partial
 
 import pytest
@@ -15,14 +16,11 @@ from torchrec.optim import RowWiseAdagrad
 import unshard
 from tests.frameworks.torchrec_live_jobs import CPU, Model, batch, sharded, start, weights_of
 from tests.support.compare import assert_same_tensors
+from tests.support.docs import run_example
 from tests.support.ranks import run_ranks
 
 KINDS = (TrainPipelineBase, TrainPipelineSparseDist, TrainPipelineSemiSync)
 STALE = partial(TrainPipelineSemiSync, start_batch=1)  # looks embeddings up before the previous update
-
-
-def refused(pattern):
-    return pytest.raises(unshard.UnshardError, match=pattern)
 
 
 def undisturbed(pipeline, **options):
@@ -56,9 +54,12 @@ def evaluating(root):
         evaluate(run)
         seen = run.progress(2)
         if kind is not TrainPipelineBase:
-            with refused("attached to a train pipeline"):
+            with pytest.raises(unshard.UnshardError, match="attached to a train pipeline"):
                 unshard.detach(run.model)
-        with unshard.detached(run.pipeline), refused("would use up the training batches"):
+        with (
+            unshard.detached(run.pipeline),
+            pytest.raises(unshard.UnshardError, match="would use up the training batches"),
+        ):
             run.pipeline.progress(iter([batch(50)]))
         assert unshard.detach(run.pipeline) is unshard.detach(run.pipeline) is run.model
         unshard.attach(run.pipeline)
@@ -90,7 +91,7 @@ def switching(root):
         for kind in kinds[1:]:
             seen += run.progress(2)
             new = kind(run.model, run.optimizer, CPU)
-            with refused("first batch again"):
+            with pytest.raises(unshard.UnshardError, match="first batch again"):
                 unshard.switch(run.pipeline, new, [])
             for index in range(2):  # the count is right before and after the switch
                 unshard.save(root / "flight", run.pipeline, overwrite=True)
@@ -102,10 +103,20 @@ def switching(root):
 
     run = start(sparse_dist)
     run.progress(1)
-    with refused("same model"):
+    with pytest.raises(unshard.UnshardError, match="same model"):
         unshard.switch(run.pipeline, start(base).pipeline, run.batches)
     report = unshard.load(root / "flight", run.pipeline)
     assert report.saved_with.batches_in_flight and "pipeline.reset()" in " ".join(report.notices)
+
+
+def as_in_the_docs(root):
+    run = start(TrainPipelineSparseDist)
+    run.progress(2)
+    weights = weights_of(run.model)
+    names = {"unshard": unshard, "TrainPipelineSemiSync": TrainPipelineSemiSync, "device": CPU, **vars(run)}
+    with chdir(root):
+        assert run_example("TorchRec", **names, validation_batch=batch(50, own=True))["behind"] > 0
+    assert_same_tensors(weights_of(run.model), weights)
 
 
 def swapping(root):
@@ -113,10 +124,10 @@ def swapping(root):
         expected, weights = undisturbed(kind)
         run = start(kind)
         seen = run.progress(2)
-        with refused(r"does not fit.*\[24, 8\]"):
+        with pytest.raises(unshard.UnshardError, match=r"does not fit.*\[24, 8\]"):
             unshard.attach(run.pipeline, sharded(rows=24)[0])
         other, optimizer = sharded("third", seed=1)
-        with refused("Pass optimizer="):
+        with pytest.raises(unshard.UnshardError, match="Pass optimizer="):
             unshard.attach(run.pipeline, other)
         unshard.save(root / "swap", run.pipeline, run.optimizer, overwrite=True)
         unshard.load(root / "swap", other, optimizer)
@@ -149,6 +160,6 @@ def swapping(root):
         assert run.progress(1) == [(5, pytest.approx(plain(batch(5, own=True))[0].item()))]
 
 
-@pytest.mark.parametrize("job", [evaluating, switching, swapping])
+@pytest.mark.parametrize("job", [evaluating, switching, as_in_the_docs, swapping])
 def test_on_two_ranks(job, tmp_path):
     run_ranks(2, job, tmp_path)

@@ -21,8 +21,7 @@ from unshard.integrations.transformers import enable
 
 
 @pytest.fixture(autouse=True)
-def base(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def base(_in_an_empty_folder):
     tiny("LlamaForCausalLM", tie_word_embeddings=True).save_pretrained("base")
 
 

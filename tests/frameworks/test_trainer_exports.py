@@ -36,8 +36,7 @@ def train(root, strategy, with_lora):
 
 @pytest.mark.parametrize("with_lora", [False, True])
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_one_command(tmp_path, monkeypatch, strategy, with_lora):
-    monkeypatch.chdir(tmp_path)
+def test_one_command(tmp_path, strategy, with_lora):
     tiny("Qwen3MoeForCausalLM", tie_word_embeddings=True, num_experts_per_tok=4).save_pretrained("base")
     logits = run_ranks(2, train, tmp_path, strategy, with_lora)[0]
     assert (logits - outputs(served("base"))).abs().max() > 0.1

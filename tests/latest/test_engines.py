@@ -10,6 +10,7 @@ from torch.distributed.fsdp import fully_shard
 
 import unshard
 from tests.latest.absent import stand_in_for
+from tests.support.docs import run_example
 from tests.support.pretrained import outputs
 from tests.support.ranks import run_ranks
 from tests.support.tiny import adapted, tiny
@@ -35,6 +36,7 @@ def assert_serves(tensors, want):
 def through_vllm(everywhere):
     want, model = trained()
     stand_in_for("zmq pybase64")
+    from vllm.distributed.weight_transfer.factory import WeightTransferTrainerFactory
     from vllm.distributed.weight_transfer.nccl_engine import NCCLTrainerWeightTransferEngine
 
     from unshard.integrations.vllm import WeightSource
@@ -50,6 +52,16 @@ def through_vllm(everywhere):
         if not rank:
             assert_serves(dict(zip(client.update_weights.call_args_list[0].args[0]["names"], sent, strict=True)), want)
     assert [name for name, _ in source.iter_full()] == source.owned_names(rank)
+
+    def without_rendezvous(init_info, client, source):
+        engine.source = source
+        return engine
+
+    sent.clear()
+    names = {"model": model, "client": client, "init_info": SimpleNamespace(backend="nccl")}
+    with patch.object(type(engine), "trainer_init", without_rendezvous), patch("torch.accelerator.current_stream"):
+        run_example("vLLM", **names, WeightTransferTrainerFactory=WeightTransferTrainerFactory)
+    assert rank or {tensor.dtype for tensor in sent if tensor.ndim == 2 and len(tensor) > 4} == {torch.bfloat16}
 
 
 @pytest.mark.parametrize("everywhere", [True, False])
@@ -80,6 +92,9 @@ def through_sglang():
         assert [update.kwargs["flush_cache"] for update in updates] == [False] * (len(updates) - 1) + [True]
         assert all(sum(tensor.nbytes for _, tensor in update.args[0]) <= 10_000 for update in updates)
         assert_serves({name: tensor for update in updates for name, tensor in update.args[0]}, want)
+    engine.reset_mock()
+    run_example("SGLang", engine=engine, model=model, rank=dist.get_rank())
+    assert engine.update_weights_from_tensor.call_count == (not dist.get_rank())
     engine.update_weights_from_tensor.return_value = False, "out of memory"
     with pytest.raises(unshard.UsageError, match="out of memory"):
         update_weights(None if dist.get_rank() else engine, model)

@@ -9,7 +9,7 @@ import yaml
 from litgpt import GPT, Config
 
 import unshard
-from tests.files.helpers import refused
+from tests.support.files import refused
 from tests.support.pretrained import TOKENS, config_of, outputs, served
 from tests.support.tiny import randomised, tiny
 

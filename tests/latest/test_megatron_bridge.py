@@ -18,9 +18,9 @@ import yaml
 from safetensors.torch import load_file, save_file
 
 import unshard
-from tests.files.helpers import converted
 from tests.latest.absent import stand_in_for
 from tests.support.compare import assert_same_tensors
+from tests.support.files import converted
 from tests.support.pretrained import config_of, outputs, tensors_of
 from tests.support.ranks import run_ranks
 from tests.support.tiny import DELTA_NET, MAMBA, tiny

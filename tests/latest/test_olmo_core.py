@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import unshard
-from tests.files.helpers import refused
 from tests.latest.absent import stand_in_for
+from tests.support.files import refused
 from tests.support.pretrained import TOKENS, config_of, outputs, served
 from tests.support.ranks import run_ranks
 from tests.support.tiny import randomised

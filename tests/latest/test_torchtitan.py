@@ -91,6 +91,15 @@ def test_it_starts_from_a_folder_and_ends_with_one_that_serves(tmp_path):
     assert transformers.AutoTokenizer.from_pretrained(folder).eos_token == "t1"
 
 
+def trained_as_in_the_docs(folder):
+    return logits(train(folder, as_in_docs=True)[0])
+
+
+def test_the_docs_manager(tmp_path):
+    got = run_ranks(1, trained_as_in_the_docs, tmp_path / "run")[0]
+    torch.testing.assert_close(outputs(served(f"run/checkpoint/step-{STEPS}")), got, atol=1e-4, rtol=0)
+
+
 def refused(folder):
     with pytest.raises(unshard.MismatchError, match="rotary base is 500000"):
         train(folder, last_save_in_hf=True)

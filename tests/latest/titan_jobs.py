@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.distributed import fsdp, pipelining
 
 from tests.latest.absent import stand_in_for
+from tests.support.docs import run_example
 
 STEPS, LENGTH = 6, 16
 
@@ -52,7 +53,7 @@ def on_the_cpu():
     FlexInnerAttention.Config.build_attention_metadata = lambda *_, **__: None
 
 
-def train(folder, ours=True, stop=STEPS, ema=False, **settings):
+def train(folder, ours=True, stop=STEPS, ema=False, as_in_docs=False, **settings):
     """Trains its smallest Llama in `folder`, with the assets in `folder/../assets`. Returns each step's loss."""
     on_the_cpu()
     from torchtitan.components import checkpointer, data, optim
@@ -91,6 +92,8 @@ def train(folder, ours=True, stop=STEPS, ema=False, **settings):
         dataloader=data.GrainDataLoader.Config(dataset=data.ConcatThenSplitPackingConfig(dataset=texts)),
         checkpointer=manager.Config(**{"interval": 2, "keep_latest_k": 2} | settings),
     )
+    if as_in_docs:
+        run_example("torchtitan manager", config=config)
     config.debug.seed = 0
     trainer, losses = config.build(), []
     step = trainer.train_step

@@ -6,6 +6,7 @@ The independent answer is an unsplit Megatron model, which Megatron's own loader
 import os
 import shutil
 from argparse import Namespace
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,9 +14,11 @@ import torch.distributed as dist
 import yaml
 
 import unshard
-from tests.files.helpers import converted, refused, succeeds
 from tests.frameworks.megatron_jobs import restored, save, without_cuda
 from tests.support.compare import assert_same_tensors
+from tests.support.docs import run_example
+from tests.support.files import converted, refused, succeeds
+from tests.support.folders import files_of
 from tests.support.pretrained import TOKENS, config_of, outputs, served, tensors_of
 from tests.support.ranks import run_ranks
 from tests.support.tiny import tiny
@@ -157,6 +160,16 @@ def test_there_and_back(job, kind):
     assert_same_tensors(converted("out", "--like", folder / "saved"), converted(folder / "saved"))
     succeeds("convert", folder / "own", "later")
     torch.testing.assert_close(outputs(served("later"))[..., :50], logits, atol=1e-4, rtol=0)
+
+
+def test_the_docs_commands(job):
+    folder = job[0] / "qwen3"
+    shutil.copytree(folder / "saved", "megatron/iter_0001000")
+    shutil.copytree(folder / "base", "base-model")
+    run_example("Megatron")
+    torch.testing.assert_close(outputs(served("served")), job[1]["qwen3"], atol=1e-4, rtol=0)
+    assert files_of(Path("start/release")) == files_of(folder / "start")  # which Megatron's own loader took
+    assert unshard.latest("start") == "start/release"
 
 
 def with_args(source, **changes):

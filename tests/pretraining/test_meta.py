@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 
 import unshard
-from tests.files.helpers import converted, refused, succeeds
 from tests.support.compare import assert_same_tensors
+from tests.support.files import converted, refused, succeeds
 from tests.support.pretrained import TOKENS, outputs, served
 from tests.support.ranks import run_ranks
 

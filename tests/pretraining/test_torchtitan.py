@@ -1,6 +1,7 @@
 """torchtitan's own models start from a Hugging Face folder under FSDP2, train, and export to one."""
 
 import os
+import shutil
 import sys
 from unittest.mock import Mock
 
@@ -12,8 +13,9 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimi
 from torch.distributed.fsdp import fully_shard
 
 import unshard
-from tests.files.helpers import converted, refused, succeeds
 from tests.support.compare import assert_same_tensors
+from tests.support.docs import run_example
+from tests.support.files import converted, refused, succeeds
 from tests.support.pretrained import TOKENS, outputs, served, tensors_of
 from tests.support.ranks import run_ranks
 from tests.support.tiny import tiny
@@ -114,6 +116,13 @@ def test_adams_state_follows_into_a_transformers_model(job, kind):
     unshard.load(folder / "step-1", model, optimizer := torch.optim.AdamW(model.parameters()))
     for name, parameter in model.named_parameters():
         torch.testing.assert_close(optimizer.state[parameter]["exp_avg"], start.get_parameter(name).grad / 10)
+
+
+def test_the_docs_command(job):
+    shutil.copytree(job[0] / "qwen3/step-1", "titan/step-1000")
+    shutil.copytree(job[0] / "qwen3/base", "base-model")
+    run_example("torchtitan export")
+    torch.testing.assert_close(outputs(served("served")), job[1]["qwen3"][1], atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("release", ["0.1", "0.2", "0.3", "0.4"])

@@ -1,4 +1,4 @@
-"""The docs' Python blocks and command lines run. Those of the integrations are tested as parts of their examples."""
+"""Every example in the README and the docs runs: here, in a file of examples/, or in the test that has its title."""
 
 import json
 import os
@@ -10,45 +10,35 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import unshard
 from tests.support.command import command
+from tests.support.docs import BLOCKS, PAGES
+from tests.support.files import saved, saved_dcp
+from tests.support.folders import ROOT
 from tests.support.layouts import adam, new_net, start
 from tests.support.models import batch, loss_of
 from tests.support.ranks import run_ranks
 from tests.support.s3 import s3_server
+from tests.support.tiny import adapted, tiny
 
-ROOT = Path(__file__).parents[2]
-PAGES = {path.name: path.read_text() for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
 # The layout that a page's blocks run in; None for one process without a group.
 LAYOUTS = {
-    "README.md": "fsdp2",
-    "average-and-compare.md": None,
+    **dict.fromkeys(("average-and-compare.md", "commands.md", "get-model-back.md", "serve.md", "stores.md")),
+    **dict.fromkeys(("README.md", "gradients.md", "migrate.md", "reference.md", "resume.md", "stream.md"), "fsdp2"),
     "evaluate.md": "gpipe",
-    "from-dcp.md": "fsdp2",
-    "get-model-back.md": None,
-    "gradients.md": "fsdp2",
-    "resume.md": "fsdp2",
-    "scale.md": None,
-    "stores.md": None,
-    "stream.md": "fsdp2",
 }
-# Their commands need a framework's checkpoint, so only their options are checked.
-FRAMEWORK_PAGES = ("deepspeed.md", "recipes.md")
 
 
-def python_blocks(page):
-    return re.findall(r"(?s)```python\n(.*?)```", PAGES[page])
+def untitled(page, *languages):
+    return [block.code for block in BLOCKS if (block.page, block.title) == (page, "") and block.language in languages]
 
 
 def command_lines(page):
-    lines = re.findall(
-        r"(?m)^(?:    |\$ )?unshard ((?:convert|average|inspect|verify|diff) .*)", PAGES[page].replace("\\\n", "")
-    )
-    return [shlex.split(line, comments=True) for line in lines if "SOURCE" not in line]
+    lines = re.findall(r"(?m)^(?:\$ )?unshard (.*)", "".join(untitled(page, "sh", "console")))
+    return [shlex.split(line, comments=True) for line in lines]
 
 
 def new_scheduler():
@@ -66,18 +56,12 @@ def save_with_dcp(folder):
 @pytest.fixture(scope="module")
 def prepared(tmp_path_factory):
     """The paths that the docs speak of, here and in S3."""
-    from peft import LoraConfig, get_peft_model
-
     folder = tmp_path_factory.mktemp("docs")
     run_ranks(2, save_with_dcp, folder / "run/step-1000")
     for step in (800, 900):
         unshard.save(folder / f"run/step-{step}", new_net(step))
     unshard.save(folder / "base-model", new_net(), to="hf")
     (folder / "base-model/config.json").write_text(json.dumps({"model_type": "net"}))
-    adapted = get_peft_model(new_net(), LoraConfig(r=2, target_modules=["fc"]))
-    adapted.save_pretrained(folder / "adapter")
-    shutil.copy(folder / "adapter/adapter_config.json", folder / "run")
-    torch.save(adapted.state_dict(), folder / "run/model.pt")
     for node in range(2):
         ignored = shutil.ignore_patterns(f"__{1 - node}_*")
         shutil.copytree(folder / "run/step-1000", folder / f"node{node}", ignore=ignored)
@@ -93,18 +77,29 @@ def prepared(tmp_path_factory):
         yield folder
 
 
-def run_blocks(page):
+def prepare_a_fine_tune():
+    """Puts a transformers model, which is returned, in place of the `Net` in the working folder."""
+    for folder in ("run", "base-model"):
+        shutil.rmtree(folder)
+    tiny("LlamaForCausalLM").save_pretrained("base-model")
+    model, with_lora = tiny("LlamaForCausalLM", seed=1), adapted(tiny("LlamaForCausalLM"), target_modules=["q_proj"])
+    saved_dcp("run/step-1000", {"model": model.state_dict()})
+    with_lora.save_pretrained("adapter")
+    saved("peft/model.pt", with_lora.state_dict())
+    shutil.copy("adapter/adapter_config.json", "peft")
+    return model
+
+
+def run_blocks(page, **given):
     job = start(LAYOUTS[page] or "plain", seed=1)
-    names = {"unshard": unshard, "torch": torch, "Net": new_net, "tokens": batch(0)[0]}
-    names |= {"model": job.model, "schedule": job.model, "optimizer": job.optimizer}
-    names["scheduler"], names["worker"] = (
-        new_scheduler(),
-        SimpleNamespace(reload_weights=lambda weights_iterator, **_: dict(weights_iterator)),
-    )
-    for block in python_blocks(page):
+    names = {"unshard": unshard, "torch": torch, "Net": new_net, "tokens": batch(0)[0], "loss_fn": loss_of}
+    names |= {"model": job.model, "schedule": job.model, "optimizer": job.optimizer, "scheduler": new_scheduler()}
+    names |= {"stage": getattr(job.model, "_stage", None), **given}
+    names["worker"] = SimpleNamespace(reload_weights=lambda weights_iterator, **_: dict(weights_iterator))
+    for block in untitled(page, "python"):
         if "loss.backward()" in block:
             names["loss"] = loss_of(job.model(batch(0)[0]), batch(0)[1])
-        if "unshard.convert(" in block and not dist.is_initialized():
+        if "unshard.convert(" in block:
             Path("model.safetensors").unlink(missing_ok=True)
         exec(block, names)
 
@@ -114,32 +109,50 @@ def run_blocks_in(folder, page):
     run_blocks(page)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if page in LAYOUTS or python_blocks(page)])
-def test_page(prepared, tmp_path, monkeypatch, page):
-    assert python_blocks(page) or command_lines(page)
+@pytest.mark.parametrize("page", [page for page in PAGES if untitled(page, "python") or command_lines(page)])
+def test_blocks_without_a_title_run(prepared, tmp_path, monkeypatch, page):
     monkeypatch.chdir(shutil.copytree(prepared, tmp_path / "work"))
+    given = {"model": prepare_a_fine_tune()} if page == "serve.md" else {}
+    if page == "reference.md":  # whose loop takes the last step that was saved
+        for step in (800, 900):
+            shutil.rmtree(f"run/step-{step}")
     for words in command_lines(page):
         outcome = command(*words, *["--overwrite"] * (words[0] == "convert"))
         assert outcome.code == (words[0] == "diff" and "run/step-900" in words), (words, outcome.err)
     if LAYOUTS[page]:
-        Path("model.safetensors").unlink(missing_ok=True)
         run_ranks(2, run_blocks_in, Path.cwd(), page)
     else:
-        run_blocks(page)
+        run_blocks(page, **given)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if page not in LAYOUTS and command_lines(page)])
-def test_other_commands_have_real_options(page):
-    assert page in FRAMEWORK_PAGES
-    for words in command_lines(page):
-        assert "does not exist" in command(*words).err or "cannot be read" in command(*words).err, words
+def test_blocks_with_a_title_are_run_elsewhere():
+    def unindented(text):
+        return re.sub(r"(?m)^ +", "", text)
+
+    tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("*.py"))
+    for block in BLOCKS:
+        assert block.language in ("python", "sh", "console"), block
+        if block.title.startswith("examples/"):
+            example = unindented((ROOT / block.title).read_text())
+            assert all(unindented(lines) in example for lines in block.code.split("\n\n")), block
+            assert f'"{block.title}"' in tests, block
+        else:
+            assert not block.title or f'run_example("{block.title}"' in tests, block
 
 
 @pytest.mark.parametrize("page", PAGES)
-def test_links_lead_somewhere(page):
-    folder = ROOT if page == "README.md" else ROOT / "docs"
-    for target, _, anchor in (link.partition("#") for link in re.findall(r"\]\((?!http)([^)]+)\)", PAGES[page])):
-        assert (folder / target).exists(), target
-        headings = re.findall(r"(?m)^#+ (.*)", PAGES[Path(target).name or page]) if anchor else []
+def test_the_files_that_a_page_names_exist(page):
+    paths = re.findall(r"`((?:examples|tests|benchmarks)/[\w./-]*)`", PAGES[page])
+    assert not [path for path in paths if not (ROOT / path).exists()]
+
+
+@pytest.mark.parametrize("name", ["README.md", "CHANGELOG.md"])
+def test_links_into_the_docs_lead_somewhere(name):
+    """`make docs` checks those within them."""
+    for target, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", (ROOT / name).read_text()):
+        headings = re.findall(r"(?m)^#+ (.*)", (ROOT / target).read_text())
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
-    assert page == "README.md" or f"docs/{page}" in PAGES["README.md"]
+
+
+def test_the_readme_leads_to_every_page():
+    assert {page for page in PAGES if f"(docs/{page})" not in PAGES["README.md"]} == {"README.md", "index.md"}

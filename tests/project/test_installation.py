@@ -6,14 +6,13 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file, save_file
 
 from tests.data.make import counting
+from tests.support.folders import ROOT
 
-ROOT = Path(__file__).parents[2]
 WITH_TORCH = """
 import torch, unshard
 model = torch.nn.ModuleDict({name: torch.nn.Linear(3, 5, bias=False) for name in ("grid", "copies", "slice")})

@@ -4,13 +4,14 @@ import dataclasses
 import inspect
 import re
 import typing
-from pathlib import Path
 
 import pytest
 
 import unshard
 from tests.support.command import command
+from tests.support.folders import ROOT
 from tests.support.models import Net
+from unshard import recipes
 
 EDITS = "dtype exclude fused include keep_dtype keep_names like merge_lora rename replicas trim_padding"
 EDITS += " config recipe same_config"
@@ -83,9 +84,9 @@ FLAGS = {
 
 def test_names():
     assert sorted(unshard.__all__) == sorted(["UnshardError", "__version__", *FUNCTIONS, *ERRORS, *RESULTS])
-    reference = (Path(__file__).parents[2] / "docs/python.md").read_text()
-    assert not [name for name in FUNCTIONS if f"`{name}(" not in reference]
-    assert not [name for name in (*ERRORS, *RESULTS) if f"`{name}`" not in reference]
+    reference = (ROOT / "docs/python.md").read_text()
+    names = [*unshard.__all__, *(f"recipes.{name}" for name in recipes.__all__)]
+    assert [name for name in names if f"::: unshard.{name}\n" not in reference] == ["__version__"]
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,11 +10,10 @@ import torch.distributed as dist
 import unshard
 from tests.data.make import EXTRA, counting, model, step
 from tests.support.compare import assert_same_tensors
+from tests.support.folders import DATA
 from tests.support.ranks import run_ranks
 from unshard.containers.document import VERSION
 from unshard.formats.sharded.reader import sealed
-
-DATA = Path(__file__).parents[1] / "data"
 
 
 def resume(path):

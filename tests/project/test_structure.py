@@ -1,9 +1,7 @@
 """What docs/architecture.md says about the source."""
 
 import ast
-import re
 import sys
-from pathlib import Path
 from types import ModuleType
 
 import grimp
@@ -13,10 +11,11 @@ from torch import nn
 
 import unshard
 from tests.support.command import command
+from tests.support.docs import run_example
+from tests.support.folders import ROOT
 from unshard.formats import registry
 from unshard.options import flag
 
-ROOT = Path(__file__).parents[2]
 CALLS = [
     node
     for path in (ROOT / "src").rglob("*.py")
@@ -48,7 +47,7 @@ def test_no_module_imports_itself_through_others():
 @pytest.fixture
 def raw_format(monkeypatch):
     module = ModuleType("unshard.formats.raw")
-    exec(re.search(r"(?s)```py\n(.*?)```", (ROOT / "docs/architecture.md").read_text())[1], vars(module))
+    vars(module).update(run_example("A format"))
     monkeypatch.setitem(sys.modules, module.__name__, module)
     monkeypatch.setattr(registry, "_MODULES", (*registry._MODULES, "raw"))
     registry.formats.cache_clear()

@@ -1,6 +1,7 @@
 import subprocess
 import sys
-from pathlib import Path
+
+from tests.support.folders import ROOT
 
 PROGRAM = """
 import unshard
@@ -29,7 +30,7 @@ ignore_missing_imports = True
 
 def test_mypy_accepts_right_calls_and_rejects_wrong_ones(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
-    (tmp_path / "mypy.ini").write_text(CONFIG.format(source=Path(__file__).parents[2] / "src"))
+    (tmp_path / "mypy.ini").write_text(CONFIG.format(source=ROOT / "src"))
     said = subprocess.run([sys.executable, "-m", "mypy", "program.py"], cwd=tmp_path, capture_output=True, text=True)
     errors = [line for line in said.stdout.splitlines() if ": error: " in line]
     found = {int(line.split(":")[1]): line.rpartition("[")[2].rstrip("]") for line in errors}

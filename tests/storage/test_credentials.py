@@ -32,7 +32,6 @@ def served(monkeypatch, tmp_path):
     """Makes `https://host/...` a folder in memory, whatever the login."""
     store = PlainStore(Route("", "memory", "", ""), "host", {})
     monkeypatch.setattr(drivers, "connect", lambda *_: store)
-    monkeypatch.chdir(tmp_path)
     torch.save({"x": torch.ones(1)}, "b.pt")
     unshard.save("memory://host/run/step-1.pt", torch.nn.Linear(2, 2))
     yield

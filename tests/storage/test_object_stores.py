@@ -16,11 +16,11 @@ import safetensors.torch
 import torch
 
 import unshard
-from tests.storage.samples import LAYERS, large_weights, weights
 from tests.support.command import command
 from tests.support.compare import assert_same_tensors
 from tests.support.folders import files_of
 from tests.support.s3 import KEY_ID, SECRET
+from tests.support.stored_weights import LAYERS, large_weights, weights
 from tests.support.threads import many_threads
 from unshard.engine.progress import watched
 from unshard.storage import Storage
@@ -319,7 +319,7 @@ sys.modules["s3fs"] = None
 for url in ("s3://bucket/run", "nosuch://run"):
     try:
         unshard.inspect(url)
-    except unshard.UnshardError as error:
+    except (unshard.UnsupportedError, unshard.UsageError) as error:
         print(error)
 """
     lines = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout

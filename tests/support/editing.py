@@ -1,6 +1,5 @@
 """Edits of `Net`'s gradients, for unshard and for the plain model that gives the independent answer."""
 
-import pytest
 import torch
 
 import unshard
@@ -38,7 +37,3 @@ def edit_with_unshard(model, **options):
 def assert_close(got, want, atol=1e-4, rtol=1e-3):
     assert sorted(got) == sorted(want)
     torch.testing.assert_close(dict(got), dict(want), atol=atol, rtol=rtol)
-
-
-def refused(match, kind=unshard.UsageError):
-    return pytest.raises(kind, match=match)
