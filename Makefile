@@ -1,7 +1,7 @@
 PYTHON ?= python3
 INSTALL = -m pip install --quiet --constraint requirements/constraints.txt
 
-.PHONY: demo test test-slow test-devices test-gpu wheels test-frameworks lint bench
+.PHONY: demo docs test test-slow test-devices test-gpu wheels test-frameworks lint bench
 
 demo: .venv/.runnable
 	.venv/bin/python examples/demo.py
@@ -17,7 +17,8 @@ test-slow: .venv/.installed
 ON_ACCELERATOR = tests/devices/test_accelerator.py tests/devices/test_transfers.py tests/devices/test_full_card.py
 RECIPES = tests/devices/test_recipes_on_device.py
 ON_DEVICE = -m pytest --dist loadfile -k "not example" $(ON_ACCELERATOR) \
-	tests/live/test_overlap.py tests/live/test_layouts.py tests/live/test_gradients.py tests/live/test_detach.py
+	tests/live/saving/test_overlap.py tests/live/test_layouts.py \
+	tests/live/gradients/test_layouts.py tests/live/pipelines/test_detach.py
 
 # torchao has a folder of its own, since transformers and peft would import it in every other test.
 test-devices: .venv/.installed
@@ -54,6 +55,9 @@ lint: .venv/.installed
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+
+docs: .venv/.installed
+	PATH="$(CURDIR)/.venv/bin:$$PATH" mkdocs build
 
 bench: $(PRETRAINING)/.installed
 	.venv-frameworks/bin/python $(INSTALL) matplotlib s3fs
