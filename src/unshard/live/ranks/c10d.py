@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 
 def store_of(group: Any) -> Any:
+    """Returns the group's store, with a prefix that keeps unshard's keys apart."""
     return dist.PrefixStore("unshard", dist.distributed_c10d._get_process_group_store(group))
 
 
@@ -26,7 +27,7 @@ def host_of(store: Any) -> str | None:
 
 
 def gloo_device(**where: str) -> Any:
-    """Listens on an `interface` or at a `hostname`, and without either where gloo would by itself."""
+    """Returns a gloo device that listens on an `interface`, at a `hostname`, or else where gloo chooses."""
     gloo = dist.ProcessGroupGloo
     create: Any = gloo.create_device if where else gloo.create_default_device
     try:
@@ -36,7 +37,10 @@ def gloo_device(**where: str) -> Any:
 
 
 def can_share_gloo_device() -> bool:
-    """With this setting, gloo tells connections apart only by their ranks, which are 0 and 1 in every pair."""
+    """Says whether several pairs can use one gloo device.
+
+    With this variable set, gloo tells connections apart only by their ranks, which are 0 and 1 in every pair.
+    """
     return "GLOO_ENABLE_RANK_AS_SEQUENCE_NUMBER" not in os.environ
 
 

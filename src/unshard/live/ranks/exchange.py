@@ -19,7 +19,7 @@ Runs = list[tuple[bytes, int]]  # pickled values, each with the number of consec
 
 
 class Message(NamedTuple):
-    """Is about the ranks of one subtree."""
+    """The values of the ranks in one subtree, or an error in their place."""
 
     runs: Runs
     error: UnshardError | None = None
@@ -27,6 +27,7 @@ class Message(NamedTuple):
 
 
 def runs_of(values: Iterable[bytes]) -> Runs:
+    """Returns the values in run-length encoding."""
     return [(value, sum(1 for _ in run)) for value, run in groupby(values)]
 
 
@@ -48,6 +49,7 @@ def collect(network: Network, node: Node, own: Message) -> Message:
 
 
 def ask_parent(network: Network, parent: int, message: Message) -> Message:
+    """Sends this subtree's message up, and returns the verdict that comes back or the loss of the link."""
     link = network.link(parent)
 
     def talk() -> Message:
@@ -61,7 +63,7 @@ def ask_parent(network: Network, parent: int, message: Message) -> Message:
 
 
 def distribute(network: Network, node: Node, rank: int, verdict: Message) -> None:
-    """Gives each child its subtree's part. A child that is lost by now is found by the next round."""
+    """Sends each child the verdict for its subtree. A child that is lost by now is found by the next round."""
     values, sending = [value for value, count in verdict.runs for _ in range(count)], []
     for subtree in node.subtrees:
         link, runs = network.link(subtree[0]), runs_of(values[subtree.start - rank : subtree.stop - rank])

@@ -37,7 +37,10 @@ def listen(store_address: str | None) -> Any:
 
 
 def _interfaces_of_nccl() -> list[str]:
-    """The setting lists prefixes, or after "=" whole names. After "^" it only rules some out, which chooses none."""
+    """Returns the interfaces that NCCL_SOCKET_IFNAME chooses.
+
+    The setting lists prefixes, or after "=" whole names. After "^" it only rules some out, which chooses none.
+    """
     setting = os.environ.get("NCCL_SOCKET_IFNAME", "")
     if not setting or setting.startswith("^"):
         return []
@@ -47,7 +50,7 @@ def _interfaces_of_nccl() -> list[str]:
 
 
 def _own_address(towards: str) -> str | None:
-    """Asks the routing table: connecting a datagram socket sends nothing."""
+    """Returns this machine's address on the route to another. Connecting a datagram socket sends nothing."""
     family = socket.AF_INET6 if ":" in towards else socket.AF_INET
     with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect((towards, 1))

@@ -30,6 +30,8 @@ _PONGS = 32
 
 
 class LostLink(LostRank):
+    """The error that the connection to some ranks is gone."""
+
     reason = CLOSED
 
     @staticmethod
@@ -40,7 +42,7 @@ class LostLink(LostRank):
 
 
 class Link:
-    """`connect` returns the group, and is called by the first talk. `peer` is the other's global rank."""
+    """A connection to the global rank `peer`. The first talk calls `connect`, which returns the gloo group."""
 
     def __init__(self, peer: int, connect: Callable[["Link"], Any], threads: Threads) -> None:
         self.peer, self._connect, self._threads = peer, connect, threads
@@ -74,10 +76,11 @@ class Link:
         return future
 
     def run(self, talk: Callable[..., T], *arguments: Any) -> T:
+        """Calls `talk` on another thread, and waits for its result or for the loss of the link."""
         return self.start(talk, *arguments).result()
 
     def send(self, data: torch.Tensor, tag: int) -> None:
-        """`data` is contiguous bytes on the CPU."""
+        """Sends contiguous bytes from the CPU, and waits until they are gone."""
         self._wait(self.post("send", data, tag))
 
     def receive(self, data: torch.Tensor, tag: int) -> None:
@@ -99,7 +102,7 @@ class Link:
         return pickle.loads(memoryview(message)[8:])
 
     def post(self, operation: str, data: torch.Tensor, tag: int) -> Any:
-        """Does not wait. The result must be kept until the transfer is over."""
+        """Starts a "send" or a "recv" without waiting. The result must be kept until the transfer is over."""
         if self.loss:
             raise self.lose()
         try:
@@ -114,7 +117,7 @@ class Link:
             raise self.lose() from error
 
     def lose(self, reason: str = CLOSED) -> LostLink:
-        """Notes the first reason, and returns an error to raise."""
+        """Marks the link as lost, and returns an error to raise. The first reason stays."""
         self.loss = self.loss or LostLink.to([self.peer], reason)
         return LostLink.to(self.loss.ranks, self.loss.reason)
 
@@ -131,7 +134,7 @@ class Link:
 
 
 class Pulse:
-    """Signs of life, both ways. Nothing here waits.
+    """Signs of life between two ranks, both ways. No method waits.
 
     Each side posts its pongs in advance, and gloo's own thread hands them out. So a rank answers even while its Python
     is held up, and does not when its process is stopped or its machine is gone. A ping says that a pong was taken.
@@ -144,6 +147,7 @@ class Pulse:
         self.offer()
 
     def offer(self) -> None:
+        """Drops the pongs that have arrived, and posts new ones in their place."""
         while len(self._offered) > 1 and self._offered[1][0][0]:  # the next ping proves that a pong has arrived
             self._offered.popleft()
         while len(self._offered) < _PONGS:
@@ -158,6 +162,7 @@ class Pulse:
         return True
 
     def _post(self, incoming: int, outgoing: int) -> tuple[bytearray, Any, Any]:
+        """Posts a receive and a send. Returns the byte that the receive will set, and both transfers."""
         mark = bytearray(1)
         return mark, self._link.post("recv", _tensor(mark), incoming), self._link.post("send", self._one, outgoing)
 

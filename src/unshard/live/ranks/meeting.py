@@ -1,6 +1,6 @@
 """Waiting for all ranks to call a verb, through the process group's store, so that absentees can be named.
 
-Meetings are numbered in the store and not on each rank, so a rank that missed one is not out of step for good. A
+Meetings are numbered in the store and not on each rank, so a rank that missed one can still join the next. A
 meeting's verdict is set once, by the last rank to arrive or the first to give up, so all ranks that came agree on it.
 
 torchrun's store outlives a restart, and with it the arrivals of processes that are dead. So a meeting with a newcomer,
@@ -21,7 +21,9 @@ _STORE_SECONDS = 10  # for which the store may be silent, even if `timeout` is l
 
 
 class Arrival(NamedTuple):
-    number: int
+    """What a rank learns from a meeting that all attended."""
+
+    number: int  # of the meeting
     reconnect: bool  # some rank has no working connections
     store_address: str | None
 
@@ -42,7 +44,10 @@ def pauses() -> Iterator[float]:
 
 
 class Meeting:
-    """`ranks` are the global ranks of the group, and `rank` is this one's place among them. All make one `call`."""
+    """One rank's wait for all others to make the same `call`.
+
+    `ranks` are the global ranks of the group, and `rank` is this one's place among them.
+    """
 
     def __init__(self, store: Any, ranks: Sequence[int], rank: int, verb: str, call: str, timeout: float) -> None:
         self._store, self._ranks, self._rank = store, ranks, rank
@@ -50,7 +55,10 @@ class Meeting:
         self._last_answer = time.monotonic()
 
     def attend(self, *, connected: bool) -> Arrival:
-        """A call to the store never returns once its machine is gone, so another thread makes them."""
+        """Waits for all ranks, and raises if some stay away or make another call.
+
+        A call to the store never returns once its machine is gone, so another thread makes them.
+        """
         threads = Threads()
         arrival = threads.start(lambda: self._attend(connected))
         threads.close()
@@ -87,15 +95,16 @@ class Meeting:
                 ranks=absent,
             )
         if calls := verdict.calls:
-            others = [place for place, call in enumerate(calls) if call != calls[0]]
+            dissenters = [place for place, call in enumerate(calls) if call != calls[0]]
             raise RankError(
-                f"The ranks disagree: rank {self._ranks[0]} called {calls[0]}, and rank {self._ranks[others[0]]} "
-                f"called {calls[others[0]]}. All ranks must make the same calls in the same order.",
-                ranks=[self._ranks[place] for place in others],
+                f"The ranks disagree: rank {self._ranks[0]} called {calls[0]}, and rank {self._ranks[dissenters[0]]} "
+                f"called {calls[dissenters[0]]}. All ranks must make the same calls in the same order.",
+                ranks=[self._ranks[place] for place in dissenters],
             )
         return Arrival(number, reconnect, verdict.store_address)
 
     def _hold(self, *, is_newcomer: bool = False, store_address: str | None = None) -> tuple[int, _Verdict]:
+        """Signs in to the current meeting and waits for its end. Returns its number and its verdict."""
         store, size = self._store, len(self._ranks)
         number = int(store.compare_set("meeting", "", "0"))
         if is_newcomer:
@@ -121,6 +130,7 @@ class Meeting:
         return number, verdict
 
     def _judge(self, number: int) -> _Verdict:
+        """Returns the verdict of a meeting at which all ranks have arrived."""
         store = self._store
         if store.check([f"{number}/newcomer"]):
             return _Verdict(has_newcomer=True)
@@ -132,5 +142,6 @@ class Meeting:
         return _Verdict(store_address=store.get(f"{number}/address").decode() if has_address else None)
 
     def _decide(self, number: int, verdict: _Verdict) -> None:
+        """Opens the next meeting, and sets this one's verdict unless another rank has."""
         self._store.compare_set("meeting", str(number), str(number + 1))
         self._store.compare_set(f"{number}/verdict", "", json.dumps(verdict))

@@ -21,7 +21,7 @@ _SPARE_FILES = 24
 
 
 class Network:
-    """`ranks` are the group's global ranks, and `rank` is this one's place among them."""
+    """One rank's links. `ranks` are the group's global ranks, and `rank` is this one's place among them."""
 
     def __init__(self, store: Any, ranks: Sequence[int], rank: int, arrival: Arrival, timeout: float) -> None:
         self.timeout = timeout
@@ -39,7 +39,7 @@ class Network:
         return self._closed.is_set() or any(link.loss for link in list(self._links.values()))
 
     def link(self, rank: int) -> Link:
-        """The other rank must use its end too."""
+        """Returns the link to a rank, which connects once that rank uses its end too."""
         if rank not in self._links:
             self._links.setdefault(rank, Link(self._ranks[rank], self._connect, self._threads))
         if self._closed.is_set():
@@ -48,7 +48,7 @@ class Network:
 
     @contextmanager
     def watched(self) -> Iterator[None]:
-        """Inside the block, a link is closed when its peer has been silent for `timeout`."""
+        """Closes, while the block runs, any link whose peer has been silent for `timeout`."""
         self._watchers += 1
         try:
             yield
@@ -56,7 +56,10 @@ class Network:
             self._watchers -= 1
 
     def close(self, *, idle_links: bool = True) -> None:
-        """Closing a link takes some milliseconds, which an exiting process need not spend on `idle_links`."""
+        """Closes the links and ends the threads.
+
+        Closing a link takes some milliseconds, which an exiting process saves with `idle_links=False`.
+        """
         if self._process != os.getpid():  # a forked child shares the sockets
             return
         self._closed.set()
@@ -68,7 +71,10 @@ class Network:
         self._threads.close()
 
     def _watch(self) -> None:
-        """Silence is counted in ticks and not by the clock, so a job that is suspended as a whole goes on."""
+        """Closes the links whose peers stay silent, until the network is closed.
+
+        Silence is counted in ticks and not by the clock, so a job that is suspended as a whole goes on.
+        """
         silences: Counter[Link] = Counter()
         while not self._closed.wait(tick := min(max(self.timeout / 4, 0.25), 1)):
             for link in list(self._links.values()):
@@ -83,6 +89,7 @@ class Network:
                     link.close()
 
     def _is_silent(self, link: Link) -> bool:
+        """Says whether a peer gave no sign of life in this tick. It also renews the pongs, and closes a lost link."""
         if link.loss:  # since the last tick, so what had arrived before has been taken
             if link.is_busy:
                 link.close()
@@ -93,22 +100,27 @@ class Network:
         return self._watchers > 0 and not link.pulse.ask()
 
     def _connect(self, link: Link) -> Any:
-        own = self._ranks[self._rank]
-        pair = dist.PrefixStore(f"{self._arrival.number}/{min(own, link.peer)}-{max(own, link.peer)}", self._store)
+        """Returns a gloo group of this rank and the link's peer. A failure is told to the peer too."""
+        own_rank = self._ranks[self._rank]
+        pair = dist.PrefixStore(
+            f"{self._arrival.number}/{min(own_rank, link.peer)}-{max(own_rank, link.peer)}", self._store
+        )
         rendezvous = _Rendezvous(pair, link)
         try:
             with self._lock:
-                _require_spare_files(own)
+                _require_spare_files(own_rank)
                 if self._device is None or not c10d.can_share_gloo_device():
                     self._device = interface.listen(self._arrival.store_address)
                 device = self._device
-            return c10d.gloo_pair(rendezvous, int(own > link.peer), device, _GLOO_SECONDS)
+            return c10d.gloo_pair(rendezvous, int(own_rank > link.peer), device, _GLOO_SECONDS)
         except _OutOfFiles as error:
-            raise rendezvous.refuse(own, str(error)) from None
+            raise rendezvous.refuse(own_rank, str(error)) from None
         except (RuntimeError, ValueError, LostLink) as error:
             if link.loss:
                 raise link.lose() from None
-            reason = f"rank {own} could not connect to rank {link.peer}. If both run, check GLOO_SOCKET_IFNAME. {error}"
+            reason = (
+                f"rank {own_rank} could not connect to rank {link.peer}. If both run, check GLOO_SOCKET_IFNAME. {error}"
+            )
             raise rendezvous.refuse(link.peer, reason) from error
 
 
@@ -149,7 +161,10 @@ class _OutOfFiles(Exception):
 
 
 def _require_spare_files(rank: int) -> None:
-    """Raises the soft limit where that is needed. gloo aborts the process when it cannot accept a connection."""
+    """Makes sure that more files can be opened, and lifts the soft limit if need be.
+
+    gloo aborts the process when it cannot accept a connection.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     try:
         needed = len(list(os.scandir("/dev/fd"))) + _SPARE_FILES

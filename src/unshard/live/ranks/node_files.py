@@ -29,11 +29,15 @@ _MOST_BYTES = 4 << 20  # of one reply
 
 
 class _Listed(NamedTuple):
+    """A file or folder in one rank's listing."""
+
     stat: Stat
     version: tuple[int, float] = (0, 0)  # of a manifest, which an interrupted overwrite leaves older on some nodes
 
 
 class _FileRange(NamedTuple):
+    """A request for bytes of the file that has this number in the pooled listing."""
+
     number: int
     start: int
     size: int
@@ -44,6 +48,8 @@ class _FileRange(NamedTuple):
 
 
 class _Shared(NamedTuple):
+    """A file or folder in the pooled listing."""
+
     number: int
     entry: _Listed
     holders: list[int]  # one rank for each distinct listing that has it
@@ -51,14 +57,14 @@ class _Shared(NamedTuple):
 
 @contextmanager
 def find_together(team: Team, source: Source) -> Iterator[Callable[[Source], Found]]:
-    """Gives a function that finds a checkpoint at the source's path, with any options. Use its files inside the block.
+    """Yields a function that finds a checkpoint at the source's path, with any options.
 
-    Entering, leaving and the function are collective.
+    Use its files inside the block. Entering, leaving and the function are collective.
     """
     root = source.locations[0]
     local = team.size > 1 and len(source.locations) == 1 and not root.is_remote
     looks = looks_for_its_machine(team, root) and local
-    own, is_shared = team.run_and_reduce(
+    own_listing, is_shared = team.run_and_reduce(
         lambda: _listing(root, _MOST_DEPTH) if looks else {},
         lambda listing: (_digest(listing), _sample(root, listing)) if looks else None,
         partial(_are_alike, team, root),
@@ -66,21 +72,28 @@ def find_together(team: Team, source: Source) -> Iterator[Callable[[Source], Fou
     if is_shared:
         yield partial(_find, team)
         return
-    own, pool = team.run_and_reduce(lambda: own if looks else _listing(root, _MOST_DEPTH), dict, _pooled)
-    peers = _Peers(team, root, own, pool)
+    own_listing, pool = team.run_and_reduce(
+        lambda: own_listing if looks else _listing(root, _MOST_DEPTH), dict, _pooled
+    )
+    peers = _Peers(team, root, own_listing, pool)
     with peers.requests.serving():
         yield lambda wanted: _find(team, replace(wanted, locations=[_PooledLocation(peers, "")]))
 
 
 def _find(team: Team, source: Source) -> Found:
-    """Finds the checkpoint on every rank. In a run that another job saves to, they may come upon different steps."""
+    """Finds the checkpoint on every rank, and requires it to be the same one.
+
+    In a run that another job saves to, the ranks may come upon different steps.
+    """
     root = source.locations[0]
 
     def require_same(paths: list[str]) -> None:
         if len(source.locations) == 1 and len(set(paths)) > 1:
             raise changed(root)
 
-    return team.run_and_reduce(source.find, lambda found: found.location.path.removeprefix(root.path), require_same)[0]
+    return team.run_and_reduce(
+        source.find, lambda checkpoint: checkpoint.location.path.removeprefix(root.path), require_same
+    )[0]
 
 
 def is_pooled(location: Location) -> bool:
@@ -89,11 +102,15 @@ def is_pooled(location: Location) -> bool:
 
 
 def looks_for_its_machine(team: Team, folder: Location) -> bool:
-    """The ranks of one machine see the same, so a file server need answer only one of them."""
+    """Says whether this rank is the one that lists the folder for its machine.
+
+    All ranks call it. The ranks of one machine see the same, so a file server need answer only one of them.
+    """
     return team.exchange(lambda: ("" if folder.is_remote else socket.gethostname(), folder.identity()), _firsts)
 
 
 def _firsts(keys: list[Any]) -> list[bool]:
+    """Says for each rank whether it is the first with its key."""
     first = {key: rank for rank, key in reversed(list(enumerate(keys)))}
     return [first[key] == rank for rank, key in enumerate(keys)]
 
@@ -111,15 +128,18 @@ def _sample(root: Location, listing: dict[str, _Listed]) -> int:
 
 
 def _are_alike(team: Team, root: Location, seen: list[tuple[int, int] | None]) -> bool:
-    """Takes the digest of each listing, and its sample. Equal listings must be of equal files."""
-    if len({own[0] for own in seen if own}) > 1:
+    """Says whether all ranks list the same files, given a digest and a sample from each that looked.
+
+    It raises if the listings are equal and the samples are not.
+    """
+    if len({view[0] for view in seen if view}) > 1:
         return False
-    if others := [team.ranks[rank] for rank, own in enumerate(seen) if own not in (None, seen[0])]:
+    if differing := [team.ranks[rank] for rank, view in enumerate(seen) if view not in (None, seen[0])]:
         raise RankError(
-            f"{root.name!r} is not the same on {numbered('rank', others)} as on rank {team.ranks[0]}. Give all "
+            f"{root.name!r} is not the same on {numbered('rank', differing)} as on rank {team.ranks[0]}. Give all "
             "ranks the same checkpoint; a node's copy may be stale.",
             path=root,
-            ranks=others,
+            ranks=differing,
         )
     return True
 
@@ -129,19 +149,23 @@ def _digest(listing: dict[str, _Listed]) -> int:
 
 
 def _listing(location: Location, depth: int, name: str = "", stat: Stat | None = None) -> dict[str, _Listed]:
+    """Lists a location and what is up to `depth` levels below it, by relative path."""
     if (stat := stat or location.stat()) is None:
         return {}
-    found, children = {name: _Listed(stat)}, {}
+    listing, children = {name: _Listed(stat)}, {}
     with suppress(AccessDenied):  # a neighbour, such as lost+found; discovery reports it if it may be a checkpoint
         if location.name == MANIFEST and (save_record := read_save_record(location.parent)):
-            found[name] = _Listed(stat, (save_record.order.sequence if save_record.order else 0, save_record.time or 0))
+            listing[name] = _Listed(
+                stat, (save_record.order.sequence if save_record.order else 0, save_record.time or 0)
+            )
         children = location.children() if stat.is_folder and depth else {}
     for child, child_stat in children.items():
-        found |= _listing(location / child, depth - 1, f"{name}/{child}".lstrip("/"), child_stat)
-    return found
+        listing |= _listing(location / child, depth - 1, f"{name}/{child}".lstrip("/"), child_stat)
+    return listing
 
 
 def _pooled(listings: list[dict[str, _Listed]]) -> dict[str, _Shared]:
+    """Merges the ranks' listings. Where they differ on a file, the most recent version wins."""
     pool: dict[str, _Shared] = {}
     for rank, listing in {_digest(listing): (rank, listing) for rank, listing in enumerate(listings)}.values():
         for name, entry in listing.items():
@@ -154,13 +178,16 @@ def _pooled(listings: list[dict[str, _Listed]]) -> dict[str, _Shared]:
 
 
 def _recency(entry: _Listed) -> tuple[tuple[int, float], int]:
+    """Returns the key by which versions of a file are ordered: a later manifest, or else a larger file, wins."""
     return entry.version, 0 if entry.stat.is_folder else entry.stat.size
 
 
 class _Peers:
+    """The pooled folder on one rank, which reads files through other ranks and serves its own to them."""
+
     def __init__(self, team: Team, root: Location, own: dict[str, _Listed], pool: dict[str, _Shared]) -> None:
         self.team, self.root, self.pool = team, root, pool
-        self.visible = {name for name, entry in own.items() if _recency(entry) == _recency(pool[name].entry)}
+        self.visible = {name for name, listed in own.items() if _recency(listed) == _recency(pool[name].entry)}
         self.files: dict[str, File] = {}
         self._names = list(pool)
         self.requests = Requests(team, self._handle)
@@ -172,8 +199,8 @@ class _Peers:
         number, _, holders = self.pool[name]
         rank = holders[self.team.rank % len(holders)]
         for at in range(0, len(buffer), _MOST_BYTES):
-            part = torch.frombuffer(buffer[at : at + _MOST_BYTES], dtype=torch.uint8)
-            self.requests.ask(rank, _FileRange(number, start + at, len(part)), reply=part)
+            chunk = torch.frombuffer(buffer[at : at + _MOST_BYTES], dtype=torch.uint8)
+            self.requests.ask(rank, _FileRange(number, start + at, len(chunk)), reply=chunk)
 
     def _handle(self, request: _FileRange, _: torch.Tensor) -> torch.Tensor:
         reply = torch.empty(request.size, dtype=torch.uint8, device="cpu")
@@ -215,10 +242,10 @@ class _PooledLocation(Location):
 
     def children(self) -> dict[str, Stat]:
         paths = ((name.rpartition("/"), shared) for name, shared in sorted(self.peers.pool.items()) if name)
-        found = {name: shared.entry.stat for (above, _, name), shared in paths if above == self.relative}
-        if not found:
+        stats = {name: shared.entry.stat for (above, _, name), shared in paths if above == self.relative}
+        if not stats:
             self.peers.on_disk(self.relative).children()  # a folder that is denied must not pass for an empty one
-        return found
+        return stats
 
     def open(self) -> File:
         stat = self.stat()

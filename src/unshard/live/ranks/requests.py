@@ -29,10 +29,12 @@ _LEAVING_SECONDS = 10
 class RankRequest(Protocol):
     @property
     def purpose(self) -> str:
-        """Completes "Rank 3 could not ..."."""
+        """The words that complete "Rank 3 could not ..." in an error."""
 
 
 class _Listen(NamedTuple):
+    """A request that the rank `server` start to listen to the rank `client`."""
+
     client: int
     server: int
 
@@ -54,7 +56,10 @@ class Requests:
     def ask(
         self, rank: int, request: RankRequest, *, payload: torch.Tensor | None = None, reply: torch.Tensor | None = None
     ) -> None:
-        """Fills `reply`. It can be called from any thread, while all ranks serve."""
+        """Sends a request to a rank, and fills `reply` with its answer.
+
+        Any thread may call it while all ranks serve.
+        """
         team = self._team
 
         def talk(link: Link) -> UnshardError | None:
@@ -77,7 +82,7 @@ class Requests:
             raise reworded(error, f"Rank {team.ranks[rank]} could not {request.purpose}: {error.message}")
 
     def run(self, work: Callable[[], T], clients: Collection[int]) -> T:
-        """Works like `Team.step`, while the ranks in `clients` may ask any other."""
+        """Runs `work` as `Team.run` does, while the ranks in `clients` may ask any other."""
         if not clients or self._team.size == 1:
             return self._team.run(work)
         with self.serving():
@@ -85,7 +90,10 @@ class Requests:
 
     @contextmanager
     def serving(self) -> Iterator[None]:
-        """Answers any rank, on threads. All ranks must leave the block together, as they do at the end of a step."""
+        """Answers any rank's requests, on threads, while the block runs.
+
+        All ranks must leave the block together, as they do at the end of `Team.run`.
+        """
         network, patience = self._team.network, None
         self._servers, self._listening = set(self._team.node.neighbours), []
         for rank in self._servers:
@@ -107,6 +115,7 @@ class Requests:
         self._listening.append(link.start(self._serve, link))
 
     def _serve(self, link: Link) -> None:
+        """Answers the requests on one link, until its peer leaves."""
         while True:
             request, payload_size = link.receive_value(REQUEST)
             if request is None:
@@ -121,12 +130,15 @@ class Requests:
                 self._answer(link, self._handle, request, payload)
 
     def _pass_on(self, request: _Listen, _: torch.Tensor) -> None:
+        """Starts to listen if the request is for this rank, and otherwise forwards it along the tree."""
         if request.server == self._team.rank:
             self._listen(request.client)
         else:
             self.ask(self._team.node.towards(request.server), request)
 
     def _answer(self, link: Link, handle: Handler, request: Any, payload: torch.Tensor) -> None:
+        """Handles a request, and sends back the reply or the error."""
+
         def talk(error: UnshardError | None, reply: torch.Tensor | None) -> None:
             link.send_value(error, ANSWER)
             if reply is not None:

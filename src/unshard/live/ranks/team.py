@@ -34,7 +34,7 @@ def is_distributed() -> bool:
 
 
 class Team:
-    """`rank` counts within the team. Messages name global ranks."""
+    """The ranks in one call. `rank` counts within the team, and `ranks` has the global ranks that messages name."""
 
     def __init__(
         self, ranks: Sequence[int], rank: int, network: Network | None, *, alone: bool = False, group: Any = None
@@ -57,7 +57,7 @@ class Team:
 
     @staticmethod
     def assemble(verb: str, options: Options | None = None, *, about: str = "", background: bool = False) -> "Team":
-        """Waits for all ranks. They must agree on `verb` and `about`."""
+        """Waits for all ranks to make this call, and returns their team. They must agree on `verb` and `about`."""
         options = options or Options()
         group, timeout = options.group, options.timeout
         if not is_distributed():
@@ -88,14 +88,15 @@ class Team:
         return team
 
     def end_before_next_call(self, end: Callable[[], None]) -> None:
-        """Is for a call that goes on after it has returned. The next one needs the links, and first runs `end`."""
+        """Registers `end` to run before the next call takes the links, for a call that goes on after it returns."""
         if self._network:
             self._network.end_open_call = end
 
     def exchange(self, work: Callable[[], T], answer: Callable[[list[T]], Sequence[U]]) -> U:
-        """Each rank runs `work`; rank 0 passes all results to `answer`; each rank gets its item of what that returns.
+        """Runs `work` on every rank and `answer` on rank 0, and returns this rank's item of the answer.
 
-        If any of this raises, or a rank is lost, every rank raises. Ranks with equal results may share one object.
+        `answer` gets all ranks' results, of which equal ones may share one object. If any of this raises, or a rank is
+        lost, every rank raises.
         """
         if self._network is None:
             return answer([work()])[0]
@@ -106,11 +107,11 @@ class Team:
         with network.watched():
             try:
                 result = work()
-                own = Message([(pickle.dumps(result) if self.rank else b"", 1)])
+                own_message = Message([(pickle.dumps(result) if self.rank else b"", 1)])
             except BaseException as error:
-                failure, own = error, Message([], self._report(error))
+                failure, own_message = error, Message([], self._report(error))
             try:
-                verdict = collect(network, node, own)
+                verdict = collect(network, node, own_message)
                 if node.parent is not None:
                     verdict = ask_parent(network, node.parent, verdict)
                 elif not verdict.error:
@@ -137,6 +138,7 @@ class Team:
         return RankError(f"{type(error).__name__}: {error}", ranks=[self.ranks[self.rank]])
 
     def _report(self, error: BaseException, *, own_fault: bool = True) -> UnshardError:
+        """Returns the error to send to the other ranks, which names this rank unless it is not to blame."""
         report = self.portable(error)
         if isinstance(error, LostRank) or (report is error and not own_fault):
             return report
@@ -151,7 +153,10 @@ class Team:
     def run_and_reduce(
         self, work: Callable[[], T], tell: Callable[[T], Any], combine: Callable[[list[Any]], U]
     ) -> tuple[T, U]:
-        """Is a `run`, and in the same round a `reduce` of what each rank has to `tell` about its result."""
+        """Runs `work` on every rank, and returns its result and a value that all ranks share.
+
+        That value is what `combine` makes, on rank 0, of what `tell` says about each rank's result. It takes one round.
+        """
         kept: list[T] = []
 
         def work_and_tell() -> Any:
@@ -166,19 +171,19 @@ class Team:
         return self.exchange(work, lambda results: [results, *([[]] * (self.size - 1))])
 
     def scatter(self, work: Callable[[], Sequence[T]]) -> T:
-        """Rank 0 runs `work`, which returns an item for each rank."""
+        """Runs `work` on rank 0, where it makes an item for each rank, and returns this rank's."""
         return self.exchange(lambda: None, lambda _: work())
 
     def broadcast(self, work: Callable[[], T]) -> T:
-        """Rank 0 runs `work`, and every rank gets the result."""
+        """Runs `work` on rank 0, and returns its result on every rank."""
         return self.scatter(lambda: [work()] * self.size)
 
     def reduce(self, work: Callable[[], T], combine: Callable[[list[T]], U]) -> U:
-        """Every rank gets what rank 0 makes of all results."""
+        """Runs `work` on every rank, and returns on all of them what `combine` makes of the results on rank 0."""
         return self.exchange(work, lambda results: [combine(results)] * self.size)
 
     def send(self, rank: int, data: torch.Tensor) -> None:
-        """`data` is contiguous bytes on the CPU. Use inside a step, which reports a `LostRank` to everyone."""
+        """Sends contiguous CPU bytes to a rank. Call it inside `run`, which reports a `LostRank` to all ranks."""
         link = self.network.link(rank)
         link.run(link.send, data, EXCHANGE)
 
@@ -193,18 +198,22 @@ def _unpickled(message: Message) -> list[Any]:
 
 
 def _pickled(replies: Sequence[Any]) -> Message:
+    """Packs rank 0's replies to the other ranks, and pickles each distinct object once."""
     distinct = {id(reply): reply for reply in replies[1:]}
     pickles = {key: pickle.dumps(reply) for key, reply in distinct.items()}
     return Message(runs_of([b"", *(pickles[id(reply)] for reply in replies[1:])]))
 
 
 def _to_raise(own: BaseException | None, report: UnshardError) -> BaseException:
-    """The user's own exception passes through. Where ranks fail in different ways, all raise the first one's kind."""
+    """Chooses between this rank's own exception and the error that all ranks were told of.
+
+    The user's own exception passes through. Where ranks fail in different ways, all raise the first one's kind.
+    """
     return report if own is None or (_is_ours(own) and type(own) is not type(report)) else own
 
 
 def _is_ours(error: BaseException) -> TypeGuard[UnshardError]:
-    """A user's subclass may not survive pickling."""
+    """Says whether an error's class is one of unshard's. A user's subclass may not survive pickling."""
     return isinstance(error, UnshardError) and type(error).__module__.startswith("unshard.")
 
 

@@ -19,7 +19,7 @@ class Threads:
         self._threads: list[threading.Thread] = []
 
     def start(self, work: Callable[[], T]) -> Future[T]:
-        """Whoever gives up on the work may set the future's exception."""
+        """Runs `work` on a thread, and returns its future. Whoever gives up on it may set the future's exception."""
         future: Future[T] = Future()
         if not self._idle.acquire(blocking=False):
             thread = threading.Thread(target=self._work_on, name="unshard-link", daemon=True)
@@ -29,7 +29,7 @@ class Threads:
         return future
 
     def close(self) -> None:
-        """Each thread ends when its work does."""
+        """Tells each thread to end once its work is done, without waiting for that."""
         for _ in self._threads:
             self._queue.put(None)
 
@@ -38,6 +38,7 @@ class Threads:
             pass
 
     def _do(self, task: tuple[Callable[[], T], Future[T]] | None) -> bool:
+        """Runs a task and sets its future. Returns False for None, which ends the thread."""
         if task is None:
             return False
         work, future = task

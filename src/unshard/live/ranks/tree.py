@@ -7,6 +7,8 @@ FAN_OUT = 8
 
 
 class Node(NamedTuple):
+    """One rank's place in the tree."""
+
     parent: int | None
     subtrees: list[range]  # each begins with a child
 
@@ -14,7 +16,7 @@ class Node(NamedTuple):
     def of(rank: int, size: int) -> "Node":
         parent, subtree = None, range(size)
         while subtree[0] != rank:
-            parent, subtree = subtree[0], next(part for part in _split(subtree[1:]) if rank in part)
+            parent, subtree = subtree[0], next(branch for branch in _split(subtree[1:]) if rank in branch)
         return Node(parent, _split(subtree[1:]))
 
     @property
@@ -23,11 +25,12 @@ class Node(NamedTuple):
 
     def towards(self, rank: int) -> int:
         """Returns the neighbour on the way to another rank."""
-        found = next((subtree[0] for subtree in self.subtrees if rank in subtree), self.parent)
-        assert found is not None
-        return found
+        neighbour = next((subtree[0] for subtree in self.subtrees if rank in subtree), self.parent)
+        assert neighbour is not None
+        return neighbour
 
 
 def _split(ranks: range) -> list[range]:
-    cuts = (len(ranks) * part // FAN_OUT for part in range(FAN_OUT + 1))
+    """Cuts the ranks into at most `FAN_OUT` runs of about equal length."""
+    cuts = (len(ranks) * number // FAN_OUT for number in range(FAN_OUT + 1))
     return [ranks[start:end] for start, end in pairwise(cuts) if start < end]
