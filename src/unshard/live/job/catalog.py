@@ -52,6 +52,8 @@ _PLAIN = {
 
 
 class JobCatalog(NamedTuple):
+    """The catalog of a running job, with the edits that made it and the replicas that were found equal."""
+
     catalog: Catalog
     edits: Edits  # as they were applied
     equal_copies: Sequence[HeldCopies]  # where the catalog names only the first
@@ -74,7 +76,7 @@ class _Merged(NamedTuple):
 
 @dataclass
 class Memo:
-    """Rank 0's last merge, which holds while the ranks describe the same and `settings` are the same, and not None."""
+    """Rank 0's last merge. It is reused while the ranks describe the same and `settings` are the same, and not None."""
 
     settings: object = None
     made_from: object = None
@@ -90,9 +92,10 @@ def catalog_of_job(
     spread: bool,
     memo: Memo | None = None,
 ) -> JobCatalog | None:
-    """Is collective, and returns None except on rank 0. The arguments are functions, so all ranks hear their errors.
+    """Merges all ranks' descriptions into one catalog, which it returns on rank 0. The others get None.
 
-    Of equal replicas the first is kept, or to `spread` the writing, that of the rank with the least to write.
+    All ranks call it. The arguments are functions, so that all ranks hear their errors. Of equal replicas the first is
+    kept, or to `spread` the writing, that of the rank with the least to write.
     """
     team, merger = memory.team, Merger(edits, memory.team.ranks, memo)
     keys = team.exchange(lambda: pack(describe()) if team.size > 1 else Packed(describe()), merger.merge)
@@ -116,7 +119,7 @@ class Merger:
         self.refused: Replicas | None = None  # the first copies that differ and must not
 
     def merge(self, everyone: list[Packed]) -> list[list[int]]:
-        """Returns, for each rank, the keys of its memory that others have copies of."""
+        """Merges the descriptions, and returns for each rank the keys of its memory that others have copies of."""
         self._require_all_optimizers([packed.own.has_optimizer for packed in everyone])
         memo = self._memo
         made_from = memo.settings and (memo.settings, pickle.dumps(everyone))
@@ -135,6 +138,7 @@ class Merger:
             )
 
     def settle(self, checksums: list[dict[int, int]], *, spread: bool = True) -> JobCatalog:
+        """Chooses among replicas by the ranks' checksums, and returns the final catalog."""
         catalog, chooser = self._catalog, ReplicaChooser(checksums, self._when_different, spread=spread)
         if any(checksums):
             for tensor in {tensor for _, tensor in catalog.tensors()}:
@@ -145,16 +149,17 @@ class Merger:
         return JobCatalog(catalog, self._edits, chooser.equal_copies)
 
     def _when_different(self, replicas: Replicas, copies: list[Held], different: list[int]) -> Choice:
+        """Takes the first of replicas that differ, and notes a warning or else the refusal to raise later."""
         holders = [self._descriptions[held.rank] for held in copies]
         if replicas.may_differ or all(
-            held.key in own.follows_rank_0 for held, own in zip(copies, holders, strict=True)
+            held.key in holder.follows_rank_0 for held, holder in zip(copies, holders, strict=True)
         ):
             self._drifted.setdefault(replicas.warning, {})[replicas.name] = None
         elif self.refused is None:
-            same_layers = all(own.parts[0].origin.stage == holders[0].parts[0].origin.stage for own in holders)
-            if same_layers and all(replicas.name in own.buffers for own in holders):
+            same_layers = all(holder.parts[0].origin.stage == holders[0].parts[0].origin.stage for holder in holders)
+            if same_layers and all(replicas.name in holder.buffers for holder in holders):
                 replicas = replace(replicas, make_error=_buffers_differ)
-            elif len({held.rank for held in copies}) == len(copies) and all(own.is_replica for own in holders):
+            elif len({held.rank for held in copies}) == len(copies) and all(holder.is_replica for holder in holders):
                 replicas = replace(replicas, make_error=_out_of_step)
             self.refused = replicas
         return "first"
@@ -176,7 +181,7 @@ def _out_of_step(name: str, first: str, other: str, gap: Gap) -> UnshardError:
 
 
 def _mention_tracing(descriptions: list[Description], edits: Edits) -> None:
-    may_not_fit = any(own.traced and (own.buffers or any(own.unused)) for own in descriptions)
+    may_not_fit = any(rank.traced and (rank.buffers or any(rank.unused)) for rank in descriptions)
     if may_not_fit and edits.reference is None and edits.purpose in (Purpose.PLAIN, Purpose.HF):
         notice(
             "The tracer keeps buffers that are not persistent, and drops unused names and all ties, so the result may "
@@ -185,6 +190,8 @@ def _mention_tracing(descriptions: list[Description], edits: Edits) -> None:
 
 
 def _merge(everyone: list[Packed], edits: Edits) -> _Merged:
+    """Unpacks and joins the ranks' descriptions, and finds the memory whose replicas must be compared."""
+
     def with_model(descriptions: list[Description]) -> list[Description]:
         return [description for description in descriptions if description.parts]
 
@@ -200,7 +207,7 @@ def _merge(everyone: list[Packed], edits: Edits) -> _Merged:
 
 
 def _join_if_whole(descriptions: list[Description], edits: Edits) -> Joined | None:
-    """Returns None unless the result has all that the reference has, if there is one."""
+    """Joins the descriptions. Returns None if that of several ranks fails to give all that a reference has."""
     if edits.reference is None or len(descriptions) == 1:
         return _join(descriptions, edits)
     with suppress(UnshardError):
@@ -215,6 +222,7 @@ def _join_if_whole(descriptions: list[Description], edits: Edits) -> Joined | No
 
 
 def _join(descriptions: list[Description], edits: Edits) -> Joined:
+    """Joins the parts of all ranks, in the order of their stages."""
     parts = _without_stale_copies(descriptions)
     require_all_stages({part.origin.stage for part in parts}, descriptions[0].stages)
     parts.sort(key=lambda part: part.origin.stage or 0)
@@ -251,10 +259,10 @@ def _finish(joined: Joined, descriptions: list[Description]) -> Catalog:
 
 
 def _note_holders(catalog: Catalog, descriptions: list[Description]) -> None:
-    """Records which replicas keep each state that not all of them keep."""
-    if len({(len(one.owned), one.parts[0].origin.stage) for one in descriptions}) > 1:
+    """Records which ranks keep each optimizer state, where only some of the replicas do."""
+    if len({(len(description.owned), description.parts[0].origin.stage) for description in descriptions}) > 1:
         return
-    for number, optimizer in enumerate(one for one in catalog.optimizers if one.kind):
+    for number, optimizer in enumerate(state for state in catalog.optimizers if state.kind):
         owned = [description.owned[number] for description in descriptions]
         for name in map(str, optimizer.state) if len(set(owned)) > 1 else ():
             ranks = [rank for rank, (kept, _) in enumerate(owned) if name in kept]
@@ -263,12 +271,15 @@ def _note_holders(catalog: Catalog, descriptions: list[Description]) -> None:
 
 
 def _without_stale_copies(descriptions: list[Description]) -> list[Catalog]:
-    """The tracer leaves a stage an untrained copy of a tied weight, under the name that another stage trains it by."""
+    """Returns all parts, without the unused copies of weights that another stage trains.
+
+    The tracer leaves a stage an untrained copy of a tied weight, under the name that another stage trains it by.
+    """
     held = [pair for description in descriptions for pair in zip(description.parts, description.unused, strict=True)]
     parts = []
     for part, unused in held:
         for name in sorted(unused & part.model.keys()):
-            if any(name in other.model and name not in idle for other, idle in held):
+            if any(name in other_part.model and name not in idle for other_part, idle in held):
                 part = without_copy(part, name)
         parts.append(part)
     return parts

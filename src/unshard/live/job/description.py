@@ -1,4 +1,4 @@
-"""What one rank tells rank 0 about its part of a running job."""
+"""What one rank tells rank 0 about its share of a running job."""
 
 import os
 import socket
@@ -45,11 +45,13 @@ class Contents:
 
 
 class Description(NamedTuple):
+    """One rank's share of a running job: a part for each of its stages, and what rank 0 needs to merge them."""
+
     parts: list[Catalog]
-    stages: int
+    stages: int  # of the whole pipeline
     traced: bool
     follows_rank_0: set[int]  # keys of buffers that DDP overwrites with rank 0's
-    node: tuple[str, str]
+    node: tuple[str, str]  # the hostname and torchrun's GROUP_RANK
     unused: Sequence[frozenset[str]]  # for each part, the parameters that no graph reads
     buffers: frozenset[str] = frozenset()
     is_replica: bool = False  # DDP keeps all of its parameters equal to every other rank's
@@ -60,6 +62,7 @@ class Description(NamedTuple):
 
 
 def describe(contents: Contents, memory: RankMemory) -> Description:
+    """Describes this rank's models, optimizers and other state, and adds their tensors to `memory`."""
     inventory, team = contents.inventory, memory.team
 
     def tensor(name: str, value: torch.Tensor | Local) -> Tensor:
@@ -82,13 +85,15 @@ def describe(contents: Contents, memory: RankMemory) -> Description:
             part.model_values = {
                 name: state.describe(name, entry.get(), tensor) for name, entry in stage.values.items()
             }
-            if cut := [path for path, own in leaves(part.model_values, Tensor) if own.is_partial]:
+            if cut := [path for path, leaf in leaves(part.model_values, Tensor) if leaf.is_partial]:
                 raise UnsupportedError(
                     f"{listed(cut, 3)} is sharded, and a module's extra state is taken whole from one rank. Make it a "
                     "buffer, or return its full_tensor()."
                 )
         states = [_optimizer_state(*pair, stage, tensor) for pair in zip(contents.optimizers, members, strict=True)]
-        part.optimizers = [one for one in states if one.parameters or len(inventory.stages) == 1]
+        part.optimizers = [
+            saved_state for saved_state in states if saved_state.parameters or len(inventory.stages) == 1
+        ]
         parts.append(part)
 
     extra = saved("extra", {**contents.extra, **companions_of(contents.optimizers, inventory)})
@@ -111,27 +116,34 @@ def describe(contents: Contents, memory: RankMemory) -> Description:
         all(id(local.owner) in inventory.replicated for _, local in inventory if local.is_parameter),
         bool(contents.optimizers) if trains else None,
         None if team.rank else configs_of(inventory.model).own,
-        [(frozenset(map(str, one.state)), one.unchanged) for one in parts[0].optimizers if one.kind],
+        [
+            (frozenset(map(str, saved_state.state)), saved_state.unchanged)
+            for saved_state in parts[0].optimizers
+            if saved_state.kind
+        ],
     )
 
 
 def _trained(stage: StageContents, inventory: Inventory) -> list[str]:
-    """Names what the base lacks. That includes frozen embeddings with rows for added tokens."""
+    """Names the tensors that `trainable_only` saves, which include frozen embeddings with rows for added tokens."""
     tables = {name for name in stage.tensors if is_table(plain_name(name) or "")}
     names = {*stage.trained(), *(tables if tables and has_added_tokens(inventory.model) else ())}
     return [name for name in stage.tensors if name in names]
 
 
 def _devices_of(parts: list[Catalog], memory: RankMemory) -> dict[str, str]:
-    """Notes the state that is on an accelerator. The weights are wherever the model that loads them is."""
+    """Returns the device type of all state that is on an accelerator, by path.
+
+    The weights are left out: they are wherever the model that loads them is.
+    """
     if all(view.is_cpu for view in memory.views.values()):
         return {}
-    states = (own for part in parts for optimizer in part.optimizers for own in optimizer.state.values())
+    states = (values for part in parts for optimizer in part.optimizers for values in optimizer.state.values())
     groups = (group for part in parts for optimizer in part.optimizers for group in optimizer.groups)
     rests = (rest["values"] for part in parts for optimizer in part.optimizers for rest in optimizer.rests)
     trees = [("extra", parts[0].extra), ("per_rank", parts[0].per_rank[0])]
     trees += [("model", part.model_values) for part in parts] + [
-        ("optimizer", own) for own in (*states, *groups, *rests)
+        ("optimizer", values) for values in (*states, *groups, *rests)
     ]
     return {
         path: memory.views[held.key].device.type
@@ -145,6 +157,7 @@ def _devices_of(parts: list[Catalog], memory: RankMemory) -> dict[str, str]:
 def _optimizer_state(
     optimizer: LiveOptimizer, members: list[list[Local]], stage: StageContents, tensor: Callable[[str, Any], Tensor]
 ) -> OptimizerState:
+    """Describes an optimizer's groups and state for the parameters of one stage, by their names."""
     names = {local: name for name, local in reversed(stage.tensors.items())}
     traced = stage.stage.traced
     result, real = OptimizerState({}, ordered=stage.stage.total == 1 and not traced), optimizer.optimizer
@@ -156,10 +169,10 @@ def _optimizer_state(
         return state.describe(label, as_values(values, real), tensor)
 
     for number, group in enumerate(members):
-        own = [local for local in group if local in names]
+        in_stage = [local for local in group if local in names]
         settings = described("param_groups", optimizer.settings(number))
-        result.groups.append({**settings, "params": [names[local] for local in own]})
-        for local in own:
+        result.groups.append({**settings, "params": [names[local] for local in in_stage]})
+        for local in in_stage:
             if values := optimizer.state_of(local):
                 result.state[names[local]] = described(f"the state of {names[local]}", values)
                 result.orders |= unusual_orders(names[local], optimizer.state.get(local.owner), local.owner)

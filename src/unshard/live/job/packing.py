@@ -30,6 +30,8 @@ class _Slot(int):
 
 
 class Packed(NamedTuple):
+    """A description as it travels to rank 0."""
+
     own: Description  # without what is in the form
     form: bytes = b""
     shares: Sequence[_Share] = ()  # the distinct ones
@@ -37,6 +39,7 @@ class Packed(NamedTuple):
 
 
 def pack(description: Description) -> Packed:
+    """Splits a description into a form, which many ranks have in common, and this rank's boxes and keys."""
     slots: dict[Tensor, _Slot] = {}
 
     def slot(value: Any) -> Any:
@@ -63,6 +66,7 @@ def pack(description: Description) -> Packed:
 
 
 def unpack(everyone: Sequence[Packed], *, pooling: bool) -> list[Description]:
+    """Rebuilds the ranks' descriptions. With `pooling`, the first rank of each pool gets the tensors of all."""
     descriptions = [packed.own for packed in everyone]
     for _, run in groupby(range(len(everyone)), lambda rank: everyone[rank].form if pooling else rank):
         first, *_ = ranks = list(run)
@@ -72,6 +76,8 @@ def unpack(everyone: Sequence[Packed], *, pooling: bool) -> list[Description]:
 
 
 class _Pool:
+    """Consecutive ranks with equal forms."""
+
     def __init__(self, ranks: list[int], everyone: Sequence[Packed]) -> None:
         self._ranks, self._members = ranks, [everyone[rank] for rank in ranks]
         self._contents, self._kinds, self._shapes = pickle.loads(self._members[0].form)
@@ -82,10 +88,13 @@ class _Pool:
         self._cuts: dict[tuple[int, int], tuple[Cut, list[int], list[int]]] = {}
 
     def description(self) -> Description:
-        own = self._members[0].own
-        return own._replace(parts=[replace(part, **self._filled(place)) for place, part in enumerate(own.parts)])
+        """Returns the first rank's description, with tensors that stand for those of the whole pool."""
+        first = self._members[0].own
+        return first._replace(parts=[replace(part, **self._filled(place)) for place, part in enumerate(first.parts)])
 
     def _filled(self, place: int) -> dict[str, Any]:
+        """Returns the model and the optimizers of the part at `place`, with tensors in place of their slots."""
+
         def tensor(value: Any) -> Any:
             if type(value) is not _Slot:
                 return value
@@ -94,8 +103,10 @@ class _Pool:
             return self._tensors[value]
 
         def unpooled(tree: Any) -> Any:
-            """Only weights and optimizer state are joined. A tensor anywhere else is the first rank's."""
-            return map_tensors(map_leaves(tree, tensor), lambda one: Tensor(one.shape, one.dtype, one.pieces))
+            """Fills the slots with the first rank's tensors, since only weights and optimizer state are joined."""
+            return map_tensors(
+                map_leaves(tree, tensor), lambda pooled: Tensor(pooled.shape, pooled.dtype, pooled.pieces)
+            )
 
         _, (model, values), optimizers = self._contents[place]
         filled = [
@@ -110,20 +121,23 @@ class _Pool:
         return {"model": map_leaves(model, tensor), "model_values": unpooled(values), "optimizers": filled}
 
     def _tensor(self, slot: int, place: int) -> Tensor:
+        """Returns the tensor that a slot stands for, with the pieces of all ranks in the pool."""
         (dtype, share), first_keys = self._kinds[slot], self._first_keys[slot :: len(self._kinds)]
-        shape, own = self._shapes[share], self._members[0].shares[share]
-        pieces = [Piece(box, Held(self._ranks[0], first_keys[0] + step)) for box, step in own]
+        shape, first_share = self._shapes[share], self._members[0].shares[share]
+        pieces = [Piece(box, Held(self._ranks[0], first_keys[0] + offset)) for box, offset in first_share]
         if len(self._ranks) == 1:
             return Tensor(shape, DTYPES[dtype], pieces)
         if (share, place) not in self._cuts:
             self._cuts[share, place] = self._cut(share, place)
-        cut, rows, steps = self._cuts[share, place]
-        return Pooled(shape, DTYPES[dtype], pieces, cut, array("I", map(add, map(first_keys.__getitem__, rows), steps)))
+        cut, rows, offsets = self._cuts[share, place]
+        return Pooled(
+            shape, DTYPES[dtype], pieces, cut, array("I", map(add, map(first_keys.__getitem__, rows), offsets))
+        )
 
     def _cut(self, share: int, place: int) -> tuple[Cut, list[int], list[int]]:
-        """Returns also, for each of its boxes, the row of its rank and the step from that rank's first key."""
+        """Returns how the pool cuts a tensor, and for each box its rank's row and its key's offset from the first."""
         rows = [row for row, member in enumerate(self._members) for _ in member.shares[share]]
         held = [piece for member in self._members for piece in member.shares[share]]
-        labels = {self._ranks[row]: one.own.parts[place].origin.label for row, one in enumerate(self._members)}
+        labels = {self._ranks[row]: member.own.parts[place].origin.label for row, member in enumerate(self._members)}
         cut = Cut(self._shapes[share], [box for box, _ in held], [self._ranks[row] for row in rows], labels)
-        return cut, rows, [step for _, step in held]
+        return cut, rows, [offset for _, offset in held]
