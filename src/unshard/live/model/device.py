@@ -15,12 +15,12 @@ _SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 1
 def usable_device(device: torch.device | str) -> torch.device:
     """Checks a caller's `device=`, and returns it with its index, which another thread would not know."""
     try:
-        found = torch.empty(0, device=device).device
+        resolved = torch.empty(0, device=device).device
     except (AssertionError, ImportError, RuntimeError, TypeError) as error:
         raise UsageError(f"device={device!r} cannot be used: {str(error).splitlines()[0][:200]}") from error
-    if found.type == "meta":
+    if resolved.type == "meta":
         raise UsageError("device='meta' has no memory to hold values. Give a real device.")
-    return found
+    return resolved
 
 
 def as_array(view: torch.Tensor) -> "Array | None":
@@ -41,16 +41,18 @@ def as_read(view: torch.Tensor) -> torch.Tensor:
 
 
 def blocks_of(view: torch.Tensor, nbytes: int) -> Iterator[Box]:
+    """Cuts a tensor's shape into boxes of about `nbytes` at most."""
     return Box.whole(tuple(view.shape)).blocks(nbytes // view.element_size())
 
 
 def host_bytes(size: int, *, pinned: bool) -> torch.Tensor:
+    """Allocates uninitialised bytes on the CPU."""
     with torch.inference_mode(False):  # it outlives the call
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
 
 
 def shaped_like(view: torch.Tensor, memory: torch.Tensor) -> torch.Tensor:
-    """Returns the first bytes of `memory` as a tensor."""
+    """Views the first bytes of `memory` as a tensor with the shape and dtype of `view`."""
     return memory[: view.numel() * view.element_size()].view(view.dtype).view(view.shape)
 
 
@@ -66,7 +68,7 @@ def assign(view: torch.Tensor, values: torch.Tensor, *, non_blocking: bool = Fal
 
 @cache
 def has_streams(device: torch.device) -> bool:
-    """Says whether it is an accelerator of CUDA's kind. With any other, torch's plain copies are used."""
+    """Says whether a device is an accelerator of CUDA's kind. With any other, torch's plain copies are used."""
     if device.type in ("cpu", "meta") or getattr(torch.accelerator.current_accelerator(), "type", None) != device.type:
         return False
     return all(hasattr(torch.get_device_module(device), name) for name in ("Stream", "device"))

@@ -36,12 +36,15 @@ class ExtraState:
 
 @dataclass
 class StageContents:
+    """The tensors and the extra state of one stage on this rank, by plain name."""
+
     stage: Stage
     tensors: dict[str, Local] = field(default_factory=dict)
     values: dict[str, ExtraState] = field(default_factory=dict)
     transient: dict[str, torch.Tensor] = field(default_factory=dict)  # buffers that are not persistent
 
     def outline(self) -> Outline:
+        """Returns the stage's names, shapes and ties, as a checkpoint is matched against them."""
         return Outline(
             Skeleton.of(self.tensors),
             self.stage.number,
@@ -71,15 +74,20 @@ class StageContents:
     def targets(self, names: Mapping[str, str]) -> dict[str, Local]:
         """Returns the tensors to fill, by the source's names. `names` leads from this stage's own to those."""
         unread = self.unread_parameters()
-        read = {self.tensors[own] for own in names if own not in unread} if unread else set()
+        read = {self.tensors[stage_name] for stage_name in names if stage_name not in unread} if unread else set()
         # A further name that the tracer left on a tensor belongs to another stage's copy, which may differ by now.
         return {
-            name: self.tensors[own] for own, name in names.items() if own not in unread or self.tensors[own] not in read
+            name: self.tensors[stage_name]
+            for stage_name, name in names.items()
+            if stage_name not in unread or self.tensors[stage_name] not in read
         }
 
 
 class Inventory(Walk):
-    """Making one walks the model. It runs no collective, and none of a wrapper's hooks."""
+    """What this rank has of a running model, stage by stage.
+
+    Making one walks the model. That runs no collective, and none of a wrapper's hooks.
+    """
 
     def __init__(self, model: Any, *, alone: bool = False) -> None:
         super().__init__()
@@ -104,11 +112,11 @@ class Inventory(Walk):
     @property
     def devices(self) -> list[torch.device]:
         """The accelerators that this rank computes on, in order."""
-        found = {view.device for _, local in self for _, view in local.regions}
-        found = {device for device in found if device.type not in ("cpu", "meta")}
-        if not found and self.device_type not in (None, "cpu"):  # the weights are offloaded
-            found = {torch.empty(0, device=self.device_type).device}
-        return sorted(found, key=lambda device: device.index or 0)
+        devices = {view.device for _, local in self for _, view in local.regions}
+        devices = {device for device in devices if device.type not in ("cpu", "meta")}
+        if not devices and self.device_type not in (None, "cpu"):  # the weights are offloaded
+            devices = {torch.empty(0, device=self.device_type).device}
+        return sorted(devices, key=lambda device: device.index or 0)
 
     def local(self, name: str, tensor: torch.Tensor) -> Local:
         if id(tensor) not in self._locals:
@@ -116,6 +124,7 @@ class Inventory(Walk):
         return self._locals[id(tensor)]
 
     def _walk(self, module: nn.Module, prefix: str, contents: StageContents) -> None:
+        """Adds the tensors and the extra state of a module and all below it to `contents`."""
         for adapter in self._adapters:
             adapter.prepare(module, self)
         if (inner := _first(self._adapters, lambda adapter: adapter.inner(module))) is not None:
@@ -160,10 +169,12 @@ class Inventory(Walk):
             self.after_load.append(lambda: _load_stand_ins(module, state))
 
     def _is_shell(self, module: nn.Module) -> bool:
+        """Says whether a module is a wrapper that puts "module." into the names of a state dict."""
         has_child = "module" in dict(modules.children(module))
         return has_child and any(adapter.inner(module) is not None for adapter in self._adapters)
 
     def _require_whole(self, *, modules_only: bool) -> None:
+        """Refuses `alone=True` for a sharded model. With `modules_only` it asks the wrappers, and reads no tensor."""
         stages = [contents.stage for contents in self.stages]
         if modules_only:
             inside = (module for stage in stages for module in stage.module.modules())
@@ -182,6 +193,7 @@ def _is_quantized(dtype: torch.dtype) -> bool:
 
 
 def local_of(name: str, tensor: torch.Tensor, among: list[Adapter] | None = None) -> Local:
+    """Returns what this rank has of a tensor, as the first adapter that knows it says, or else as a whole."""
     try:
         return _first(among or adapters.active(), lambda adapter: adapter.local(tensor)) or whole(_checked(tensor))
     except UnshardError as error:
@@ -189,13 +201,16 @@ def local_of(name: str, tensor: torch.Tensor, among: list[Adapter] | None = None
 
 
 def _load_stand_ins(module: nn.Module, state: dict[str, Any]) -> None:
-    """Extra state has been set by then, so it is asked for again."""
+    """Loads a module from the filled copies that its own `state_dict` gave in place of its tensors.
+
+    Extra state has been set by then, so it is asked for again.
+    """
     current = {key: value for key, value in module.state_dict().items() if key.endswith("_extra_state")}
     module.load_state_dict(state | current, strict=False)
 
 
 def _checked(tensor: torch.Tensor) -> torch.Tensor:
-    """A tensor that no adapter knows must be whole and ordinary."""
+    """Returns a tensor that no adapter knows, and refuses it unless it is whole and ordinary."""
     if nn.parameter.is_lazy(tensor):
         raise UsageError("it belongs to a lazy module; run a forward pass first")
     for mark, meaning in modules.SHARD_MARKS.items():
@@ -211,10 +226,12 @@ def _checked(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _first(among: list[Adapter], ask: Callable[[Adapter], Any]) -> Any:
+    """Returns the first answer of an adapter that is not None."""
     return next((answer for adapter in among if (answer := ask(adapter)) is not None), None)
 
 
 def stages_of(model: Any) -> list[Stage]:
+    """Returns this rank's stages of anything that a verb takes as a model."""
     model = model.stands_for if isinstance(model, StandIn) else model
     if isinstance(model, list | tuple) and model:
         return [stage for item in model for stage in stages_of(item)]
@@ -229,7 +246,7 @@ def stages_of(model: Any) -> list[Stage]:
 
 
 def require_all_stages(numbers: Collection[int | None], total: int) -> None:
-    """`numbers` are those of all ranks' stages."""
+    """Refuses a pipeline unless `numbers`, which are those of all ranks' stages, include every stage."""
     if None not in numbers and (missing := [number for number in range(total) if number not in numbers]):
         raise UsageError(
             f"No rank passed {numbered('stage', missing)}. Pass the schedule, or a list of all its stages."
@@ -257,15 +274,16 @@ def unwrap(model: Any) -> nn.Module:
 
 
 def unwrap_optimizers(optimizer: Any) -> list[LiveOptimizer]:
+    """Returns a `LiveOptimizer` for each optimizer in a list or a wrapper, at any depth."""
     if optimizer is None:
         return []
     if isinstance(optimizer, LiveOptimizer):
         return [optimizer]
     if isinstance(optimizer, list | tuple):
-        return [found for item in optimizer for found in unwrap_optimizers(item)]
+        return [live for item in optimizer for live in unwrap_optimizers(item)]
     for adapter in adapters.active():
-        if (found := adapter.optimizers(optimizer)) is not None:
-            return unwrap_optimizers(found)
+        if (inner := adapter.optimizers(optimizer)) is not None:
+            return unwrap_optimizers(inner)
     if (
         is_stateful(optimizer)
         and not isinstance(optimizer, nn.Module | LRScheduler)
@@ -279,11 +297,11 @@ def unwrap_optimizers(optimizer: Any) -> list[LiveOptimizer]:
 
 
 def optimizers_of(optimizer: Any, inventory: Inventory) -> list[LiveOptimizer]:
-    """Returns those that the user passed, and with them those inside the model."""
+    """Returns the optimizers that the user passed and, if there are any, also those inside the model."""
     return [] if optimizer is None else unwrap_optimizers([optimizer, *inventory.optimizers])
 
 
 def companions_of(optimizers: list[LiveOptimizer], inventory: Inventory) -> dict[str, Any]:
     """Returns the objects whose state goes along with these optimizers, by their keys in a checkpoint's `extra`."""
     named = [inventory.companions, *(optimizer.companions for optimizer in optimizers)] if optimizers else []
-    return {f"{COMPANION}{name}": companion for own in reversed(named) for name, companion in own.items()}
+    return {f"{COMPANION}{name}": companion for by_name in reversed(named) for name, companion in by_name.items()}

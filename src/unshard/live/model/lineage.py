@@ -16,12 +16,12 @@ _descents: WeakKeyDictionary[nn.Module, Descents] = WeakKeyDictionary()
 
 
 def descents_of(model: Any) -> Descents:
-    """Returns the model's own record, which holds whatever wrappers are put around it later."""
+    """Returns the model's last checkpoint in each run, as a dict to update. Wrappers put on later share it."""
     return _descents.setdefault(unwrap(stages_of(model)[0].module), {})
 
 
 def descents_from(checkpoint: Location) -> Descents:
-    """Returns the record of a model that is loaded from this checkpoint."""
+    """Returns what `descents_of` is to hold for a model that is loaded from this checkpoint."""
     run = Run(checkpoint.parent)
     with tolerating_errors():
         if (stat := checkpoint.stat()) and (entry := run.entry(checkpoint.name, stat)).lineage:

@@ -29,13 +29,13 @@ class Gradient(NamedTuple):
 
 @dataclass(eq=False)
 class Local:
-    """Identity matters, as for `Tensor`: two names with one `Local` are tied."""
+    """What one rank has of a tensor. Identity matters, as for `Tensor`: two names with one `Local` are tied."""
 
     shape: Shape  # of the whole
     regions: list[tuple[Box, torch.Tensor]]  # views of the live memory, and their places in the whole
     # The object that the module or the optimizer holds. Several tensors may share one, as under FSDP1.
     owner: torch.Tensor
-    # The same regions of a tensor that is laid out like `owner`, such as its gradient; None if it is not.
+    # The same regions of a tensor that is sharded like `owner`, such as its gradient; None if it is not.
     regions_of: Callable[[torch.Tensor], list[tuple[Box, torch.Tensor]] | None]
     # Makes such a tensor, filled with zeros. By default `zeros_like(owner)`.
     make_zeros: Callable[[torch.dtype], torch.Tensor] | None = None
@@ -66,14 +66,17 @@ class Local:
         return sum(box.size for box, _ in self.regions) == Box.whole(self.shape).size
 
     def alike(self, tensor: torch.Tensor) -> "Local | None":
+        """Returns the `Local` of a tensor that is sharded like `owner`, or None if it is not."""
         regions = self.regions_of(tensor)
         return None if regions is None else Local(self.shape, regions, tensor, self.regions_of, self.make_zeros)
 
     def zeros(self, dtype: torch.dtype) -> torch.Tensor:
+        """Returns a tensor of zeros that is sharded like `owner`."""
         return self.make_zeros(dtype) if self.make_zeros else torch.zeros_like(self.owner, dtype=dtype)
 
 
 def whole(tensor: torch.Tensor) -> Local:
+    """Returns the `Local` of a tensor that this rank has all of."""
     shape = tuple(tensor.shape)
 
     def regions_of(other: torch.Tensor) -> list[tuple[Box, torch.Tensor]] | None:
@@ -89,7 +92,7 @@ def gradient_of(local: Local) -> Gradient | None:
 
 
 def attached_gradient(local: Local) -> Gradient | None:
-    """Describes `owner.grad`, which is laid out like its parameter."""
+    """Describes `owner.grad`, which is sharded like its parameter. A sparse one is copied to a dense one."""
     if not local.is_parameter or (grad := local.owner.grad) is None:
         return None
     dense = grad.detach().to_dense() if grad.is_sparse else grad
@@ -99,7 +102,10 @@ def attached_gradient(local: Local) -> Gradient | None:
 
 
 def _store_sparse(parameter: torch.Tensor, dense: torch.Tensor) -> None:
-    """Rows that were there stay, even as zeros: a sparse optimizer moves exactly the rows that it is given."""
+    """Sets a parameter's sparse gradient to the values of `dense`.
+
+    Rows that were there stay, even as zeros: a sparse optimizer moves exactly the rows that it is given.
+    """
     assert parameter.grad is not None
     before = parameter.grad.coalesce()
     present = dense.reshape(*dense.shape[: before.sparse_dim()], -1).ne(0).any(-1)

@@ -1,4 +1,4 @@
-"""Parameters that are only working copies: the optimizer steps a master, often in fp32 and a part of a flat buffer.
+"""Parameters that are only working copies: the optimizer steps a master, often in fp32 and inside a flat buffer.
 
 The master is what has been trained, so it is what is saved and loaded.
 """
@@ -20,7 +20,7 @@ from unshard.messages import counted
 
 
 def run_regions(shape: Shape, first: int, run: torch.Tensor) -> Regions:
-    """`run` is a flattened tensor's elements from `first` on. It may end in padding."""
+    """Cuts `run`, a flattened tensor's elements from `first` on, into boxes of `shape`. It may end in padding."""
     boxes = flat_range(shape, first, min(first + run.numel(), Box.whole(shape).size))
     sizes = [box.size for box in boxes]
     views = plain(run).view(-1)[: sum(sizes)].split(sizes) if boxes else ()
@@ -28,7 +28,7 @@ def run_regions(shape: Shape, first: int, run: torch.Tensor) -> Regions:
 
 
 class MasteredOptimizer(LiveOptimizer):
-    """`optimizer` has state for the masters, and `working` are each group's parameters as the model has them."""
+    """An optimizer that has state for masters. `working` are each group's parameters as the model has them."""
 
     def __init__(self, optimizer: Any, working: Sequence[Sequence[torch.Tensor]]) -> None:
         super().__init__(optimizer)
@@ -83,7 +83,10 @@ class MasteredOptimizer(LiveOptimizer):
         super().restore_states(number, stepped, into)
 
     def restored(self) -> None:
-        """ZeRO-3 lists its masters in the groups only during a step."""
+        """Lets the optimizer update its state, with the masters in its groups.
+
+        ZeRO-3 lists them there only during a step.
+        """
         listed = [group["params"] for group in self.groups]
         try:
             for group, masters in zip(self.groups, self._masters, strict=True):

@@ -17,11 +17,12 @@ _POISON = 0xFF
 
 
 def unfilled(inventory: Inventory, loaded: Sequence[Collection[str]]) -> list[str]:
-    """Lists the meta tensors that no checkpoint will fill. `loaded` are the names that one will, for each stage."""
+    """Lists the meta tensors that the checkpoint will not fill. `loaded` are the names that it will, by stage."""
     return [name for name, tensor in _not_loaded(inventory, loaded) if tensor.is_meta]
 
 
 def require_init(inventory: Inventory, loaded: Sequence[Collection[str]], init: Any) -> None:
+    """Refuses a load that would leave meta tensors with nothing to initialise them."""
     if init is None and (names := unfilled(inventory, loaded)) and not _initialisers(inventory):
         raise UsageError(
             f"{listed(names)} would stay uninitialised: on the meta device, and not in the checkpoint. Build that "
@@ -30,9 +31,11 @@ def require_init(inventory: Inventory, loaded: Sequence[Collection[str]], init: 
 
 
 def _initialisers(inventory: Inventory) -> list[Callable[[Collection[torch.Tensor]], None]]:
-    """Some frameworks can give chosen tensors the values that they have in a new model."""
-    found = (one.initialiser(contents.stage.module) for contents in inventory.stages for one in adapters.active())
-    return list(filter(None, found))
+    """Returns the frameworks' functions that give chosen tensors the values that they have in a new model."""
+    functions = (
+        adapter.initialiser(contents.stage.module) for contents in inventory.stages for adapter in adapters.active()
+    )
+    return list(filter(None, functions))
 
 
 def _computed(contents: StageContents) -> dict[str, torch.Tensor]:
@@ -48,7 +51,10 @@ def _computed(contents: StageContents) -> dict[str, torch.Tensor]:
 def materialise(
     inventory: Inventory, loaded: Sequence[Collection[str]], device: Any, init: Callable[[nn.Module], object] | None
 ) -> Inventory:
-    """Parameters stay the same objects, so ties and optimizers stay valid. `init` runs before anything is loaded."""
+    """Gives memory to the model's meta tensors, runs `init`, and returns the inventory as it is then.
+
+    Parameters stay the same objects, so ties and optimizers stay valid. `init` runs before anything is loaded.
+    """
     everything = {id(tensor): (name, tensor) for name, tensor in _not_loaded(inventory, [()] * len(loaded))}
     on_meta = [(name, tensor) for name, tensor in everything.values() if tensor.is_meta]
     if device is not None and not on_meta:
@@ -80,6 +86,7 @@ def materialise(
 
 
 def _not_loaded(inventory: Inventory, loaded: Sequence[Collection[str]]) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yields the model's tensors that none of the names in `loaded` fills."""
     for contents, names in zip(inventory.stages, loaded, strict=True):
         filled = {local for name, local in contents.tensors.items() if name in names}
         yield from ((name, local.owner) for name, local in contents.tensors.items() if local not in filled)
@@ -87,6 +94,7 @@ def _not_loaded(inventory: Inventory, loaded: Sequence[Collection[str]]) -> Iter
 
 
 def _give_memory(tensor: torch.Tensor, device: Any) -> None:
+    """Turns a meta tensor, in place, into one of zeros on the device."""
     # Zeros, so that a load that fails halfway leaves no stray memory in the model.
     replacement = torch.empty_like(tensor.detach(), device=device)  # unlike zeros_like, it keeps torchao's wrapper
     replacement.zero_()
@@ -101,6 +109,7 @@ def _views(name: str, tensor: torch.Tensor) -> list[torch.Tensor]:
 
 
 def _is_untouched(name: str, tensor: torch.Tensor) -> bool:
+    """Says whether a tensor is still on the meta device, or still holds the poison."""
     if tensor.is_meta:
         return True
     for view in _views(name, tensor):

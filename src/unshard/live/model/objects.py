@@ -43,7 +43,7 @@ def as_values(tree: Any, optimizer: Any = None) -> Any:
 
 
 def as_objects(tree: Any, optimizer: Any = None) -> Any:
-    """Undoes `as_values`."""
+    """Rebuilds the objects that `as_values` turned into plain values."""
     if type(tree) in (list, tuple) and not is_long_and_plain(tree):
         return type(tree)(as_objects(item, optimizer) for item in tree)
     if not isinstance(tree, dict):
@@ -66,6 +66,7 @@ def as_objects(tree: Any, optimizer: Any = None) -> Any:
 
 
 def _packages(optimizer: Any) -> set[str]:
+    """Returns the packages that define the optimizer's class and its bases, apart from torch and Python's own."""
     return {kind.__module__.partition(".")[0] for kind in type(optimizer).__mro__} - {
         "torch",
         "builtins",
@@ -75,13 +76,14 @@ def _packages(optimizer: Any) -> set[str]:
 
 
 def _class_called(name: str, optimizer: Any) -> type:
+    """Returns the imported class of this name, and refuses one from outside the optimizer's packages."""
     module, _, path = name.partition(":")
-    found: Any = sys.modules.get(module)
+    kind: Any = sys.modules.get(module)
     for word in path.split("."):
-        found = vars(found).get(word) if hasattr(found, "__dict__") else None
-    if not isinstance(found, type) or found.__module__.partition(".")[0] not in _packages(optimizer):
+        kind = vars(kind).get(word) if hasattr(kind, "__dict__") else None
+    if not isinstance(kind, type) or kind.__module__.partition(".")[0] not in _packages(optimizer):
         raise MismatchError(
             f"The saved optimizer state holds a {name}, which is no class of {type(optimizer).__name__}'s package. Use "
             "the kind of optimizer that saved it, or load without the optimizer."
         )
-    return found
+    return kind

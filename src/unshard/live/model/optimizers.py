@@ -31,6 +31,7 @@ def _is_scalar(kind: str, value: Any) -> bool:
 
 
 def require_rebuilt(label: str, saved: Any) -> None:
+    """Refuses saved state that holds a pickled object which could not be rebuilt."""
     for _, lost in leaves(saved, Placeholder):
         raise UnsupportedError(
             f"{label} holds a pickled {lost.name}, whose code unshard does not run. Resume once with torch.load, and "
@@ -40,8 +41,8 @@ def require_rebuilt(label: str, saved: Any) -> None:
 
 def require_nothing_hidden(optimizer: Any) -> None:
     """Refuses an optimizer inside a sharding one if it may keep more than its groups and its parameters' state."""
-    own = getattr(type(optimizer), "state_dict", torch.optim.Optimizer.state_dict)
-    if own.__module__.partition(".")[0] not in _KEEPING_NOTHING_ELSE:
+    method = getattr(type(optimizer), "state_dict", torch.optim.Optimizer.state_dict)
+    if method.__module__.partition(".")[0] not in _KEEPING_NOTHING_ELSE:
         with suppress(KeyError):  # ZeRO-3 lists no parameters between steps
             if optimizer.state_dict().keys() == {"state", "param_groups"}:
                 return
@@ -52,15 +53,16 @@ def require_nothing_hidden(optimizer: Any) -> None:
 
 
 def is_stock(optimizer: Any) -> bool:
+    """Says whether an optimizer is one of those in `torch.optim`, or a subclass of one."""
     kinds = (kind for kind in type(optimizer).__mro__ if kind is not torch.optim.Optimizer)
     return any(kind.__module__.startswith("torch.optim.") for kind in kinds)
 
 
 class LiveOptimizer:
-    """A stock optimizer. Adapters override what differs for theirs."""
+    """Reads and restores the state of a running optimizer of torch's kind. Adapters override what differs."""
 
     is_sharded = False  # whether this rank has the state of only some parameters
-    at: tuple[Any, ...] | None = ()  # where its state dict has torch's form
+    at: tuple[Any, ...] | None = ()  # the keys that lead to the dict in torch's form, inside its state dict
     companions: Mapping[str, Any] = MappingProxyType({})  # as in `Walk`
 
     def __init__(self, optimizer: Any) -> None:
@@ -80,13 +82,15 @@ class LiveOptimizer:
         return {"state": shared} if shared else {}
 
     def takes_rest(self, values: Any) -> bool:
+        """Says whether `set_rest` can take these saved values."""
         return not values or (isinstance(values, dict) and values.keys() == {"state"})
 
     def set_rest(self, values: Any) -> None:
+        """Restores what `rest` returned."""
         self.state.update(values["state"])
 
     def holds(self, parameter: torch.Tensor) -> bool:
-        """Says whether this rank keeps that parameter's state."""
+        """Says whether this rank keeps a parameter's state."""
         return True
 
     def members(self, walk: Walk) -> list[list[Local]]:
@@ -109,12 +113,12 @@ class LiveOptimizer:
         return members
 
     def settings(self, number: int) -> dict[str, Any]:
-        """Returns a group's hyperparameters. A function among them is part of the program, and stays with that."""
+        """Returns a group's hyperparameters, without any functions: those belong to the program."""
         names = ("params", "param_names", "is_expert_parallel")
         return {key: value for key, value in self.groups[number].items() if key not in names and not callable(value)}
 
     def state_of(self, parameter: Local) -> dict[str, Any]:
-        """Tensors that are laid out like the parameter come as `Local`s."""
+        """Returns a parameter's state. Tensors that are sharded like the parameter come as `Local`s."""
         state = self.state.get(parameter.owner, {})
         self._require_readable(state)
         return {
@@ -139,6 +143,7 @@ class LiveOptimizer:
                 )
 
     def restore_settings(self, number: int, saved: Mapping[str, Any], into: RestorePlan) -> None:
+        """Plans to give a group its saved hyperparameters."""
         group = self.groups[number]
         settings = {
             key: as_objects(restore("param_groups", value, into, root=f"optimizer.{key}"), self.optimizer)
@@ -164,7 +169,10 @@ class LiveOptimizer:
     def restore_states(
         self, number: int, saved: list[tuple[str, Local, dict[str, Any], bool]], into: RestorePlan
     ) -> None:
-        """Takes, for one group, each parameter's name, itself, its saved state, and whether its dtype is as saved."""
+        """Plans to give a group's parameters their saved state.
+
+        `saved` has each parameter's name, its `Local`, its saved state, and whether its dtype is as saved.
+        """
         group = self.groups[number]
         states: dict[torch.Tensor, dict[str, Any]] = {}
         for name, parameter, values, same_dtype in saved:
@@ -200,13 +208,19 @@ class LiveOptimizer:
         into.commits.append(commit)
 
     def _has_scalars_on_device(self, group: Mapping[str, Any], kind: str, into: RestorePlan) -> bool:
-        """torch's optimizers go by their settings, which may not be the saved ones. Any other's go where they were."""
+        """Says whether scalar state, such as a step count, belongs on the parameter's device.
+
+        torch's optimizers go by their settings, which may not be the saved ones. Any other's go where they were.
+        """
         if group.get("fused") or group.get("capturable") or isinstance(self.optimizer, torch.optim.ASGD):
             return True
         return not is_stock(self.optimizer) and f"optimizer.{kind}" in into.devices
 
     def _elementwise(self, parameter: Local, kind: str, saved: Tensor, same_dtype: bool) -> torch.Tensor:
-        """Reuses the memory of the present state. New state follows the parameter where that has changed its dtype."""
+        """Returns the tensor to fill with state that has the parameter's shape.
+
+        It reuses the memory of the present state. New state follows the parameter where that has changed its dtype.
+        """
         present = self.state.get(parameter.owner, {}).get(kind)
         if isinstance(present, torch.Tensor) and parameter.alike(present):
             return present
@@ -215,6 +229,7 @@ class LiveOptimizer:
         )
 
     def _other(self, label: str, parameter: Local, kind: str, saved: Any, device: Any, into: RestorePlan) -> Any:
+        """Plans to restore any state that is not elementwise, and returns its live value."""
         present = self.state.get(parameter.owner, {}).get(kind)
         if isinstance(saved, Tensor) and isinstance(present, torch.Tensor) and tuple(present.shape) == saved.shape:
             into.fill_tensor(label, saved, present)
@@ -239,5 +254,5 @@ class LiveOptimizer:
         return as_objects(restore(label, saved, into, device=device), self.optimizer)
 
     def restored(self) -> None:
-        """Lets the optimizer bring older state up to date, as its `load_state_dict` does."""
+        """Lets the optimizer bring older state up to date after a load, as its `load_state_dict` does."""
         self.optimizer.__setstate__({"state": self.optimizer.state, "param_groups": self.optimizer.param_groups})

@@ -1,6 +1,6 @@
 """An optimizer with a `state_dict` or a `load_state_dict` of its own. All that is saved and loaded goes through them.
 
-The innermost part of its state dict that has torch's form is matched by parameter name, like any optimizer's state.
+The innermost dict in its state dict that has torch's form is matched by parameter name, like any optimizer's state.
 The rest is carried as it is.
 """
 
@@ -35,25 +35,31 @@ def _items(value: Any) -> list[Any]:
 
 
 class OwnStateDict(LiveOptimizer):
-    """`state` and `groups` are copies from the state dict, which `restored` hands back."""
+    """An optimizer that is reached only through its state dict.
+
+    `state` and `groups` are copies from that, which `restored` hands back.
+    """
 
     def __init__(self, optimizer: Any) -> None:
         super().__init__(optimizer)
         real, state_dict = groups_of(optimizer), optimizer.state_dict()
         sizes = [len(group["params"]) for group in real]
-        self.at, stock = max(_stock_parts(state_dict, sizes, ()), key=lambda part: len(part[0]), default=(None, None))
+        self.at, stock = max(
+            _stock_parts(state_dict, sizes, ()), key=lambda candidate: len(candidate[0]), default=(None, None)
+        )
         self._groups = [dict(group) for group in real]
         self._state: dict[Any, Any] = {}
         self._rest = state_dict
         if self.at is not None and stock is not None:
             self._keys = [group["params"] for group in stock["param_groups"]]
             self._groups = [
-                {**group, "params": own["params"]} for group, own in zip(stock["param_groups"], real, strict=True)
+                {**group, "params": real_group["params"]}
+                for group, real_group in zip(stock["param_groups"], real, strict=True)
             ]
-            others = dict(stock["state"])
-            self._state = {parameter: others.pop(key) for key, parameter in self._parameters() if key in others}
+            unclaimed = dict(stock["state"])
+            self._state = {parameter: unclaimed.pop(key) for key, parameter in self._parameters() if key in unclaimed}
             left = {key: value for key, value in stock.items() if key not in ("state", "param_groups")}
-            self._rest = _replaced(state_dict, self.at, left | ({"state": others} if others else {}))
+            self._rest = _replaced(state_dict, self.at, left | ({"state": unclaimed} if unclaimed else {}))
 
     @property
     def groups(self) -> list[dict[str, Any]]:
@@ -64,6 +70,7 @@ class OwnStateDict(LiveOptimizer):
         return self._state
 
     def _parameters(self) -> Iterator[tuple[Any, torch.Tensor]]:
+        """Yields each parameter with its key in the state dict."""
         for keys, group in zip(self._keys, self._groups, strict=True):
             yield from zip(keys, group["params"], strict=True)
 
@@ -86,6 +93,7 @@ class OwnStateDict(LiveOptimizer):
 
 
 def _stock_parts(tree: Any, sizes: list[int], path: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
+    """Yields, with its path, each nested dict that has torch's form and groups of these `sizes`."""
     if not isinstance(tree, dict):
         return
     groups = tree["param_groups"] if isinstance(tree.get("param_groups"), list) else []
@@ -96,4 +104,5 @@ def _stock_parts(tree: Any, sizes: list[int], path: Path) -> Iterator[tuple[Path
 
 
 def _replaced(tree: dict[Any, Any], path: Path, value: dict[Any, Any]) -> dict[Any, Any]:
+    """Returns a copy of the tree with `value` at `path`."""
     return {**tree, path[0]: _replaced(tree[path[0]], path[1:], value)} if path else value

@@ -13,7 +13,10 @@ from unshard.live.model.device import assign, to_device
 
 @contextmanager
 def in_eval_mode(model: nn.Module) -> Iterator[None]:
-    """Modes go back through `train`, which a module may override, and one by one: some may have been in eval mode."""
+    """Puts a model in eval mode for the block.
+
+    Modes go back through `train`, which a module may override, and one by one: some may have been in eval mode.
+    """
     modes = [(module, module.training) for module in model.modules()]
     try:
         model.eval()
@@ -26,6 +29,7 @@ def in_eval_mode(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def kept_buffers(models: Iterable[nn.Module]) -> Iterator[None]:
+    """Restores the models' buffers when the block ends."""
     saved = [_Buffers(module) for model in models for module in model.modules()]
     try:
         yield
@@ -35,6 +39,8 @@ def kept_buffers(models: Iterable[nn.Module]) -> Iterator[None]:
 
 
 class _Buffers:
+    """A copy of one module's buffers, which `restore` puts back."""
+
     def __init__(self, module: nn.Module) -> None:
         self._module = module
         self._tensors = {name: t for name, t, _ in own_tensors(module) if not isinstance(t, nn.Parameter)}
@@ -60,5 +66,5 @@ def _has_values(tensor: torch.Tensor) -> bool:
 
 
 def _memory(tensor: Any) -> torch.Tensor:
-    """Goes through `data`, so that a backward pass that is still to come sees no change."""
+    """Returns this rank's memory of a tensor through `data`, so that a pending backward pass sees no change."""
     return (tensor.to_local() if hasattr(tensor, "to_local") else tensor).data

@@ -20,7 +20,7 @@ from unshard.storage import Storage
 
 
 def reference_from(like: Any, storage: Storage) -> Reference:
-    """`like` is a checkpoint, a module, a state dict, or a function that builds a module."""
+    """Returns the reference for `like`: a checkpoint, a module, a state dict, or a function that builds a module."""
     if like is None:
         return Reference()
     if isinstance(like, str | os.PathLike):
@@ -33,8 +33,9 @@ def reference_from(like: Any, storage: Storage) -> Reference:
 
 
 def configs_of(model: Any) -> Configs:
+    """Returns the configs that a running model's framework keeps, such as transformers' config.json."""
     module = unwrap(stages_of(model)[0].module)
-    return next((found for adapter in adapters.active() if (found := adapter.configs(module))), Configs())
+    return next((configs for adapter in adapters.active() if (configs := adapter.configs(module))), Configs())
 
 
 def has_added_tokens(model: Any) -> bool:
@@ -48,7 +49,7 @@ def edits_of_job(model: Any, options: Options, storage: Storage, like: Any = Non
 
 
 def edits_with(own: Configs, options: Options, storage: Storage, like: Any = None) -> tuple[Edits, list[Beside]]:
-    """Works like `edits_of_job`, given the model's configs."""
+    """Returns what `edits_of_job` does, from the model's configs in place of the model."""
     given = read_config(options.check().config, storage)
     reference = reference_from(options.like if like is None else like, storage)
     running, given_wins = own.running or reference.running, not options.same_config
@@ -59,7 +60,10 @@ def edits_with(own: Configs, options: Options, storage: Storage, like: Any = Non
 
 
 def _of_state_dict(tensors: dict[str, torch.Tensor]) -> Skeleton:
-    """Tied entries are different objects with the same memory. On the meta device they still share a storage."""
+    """Returns a state dict's names, shapes and ties.
+
+    Tied entries are different objects with the same memory. On the meta device they still share a storage.
+    """
     first: dict[object, str] = {}
     ties = {}
     for name, tensor in tensors.items():
@@ -72,6 +76,7 @@ def _of_state_dict(tensors: dict[str, torch.Tensor]) -> Skeleton:
 
 
 def build_module(module_or_function: Any) -> Any:
+    """Calls a function that builds a module, and returns anything else as it is."""
     if isinstance(module_or_function, torch.nn.Module) or not callable(module_or_function):
         return module_or_function
     with kept_rng():  # initialising it must not change what training draws next

@@ -10,23 +10,28 @@ import torch
 
 
 def _accelerator() -> tuple[str, Any] | None:
-    """Returns its name and its module, if this process has used one."""
+    """Returns the accelerator's name and its torch module, if this process has used one."""
     device = torch.accelerator.current_accelerator()
     module = device and torch.get_device_module(device)
     return (device.type, module) if device and getattr(module, "is_initialized", lambda: True)() else None
 
 
 def _generators(devices: Sequence[torch.device]) -> dict[str, tuple[Any, ...]]:
-    """Returns the arguments that choose each generator. A name has no index: a rank may resume on another device."""
+    """Returns, by the name of each device's generator, the arguments that choose it.
+
+    A name has no device index, since a rank may resume on another device.
+    """
     if not (accelerator := _accelerator()):
         return {}
     kind = accelerator[0]
-    own = [device for device in devices if device.type == kind]
-    return {f"{kind} {place + 1}" if place else kind: (device,) for place, device in enumerate(own)} or {kind: ()}
+    accelerators = [device for device in devices if device.type == kind]
+    return {f"{kind} {place + 1}" if place else kind: (device,) for place, device in enumerate(accelerators)} or {
+        kind: ()
+    }
 
 
 def rng_state(devices: Sequence[torch.device]) -> dict[str, Any]:
-    """Without any of the accelerator's `devices`, its current one counts."""
+    """Returns the state of all generators. If no accelerator is among `devices`, the current one counts."""
     version, words, gauss = random.getstate()
     generator, keys, *rest = numpy.random.get_state()
     state = {
@@ -40,7 +45,7 @@ def rng_state(devices: Sequence[torch.device]) -> dict[str, Any]:
 
 
 def set_rng_state(state: dict[str, Any], devices: Sequence[torch.device]) -> list[str]:
-    """Returns the devices whose generators are in only one of the checkpoint and this process."""
+    """Restores the generators. Returns the devices that only the checkpoint or only this process has one for."""
     version, words, gauss = state["python"]
     random.setstate((version, tuple(words.tolist()), gauss))
     generator, keys, *rest = state["numpy"]
@@ -54,7 +59,10 @@ def set_rng_state(state: dict[str, Any], devices: Sequence[torch.device]) -> lis
 
 @contextmanager
 def kept_rng() -> Iterator[None]:
-    """Covers all devices, since the block may use any. Their generators are on the host, so no device is touched."""
+    """Restores all random generators when the block ends.
+
+    It covers all devices, since the block may use any. Their generators are on the host, so no device is touched.
+    """
     devices = []
     if accelerator := _accelerator():
         devices = [torch.device(accelerator[0], index) for index in range(accelerator[1].device_count())]

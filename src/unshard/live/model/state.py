@@ -19,6 +19,7 @@ from unshard.live.model.restore_plan import RestorePlan
 
 
 def checked_entries(argument: str, entries: Any) -> Mapping[Any, Any]:
+    """Returns the dict that was passed as `extra` or `per_rank`, or an empty one for None."""
     if entries is not None and not isinstance(entries, Mapping):
         raise UsageError(f'{argument}= takes a dict, as in {argument}={{"scheduler": scheduler}}.')
     return entries or {}
@@ -27,7 +28,10 @@ def checked_entries(argument: str, entries: Any) -> Mapping[Any, Any]:
 def describe(
     label: str, tree: Any, describe_tensor: Callable[[str, torch.Tensor | Local], Tensor], *, packs_arrays: bool = False
 ) -> Any:
-    """Returns a copy that later changes do not reach, but for the tensors' memory. It refuses types that are lost."""
+    """Returns a copy of live values with a catalog's tensors in it, and refuses types that cannot be saved.
+
+    Later changes do not reach the copy, except through the tensors' memory.
+    """
 
     def change(value: Any) -> Any:
         if isinstance(value, torch.Tensor | Local):
@@ -52,7 +56,7 @@ def describe(
 
 
 def _without_defaultdicts(tree: Any) -> Any:
-    """An optimizer's state is one, and comes back from a plain dict."""
+    """Turns defaultdicts into plain dicts. An optimizer's state is one, and loads from a plain dict."""
     if type(tree) in (dict, defaultdict):
         return {key: _without_defaultdicts(value) for key, value in tree.items()}
     if type(tree) is list and not is_long_and_plain(tree):
@@ -63,7 +67,7 @@ def _without_defaultdicts(tree: Any) -> Any:
 def restore(
     label: str, tree: Any, into: RestorePlan, template: Any = None, root: str | None = None, device: Any = "cpu"
 ) -> Any:
-    """Returns live values, whose tensors `into` will fill.
+    """Turns saved values into live ones, whose tensors `into` will fill.
 
     They are sharded as in `template`, and on its accelerator. Otherwise they go where `into.devices` has the paths
     below `root`, and else to `device`.

@@ -24,6 +24,8 @@ def is_stateful(value: Any) -> bool:
 
 
 def state_of(owner: Any) -> Any:
+    """Returns an object's state dict as plain values, with markers for the schedulers and functions in it."""
+
     def change(value: Any) -> Any:
         if isinstance(value, LRScheduler):
             return {_HELD: state_of(value)}
@@ -33,7 +35,7 @@ def state_of(owner: Any) -> Any:
 
 
 def plan_load(label: str, owner: Any, saved: Any, into: RestorePlan) -> None:
-    """Undoes `state_of`, and plans that the owner loads the result."""
+    """Plans that `owner` loads state from `state_of`, with its own schedulers and functions for the markers."""
 
     def with_held(tree: Any, own: Any) -> Any:
         if not _has_key(tree, _HELD.__eq__):
@@ -54,7 +56,10 @@ def plan_load(label: str, owner: Any, saved: Any, into: RestorePlan) -> None:
 
 
 def with_containers_of(owner: Any, saved: Any) -> Any:
-    """Applies `with_containers_like` where it is needed: asking a data loader for its state starts its workers."""
+    """Applies `with_containers_like` with the owner's state dict as the template, if that is needed.
+
+    It is not always done, since asking a data loader for its state starts its workers.
+    """
     is_scheduler = isinstance(owner, LRScheduler)
     has_defaults = any(type(value) is defaultdict for value in getattr(owner, "__dict__", {}).values())
     if is_scheduler or has_defaults or _has_key(saved, _is_numeral):
@@ -63,7 +68,10 @@ def with_containers_of(owner: Any, saved: Any) -> Any:
 
 
 def with_containers_like(template: Any, tree: Any, *, adds_hollow: bool = False) -> Any:
-    """Puts back what files lose: a defaultdict's type, and in DCP the keys that are numbers and what is hollow."""
+    """Returns `tree` with what files lose put back from `template`.
+
+    That is a defaultdict's type, and in DCP the keys that are numbers and, with `adds_hollow`, the empty dicts.
+    """
     inner = partial(with_containers_like, adds_hollow=adds_hollow)
     if type(tree) is list and isinstance(template, list) and len(tree) == len(template):
         return tree if is_long_and_plain(tree) else list(map(inner, template, tree))
@@ -74,19 +82,20 @@ def with_containers_like(template: Any, tree: Any, *, adds_hollow: bool = False)
     result = (template if type(template) in (Counter, defaultdict) else tree).copy()
     result.clear()
     for key, value in tree.items():
-        own = int(key) if numbered and _is_numeral(key) and "." not in key else key
-        own = spelled.get(own, own) if _is_numeral(own) and own not in template else own
-        result[own] = inner(template.get(own), value)
+        live_key = int(key) if numbered and _is_numeral(key) and "." not in key else key
+        live_key = spelled.get(live_key, live_key) if _is_numeral(live_key) and live_key not in template else live_key
+        result[live_key] = inner(template.get(live_key), value)
     if adds_hollow:
         result.update({key: value for key, value in template.items() if key not in result and is_hollow(value)})
     return result
 
 
 def _has_key(tree: Any, is_wanted: Callable[[str], bool]) -> bool:
-    dicts = (found for _, found in leaves(tree, dict))
+    """Says whether any dict in the tree has a string key that `is_wanted` accepts."""
+    dicts = (mapping for _, mapping in leaves(tree, dict))
     return any(
-        any(isinstance(key, str) and is_wanted(key) for key in found) or _has_key(list(found.values()), is_wanted)
-        for found in dicts
+        any(isinstance(key, str) and is_wanted(key) for key in mapping) or _has_key(list(mapping.values()), is_wanted)
+        for mapping in dicts
     )
 
 

@@ -20,6 +20,7 @@ def unusual_orders(name: str, state: Any, parameter: torch.Tensor) -> dict[str, 
 def restore_orders(
     name: str, states: Mapping[Any, Any], parameter: torch.Tensor, orders: Mapping[str, list[int]]
 ) -> None:
+    """Gives a parameter's state tensors the orders in memory that `unusual_orders` recorded."""
     for path, tensor in leaves(states.get(parameter), torch.Tensor, name):
         if type(tensor) is torch.Tensor and sorted(order := orders.get(path, [-1])) == list(range(tensor.ndim)):
             tensor.data = torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(

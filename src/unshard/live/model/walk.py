@@ -31,7 +31,7 @@ class StandIn(nn.Module):
 
 
 class Walk(ABC):
-    """Adapters add to these attributes while the modules are walked."""
+    """What is known of a model so far. Adapters add to its attributes while the modules are walked."""
 
     def __init__(self) -> None:
         self.claimed: dict[int, dict[str, Local]] = {}  # by id of a module: tensors that an adapter describes
@@ -52,6 +52,7 @@ class Walk(ABC):
         self.device_type: str | None = None
 
     def note_mesh(self, mesh: dict[str, int], device_type: str) -> None:
+        """Records a device mesh, unless one with as many ranks is known."""
         if not self.mesh or prod(mesh.values()) > prod(self.mesh.values()):
             self.mesh, self.device_type = mesh, device_type
 
@@ -61,4 +62,4 @@ class Walk(ABC):
 
     @abstractmethod
     def __iter__(self) -> Iterator[tuple[str, Local]]:
-        """Gives the tensors that have been found, under their plain names."""
+        """Yields the tensors that have been found, under their plain names."""

@@ -29,5 +29,6 @@ _ADAPTERS = {
 
 
 def active() -> "list[Adapter]":
+    """Returns the adapters whose frameworks the user has imported."""
     names = [name for name, needed in _ADAPTERS.items() if needed in sys.modules]
     return [import_module(f"{__name__}.{name}").ADAPTER for name in names]

@@ -17,6 +17,8 @@ UNREDUCED = (
 
 
 class Adapter:
+    """Answers questions about one wrapper or framework. By default it has no answer to any."""
+
     def stages(self, model: Any) -> list[Stage] | None:
         """Returns the modules of something that is not a module, such as a schedule."""
         return None
@@ -30,14 +32,17 @@ class Adapter:
         return False
 
     def prepare(self, module: nn.Module, walk: Walk) -> None:
-        """Called for each module and shell, outermost first, before its tensors are listed."""
+        """Readies a module for the walk, and adds what it knows to `walk`.
+
+        It is called for each module and shell, outermost first, before its tensors are listed.
+        """
 
     def local(self, tensor: torch.Tensor) -> Local | None:
         """Returns what this rank has of a tensor that is sharded in this adapter's way."""
         return None
 
     def configs(self, module: nn.Module) -> Configs | None:
-        """Returns, as its `own`, what says how this whole model computes."""
+        """Returns the configs that say how this whole model computes, as `Configs.own`."""
         return None
 
     def has_added_tokens(self, module: nn.Module) -> bool:
@@ -53,7 +58,7 @@ class Adapter:
         return ()
 
     def gradient_problem(self, module: nn.Module) -> str | None:
-        """Why the gradients inside this module cannot be edited now, and the way out."""
+        """Says why the gradients inside this module cannot be edited now, and the way out. None means they can."""
         return None
 
     def optimizers(self, optimizer: Any) -> list[Any] | None:

@@ -30,12 +30,15 @@ _CLASSES = {
 
 
 def _is(value: Any, name: str) -> bool:
-    """Imports nothing: parts of ColossalAI need packages that the user may lack."""
+    """Says whether a value is of the ColossalAI class of this name.
+
+    It imports nothing, since some of ColossalAI's modules need packages that the user may lack.
+    """
     return isinstance(value, getattr(sys.modules.get(f"colossalai.{_CLASSES[name]}"), name, ()))
 
 
 class _MixedPrecision:
-    """An fp32 master in the shape of each parameter."""
+    """The masters of the 16-bit optimizer: one in fp32 for each parameter, in its shape."""
 
     def __init__(self, optimizer: Any) -> None:
         self.optimizer = optimizer
@@ -46,8 +49,8 @@ class _MixedPrecision:
         master = self.optimizer.working_to_master_map[parameter]
 
         def gradient() -> Gradient | None:
-            found = attached_gradient(placement.local(parameter))
-            return found and found._replace(scale=_loss_scale(self.optimizer.mixed_precision))
+            attached = attached_gradient(placement.local(parameter))
+            return attached and attached._replace(scale=_loss_scale(self.optimizer.mixed_precision))
 
         return replace(placement.local(master), owner=parameter, master=master, find_gradient=gradient)
 
@@ -57,7 +60,7 @@ class _MixedPrecision:
 
 
 class _Zero:
-    """Each parameter is flattened, padded and cut into equal runs."""
+    """The masters of the ZeRO optimizer, which flattens each parameter, pads it and cuts it into equal runs."""
 
     def __init__(self, optimizer: Any) -> None:
         self.optimizer = optimizer
@@ -82,7 +85,7 @@ class _Zero:
         return Local(placement.shape, regions(master), parameter, regions_of, master=master, find_gradient=gradient)
 
     def update_working_copies(self) -> None:
-        """Is collective."""
+        """Gathers all ranks' masters into the model's parameters. All ranks call it."""
         from colossalai.zero.low_level._utils import all_gather_into_flat_tensor_nd
 
         optimizer = self.optimizer
@@ -104,7 +107,7 @@ def _masters_of(optimizer: Any) -> _MixedPrecision | _Zero | None:
 
 
 def _optimizer_of(wrapper: Any) -> Any:
-    """The plugins leave no link to it but this method, which they bind to the model."""
+    """Returns a boosted model's optimizer. The plugins leave no link to it but a method that they bind to the model."""
     method = vars(wrapper).get("update_master_params")
     return getattr(getattr(method, "__func__", None), "__self__", None)
 
@@ -137,7 +140,10 @@ def _claim(wrapper: Any, walk: Walk) -> None:
 
 
 def _claim_fused(layer: nn.Module, walk: Walk) -> None:
-    """A claim, even of nothing, also keeps the layer's own `state_dict` from being called, which would gather it."""
+    """Describes the parameters of a parallel layer that a function has sharded.
+
+    A claim, even of nothing, also keeps the layer's own `state_dict` from being called, which would gather it.
+    """
     claimed = walk.claimed.setdefault(id(layer), {})
     for name, parameter in layer._parameters.items():
         if parameter is not None and name not in claimed and hasattr(parameter, "shard_fn"):

@@ -14,23 +14,26 @@ _MARKS = ("dist_layout", "shard_fn", "_padding_dim", "ep_group", "dist_spec")
 
 
 class Placement(NamedTuple):
+    """Where a rank's shard lies in the whole tensor."""
+
     shape: Shape  # of the whole, without padding
     places: list[tuple[Box, Box]]  # each region of the rank's tensor, and its place in the whole
 
     def placed(self, regions: Regions) -> Regions:
         """Maps regions of the rank's tensor to regions of the whole."""
         return [
-            (shared.within(own).moved(target.offset), view[shared.within(box).slices])
+            (shared.within(source).moved(target.offset), view[shared.within(box).slices])
             for box, view in regions
-            for own, target in self.places
-            if (shared := box.overlap(own))
+            for source, target in self.places
+            if (shared := box.overlap(source))
         ]
 
     def local(self, tensor: torch.Tensor) -> Local:
-        own = Box.whole(tuple(tensor.shape))
+        """Returns the `Local` of a tensor that is placed in this way."""
+        shard_box = Box.whole(tuple(tensor.shape))
 
         def regions_of(other: torch.Tensor) -> Regions | None:
-            return self.placed([(own, plain(other))]) if tuple(other.shape) == own.shape else None
+            return self.placed([(shard_box, plain(other))]) if tuple(other.shape) == shard_box.shape else None
 
         return Local(self.shape, regions_of(tensor) or [], tensor, regions_of)
 
@@ -40,7 +43,7 @@ def is_marked(tensor: torch.Tensor) -> bool:
 
 
 def placement_of(tensor: Any, module: Any = None) -> Placement:
-    """`module` is the layer that has it."""
+    """Works out a tensor's placement from its attributes. `module` is the layer that has it."""
     shape = tuple(tensor.shape)
     if hasattr(tensor, "ep_group") or hasattr(tensor, "dist_spec"):
         raise UnsupportedError(
@@ -55,11 +58,12 @@ def placement_of(tensor: Any, module: Any = None) -> Placement:
     if not hasattr(tensor, "_padding_dim"):
         return placement
     real = Box.whole(placement.shape).along(tensor._padding_dim, 0, tensor._origin_length)
-    kept = [(own, part) for own, target in placement.places if (part := target.overlap(real))]
-    return Placement(real.shape, [(Box(own.offset, part.shape), part) for own, part in kept])
+    kept = [(source, unpadded) for source, target in placement.places if (unpadded := target.overlap(real))]
+    return Placement(real.shape, [(Box(source.offset, unpadded.shape), unpadded) for source, unpadded in kept])
 
 
 def _by_layout(layout: Any, own_shape: Shape) -> Placement:
+    """Returns the placement that a tensor's `dist_layout` describes."""
     cuts = []
     for dim, axes in layout.sharding_spec.dim_partition_dict.items():
         for group in map(layout.device_mesh.get_process_group, axes):
@@ -72,8 +76,11 @@ def _by_layout(layout: Any, own_shape: Shape) -> Placement:
 
 
 def _by_function(shard: Any, own_shape: Shape, split_sizes: list[int] | None) -> Placement:
-    """A fused layer has a slice of each of its parts. Sharding the indices of a dimension shows which."""
-    length, own = sum(split_sizes or ()), Box.whole(own_shape)
+    """Returns the placement that a tensor's `shard_fn` gives.
+
+    A fused layer has a slice of each of its segments. Sharding the indices of a dimension shows which.
+    """
+    length, shard_box = sum(split_sizes or ()), Box.whole(own_shape)
     for dim in range(len(own_shape)) if length else ():
         indices = torch.arange(length, device="cpu").view([-1 if d == dim else 1 for d in range(len(own_shape))])
         try:
@@ -83,6 +90,8 @@ def _by_function(shard: Any, own_shape: Shape, split_sizes: list[int] | None) ->
         if len(kept) == own_shape[dim]:
             starts = [at for at in range(len(kept)) if at == 0 or kept[at] != kept[at - 1] + 1]
             runs = [(start, stop - start) for start, stop in zip(starts, [*starts[1:], len(kept)], strict=True)]
-            places = [(own.along(dim, start, size), own.along(dim, kept[start], size)) for start, size in runs]
-            return Placement(own.along(dim, 0, length).shape, places)
+            places = [
+                (shard_box.along(dim, start, size), shard_box.along(dim, kept[start], size)) for start, size in runs
+            ]
+            return Placement(shard_box.along(dim, 0, length).shape, places)
     raise UnsupportedError("it is sharded by a function of its own; save with booster.save_model instead")

@@ -23,7 +23,7 @@ def _is_engine(value: Any) -> bool:
 
 
 def _engine_around(module: nn.Module) -> Any:
-    """An engine's only trace on its model is the closure of a forward hook."""
+    """Returns the engine that wraps a module, if any. Its only trace there is the closure of a forward hook."""
     for hook in module._forward_hooks.values():
         if getattr(hook, "__qualname__", "").startswith("DeepSpeedEngine."):
             for cell in hook.__closure__ or ():
@@ -33,6 +33,7 @@ def _engine_around(module: nn.Module) -> Any:
 
 
 def _unsupported(engine: Any) -> str | None:
+    """Names the feature of an engine that unshard cannot handle, if there is one."""
     offloads = (engine.zero_offload_optimizer(), engine.zero_offload_param())
     if engine.pipeline_parallelism:
         return "pipeline parallelism"
@@ -46,11 +47,15 @@ def _unsupported(engine: Any) -> str | None:
 
 
 def _uses_muon(optimizer: Any) -> bool:
-    """DeepSpeed keeps its momentum in a layout of its own, and puts its updates in place of the gradients."""
+    """Says whether any group uses Muon.
+
+    DeepSpeed arranges its momentum in a way of its own, and puts its updates in place of the gradients.
+    """
     return any(group.get("use_muon") for group in optimizer.param_groups)
 
 
 def _claim(engine: Any, walk: Walk) -> None:
+    """Describes an engine's parameters by their masters, and plans to refresh the working copies after a load."""
     if feature := _unsupported(engine):
         raise UnsupportedError(
             f"A running DeepSpeed engine with {feature} is not supported. Call engine.save_checkpoint, and give that "
@@ -96,7 +101,10 @@ class _DeepSpeed(Adapter):
             )
 
     def local(self, tensor: torch.Tensor) -> Local | None:
-        """Only the engine leads to the masters, and a load that missed them would be undone by the next step."""
+        """Refuses a parameter of ZeRO that comes without its engine.
+
+        Only the engine leads to the masters, and a load that missed them would be undone by the next step.
+        """
         if hasattr(tensor, "ds_id"):
             raise UsageError("it is a ZeRO-3 placeholder; pass the DeepSpeed engine")
         if getattr(tensor, "_hp_mapping", None) is not None:

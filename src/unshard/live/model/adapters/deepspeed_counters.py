@@ -21,7 +21,7 @@ class EngineCounters:
         return state | ({"lr_scheduler": self.scheduler.state_dict()} if self.scheduler else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Takes also the entries of DeepSpeed's own checkpoints, which have the same names."""
+        """Restores the counts, the loss scale and the scheduler. DeepSpeed's own checkpoints use the same names."""
         engine = self._engine
         for name in state.keys() & set(_COUNTS):
             setattr(engine, name, state[name])

@@ -21,6 +21,8 @@ FindGradient = Callable[[], Gradient | None]
 
 
 class Masters(ABC):
+    """The masters of one kind of DeepSpeed optimizer."""
+
     def __init__(self, optimizer: Any) -> None:
         self.optimizer = optimizer
 
@@ -30,17 +32,20 @@ class Masters(ABC):
         """The model's parameters in each of the user's groups."""
 
     @abstractmethod
-    def locals(self) -> Iterator[Local]: ...
+    def locals(self) -> Iterator[Local]:
+        """Yields what this rank has of each parameter's master."""
 
     def update_working_copies(self) -> None:
+        """Copies the masters into the model's parameters."""
         self.optimizer.update_lp_params()
 
     def _scaled(self, gradient: Gradient | None) -> Gradient | None:
+        """Returns the gradient with the optimizer's loss scale noted in it."""
         return gradient and gradient._replace(scale=float(self.optimizer.loss_scale or 1))
 
 
 def _in_flat(parameter: Any, shape: Shape, master: Any, first: int, run: slice, find: FindGradient | None) -> Local:
-    """`master[run]` are the parameter's elements from `first` on."""
+    """Describes a parameter whose elements from `first` on are `master[run]`."""
     if master.numel() < run.stop:
         raise UsageError("DeepSpeed has moved its masters away. Call engine.reload_states() first.")
 
@@ -51,8 +56,9 @@ def _in_flat(parameter: Any, shape: Shape, master: Any, first: int, run: slice, 
 
 
 def _place(parameter: Any, flat: torch.Tensor, master: torch.Tensor, rank: int) -> tuple[int, slice]:
-    """Returns the place that `_in_flat` takes, where `master` is one rank's part of the buffer that the parameter is a
-    view of.
+    """Returns the first of a parameter's elements that this rank has, and their slice of `master`.
+
+    The parameter is a view of the buffer `flat`, and `master` is one rank's share of that.
     """
     if parameter.numel() and parameter.untyped_storage().data_ptr() != flat.untyped_storage().data_ptr():
         raise UsageError(
@@ -87,7 +93,7 @@ class _Unfused(Masters):
 
 
 class _Fused(_Unfused):
-    """The same with FusedAdam: a flat master for each group."""
+    """ZeRO 0 in 16 bits with FusedAdam: a flat master for each group."""
 
     def locals(self) -> Iterator[Local]:
         flats = zip(self.working, self.optimizer.fp16_groups_flat, self.optimizer.fp32_groups_flat, strict=True)
@@ -141,7 +147,10 @@ class _Zero2(Masters):
                 yield _in_flat(parameter, shape, master, *place, partial(self._gradient, group, shape, *place))
 
     def _gradient(self, group: int, shape: Shape, first: int, run: slice) -> Gradient | None:
-        """The step joins a list of tensors, one for each parameter or padding, into the gradient of the run."""
+        """Returns this rank's share of a parameter's gradient.
+
+        The step joins a list of tensors, one for each parameter or padding, into the gradient of the run.
+        """
         if not (tensors := self.optimizer.averaged_gradients.get(group)):
             return None
         if run.start == run.stop:
@@ -158,7 +167,7 @@ class _Zero2(Masters):
 
 
 class _Zero3(Masters):
-    """Each parameter is cut into equal runs, and a rank's runs of a sub-group follow each other in one master."""
+    """ZeRO 3: each parameter is cut into equal runs, and a rank's runs of a sub-group lie in one master."""
 
     @property
     def working(self) -> list[list[Any]]:
@@ -188,6 +197,7 @@ class _Zero3(Masters):
 
 
 def _first_element(parameter: Any) -> int:
+    """Returns where this rank's run of a flattened ZeRO-3 parameter starts."""
     return dist.get_rank(parameter.ds_process_group) * parameter.partition_numel()
 
 
@@ -202,7 +212,7 @@ def untrained(name: str, parameter: Any, walk: Walk) -> Local:
 
 
 def refresh_partitioned(engine: Any) -> None:
-    """Drops the gathered copies that ZeRO-3 keeps, which would hide a load. Collective."""
+    """Drops the gathered copies that ZeRO-3 keeps, which would hide a load. All ranks call it."""
     offload = getattr(engine.optimizer, "parameter_offload", engine.optimizer)
     offload.partition_all_parameters()
     for parameter in engine.module.parameters():
@@ -222,7 +232,7 @@ _KINDS: dict[str, type[Masters]] = {
 
 
 def masters_of(optimizer: Any) -> Masters | None:
-    """Returns None for an optimizer that steps the model's own parameters."""
+    """Returns the masters of a DeepSpeed optimizer, or None for one that steps the model's own parameters."""
     kind = type(optimizer)
     if not any(base.__name__ in _KINDS and base.__module__.startswith("deepspeed.") for base in kind.__mro__):
         return None

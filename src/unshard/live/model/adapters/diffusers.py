@@ -17,7 +17,7 @@ class _Diffusers(Adapter):
         if not isinstance(model, ModelMixin) or not hasattr(model, "_internal_dict"):
             return None
         config = json.loads(model.to_json_string()) | {"_class_name": own_class(model).__name__}
-        adapters = {ADAPTER_CONFIG: found} if (found := peft_config(module)) else {}
+        adapters = {ADAPTER_CONFIG: adapter_config} if (adapter_config := peft_config(module)) else {}
         return Configs(own={CONFIG: config, **adapters}, running=Running(own_class(model), config, None))
 
 

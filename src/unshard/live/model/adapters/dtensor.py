@@ -18,7 +18,10 @@ from unshard.live.model.walk import Walk
 
 
 def places_of(spec: Any, *, terms: bool = False) -> tuple[Shape, list[tuple[Box, Box]]]:
-    """Works like `local_places`, for a `DTensorSpec`. With `terms`, the values may be one term of a sum or a mean."""
+    """Returns the shape of this rank's shard of a `DTensorSpec`, and each of its regions' place in the whole.
+
+    With `terms`, the values may be one term of a sum or a mean.
+    """
     shape, coordinate = tuple(spec.shape), spec.mesh.get_coordinate()
     if coordinate is None:
         return (0,), []
@@ -34,6 +37,7 @@ def places_of(spec: Any, *, terms: bool = False) -> tuple[Shape, list[tuple[Box,
 
 
 def _adds_up(placement: Any) -> bool:
+    """Says whether a placement makes each rank's values one term of a sum or a mean."""
     return type(placement) is Partial and placement.reduce_op in ("sum", "avg")
 
 
@@ -49,7 +53,10 @@ def _regions(tensor: DTensor, *, terms: bool = False) -> list[tuple[Box, torch.T
 
 
 def _gradient(parameter: DTensor) -> Gradient | None:
-    """It has placements of its own: that of a replicated weight on sharded inputs is `Partial` until the step."""
+    """Describes a DTensor's gradient, which has placements of its own.
+
+    That of a replicated weight on sharded inputs is `Partial` until the step.
+    """
     if (grad := parameter.grad) is None:
         return None
     if not isinstance(grad, DTensor):

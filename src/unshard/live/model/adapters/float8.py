@@ -10,7 +10,7 @@ from unshard.live.model.walk import Walk
 
 
 def _forget_scales(module: nn.Module) -> None:
-    """A scale was computed ahead from the old values. Without one, the next forward pass computes it."""
+    """Drops the scales that were computed ahead from the old values. The next forward pass computes new ones."""
     for _, tensor, _ in modules.own_tensors(module):
         if hasattr(shard := getattr(tensor, "_local_tensor", tensor), "_precomputed_scale"):
             vars(shard)["_precomputed_scale"] = None

@@ -1,6 +1,6 @@
 """FullyShardedDataParallel. Each wrapped unit is one flat parameter, of which a rank has one run.
 
-A parameter's part of that run is a few boxes, so nothing is gathered and none of FSDP's state-dict code runs.
+A parameter's share of that run is a few boxes, so nothing is gathered and none of FSDP's state-dict code runs.
 """
 
 from collections.abc import Collection
@@ -62,6 +62,7 @@ class _FullyShardedDataParallel(Adapter):
 
 
 def _local(handle: Any, index: int) -> Local:
+    """Describes this rank's share of the parameter at `index` in a flat parameter."""
     flat = handle.flat_param
     shard = plain(getattr(flat, "_local_shard", flat))
     info = flat._shard_param_infos[index]
@@ -102,7 +103,10 @@ def _local(handle: Any, index: int) -> Local:
 
 
 def _whole_and_corner(flat: Any, index: int) -> tuple[Shape, Shape]:
-    """Over tensor parallelism, what FSDP flattened is itself one box of the parameter."""
+    """Returns a parameter's whole shape, and the offset in it of what FSDP flattened.
+
+    Over tensor parallelism, that is itself one box of the parameter.
+    """
     shape, spec = tuple(flat._shapes[index]), flat._param_extensions[index]
     if spec is None:
         return shape, (0,) * len(shape)

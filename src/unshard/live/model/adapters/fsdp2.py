@@ -11,7 +11,10 @@ from unshard.live.model.walk import Walk
 
 
 def _is_accumulating(group: Any) -> bool:
-    """After `set_requires_gradient_sync(False)` or `set_requires_all_reduce(False)`."""
+    """Says whether a group holds gradients that are not yet reduced.
+
+    It does after `set_requires_gradient_sync(False)` or `set_requires_all_reduce(False)`.
+    """
     return group._partial_reduce_output is not None or any(
         parameter.unsharded_accumulated_grad is not None
         or getattr(getattr(parameter, "_unsharded_param", None), "grad", None) is not None
@@ -33,7 +36,9 @@ class _FullyShard(Adapter):
         if isinstance(module, FSDPModule):
             module.reshard()
             for group in parameter_groups(module._get_fsdp_state()):
-                walk.offloaded.update(id(one.sharded_param) for one in group.fsdp_params if one.offload_to_cpu)
+                walk.offloaded.update(
+                    id(parameter.sharded_param) for parameter in group.fsdp_params if parameter.offload_to_cpu
+                )
 
 
 ADAPTER = _FullyShard()

@@ -27,7 +27,7 @@ _SIZES = {"pp": "pipeline_model_parallel_size", "tp": "tensor_model_parallel_siz
 
 
 def _mesh(module: Any) -> dict[str, int]:
-    """Is empty for anything but a GPT model that is split over ranks."""
+    """Returns the sizes of the axes that a GPT model is split along. For any other module it is empty."""
     sizes = (
         {axis: getattr(module.config, size) for axis, size in _SIZES.items()} if isinstance(module, GPTModel) else {}
     )
@@ -35,7 +35,7 @@ def _mesh(module: Any) -> dict[str, int]:
 
 
 def _tensors(model: Any) -> Iterator[tuple[str, Local]]:
-    """The names are the module's own, with layers and experts numbered through the whole model."""
+    """Yields a GPT model's tensors by their own names, with layers and experts numbered through the whole model."""
     owners = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers())
     for name, entry in model.sharded_state_dict().items():
         if not isinstance(entry, ShardedTensor | ShardedTensorFactory) or name.endswith("_extra_state"):
@@ -44,14 +44,15 @@ def _tensors(model: Any) -> Iterator[tuple[str, Local]]:
         if name not in owners or not isinstance(shards, list) or len({shard.key for shard in shards}) > 1:
             raise UnsupportedError(f"Megatron keeps {name!r} in a form that unshard does not know.")
         first, local = shards[0], _local(name, owners[name], shards)
-        name = _LAYER.sub(lambda found: f"decoder.layers.{model.decoder.layers[int(found[1])].layer_number - 1}.", name)
-        if found := _EXPERT.search(name):
+        name = _LAYER.sub(lambda layer: f"decoder.layers.{model.decoder.layers[int(layer[1])].layer_number - 1}.", name)
+        if expert := _EXPERT.search(name):
             number = first.global_offset[first.prepend_axis_num - 1]
-            name = f"{name[: found.start()]}.experts.local_experts.{number}.{found[1]}"
+            name = f"{name[: expert.start()]}.experts.local_experts.{number}.{expert[1]}"
         yield EMBEDDING if name == HEAD and first.key == EMBEDDING else name, local
 
 
 def _local(name: str, owner: torch.Tensor, shards: list[Any]) -> Local:
+    """Describes a tensor by the shards that `sharded_state_dict` lists for it."""
     if storage_kind(owner) or any(shard.data.untyped_storage() is not owner.untyped_storage() for shard in shards):
         raise UnsupportedError(f"Megatron saves a copy of {name!r} in another form, which unshard cannot load into.")
     stacked = shards[0].prepend_axis_num
@@ -89,7 +90,9 @@ class _Megatron(Adapter):
             return
         for name, parameter in module._parameters.items():
             if parameter is not None and hasattr(parameter, "main_param"):
-                tied = (local for own in walk.claimed.values() for local in own.values() if local.owner is parameter)
+                tied = (
+                    local for claimed in walk.claimed.values() for local in claimed.values() if local.owner is parameter
+                )
                 local = next(tied, None) or with_master(walk.local(name, parameter), walk)
                 walk.claimed.setdefault(id(module), {})[name] = local
 
@@ -100,12 +103,12 @@ class _Megatron(Adapter):
         if not isinstance(module, GPTModel):
             return None
         names = ("position_embedding_type", "rotary_percent", "rotary_base", "max_position_embeddings")
-        own = {name: getattr(module, name, None) for name in (*names, "share_embeddings_and_output_weights")}
-        own["seq_len_interpolation_factor"] = getattr(
+        settings = {name: getattr(module, name, None) for name in (*names, "share_embeddings_and_output_weights")}
+        settings["seq_len_interpolation_factor"] = getattr(
             getattr(module, "rotary_pos_emb", None), "seq_len_interpolation_factor", None
         )
         return Configs(
-            own={MEGATRON: settings_from(vars(module.config) | own | {"rope_scaling": module.rotary_scaling})}
+            own={MEGATRON: settings_from(vars(module.config) | settings | {"rope_scaling": module.rotary_scaling})}
         )
 
     def gradient_problem(self, module: nn.Module) -> str | None:

@@ -19,9 +19,9 @@ from unshard.messages import counted
 
 
 def first_elements(ddp: Any) -> dict[int, int]:
-    """Returns, by the id of each parameter that has masters, where this rank's starts. Ranks divide each bucket evenly.
+    """Returns, by the id of each parameter that has masters, the element at which this rank's master starts.
 
-    It is empty unless each master is found to be as long as that makes it.
+    It assumes that ranks divide each bucket evenly, and is empty unless each master has the length that follows.
     """
     firsts = {}
     for buffer in (*ddp.buffers, *ddp.expert_parallel_buffers):
@@ -40,13 +40,13 @@ def first_elements(ddp: Any) -> dict[int, int]:
 
 
 def with_master(local: Local, walk: Walk) -> Local:
-    """Returns the master's part of a parameter, if it has one. A load fills both."""
+    """Returns a parameter as its master holds it, if it has one. A load fills both."""
     parameter: Any = local.owner
     master = getattr(parameter, "main_param", None)
     if id(parameter) in walk.first_elements:
-        own = torch.empty(0, device=parameter.device) if master is None else master
+        run = torch.empty(0, device=parameter.device) if master is None else master
         return replace(
-            _run_of(local, walk.first_elements[id(parameter)], own), owner=parameter, master=own, working=local
+            _run_of(local, walk.first_elements[id(parameter)], run), owner=parameter, master=run, working=local
         )
     if parameter.dtype == torch.float32:
         return local
@@ -73,7 +73,9 @@ def _run_of(local: Local, first: int, run: torch.Tensor) -> Local:
             start = view.storage_offset() - local.owner.storage_offset() - first  # of the region, in the run
             if start < other.numel() and start + box.size > 0:
                 inside = run_regions(box.shape, max(-start, 0), other[max(start, 0) :])
-                regions += [(Box(part.from_corner(box.offset).offset, part.shape), values) for part, values in inside]
+                regions += [
+                    (Box(inner.from_corner(box.offset).offset, inner.shape), values) for inner, values in inside
+                ]
         return regions
 
     return Local(
@@ -88,10 +90,12 @@ def _run_of(local: Local, first: int, run: torch.Tensor) -> Local:
 
 class _Optimizer(MasteredOptimizer):
     def __init__(self, outer: Any, working: dict[torch.Tensor, torch.Tensor]) -> None:
-        """`working` has the model's parameter for each tensor that is stepped in its place."""
-        groups = [[working.get(one, one) for one in group["params"]] for group in outer.optimizer.param_groups]
+        """Wraps Megatron's `outer`. `working` maps each tensor that it steps to the model's parameter."""
+        groups = [
+            [working.get(stepped, stepped) for stepped in group["params"]] for group in outer.optimizer.param_groups
+        ]
         super().__init__(outer.optimizer, groups)
-        self._outer, self._stepped_for = outer, {id(parameter): one for one, parameter in working.items()}
+        self._outer, self._stepped_for = outer, {id(parameter): stepped for stepped, parameter in working.items()}
         self.is_sharded = isinstance(outer, DistributedOptimizer)
         if scaler := getattr(outer, "grad_scaler", None):
             self.companions = {"loss scale": scaler}
@@ -116,6 +120,7 @@ class _Optimizer(MasteredOptimizer):
 
 
 def optimizers_in(outer: Any) -> list[Any] | None:
+    """Returns the optimizers inside one of Megatron's, or None for any other kind."""
     if type(outer) is ChainedOptimizer:
         return list(outer.chained_optimizers)
     if not isinstance(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-# Attributes that mark a plain-looking tensor as a part of a larger one.
+# Attributes that mark a plain-looking tensor as a shard of a larger one.
 SHARD_MARKS = {
     "ds_id": "a ZeRO-3 placeholder; pass the DeepSpeed engine",
     "dist_layout": "a ColossalAI shard; pass the boosted model",
@@ -18,14 +18,14 @@ SHARD_MARKS = {
 
 
 def own_tensors(module: nn.Module) -> Iterator[tuple[str, torch.Tensor, bool]]:
-    """Gives the parameters and buffers, each with whether it belongs in a state dict."""
+    """Yields a module's own parameters and buffers, each with whether it belongs in a state dict."""
     for name, tensor in (*module._parameters.items(), *module._buffers.items()):
         if tensor is not None:
             yield name, tensor, name not in module._non_persistent_buffers_set
 
 
 def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
-    """Unlike `named_children`, this lists a module that is there twice under both names."""
+    """Lists a module's children. Unlike `named_children`, it lists one that is there twice under both names."""
     return [(name, child) for name, child in module._modules.items() if child is not None]
 
 
@@ -34,7 +34,7 @@ def has_extra_state(module: nn.Module) -> bool:
 
 
 def has_own_state_dict(module: nn.Module) -> bool:
-    """Says whether its state dict may be something other than its parameters and buffers under their names."""
+    """Says whether a module's state dict may be other than its parameters and buffers under their names."""
     kind = type(module)
     overrides = kind.state_dict is not nn.Module.state_dict or "state_dict" in vars(module)
     return overrides or kind._save_to_state_dict is not nn.Module._save_to_state_dict or bool(module._state_dict_hooks)
@@ -55,13 +55,13 @@ def storage_kind(tensor: torch.Tensor) -> str | None:
 
 
 def uses_storage(tensor: torch.Tensor) -> bool:
-    """This is false for a subclass that only wraps other tensors, such as a quantized one."""
+    """Says whether a tensor has memory of its own, unlike a subclass that wraps others, such as a quantized one."""
     return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
 
 
 def own_class(module: nn.Module) -> type:
     """Returns a module's class as it was before `fully_shard` gave it one that is named after it."""
-    return next(one for one in type(module).__mro__ if not one.__name__.startswith("FSDP"))
+    return next(kind for kind in type(module).__mro__ if not kind.__name__.startswith("FSDP"))
 
 
 def peft_config(module: nn.Module) -> dict[str, Any] | None:

@@ -16,7 +16,7 @@ from unshard.live.model.walk import Stage
 
 
 def pipeline_stages(model: Any) -> list[Any] | None:
-    """torch's own stage objects, for a schedule or a stage."""
+    """Returns torch's own stage objects for a schedule or a stage, and None for anything else."""
     if isinstance(model, _PipelineSchedule):
         schedule: Any = model
         return list(schedule._stages) if hasattr(schedule, "_stages") else [schedule._stage]
@@ -46,7 +46,10 @@ def _described(stage: Any) -> Stage:
 
 
 def keep_buffers_while_inferring(stage: Any) -> None:
-    """A new schedule learns its shapes by running the stages on uninitialised memory, which BatchNorm would count."""
+    """Patches a stage so that its shape inference changes no buffer and no random generator.
+
+    A new schedule learns its shapes by running the stages on uninitialised memory, which BatchNorm would count.
+    """
     prepare = type(stage)._prepare_forward_infra
 
     def harmless(*args: Any, **kwargs: Any) -> Any:

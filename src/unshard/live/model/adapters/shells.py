@@ -35,6 +35,7 @@ _STEPPING_HOOKS = ("hook_then_optimizer_wrapper", "hook_with_zero_fn", "hook_wit
 
 
 def _inside(outer: Any, shells: tuple[tuple[str, str, str], ...]) -> Any:
+    """Returns what `outer` wraps, if it is one of these shells."""
     for module, name, child in shells:
         if isinstance(outer, getattr(sys.modules.get(module), name, ())):
             return getattr(outer, child)
@@ -42,6 +43,7 @@ def _inside(outer: Any, shells: tuple[tuple[str, str, str], ...]) -> Any:
 
 
 def _stepped_in_backward(module: nn.Module) -> list[nn.Parameter]:
+    """Returns the module's parameters that an optimizer steps during the backward pass."""
     if isinstance(module, nn.parallel.DistributedDataParallel):
         hooks = {getattr(hook, "__name__", "") for hook, _ in module._comm_hooks}
         return list(module.parameters()) if hooks.intersection(_STEPPING_HOOKS) else []
@@ -69,7 +71,7 @@ class _Shells(Adapter):
 
     def prepare(self, module: nn.Module, walk: Walk) -> None:
         hook = vars(module).get("_hf_hook")
-        if any(getattr(one, "offload", False) for one in getattr(hook, "hooks", [hook])):
+        if any(getattr(member, "offload", False) for member in getattr(hook, "hooks", [hook])):
             raise UsageError(
                 f"Accelerate has offloaded the weights of a {type(module).__name__}, and left placeholders. Call "
                 "accelerate.hooks.remove_hook_from_submodules(model) first, which brings them back."

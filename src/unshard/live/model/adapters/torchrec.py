@@ -47,6 +47,7 @@ class _TorchRec(Adapter):
 
 
 def _add_tables(collection: Any, walk: Walk) -> None:
+    """Describes a sharded collection's tables and their fused optimizers to the walk."""
     if id(collection) in walk.claimed:  # it is in the model under two names
         return
     tables = torchrec_tables.tables_of(collection)

@@ -58,9 +58,13 @@ class FusedTables(LiveOptimizer):
 
     def settings(self, number: int) -> dict[str, Any]:
         batched = self._kernels[number].emb_module
-        stock, own = _STOCK.get(batched.optimizer.name), batched.optimizer_args
+        stock, arguments = _STOCK.get(batched.optimizer.name), batched.optimizer_args
         settings = dict(stock([torch.zeros(1, 1, device="cpu")]).defaults) if stock else {}
-        actual = {"eps": own.eps, "weight_decay": own.weight_decay, "betas": (own.beta1, own.beta2)}
+        actual = {
+            "eps": arguments.eps,
+            "weight_decay": arguments.weight_decay,
+            "betas": (arguments.beta1, arguments.beta2),
+        }
         settings |= {key: value for key, value in actual.items() if key in settings} | super().settings(number)
         # The kernel has rounded the rate to float32: 0.1 is to be 0.1 again.
         if float(rounded := numpy.float32(settings["lr"])) == settings["lr"]:
@@ -74,7 +78,7 @@ class FusedTables(LiveOptimizer):
         return {"step": torch.tensor(float(max(steps - self._ahead, 0)), device="cpu"), **state} if state else {}
 
     def has_state(self, parameter: Local) -> bool:
-        """A kernel's state exists from the start, as zeros."""
+        """Says whether any of a table's state is not zero, since a kernel's state exists from the start."""
         table = self._tables[parameter]
         return any(shard.state[kind].any() for shard in table.shards for kind in _kinds(table))
 
@@ -97,10 +101,10 @@ class FusedTables(LiveOptimizer):
             table = self._tables[parameter]
             kinds = _kinds(table)
             values = with_stock_names(values, kinds[0] if kinds else "momentum1")
-            found = [kind for kind, value in values.items() if kind not in ("step", "iter") and value is not None]
-            if values and set(found) != set(kinds):
+            kept = [kind for kind, value in values.items() if kind not in ("step", "iter") and value is not None]
+            if values and set(kept) != set(kinds):
                 raise MismatchError(
-                    f"The saved optimizer state of {name!r} is {listed(found) or 'empty'}, and its fused optimizer has "
+                    f"The saved optimizer state of {name!r} is {listed(kept) or 'empty'}, and its fused optimizer has "
                     f"{listed(kinds) or 'none'}. Use the same kind of optimizer, or load without it."
                 )
             for kind in kinds:
@@ -113,12 +117,16 @@ class FusedTables(LiveOptimizer):
 
 
 def with_stock_names(values: dict[str, Any], first: str) -> dict[str, Any]:
-    """TorchRec's own checkpoints have `<table>.<kind>`, with `momentum1` for whichever kind comes first."""
+    """Renames a table's state as torch's optimizers name it.
+
+    TorchRec's own checkpoints have `<table>.<kind>`, with `momentum1` for whichever kind comes `first`.
+    """
     kinds = {key.rpartition(".")[2]: value for key, value in values.items()}
     return {first if kind == "momentum1" else kind: value for kind, value in kinds.items()}
 
 
 def _kinds(table: Table) -> list[str]:
+    """Names the kinds of state that a table's fused optimizer keeps, such as `exp_avg`."""
     return [kind for kind in table.shards[0].state if kind != "iter"]
 
 
@@ -127,6 +135,7 @@ def _is_row_wise(table: Table, kind: str) -> bool:
 
 
 def _state(table: Table, kind: str) -> Local:
+    """Describes this rank's share of one kind of a table's state."""
     shape, regions = table.local.shape, [(shard.box, shard.state[kind]) for shard in table.shards]
     if _is_row_wise(table, kind):
         shape = (shape[0], len(table.columns))
@@ -142,6 +151,7 @@ def _local(shape: tuple[int, ...], regions: list[tuple[Box, torch.Tensor]]) -> L
 
 
 def _restore(label: str, saved: Tensor | None, table: Table, kind: str, into: RestorePlan) -> None:
+    """Plans to fill one kind of a table's state, or to zero it if none was saved."""
     target = _state(table, kind)
     if saved is None:
         into.commits.append(partial(_clear, target))
@@ -159,7 +169,10 @@ def _clear(state: Local) -> None:
 
 
 def restore_row_wise(label: str, saved: Tensor, target: Local, into: RestorePlan) -> None:
-    """`saved` is `[rows, column shards]`, or as TorchRec writes it: one column shard's rows after another's."""
+    """Plans to fill row-wise state, as a mean where the number of column shards has changed.
+
+    `saved` is `[rows, column shards]`, or as TorchRec writes it: one column shard's rows after another's.
+    """
     rows, count = target.shape
     flat = len(saved.shape) == 1
     if not saved.shape or len(saved.shape) > 2 or (saved.shape[0] % rows if flat else saved.shape[0] != rows):
@@ -174,20 +187,20 @@ def restore_row_wise(label: str, saved: Tensor, target: Local, into: RestorePlan
         (first, column), length = box.offset, box.shape[0]
         # Cut the table into saved_count * count equal strips: these are the saved shards of this shard's strips.
         sources = [strip // count for strip in range(column * saved_count, (column + 1) * saved_count)]
-        parts = {source: torch.empty(length, 1, dtype=view.dtype, device="cpu") for source in sources}
+        buffers = {source: torch.empty(length, 1, dtype=view.dtype, device="cpu") for source in sources}
         regions = [
-            (Box((source * rows + first,), (length,)), part[:, 0])
+            (Box((source * rows + first,), (length,)), buffer[:, 0])
             if flat
-            else (Box((first, source), (length, 1)), part)
-            for source, part in parts.items()
+            else (Box((first, source), (length, 1)), buffer)
+            for source, buffer in buffers.items()
         ]
         into.fills.append((label, saved, _local(saved.shape, regions)))
-        shares = [(part, sources.count(source) / len(sources)) for source, part in parts.items()]
+        shares = [(buffer, sources.count(source) / len(sources)) for source, buffer in buffers.items()]
         into.commits.append(partial(_set_to_mean, view, shares))
 
 
 def _set_to_mean(view: torch.Tensor, shares: list[tuple[torch.Tensor, float]]) -> None:
-    assign(view, torch.stack([part * share for part, share in shares]).sum(0))
+    assign(view, torch.stack([values * share for values, share in shares]).sum(0))
 
 
 def _other_kind(label: str, saved: Tensor, target: Local) -> UnshardError:
@@ -211,6 +224,9 @@ def _restore_step(name: str, values: dict[str, Any], table: Table, into: Restore
 
 
 def set_lookups(batched: Any, count: int) -> None:
-    """`set_optimizer_step` would leave the copy on the CPU, which is the one that counts once it is not zero."""
+    """Sets the count of lookups that a fused kernel takes for its step.
+
+    `set_optimizer_step` would leave the copy on the CPU, which is the one that counts once it is not zero.
+    """
     batched.iter.fill_(count)
     batched.iter_cpu.fill_(count)

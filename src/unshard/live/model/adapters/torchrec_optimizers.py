@@ -20,6 +20,7 @@ from unshard.messages import notice
 
 
 def unpacked(optimizer: Any) -> list[Any] | None:
+    """Returns the optimizers that a TorchRec or stock one stands for, or None for any other kind."""
     if isinstance(optimizer, FusedOptimizer):
         return []  # the inventory has it
     if inner := _inside(optimizer):
@@ -37,21 +38,22 @@ def _inside(optimizer: Any) -> list[Any]:
 
 
 def nested(optimizer: Any) -> Iterator[Any]:
-    """Returns the optimizer and all inside it."""
+    """Yields the optimizer and all inside it."""
     yield optimizer
     for inner in _inside(optimizer):
         yield from nested(inner)
 
 
 def in_backward(parameter: torch.Tensor) -> list[Any]:
+    """Returns the optimizers that step a parameter during the backward pass."""
     return getattr(parameter, "_in_backward_optimizers", [])
 
 
 def add_dense_in_backward(model: nn.Module, walk: Walk) -> None:
-    """`apply_optimizer_in_backward` gives each parameter outside the tables a stock optimizer of its own."""
+    """Adds to the walk the stock optimizers that `apply_optimizer_in_backward` gives each dense parameter."""
     for parameter in model.parameters():
-        if own := [one for one in in_backward(parameter) if not isinstance(one, FusedOptimizer)]:
-            walk.optimizers += own
+        if dense := [optimizer for optimizer in in_backward(parameter) if not isinstance(optimizer, FusedOptimizer)]:
+            walk.optimizers += dense
             walk.fused.add(id(parameter))
 
 

@@ -23,6 +23,7 @@ def is_pipeline(model: Any) -> bool:
 
 
 def queued(pipeline: Any) -> list[Any]:
+    """Returns the batches that a pipeline holds and has not trained on."""
     if hasattr(pipeline, "batches"):
         return [batch for batch in pipeline.batches if batch is not None]
     # TrainPipelinePT2 never connects: its current batch is the one that it has trained on.
@@ -30,15 +31,17 @@ def queued(pipeline: Any) -> list[Any]:
 
 
 def count_in_flight(pipeline: Any) -> int:
+    """Counts the batches that the loader is ahead of training: those queued, and those that `switch` handed over."""
     return len(queued(pipeline)) + sum(map(len, _handed_over.get(pipeline, ())))
 
 
 def is_pipelined(module: Any) -> bool:
-    """Says whether calling it would ignore its input, and use a queued batch."""
+    """Says whether calling a module would ignore its input, and use a queued batch."""
     return isinstance(vars(module).get("forward"), BaseForward)
 
 
 def _is_waiting(module: Any, where: str) -> bool:
+    """Says whether a pipelined module has an entry in its context's attribute `where`."""
     return is_pipelined(module) and module.forward.name in getattr(module.forward.get_context(), where, ())
 
 
@@ -47,11 +50,12 @@ def has_batch_queued(module: Any) -> bool:
 
 
 def is_looked_up_ahead(module: Any) -> bool:
-    """As SemiSync does for its next batch."""
+    """Says whether a module has already looked up the next batch's embeddings, as under SemiSync."""
     return _is_waiting(module, "embedding_a2a_requests")
 
 
 def require_replayable(pipeline: Any) -> None:
+    """Refuses a pipeline whose batches in flight cannot be run again."""
     if getattr(pipeline, "_batch_loader", None) or getattr(pipeline, "_batch_i", None) is not None:
         reason = f"a {type(pipeline).__name__} keeps some of them out of reach"
     elif getattr(pipeline, "_free_features_storage_early", False) and queued(pipeline):
@@ -65,7 +69,7 @@ def require_replayable(pipeline: Any) -> None:
 
 
 def take(pipeline: Any, model: torch.nn.Module) -> list[Any]:
-    """Empties a pipeline, and forgets the work that it has begun on its batches. `model` is unwrapped."""
+    """Empties a pipeline and returns its batches, forgetting the work begun on them. `model` is unwrapped."""
     batches = queued(pipeline)
     torch.get_device_module(pipeline._device).synchronize()  # they may still be on their way to the device
     for context in getattr(pipeline, "contexts", ()):
@@ -95,12 +99,14 @@ def put_back(pipeline: Any, batches: list[Any], first_index: int) -> None:
 
 
 def hand_over(old: Any, new: Any, batches: list[Any], rest: Iterable[Any]) -> Iterator[Any]:
+    """Returns an iterator over `batches` and then `rest`. Until drawn, `batches` count as in flight for `new`."""
     waiting = deque(batches)
     _handed_over[new] = [waiting, *filter(None, _handed_over.pop(old, ()))]
     return _drained(waiting, rest)
 
 
 def _drained(first: deque[Any], rest: Iterable[Any]) -> Iterator[Any]:
+    """Yields the items of `first`, removing each, and then those of `rest`."""
     while first:
         yield first.popleft()
     for batch in rest:  # noqa: UP028 - `yield from` would close the user's generator along with this one

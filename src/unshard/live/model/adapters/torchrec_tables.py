@@ -19,6 +19,8 @@ _FUSED_KERNELS = ("fused", "fused_uvm", "fused_uvm_caching")
 
 
 class Shard(NamedTuple):
+    """One box of a table on this rank, and the kernel that holds it."""
+
     box: Box
     weights: torch.Tensor
     kernel: Any
@@ -27,6 +29,8 @@ class Shard(NamedTuple):
 
 @dataclass
 class Table:
+    """What this rank has of one embedding table."""
+
     path: str  # within its collection
     local: Local
     parameter: torch.Tensor  # what TorchRec lists: this rank's shards stacked, or an empty placeholder
@@ -53,7 +57,7 @@ def tables_of(collection: Any) -> list[Table]:
     for kernel in kernels_of(collection):
         for name, shard in _shards_in(kernel):
             shards[name].append(shard)
-    return [_table(collection, name, own) for name, own in shards.items()]
+    return [_table(collection, name, table_shards) for name, table_shards in shards.items()]
 
 
 def _shards_in(kernel: Any) -> Iterator[tuple[str, Shard]]:
@@ -91,6 +95,7 @@ def _table(collection: Any, name: str, shards: list[Shard]) -> Table:
 
 
 def _stacked(shape: Shape, shards: list[Shard], owner: torch.Tensor) -> Local:
+    """Describes a table whose shards on this rank lie one after another in `owner`."""
     boxes = [shard.box for shard in shards]
 
     def regions_of(other: torch.Tensor) -> list[tuple[Box, torch.Tensor]] | None:

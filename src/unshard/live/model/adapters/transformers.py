@@ -23,6 +23,7 @@ _WRAPPED = ("base_layer", "original_module")  # the model's own, inside a layer 
 
 
 def _pretrained(module: Any) -> Any:
+    """Returns the transformers model that a module is, or that PEFT has wrapped in it, and otherwise None."""
     inner = module.get_base_model() if hasattr(type(module), "get_base_model") else module
     return inner if isinstance(inner, transformers.PreTrainedModel) else None
 
@@ -35,8 +36,8 @@ def _initialise(module: Any, owner: Any, wanted: set[int], starts: Mapping[str, 
         inside = [child for name, child in module.named_children() if name in _WRAPPED or owner is None]
         return sum(_initialise(child, owner, wanted, starts) for child in inside) > 0
     below = [_initialise(child, owner, wanted, starts) for child in module.children()]
-    own = (*module.parameters(recurse=False), *module.buffers(recurse=False), *vars(module).values())
-    is_wanted = any(below) or any(id(value) in wanted for value in own)
+    attributes = (*module.parameters(recurse=False), *module.buffers(recurse=False), *vars(module).values())
+    is_wanted = any(below) or any(id(value) in wanted for value in attributes)
     if is_wanted and owner is not None:
         owner._init_weights(module)
     return is_wanted
@@ -54,21 +55,22 @@ def _initialise_adapters(layer: Any, wanted: set[int], starts: Mapping[str, Any]
     if not hasattr(layer, "reset_lora_parameters") or getattr(layer, "lora_variant", None):
         return
     for name in {*layer.lora_A, *layer.lora_embedding_A}:
-        own = (parameter for path, parameter in layer.named_parameters() if name in path.split("."))
-        if any(id(parameter) in wanted for parameter in own) and (how := starts.get(name)) in (True, "gaussian"):
+        parameters = (parameter for path, parameter in layer.named_parameters() if name in path.split("."))
+        if any(id(parameter) in wanted for parameter in parameters) and (how := starts.get(name)) in (True, "gaussian"):
             layer.reset_lora_parameters(name, how)
 
 
 def _fill(module: nn.Module, tensors: Collection[torch.Tensor]) -> None:
+    """Gives these tensors the values that they have in a new model, and leaves the module's others alone."""
     wanted = set(map(id, tensors))
-    others: list[Any] = [one for one in (*module.parameters(), *module.buffers()) if id(one) not in wanted]
-    unmarked = [one for one in others if not hasattr(one, "_is_hf_initialized")]
+    unwanted: list[Any] = [tensor for tensor in (*module.parameters(), *module.buffers()) if id(tensor) not in wanted]
+    unmarked = [tensor for tensor in unwanted if not hasattr(tensor, "_is_hf_initialized")]
     for tensor in unmarked:
         tensor._is_hf_initialized = True  # which transformers' functions leave alone
     try:
-        configs = {k: v for one in module.modules() for k, v in (getattr(one, "peft_config", None) or {}).items()}
+        configs = {k: v for inner in module.modules() for k, v in (getattr(inner, "peft_config", None) or {}).items()}
         _initialise(
-            module, None, wanted, {name: getattr(one, "init_lora_weights", None) for name, one in configs.items()}
+            module, None, wanted, {name: getattr(config, "init_lora_weights", None) for name, config in configs.items()}
         )
     finally:
         for tensor in unmarked:
@@ -77,8 +79,8 @@ def _fill(module: nn.Module, tensors: Collection[torch.Tensor]) -> None:
 
 def _registered_classes(*classes: Any) -> dict[str, str]:
     """Returns the entries of `auto_map` that `register_for_auto_class` asks for."""
-    registered = (one for one in classes if one._auto_class and not one.__module__.startswith("transformers."))
-    return {one._auto_class: f"{_file_of(one).stem}.{one.__name__}" for one in registered}
+    registered = (kind for kind in classes if kind._auto_class and not kind.__module__.startswith("transformers."))
+    return {kind._auto_class: f"{_file_of(kind).stem}.{kind.__name__}" for kind in registered}
 
 
 def _file_of(kind: type) -> Path:
@@ -87,7 +89,7 @@ def _file_of(kind: type) -> Path:
 
 def _custom_code(config: Config, *classes: type) -> dict[str, str]:
     """Returns the text of the files that a config names, from beside the classes that are running."""
-    modules = [sys.modules.get(one.__module__) for one in classes if not one.__module__.startswith("transformers.")]
+    modules = [sys.modules.get(kind.__module__) for kind in classes if not kind.__module__.startswith("transformers.")]
     folders = [Path(file).parent for module in modules if (file := getattr(module, "__file__", None))]
     code: dict[str, str] = {}
     for folder in folders if named_code(config) else ():
@@ -97,6 +99,7 @@ def _custom_code(config: Config, *classes: type) -> dict[str, str]:
 
 @cache  # the code that runs is what was imported, whatever becomes of its files
 def _code_in(folder: Path, auto_map: str) -> dict[str, str]:
+    """Returns the text of the files in a folder that `auto_map` needs, by name."""
     with closing(Storage(None)) as storage:
         location = storage.locate(folder)
         names = code_for({"auto_map": json.loads(auto_map)}, location, list(location.children()))
@@ -126,7 +129,10 @@ class _Transformers(Adapter):
         return Configs(own=documents, running=Running(model_class, config, None if applied is None else tuple(applied)))
 
     def has_added_tokens(self, module: nn.Module) -> bool:
-        """Resizing leaves no mark, so the config that `from_pretrained` read is read again, without the network."""
+        """Says whether the vocabulary has grown since the model was loaded.
+
+        Resizing leaves no mark, so the config that `from_pretrained` read is read again, without the network.
+        """
         if (model := _pretrained(module)) is None or not model.name_or_path:
             return False
         try:
@@ -137,7 +143,10 @@ class _Transformers(Adapter):
         return bool(before and size and size > before)
 
     def initialiser(self, module: nn.Module) -> Callable[[Collection[torch.Tensor]], None] | None:
-        """Before release 5, transformers computed its buffers only in its constructors."""
+        """Returns a function that runs transformers' own initialisation.
+
+        There is none before release 5: until then, transformers computed its buffers only in its constructors.
+        """
         has_model = any(isinstance(inside, transformers.PreTrainedModel) for inside in module.modules())
         return partial(_fill, module) if has_model and "transformers.initialization" in sys.modules else None
 

@@ -11,7 +11,7 @@ from torch import nn
 
 @contextmanager
 def kept(models: list[nn.Module], ranks: Sequence[int]) -> Iterator[None]:
-    """Goes around an evaluation that `ranks` take part in."""
+    """Readies DDP and FSDP for an evaluation by `ranks`, and puts their state back when the block ends."""
     replicas = instances(models, nn.parallel.DistributedDataParallel)
     flags = [ddp.require_forward_param_sync for ddp in replicas]
     try:
@@ -54,15 +54,19 @@ def is_gathered(handle: Any) -> bool:
 
 
 def _end_forward(root: Any) -> None:
-    """This avoids `reset_iter_state`, which also drops the gradients that are being accumulated."""
+    """Resets `fully_shard` after a forward pass that was cut short.
+
+    It avoids `reset_iter_state`, which also drops the gradients that are being accumulated.
+    """
     for state in root._state_ctx.all_states:
         state._modules_to_run_forward.clear()
-        for part in (state, *parameter_groups(state)):
-            part._training_state = type(part._training_state).IDLE
+        for holder in (state, *parameter_groups(state)):
+            holder._training_state = type(holder._training_state).IDLE
     root._state_ctx.iter_forward_root = None
 
 
 def _reshard_flat(wrapper: Any) -> None:
+    """Makes an FSDP1 unit idle, and drops its gathered copy."""
     if wrapper.training_state.name == "SUMMON_FULL_PARAMS":  # which reshards on leaving
         return
     wrapper.training_state = type(wrapper.training_state).IDLE
@@ -78,4 +82,5 @@ def _reshard_flat(wrapper: Any) -> None:
 
 
 def instances(models: list[nn.Module], kind: type) -> list[Any]:
+    """Returns all modules of a class inside the models."""
     return [module for model in models for module in model.modules() if isinstance(module, kind)]
