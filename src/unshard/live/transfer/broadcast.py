@@ -24,6 +24,8 @@ from unshard.live.transfer.memory import BLOCK, RankMemory
 
 
 class _Batch(NamedTuple):
+    """A request for the bytes of one batch."""
+
     number: int
 
     @property
@@ -32,7 +34,10 @@ class _Batch(NamedTuple):
 
 
 def broadcast(team: Team, tensors: Sequence[Local], *, over_backend: bool = False) -> None:
-    """Is collective. The tensors are whole, and alike in shape and dtype on all ranks."""
+    """Copies rank 0's tensors into those of all other ranks, which all call it.
+
+    The tensors are whole, and alike in shape and dtype on all ranks.
+    """
     views = [view for local in dict.fromkeys(tensors) for _, view in local.regions]
     if not over_backend:
         _along_tree(team, views)
@@ -45,29 +50,30 @@ def broadcast(team: Team, tensors: Sequence[Local], *, over_backend: bool = Fals
 
 
 def _along_tree(team: Team, views: Sequence[torch.Tensor]) -> None:
+    """Passes rank 0's views down a binary tree of the ranks, a batch at a time."""
     bus = Bus(view.device for view in views)
-    parts = (view[box.slices] for view in views for box in blocks_of(view, BLOCK))
-    batches = list(batched(parts, lambda part: aligned(part.nbytes), BLOCK))
+    blocks = (view[box.slices] for view in views for box in blocks_of(view, BLOCK))
+    batches = list(batched(blocks, lambda block: aligned(block.nbytes), BLOCK))
     arrivals: list[Future[None]] = [Future() for _ in batches]
 
     def new_message(number: int) -> torch.Tensor:
-        return host_bytes(sum(aligned(part.nbytes) for part in batches[number]), pinned=False)
+        return host_bytes(sum(aligned(block.nbytes) for block in batches[number]), pinned=False)
 
     def cut(number: int, message: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        for part in batches[number]:
-            yield part, shaped_like(part, message)
-            message = message[aligned(part.nbytes) :]
+        for block in batches[number]:
+            yield block, shaped_like(block, message)
+            message = message[aligned(block.nbytes) :]
 
     def handle(request: _Batch, _: torch.Tensor) -> torch.Tensor:
         arrivals[request.number].result()
         message = new_message(request.number)
-        bus.read([(part, to_host_array(values)) for part, values in cut(request.number, message)])
+        bus.read([(block, to_host_array(values)) for block, values in cut(request.number, message)])
         return message
 
     def fetch(number: int) -> None:
         requests.ask((team.rank - 1) // 2, _Batch(number), reply=(message := new_message(number)))
-        for part, values in cut(number, message):
-            bus.write(part, values)
+        for block, values in cut(number, message):
+            bus.write(block, values)
 
     def fetch_all() -> None:
         for number, arrival in enumerate(arrivals):

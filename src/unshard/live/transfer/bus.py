@@ -26,6 +26,7 @@ _STAGED = 4 << 20
 
 
 def aligned(size: int) -> int:
+    """Rounds a size up to a multiple of `ALIGNMENT`."""
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
@@ -36,7 +37,7 @@ class Copy(NamedTuple):
 
 
 def copy_all(copies: Sequence[Copy]) -> None:
-    """Copies on this thread's streams. A cast gives the bits and the refusals that it would on the host.
+    """Makes the copies on this thread's streams. A cast gives the bits and the refusals that it would on the host.
 
     Devices agree with the host on finite results, so only a cast with any other is made again there.
     """
@@ -59,7 +60,7 @@ def cast_on_host(name: str, values: torch.Tensor, out: Array, dtype: torch.dtype
 
 
 def to_host(view: torch.Tensor) -> torch.Tensor:
-    """Works like `as_read`, with the result on the CPU. It comes after the work on this thread's stream."""
+    """Returns a view's values as a contiguous tensor on the CPU, after the work on this thread's stream."""
     if not has_streams(view.device):
         return as_read(view).to("cpu")
     result = torch.empty(view.shape, dtype=view.dtype, device="cpu")
@@ -68,6 +69,7 @@ def to_host(view: torch.Tensor) -> torch.Tensor:
 
 
 def to_host_array(view: torch.Tensor) -> Array:
+    """Returns a view as an array in the raw dtype: the same memory where numpy can reach it, and else a copy."""
     array = as_array(view)
     array = as_array(to_host(view)) if array is None else array
     assert array is not None
@@ -75,7 +77,7 @@ def to_host_array(view: torch.Tensor) -> Array:
 
 
 class Upload(NamedTuple):
-    """A tensor's values in a pinned buffer."""
+    """A tensor to fill, and where its values are in a pinned buffer."""
 
     target: torch.Tensor
     start: int
@@ -88,7 +90,7 @@ class Upload(NamedTuple):
 
 
 class Bus:
-    """Copies for one caller, from any thread."""
+    """Copies between the host and devices, from any thread, in order with the work of one calling thread."""
 
     def __init__(self, devices: Iterable[torch.device] = ()) -> None:
         self._callers: dict[torch.device, torch.Stream] = {}
@@ -135,13 +137,13 @@ class Bus:
                 pass
 
     def narrowed(self, casts: Sequence[tuple[torch.Tensor, torch.dtype, str]]) -> list[torch.Tensor]:
-        """Returns views on devices in other dtypes, for `read` to take."""
+        """Casts views on their devices, and returns the results for `read` to take."""
         results: dict[int, torch.Tensor] = {}
         for device in {view.device for view, *_ in casts}:
             with self.copying(device, []):
-                own = {place: cast for place, cast in enumerate(casts) if cast[0].device == device}
-                results |= {place: view.new_empty(view.shape, dtype=dtype) for place, (view, dtype, _) in own.items()}
-                copy_all([Copy(results[place], view, name) for place, (view, _, name) in own.items()])
+                here = {place: cast for place, cast in enumerate(casts) if cast[0].device == device}
+                results |= {place: view.new_empty(view.shape, dtype=dtype) for place, (view, dtype, _) in here.items()}
+                copy_all([Copy(results[place], view, name) for place, (view, _, name) in here.items()])
         return [results[place] for place in range(len(casts))]
 
     def read(self, downloads: Sequence[tuple[torch.Tensor, Array]]) -> None:
@@ -152,10 +154,10 @@ class Bus:
                 by_device.setdefault(view.device, []).append((view, out))
             else:
                 out[...] = to_host_array(view)
-        for device, own in by_device.items():
+        for device, on_device in by_device.items():
             staged, ends = [], list[torch.Event]()
             with self.copying(device, ends):
-                for view, out in own:
+                for view, out in on_device:
                     if view.nbytes > SMALL and (target := _if_pinned(out)) is not None:
                         target.copy_(as_bytes(as_read(view)), non_blocking=True)
                     else:
@@ -166,27 +168,30 @@ class Bus:
                 ends[0].synchronize()
 
     def _read_joined(self, downloads: Sequence[tuple[torch.Tensor, Array]], device: torch.device) -> None:
+        """Downloads several views in one copy, through a pinned buffer."""
         with pinned(size := sum(view.nbytes for view, _ in downloads), device) as buffer:
             with self.copying(device):
-                parts = [as_bytes(as_read(view)) for view, _ in downloads]
-                buffer.tensor[:size].copy_(torch.cat(parts) if len(parts) > 1 else parts[0], non_blocking=True)
+                segments = [as_bytes(as_read(view)) for view, _ in downloads]
+                buffer.tensor[:size].copy_(torch.cat(segments) if len(segments) > 1 else segments[0], non_blocking=True)
             data, at = buffer.data, 0
             for _, out in downloads:
                 out[...] = numpy.ndarray(out.shape, out.dtype, data, at)
                 at += out.nbytes
 
     def upload(self, buffer: Pinned, uploads: Sequence[Upload]) -> None:
-        """Queues one copy for each device, from which its tensors then take their values. `finish` waits for it."""
+        """Queues one copy of the buffer to each device, from which the tensors take their values. `finish` waits."""
         for device in {upload.target.device for upload in uploads}:
-            own = [upload for upload in uploads if upload.target.device == device]
+            on_device = [upload for upload in uploads if upload.target.device == device]
             with self.copying(device, buffer.copies):
-                (target, start, dtype, _), end = own[0], own[-1].end
-                if len(own) == 1 and dtype == target.dtype:
+                (target, start, dtype, _), end = on_device[0], on_device[-1].end
+                if len(on_device) == 1 and dtype == target.dtype:
                     assign(target, shaped_like(target, buffer.tensor[start:]), non_blocking=True)
                     continue
                 joined = buffer.tensor[start:end].to(device, non_blocking=True)
-                parts = (joined[one.start - start : one.end - start].view(one.dtype) for one in own)
-                copy_all([Copy(u.target, p.view(u.target.shape), u.name) for u, p in zip(own, parts, strict=True)])
+                segments = (joined[u.start - start : u.end - start].view(u.dtype) for u in on_device)
+                copy_all(
+                    [Copy(u.target, p.view(u.target.shape), u.name) for u, p in zip(on_device, segments, strict=True)]
+                )
 
     def write(self, view: torch.Tensor, values: torch.Tensor) -> None:
         """Copies values from the CPU, which have the view's shape and dtype, and waits for that."""
@@ -201,6 +206,7 @@ class Bus:
 
 
 def _if_pinned(array: Array) -> torch.Tensor | None:
+    """Returns an array's memory as a tensor of bytes, or None unless it is contiguous and pinned."""
     if not array.flags.c_contiguous:
         return None
     tensor = torch.from_numpy(array.reshape(-1).view("u1"))

@@ -36,24 +36,35 @@ def backend_device(team: Team, devices: Iterable[torch.device]) -> torch.device 
     if team.group is None:
         return None
     backends = dict(pair.split(":") for pair in dist.get_backend_config(team.group).split(","))
-    return next((one for one in devices if has_streams(one) and backends.get(one.type, "gloo") != "gloo"), None)
+    return next(
+        (device for device in devices if has_streams(device) and backends.get(device.type, "gloo") != "gloo"), None
+    )
 
 
 class Collective:
-    """All ranks make one, with the same `receivers` and `equal_copies`. It runs on the streams of their callers."""
+    """Fills tensors on the `receivers` from all ranks' device memory, on the streams of the calling threads.
+
+    All ranks make one, with the same `receivers` and `equal_copies`.
+    """
 
     def __init__(self, memory: RankMemory, receivers: Collection[int], equal_copies: Sequence[HeldCopies] = ()) -> None:
         self.memory, self.receivers = memory, receivers
         memory.read_nearest(equal_copies)
         # What every receiver has for itself is not sent.
         wanted = set(receivers)
-        self._at_hand = {Held(one.ranks[0], one.keys[0]) for one in equal_copies if wanted.issubset(one.ranks)}
+        self._at_hand = {
+            Held(copies.ranks[0], copies.keys[0]) for copies in equal_copies if wanted.issubset(copies.ranks)
+        }
 
     def must_send(self, held: Held) -> bool:
+        """Says whether some receiver lacks a copy of this memory."""
         return held not in self._at_hand and (len(self.receivers) > 1 or held.rank not in self.receivers)
 
     def fill(self, tensors: Sequence[tuple[str, Tensor]], views: Sequence[torch.Tensor] | None) -> None:
-        """Is collective, with the same tensors on all ranks. A rank that wants them gives a view for each."""
+        """Reads the tensors into `views`, which is None on a rank that wants none.
+
+        All ranks call it, with the same tensors.
+        """
         team, is_moved = self.memory.team, [is_only_moved(tensor) for _, tensor in tensors]
         last: _Round | None = None
 
@@ -77,14 +88,14 @@ class Collective:
             self.memory.bus.finish()
 
         moved = [(number, tensor) for number, (_, tensor) in enumerate(tensors) if is_moved[number]]
-        for own in batched(self._blocks(moved), lambda block: footprint(block[0]), BATCH):
-            last = team.run(lambda own=own: next_round(own))  # type: ignore[misc]
+        for batch in batched(self._blocks(moved), lambda block: footprint(block[0]), BATCH):
+            last = team.run(lambda batch=batch: next_round(batch))  # type: ignore[misc]
             if last.has_senders:
                 team.run(last.start)
         self.memory.run(finish, () if all(is_moved) else self.receivers)
 
     def _blocks(self, tensors: Sequence[tuple[int, Tensor]]) -> Iterator[_Block]:
-        """Takes the blocks from their holders in turn, so that all ranks send about as much in a round."""
+        """Yields the tensors' blocks from their holders in turn, so that all ranks send about as much in a round."""
         size = max(BATCH // max(self.memory.team.size, 4), SMALL)
         budget = Budget(1, 1, size, size)
         for some in batched(tensors, lambda numbered: numbered[1].nbytes, BATCH):
@@ -98,7 +109,7 @@ class Collective:
 
 
 class _Round:
-    """Making one packs what this rank sends."""
+    """One exchange of blocks through a shared buffer. Making one packs what this rank sends."""
 
     def __init__(self, collective: Collective, own: list[_Block]) -> None:
         self._memory, self._blocks, team = collective.memory, own, collective.memory.team
@@ -120,10 +131,11 @@ class _Round:
         self._starts = list(accumulate(rooms, initial=0))
         device = backend_device(team, self._memory.bus.devices)
         self._buffer = torch.empty(self._starts[-1], dtype=torch.uint8, device=device)
-        mine = (transfer for transfer in sent.values() if _held(transfer).rank == team.rank)
-        copy_all([Copy(self._values_of(one), self._memory.own_region(one), one.cast) for one in mine])
+        outgoing = (transfer for transfer in sent.values() if _held(transfer).rank == team.rank)
+        copy_all([Copy(self._values_of(send), self._memory.own_region(send), send.cast) for send in outgoing])
 
     def _values_of(self, transfer: Transfer) -> torch.Tensor:
+        """Returns a transfer's values: in the buffer if they are sent, and otherwise in this rank's own memory."""
         held = _held(transfer)
         if (offset := self._offsets.get((held, transfer.box, transfer.dtype))) is None:
             return self._memory.own_region(transfer)
@@ -131,9 +143,11 @@ class _Round:
         return self._buffer[start : start + transfer.nbytes].view(torch_dtype(transfer.dtype)).view(transfer.box.shape)
 
     def _room_of(self, rank: int) -> torch.Tensor:
+        """Returns the stretch of the buffer that a rank sends."""
         return self._buffer[self._starts[rank] : self._starts[rank + 1]]
 
     def start(self) -> None:
+        """Starts the all-gather or the broadcasts, without waiting."""
         team = self._memory.team
         if self._is_gathered:
             all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # renamed in torch 2.13
@@ -143,6 +157,7 @@ class _Round:
             self._works.append(dist.broadcast(self._room_of(rank), team.ranks[rank], team.group, async_op=True))
 
     def unpack(self, views: Sequence[torch.Tensor] | None) -> None:
+        """Waits for the round's collectives, and copies the blocks into `views`."""
         for work in self._works:
             work.wait()
         if views is not None:

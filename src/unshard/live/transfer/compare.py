@@ -18,13 +18,13 @@ def read_all(tensor: Tensor, reader: Reader) -> None:
 
 
 def refuse_copies(replicas: Replicas, reader: Reader) -> NoReturn:
-    """Raises the complaint of copies whose checksums differ."""
+    """Raises the error for copies whose checksums differ, having read them to tell by how much."""
     read_all(Tensor.of(replicas.inputs[0].shape, replicas.inputs[0].dtype, replicas), reader)
     raise replicas.make_error(replicas.name, replicas.labels[0], replicas.labels[1], Gap())
 
 
 def gap_among(copies: Sequence[Tensor], reader: Reader) -> Gap | None:
-    """Returns None if they are equal."""
+    """Returns by how much the copies differ, or None if they are equal."""
     gaps: list[Gap] = []
 
     def note(name: str, first: str, other: str, gap: Gap) -> UnshardError:

@@ -29,10 +29,12 @@ class Target(NamedTuple):
     view: torch.Tensor
 
     def view_of(self, plan: Plan) -> torch.Tensor:
+        """Returns the live memory for one block of the region."""
         return self.view[plan.box.within(self.box).slices]
 
 
 def targets_of(fills: Sequence[Fill]) -> list[Target]:
+    """Returns a target for each region that this rank has, with the tensor cast to its dtype."""
     return [
         Target(name, cast_whole(name, tensor, dtype_named(view.dtype)), box, view)
         for name, tensor, local in fills
@@ -41,12 +43,13 @@ def targets_of(fills: Sequence[Fill]) -> list[Target]:
 
 
 def fill(fills: Sequence[Fill], reader: Reader) -> None:
+    """Proves that the tensors are complete, and reads them into this rank's regions of them."""
     reader.prove((name, tensor) for name, tensor, _ in fills)
     fill_targets(targets_of(fills), reader)
 
 
 def fill_targets(targets: Sequence[Target], reader: Reader) -> None:
-    """Comes after the work on this thread's streams, and is complete when it returns."""
+    """Reads each target into its memory, after the work on this thread's streams, and waits for all copies."""
     bus, memory = Bus({target.view.device for target in targets}), reader.memory
     near: list[Target] = []
     far: list[Target] = []
@@ -62,7 +65,9 @@ def fill_targets(targets: Sequence[Target], reader: Reader) -> None:
     try:
         if isinstance(memory, RankMemory):
             large = reader.budget._replace(block=BATCH // 4, large_block=BATCH // 4)
-            jobs = ((plan, one.view_of(plan)) for one in near for plan in blocks(one.tensor, one.box, large))
+            jobs = (
+                (plan, target.view_of(plan)) for target in near for plan in blocks(target.tensor, target.box, large)
+            )
             for batch in batched(jobs, lambda job: footprint(job[0]), BATCH):
                 run_on_device(batch, memory.own_region)
         for_each_batch(reader, [(target, target.tensor, target.box) for target in far], through_host)
@@ -71,11 +76,12 @@ def fill_targets(targets: Sequence[Target], reader: Reader) -> None:
 
 
 def _is_on_device(target: Target, memory: RankMemory) -> bool:
+    """Says whether a target only moves and casts memory that this rank has on a device."""
     return is_only_moved(target.tensor) and all(map(memory.has_on_device, target.tensor.sources()))
 
 
 def _fill_on_host(jobs: Sequence[tuple[Plan, Target]], reader: Reader) -> None:
-    """Reads straight into the tensors, where a block is one run of their memory."""
+    """Fills blocks of tensors whose device has no streams, without a copy where a block is one run of memory."""
     direct = []
     for plan, target in jobs:
         array = as_array(view := target.view_of(plan))
@@ -90,7 +96,7 @@ def _fill_on_host(jobs: Sequence[tuple[Plan, Target]], reader: Reader) -> None:
 
 
 def _upload(jobs: Sequence[tuple[Plan, Target]], reader: Reader, bus: Bus) -> None:
-    """Reads into one pinned buffer, and does not wait for the copy from it."""
+    """Reads blocks into one pinned buffer, and queues the copy to their devices without waiting."""
     plans, uploads, size = [], [], 0
     for plan, target in jobs:
         plans.append(travelling := _before_widening(plan))
@@ -98,12 +104,12 @@ def _upload(jobs: Sequence[tuple[Plan, Target]], reader: Reader, bus: Bus) -> No
         size += aligned(travelling.nbytes)
     with pinned(size, uploads[0].target.device) as buffer:
         data = buffer.data
-        reader.fill((plan, data[one.start : one.end]) for plan, one in zip(plans, uploads, strict=True))
+        reader.fill((plan, data[upload.start : upload.end]) for plan, upload in zip(plans, uploads, strict=True))
         bus.upload(buffer, uploads)
 
 
 def _before_widening(plan: Plan) -> Plan:
-    """Takes from a plan a last cast that the device can make, if fewer bytes cross the bus without it."""
+    """Returns a plan without its last cast, if the device can make that and fewer bytes then cross the bus."""
     (task, *others), whole = plan.tasks, Place.dense(plan.box.shape)
     if others or not isinstance(task, Compute) or not isinstance(task.operation, Cast) or task.target != whole:
         return plan

@@ -32,23 +32,28 @@ def checksum(view: torch.Tensor) -> int:
 
 
 def fingerprints(views: Iterable[tuple[int, torch.Tensor]]) -> dict[int, int]:
-    """Is for the caller's thread, and waits for each device once. The results do not depend on the device."""
+    """Returns a fingerprint of each view, by its key.
+
+    The results do not depend on the device. Call it on the thread whose streams compute the views. It waits for each
+    device once.
+    """
     sums: dict[torch.device, list[tuple[int, torch.Tensor]]] = {}
-    found = {}
+    by_key = {}
     for key, view in views:
-        found[key] = 0
+        by_key[key] = 0
         blocks = (view[box.slices] for box in blocks_of(view, _FINGERPRINT_BLOCK))
-        own = [as_read(view)] if view.nbytes <= TINY else [part for block in blocks for part in _row_sums(block)]
-        sums.setdefault(view.device, []).extend((key, as_bytes(part)) for part in own)
-    for parts in sums.values():
-        values, at = to_host_array(torch.cat([part for _, part in parts])), 0
-        for key, part in parts:
-            found[key] = crc32(values[at : at + len(part)].tobytes(), found[key])
-            at += len(part)
-    return found
+        of_view = [as_read(view)] if view.nbytes <= TINY else [chunk for block in blocks for chunk in _row_sums(block)]
+        sums.setdefault(view.device, []).extend((key, as_bytes(chunk)) for chunk in of_view)
+    for chunks in sums.values():
+        values, at = to_host_array(torch.cat([chunk for _, chunk in chunks])), 0
+        for key, chunk in chunks:
+            by_key[key] = crc32(values[at : at + len(chunk)].tobytes(), by_key[key])
+            at += len(chunk)
+    return by_key
 
 
 def _row_sums(block: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Yields, for each row of a block's 32-bit words, their sum weighted by the fixed factors."""
     data = as_bytes(as_read(block))
     if len(data) % 4 or data.storage_offset() % 4:
         data = torch.cat([data, data.new_zeros(4)])[: len(data) + -len(data) % 4]
@@ -62,6 +67,7 @@ def _row_sums(block: torch.Tensor) -> Iterator[torch.Tensor]:
 
 @cache
 def _factors(device: torch.device) -> torch.Tensor:
+    """Returns the fixed random factors for one row, on the device."""
     values = torch.from_numpy(numpy.random.PCG64(0).random_raw(_ROW).view("int64"))
     with torch.inference_mode(False):
         factors = torch.empty_like(values, device=device)

@@ -42,6 +42,8 @@ class _Wanted(NamedTuple):
 
 
 class _Read(NamedTuple):
+    """A request for some regions of a rank's memory."""
+
     regions: list[_Wanted]
 
     @property
@@ -50,7 +52,7 @@ class _Read(NamedTuple):
 
     def new_reply(self) -> tuple[Array, list[Array]]:
         """Returns the bytes of a reply, and each region's array in them."""
-        sizes = [aligned(one.box.size * one.dtype.itemsize) for one in self.regions]
+        sizes = [aligned(region.box.size * region.dtype.itemsize) for region in self.regions]
         data, starts = numpy.empty(sum(sizes), "u1"), accumulate(sizes, initial=0)
         arrays = [
             numpy.ndarray(r.box.shape, r.dtype.raw, data, at) for r, at in zip(self.regions, starts, strict=False)
@@ -59,6 +61,8 @@ class _Read(NamedTuple):
 
 
 class _Write(NamedTuple):
+    """A request to write the payload to a box of a rank's memory."""
+
     key: int
     box: Box
 
@@ -85,11 +89,17 @@ class RankMemory:
 
     @cached_property
     def _requests(self) -> Requests:
-        """Is made by the first `run`. It refers back, so that only the garbage collector then frees the tensors."""
+        """The protocol that serves this memory, made by the first `run`.
+
+        It refers back to this object, so from then on only the garbage collector frees the tensors.
+        """
         return Requests(self.team, self._handle)
 
     def add(self, local: Local) -> Tensor:
-        """Returns the tensor, with the pieces that this rank has. It is the same object each time, so ties show."""
+        """Registers a tensor's memory, and returns a `Tensor` whose pieces are what this rank has.
+
+        It is the same object each time, so ties show.
+        """
         if local not in self._tensors:
             pieces = []
             for box, view in local.regions:
@@ -100,7 +110,7 @@ class RankMemory:
         return self._tensors[local]
 
     def add_source(self, name: str, local: Local) -> Tensor:
-        """Works like `add`, for a tensor whose values will be read."""
+        """Registers a tensor as `add` does, and refuses one on the meta device, which has no values to read."""
         if any(view.is_meta for _, view in local.regions):
             raise UsageError(f"{name!r} is on the meta device, and has no values. Load or initialise it first.")
         return self.add(local)
@@ -111,20 +121,20 @@ class RankMemory:
         return {held.key for tensor in tensors for held in tensor.sources() if isinstance(held, Held)}
 
     def replace_by(self, copies: Mapping[int, Regions]) -> None:
-        """From now on only these keys can be read, and give the copies."""
+        """Replaces the live views by a snapshot's copies. From now on only the keys of those can be read."""
         self.views, self.bus = {}, Bus()  # a thread that calls a device would break the capture of a CUDA graph
         for key, regions in copies.items():
             if len(regions) == 1:
                 self.views[key] = regions[0][1]
             if len(regions) <= 1:
                 continue
-            parts = {next(self._keys): region for region in regions}
-            self.views |= {part: view for part, (_, view) in parts.items()}
-            pieces = [Piece(box, Held(self.team.rank, part)) for part, (box, _) in parts.items()]
+            by_key = {next(self._keys): region for region in regions}
+            self.views |= {piece_key: view for piece_key, (_, view) in by_key.items()}
+            pieces = [Piece(box, Held(self.team.rank, piece_key)) for piece_key, (box, _) in by_key.items()]
             self._in_parts[key] = Tensor(regions[-1][0].end, dtype_named(regions[0][1].dtype), pieces)
 
     def read_nearest(self, equal_copies: Iterable[HeldCopies]) -> None:
-        """From now on this rank reads its own copies. Ranks without one are dealt out evenly among the holders."""
+        """Makes this rank read its own copy of equal replicas. Ranks without one spread evenly over the holders."""
         rank, size = self.team.rank, self.team.size
         for copies in equal_copies:
             ranks, keys = copies.ranks, copies.keys
@@ -132,8 +142,8 @@ class RankMemory:
             self._nearer[Held(ranks[0], keys[0])] = Held(ranks[place], keys[place])
 
     def checksums(self, keys: Iterable[int]) -> dict[int, int]:
-        """Lets replicas be compared without being sent, or leaving their devices. It is for the work of `compare`."""
-        found = {}
+        """Returns a checksum for each key, computed where the memory is. Call it inside the `work` of `compare`."""
+        crcs = {}
 
         def for_fingerprints() -> Iterator[tuple[int, torch.Tensor]]:
             for key in keys:
@@ -144,13 +154,16 @@ class RankMemory:
                 if is_on_device or view.nbytes in self.mixed_sizes:
                     yield key, view
                 else:
-                    found[key] = checksum(view)
+                    crcs[key] = checksum(view)
 
-        self.last_checksums = fingerprints(for_fingerprints()) | found
+        self.last_checksums = fingerprints(for_fingerprints()) | crcs
         return self.last_checksums
 
     def compare(self, work: Callable[[], T], answer: Callable[[list[T]], Sequence[U]]) -> U:
-        """Works like `Team.exchange`. Where a CRC32 might meet a device's fingerprint, `work` is run again."""
+        """Runs a `Team.exchange` whose `work` calls `checksums`.
+
+        Where a CRC32 might be compared with a device's fingerprint, `work` is run again, with fingerprints for both.
+        """
 
         def answer_if_comparable(results: list[tuple[T, dict[bool, set[int]]]]) -> list[tuple[frozenset[int], Any]]:
             on_cpu, on_device = ({size for _, sizes in results for size in sizes[kind]} for kind in (False, True))
@@ -165,7 +178,10 @@ class RankMemory:
             self.mixed_sizes |= mixed
 
     def reader(self, memory: int | None = None, *, uploads: bool = False, background: bool = False) -> Reader:
-        """Its blocks are large, since each request to another rank passes through several threads on each side."""
+        """Returns a reader of the ranks' memory, within a budget of `memory` bytes.
+
+        Its blocks are large, since each request to another rank passes through several threads on each side.
+        """
         cores = min(own_cores(), _BACKGROUND_CORES) if background else None
         budget = Budget.of(
             memory or (_UPLOADING if uploads else None), waits=not background, cores=cores, block=2 * BLOCK
@@ -173,7 +189,7 @@ class RankMemory:
         return Reader(budget._replace(large_block=budget.block), self)
 
     def run(self, work: Callable[[], T], clients: Collection[int] = (0,)) -> T:
-        """Works like `Team.step`, while the ranks in `clients` can reach the memory of all others."""
+        """Runs `work` as `Team.run` does, while the ranks in `clients` can reach the memory of all others."""
         self.bus.follow()
         return self._requests.run(work, clients)
 
@@ -185,6 +201,7 @@ class RankMemory:
         return _pinned_bytes(size, devices[0]) if (devices := self.bus.devices) else None
 
     def has_on_device(self, source: PieceSource) -> bool:
+        """Says whether this rank has a source, or an equal copy of it, on a device."""
         held = self._nearest(source) if isinstance(source, Held) else None
         view = self.views.get(held.key) if held and held.rank == self.team.rank else None
         return view is not None and device.has_streams(view.device)
@@ -195,6 +212,7 @@ class RankMemory:
         return self._view(self._nearest(transfer.source).key)[transfer.box.slices]
 
     def _nearest(self, held: Held) -> Held:
+        """Returns the copy that this rank reads in place of a source."""
         return self._nearer.get(Held(held.rank, held.key), held)
 
     def read(self, transfers: Sequence[tuple[Transfer, Array]]) -> None:
@@ -210,6 +228,7 @@ class RankMemory:
                 self._ask(rank, together)
 
     def _ask(self, rank: int, reads: Sequence[tuple[_Wanted, Array]]) -> None:
+        """Fills the arrays from another rank's memory, with one request."""
         request = _Read([wanted for wanted, _ in reads])
         if len(reads) == 1 and reads[0][1].flags.c_contiguous:
             self._requests.ask(rank, request, reply=_as_bytes(reads[0][1]))
@@ -227,6 +246,7 @@ class RankMemory:
             self._requests.ask(held.rank, request, payload=_as_bytes(data))
 
     def _handle(self, request: _Read | _Write, payload: torch.Tensor) -> torch.Tensor | None:
+        """Serves a request to read or write this rank's memory, and returns any reply."""
         if isinstance(request, _Write):
             with self._writing(*request) as view:
                 self.bus.write(view[request.box.slices], payload.view(view.dtype).view(request.box.shape))
@@ -239,8 +259,9 @@ class RankMemory:
         return torch.from_numpy(reply)
 
     def _read_own(self, reads: Sequence[tuple[_Wanted, Array]]) -> None:
+        """Fills the arrays from this rank's memory, with any casts."""
         plain, casts, outs = [], [], []
-        for (key, box, dtype, name), out in (part for read in reads for part in self._parts(*read)):
+        for (key, box, dtype, name), out in (piece for read in reads for piece in self._parts(*read)):
             view = self._view(key)[box.slices]
             if name is None or view.dtype == torch_dtype(dtype):  # a snapshot may have cast it already
                 plain.append((view, out))
@@ -252,18 +273,20 @@ class RankMemory:
         self.bus.read([*plain, *zip(self.bus.narrowed(casts), outs, strict=True)])
 
     def _parts(self, wanted: _Wanted, out: Array) -> Iterator[tuple[_Wanted, Array]]:
+        """Splits a read of a snapshot's copy that is in several pieces into one read for each."""
         if wanted.key not in self._in_parts:
             yield wanted, out
             return
-        for (place, part), overlap in self._in_parts[wanted.key].overlapping(wanted.box):
-            assert isinstance(part, Held)
-            yield wanted._replace(key=part.key, box=overlap.within(place)), out[overlap.within(wanted.box).slices]
+        for (place, held), overlap in self._in_parts[wanted.key].overlapping(wanted.box):
+            assert isinstance(held, Held)
+            yield wanted._replace(key=held.key, box=overlap.within(place)), out[overlap.within(wanted.box).slices]
 
     def _view(self, key: int) -> torch.Tensor:
         return self.views[key]
 
     @contextmanager
     def _writing(self, key: int, box: Box) -> Iterator[torch.Tensor]:
+        """Yields the memory that a write to a box of this key goes to."""
         yield self._view(key)
 
 
@@ -274,5 +297,5 @@ def _pinned_bytes(size: int, near: torch.device) -> Iterator[memoryview]:
 
 
 def _as_bytes(array: Array) -> torch.Tensor:
-    """Returns the same memory if it is contiguous, and otherwise a copy."""
+    """Returns an array as a tensor of bytes: the same memory if it is contiguous, and otherwise a copy."""
     return torch.from_numpy((array if array.flags.c_contiguous else array.copy()).reshape(-1).view("u1"))

@@ -28,6 +28,7 @@ def is_only_moved(tensor: Tensor) -> bool:
 
 
 def footprint(plan: Plan) -> int:
+    """Returns the bytes that a plan needs, with its scratch memory."""
     return plan.nbytes + plan.scratch
 
 

@@ -16,6 +16,8 @@ _AHEAD = 4  # so many buffers of a size may wait for the device before a thread 
 
 @dataclass(eq=False)
 class Pinned:
+    """A buffer of pinned memory."""
+
     tensor: torch.Tensor  # of bytes
     copies: list[torch.Event] = field(default_factory=list)  # the ends of those that may still read it
 
@@ -30,6 +32,7 @@ class _Pool:
         self._lock = threading.Lock()
 
     def take(self, size: int, device: torch.device) -> Pinned:
+        """Returns a buffer of at least `size` bytes that no copy still reads."""
         size = max(1 << (size - 1).bit_length(), _LEAST)  # torch rounds up to a power of two anyway
         with self._lock:
             free = self._free.setdefault(size, deque())

@@ -18,13 +18,15 @@ _BLOCK = _CHUNK // 16  # the most that is lost at the end of a chunk
 
 
 class Wanted(NamedTuple):
+    """A view that a snapshot is to copy."""
+
     view: torch.Tensor
     dtype: torch.dtype  # of its copy, which may be narrower if it is on a device
     name: str = ""  # for a cast's refusal
 
 
 class Snapshot(NamedTuple):
-    """Room for a copy of each tensor. That of one on a device may be in several parts."""
+    """Room for a copy of each tensor. That of one on a device may be in several pieces."""
 
     wanted: Mapping[int, Wanted]
     copies: dict[int, Regions]
@@ -32,14 +34,14 @@ class Snapshot(NamedTuple):
 
     def take(self, keys: Collection[int]) -> None:
         """Fills the copies of some tensors, from any thread."""
-        parts = [(self.wanted[key], box, copy) for key in sorted(keys) for box, copy in self.copies[key]]
-        for wanted, _, copy in parts:
+        pieces = [(self.wanted[key], box, copy) for key in sorted(keys) for box, copy in self.copies[key]]
+        for wanted, _, copy in pieces:
             if not has_streams(wanted.view.device):
                 copy.copy_(wanted.view)
         for device in self.bus.devices:
-            own = (part for part in parts if part[0].view.device == device)
+            on_device = (piece for piece in pieces if piece[0].view.device == device)
             with self.bus.copying(device):
-                for batch in batched(own, lambda part: part[2].nbytes, _CHUNK // 2):
+                for batch in batched(on_device, lambda piece: piece[2].nbytes, _CHUNK // 2):
                     casts = [(w.view[box.slices], w.dtype, w.name) for w, box, _ in batch if w.dtype != w.view.dtype]
                     narrowed = iter(self.bus.narrowed(casts))
                     for (view, dtype, _), box, copy in batch:
@@ -47,15 +49,17 @@ class Snapshot(NamedTuple):
 
 
 class SnapshotBuffer:
+    """The host memory that all snapshots reuse: pinned for tensors on devices, and pageable for the others."""
+
     def __init__(self) -> None:
         self._pageable = host_bytes(0, pinned=False)
         self._chunks: list[torch.Tensor] = []
 
     def reserve(self, wanted: Mapping[int, Wanted], bus: Bus) -> Snapshot:
-        """The result stays valid until the next call."""
-        on_devices = {key: one for key, one in wanted.items() if has_streams(one.view.device)}
-        others = {key: one.view for key, one in wanted.items() if key not in on_devices}
-        return Snapshot(wanted, self._in_pinned(on_devices) | self._in_pageable(others), bus)
+        """Returns a snapshot with room for the views, not yet filled. It stays valid until the next call."""
+        on_devices = {key: item for key, item in wanted.items() if has_streams(item.view.device)}
+        on_host = {key: item.view for key, item in wanted.items() if key not in on_devices}
+        return Snapshot(wanted, self._in_pinned(on_devices) | self._in_pageable(on_host), bus)
 
     def _in_pageable(self, views: Mapping[int, torch.Tensor]) -> dict[int, Regions]:
         if len(self._pageable) < (size := sum(_room_for(view.nbytes) for view in views.values())):
