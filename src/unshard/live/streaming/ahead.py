@@ -1,4 +1,4 @@
-"""A generator whose items a thread makes one step ahead, and which can be dropped at any point.
+"""A generator whose items a thread makes one batch ahead, and which can be dropped at any point.
 
 The thread does all the talking to other ranks. So they hear how it ended, whatever the consumer does or fails to do.
 """
@@ -15,6 +15,8 @@ T = TypeVar("T")
 
 
 class Ahead(Generic[T]):
+    """Hands batches of items from the thread that makes them to a generator."""
+
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._offered: list[T] = []
@@ -23,7 +25,10 @@ class Ahead(Generic[T]):
         self._is_stopped = self._is_done = self._is_awaited = False
 
     def start(self, make: Callable[[], list[T]]) -> Generator[T, None, None]:
-        """`make` runs on the thread, and offers its items. Those that it returns come last, once all is well."""
+        """Runs `make` on a new thread, and returns the generator of its items.
+
+        `make` passes them to `offer`. Those that it returns come last, once all is well.
+        """
         self._thread = threading.Thread(target=self._produce, args=(make,), name="unshard-stream", daemon=True)
         self._thread.start()
         items = self._consume()
@@ -31,7 +36,10 @@ class Ahead(Generic[T]):
         return items
 
     def offer(self, items: list[T], seconds: float | None = None) -> bool:
-        """Waits until they are taken, and returns whether more are wanted. After `seconds` it raises `TimeoutError`."""
+        """Hands items to the consumer, waits until they are taken, and returns whether more are wanted.
+
+        After `seconds` it raises `TimeoutError`.
+        """
         with self._changed:
             self._offered = [] if self._is_stopped else items
             self._changed.notify_all()
@@ -42,14 +50,17 @@ class Ahead(Generic[T]):
             return not self._is_stopped
 
     def wait_for_demand(self, seconds: float | None = None) -> bool:
-        """Waits until the consumer waits too, and returns whether it does. It goes on doing so until the next offer."""
+        """Waits until the consumer asks for an item, and returns False if it has stopped instead.
+
+        The consumer then goes on waiting until the next offer.
+        """
         with self._changed:
             if not self._changed.wait_for(lambda: self._is_stopped or self._is_awaited, seconds):
                 raise TimeoutError
             return not self._is_stopped
 
     def stop(self, reason: UnshardError | None = None) -> None:
-        """Waits for the thread's end. `reason` is raised if the consumer asks for what was not made."""
+        """Stops the thread and waits for its end. `reason` is raised if the consumer asks for what was not made."""
         with self._changed:
             if not self._is_done:
                 self._is_stopped, self._offered, self._error = True, [], reason
@@ -81,6 +92,7 @@ class Ahead(Generic[T]):
             self._offered, self._error = [], None  # the team keeps this object until its next call
 
     def _take(self) -> list[T]:
+        """Waits for the next items. At the end it returns none, or raises the thread's error."""
         with self._changed:
             self._is_awaited = True
             self._changed.notify_all()

@@ -28,7 +28,10 @@ def read_ahead(
     *,
     check_slices: bool = True,
 ) -> list[Item]:
-    """Offers all but the last tensors, which it returns. Who has those knows that no rank still reads its weights."""
+    """Reads the tensors in batches, offers each but the last to the consumer, and returns the last.
+
+    Holding that back means that a consumer who has it knows that no rank still reads its weights.
+    """
     items: list[Item] = []
     for names in batched(tensors, lambda name: tensors[name].nbytes, BATCH if has_streams(device) else BLOCK):
         if items and not ahead.offer(items, patience):
@@ -43,9 +46,10 @@ def read_ahead(
 def read_together(
     tensors: dict[str, Tensor], collective: Collective, device: torch.device, wants_more: Callable[[list[Item]], bool]
 ) -> list[Item]:
-    """Works like `read_ahead`, on all ranks. `wants_more` hands over a batch, and waits until the next is asked for.
+    """Reads the tensors in batches over the job's backend, on all ranks, and returns the last batch.
 
-    Nothing is read ahead, so the collectives keep their order with those that the consumer starts on the same group.
+    `wants_more` hands over a batch, and waits until the next is asked for. Nothing is read ahead, so the collectives
+    keep their order with those that the consumer starts on the same group.
     """
     items: list[Item] = []
 

@@ -44,7 +44,7 @@ def stream(
     device: Any = "cpu",
     **options: Unpack[StreamOptions],
 ) -> Stream:
-    """Gives the names and whole tensors of a model, one at a time, while the next is on its way.
+    """Yields the names and whole tensors of a model, one at a time, while the next is on its way.
 
         for name, tensor in unshard.stream(model, to="hf", dtype="bfloat16"): ...
 
@@ -57,8 +57,9 @@ def stream(
         to: With `"hf"`, the names and the layout are those of a Hugging Face folder. By default they are the model's.
         everywhere: Every rank gets the tensors, not only rank 0.
         device: Where the tensors are made. On the model's own, they travel over the job's backend, and all ranks that
-            get them must then take them in step.
-        **options: `convert`'s for reading, such as `dtype` and `merge_lora`; and `group`, `timeout` and `alone`.
+            get them must then take them at the same pace.
+        **options: The options of `convert` for reading, such as `dtype` and `merge_lora`; and `group`, `timeout` and
+            `alone`.
 
     Returns:
         A generator of `(name, tensor)`, which may be dropped or closed early. Each tensor is the caller's to keep.
@@ -74,8 +75,9 @@ def stream(
 
 
 def _is_source(model: Any) -> bool:
-    parts = model if isinstance(model, list | tuple) else [model]
-    return bool(parts) and all(isinstance(part, str | os.PathLike) for part in parts)
+    """Says whether the argument is a path or a list of paths, and not a running model."""
+    items = model if isinstance(model, list | tuple) else [model]
+    return bool(items) and all(isinstance(item, str | os.PathLike) for item in items)
 
 
 def _from_files(source: Any, to: str | None, device: torch.device, options: Options) -> Stream:
@@ -109,19 +111,21 @@ def _from_ranks(model: Any, to: str | None, everywhere: bool, device: Any, optio
     history = _History.of(model, options)
     with held_notices() as notices:
         job = _catalog(memory, model, to, options, history, without_model)
-        own = _tensors(job.catalog) if job else {}
+        tensors = _tensors(job.catalog) if job else {}
     emit_notices([text for text in notices if text not in history.notices])
     history.notices.update(notices)
 
     def choose_device() -> tuple[torch.device, bool]:
-        """Says also whether this rank's part can go over the job's backend."""
+        """Returns the device for this rank's tensors, and whether this rank can use the job's backend."""
         target = usable_device(device if team.rank in clients else "cpu")
         sender = backend_device(team, [target] if model is None else memory.bus.devices)
         return target, sender is not None and (team.rank not in clients or target.type == sender.type)
 
     def agree(are_able: list[bool]) -> _Agreement:
         is_needed = job and (all(are_able) or list(clients) != [0])
-        return _Agreement(_specs(own), all(are_able), *((own, job.equal_copies) if job and is_needed else ({}, ())))
+        return _Agreement(
+            _specs(tensors), all(are_able), *((tensors, job.equal_copies) if job and is_needed else ({}, ()))
+        )
 
     chosen, agreed = team.run_and_reduce(choose_device, lambda pair: pair[1], agree)
     target = chosen[0]
@@ -129,7 +133,7 @@ def _from_ranks(model: Any, to: str | None, everywhere: bool, device: Any, optio
     memory.read_nearest(agreed.equal_copies)
     collective = Collective(memory, clients, agreed.equal_copies) if agreed.over_backend else None
     if team.rank in clients:
-        items = _receive(own or agreed.tensors, memory, clients, collective, target, options.timeout)
+        items = _receive(tensors or agreed.tensors, memory, clients, collective, target, options.timeout)
         return Stream(agreed.specs, items)
     if collective:
         read_together(agreed.tensors, collective, target, lambda _: False)
@@ -165,6 +169,7 @@ _histories = WeakKeyDictionary[Any, _History]()
 def _catalog(
     memory: RankMemory, model: Any, to: str | None, options: Options, history: _History, without_model: list[int]
 ) -> JobCatalog | None:
+    """Returns the job's catalog on rank 0, with another rank's configs if rank 0 has no model."""
     team, documents = memory.team, None
     if 0 in without_model:
         first = min(set(range(team.size)) - set(without_model))
@@ -176,8 +181,8 @@ def _catalog(
         for name in ("key", "fill_from"):
             if getattr(options, name) is not None:
                 raise UsageError(f"{flag(name)} is for a checkpoint, and this is a running model. Leave it out.")
-        own = configs_of(model) if documents is None else Configs(own=documents)
-        return _for_format(edits_with(own, options, Storage(options.storage_options))[0], to)
+        configs = configs_of(model) if documents is None else Configs(own=documents)
+        return _for_format(edits_with(configs, options, Storage(options.storage_options))[0], to)
 
     settings = plain_settings(options)
     history.memo.settings = settings and (to, settings, documents)
@@ -192,6 +197,7 @@ def _receive(
     device: torch.device,
     timeout: float,
 ) -> Generator[Item, None, None]:
+    """Starts the thread that reads the tensors for this rank, and returns the generator of them."""
     team, ahead = memory.team, Ahead[Item]()
     patience = timeout if team.size > 1 else None
 
@@ -217,6 +223,7 @@ def _receive(
 
 @contextmanager
 def _naming_the_idle(team: Team, seconds: float) -> Iterator[None]:
+    """Turns a timeout in waiting for the consumer into an error that names this rank."""
     try:
         yield
     except TimeoutError:
@@ -234,6 +241,7 @@ def _for_format(edits: Edits, to: str | None) -> Edits:
 
 
 def _tensors(catalog: Catalog) -> dict[str, Tensor]:
+    """Returns the tensors to stream, and mentions the model's entries that are no tensors."""
     if catalog.model_values:
         notice(f"Left out of the stream, since they are no tensors: {listed(catalog.model_values, 3)}.")
     return {name: tensor for name, tensor in catalog.model.items() if name not in catalog.omitted}
