@@ -19,7 +19,7 @@ from unshard.live.transfer.snapshot import SnapshotBuffer, Wanted
 
 
 class _Save(Future[None]):
-    """Remembers whether anyone has asked how it ended."""
+    """The future of a background save, which remembers whether anyone has asked how it ended."""
 
     asked = False
 
@@ -33,6 +33,7 @@ class _Save(Future[None]):
         return error
 
     def unnoticed_failure(self) -> BaseException | None:
+        """Waits for the save, and returns its error unless anyone has asked for that before."""
         error = super().exception()
         asked, self.asked = self.asked, True
         return None if asked else error
@@ -40,6 +41,8 @@ class _Save(Future[None]):
 
 @dataclass
 class _Process:
+    """This process's latest background save, and the memory for snapshots."""
+
     pending: _Save | None = None
     overlap: Overlap | None = None
     buffer: SnapshotBuffer = field(default_factory=SnapshotBuffer)
@@ -49,7 +52,7 @@ _process = _Process()
 
 
 def _forget_after_fork() -> None:
-    """A forked child has no thread that could finish its parent's save, so it must not wait for that."""
+    """Forgets the parent's save in a forked child, which has no thread that could finish it."""
     global _process
     _process = _Process()
 
@@ -65,7 +68,7 @@ def wait() -> None:
 
 
 def join() -> None:
-    """Waits, and leaves a failure for `wait` to raise."""
+    """Waits for the save in progress, and leaves any failure for `wait` to raise."""
     if _process.pending:
         Future.exception(_process.pending)
 
@@ -73,27 +76,28 @@ def join() -> None:
 def snapshot(memory: RankMemory, wanted: Mapping[int, Wanted], later: Named) -> Overlap | None:
     """Replaces the rank's tensors by copies on the CPU of those that will be read.
 
-    Those in `later` are left for the result to copy.
+    The tensors in `later` are left for the returned `Overlap` to copy.
     """
-    taken, late = _process.buffer.reserve(wanted, memory.bus), memory.keys_of({id(one) for _, one in later})
+    taken, late = _process.buffer.reserve(wanted, memory.bus), memory.keys_of({id(tensor) for _, tensor in later})
     taken.take(wanted.keys() - late)
     memory.replace_by(taken.copies)
     return Overlap(later, partial(taken.take, wanted.keys() & late)) if later else None
 
 
 def wait_for_snapshot() -> None:
-    """Returns once the weights may change."""
+    """Waits until an overlapped save has copied the weights, so that they may change."""
     if overlap := _process.overlap:
         overlap.wait()
 
 
 @cache
 def _hold_back_steps() -> None:
+    """Makes every optimizer's step wait for the snapshot. The cache keeps it to one hook."""
     before_every_step(wait_for_snapshot)
 
 
 def start(work: Callable[[], None], overlap: Overlap | None) -> Future[None]:
-    """`work` runs the overlap first."""
+    """Runs a save's `work` on a new thread, and returns its future. `work` must run any overlap first."""
     if overlap:
         _hold_back_steps()
     _process.overlap = overlap
@@ -123,6 +127,7 @@ def start(work: Callable[[], None], overlap: Overlap | None) -> Future[None]:
 
 
 def _prepare_for_exit() -> None:
+    """Makes the interpreter's exit wait for the last save, and fail if that has failed unnoticed."""
     atexit.register(_fail_at_exit)
     # Thread pools refuse work once their exit hook has run, and the drivers of stores need them. These hooks run before
     # those of `atexit`, the last one first, so ours must be registered after the one that this import registers.

@@ -41,7 +41,7 @@ def state_dict(model: Any, *, everywhere: bool = False, **options: Unpack[Gather
     Args:
         model: A module in any wrappers, a pipeline stage or a list of them, a schedule, or a DeepSpeed engine.
         everywhere: Every rank gets the result, not only rank 0.
-        **options: `convert`'s for names and dtypes, such as `include`; and `group`, `timeout` and `alone`.
+        **options: The options of `convert` for names and dtypes, such as `include`; and `group`, `timeout` and `alone`.
 
     Returns:
         A state dict that the plain model loads, or None on the ranks that get none.
@@ -105,6 +105,7 @@ def gather(
 
 
 def _begin(verb: str, everywhere: bool, given: Mapping[str, Any]) -> tuple[RankMemory, Options]:
+    """Checks the options and meets the other ranks."""
     options = Options(GatherOptions, given)
     return RankMemory(Team.assemble(verb, options, about="everywhere=True" if everywhere else "")), options
 
@@ -112,7 +113,10 @@ def _begin(verb: str, everywhere: bool, given: Mapping[str, Any]) -> tuple[RankM
 def catalog_of_model(
     memory: RankMemory, model: Any, edits: Callable[[], Edits], memo: Memo | None = None
 ) -> JobCatalog | None:
-    """With a `memo`, as in a stream, a rank may have no model."""
+    """Returns the catalog of a running model on rank 0, and None on the others.
+
+    All ranks call it. With a `memo`, as in a stream, a rank may have no model.
+    """
 
     def own() -> Description:
         if model is None and memo:
@@ -123,7 +127,10 @@ def catalog_of_model(
 
 
 def _edits_for(into: nn.Module, model: Any, options: Options, team: Team) -> Edits:
-    """Ties are compared later, since those of `into` count."""
+    """Returns the edits for gathering a model, with `into` as the reference where that is safe.
+
+    Ties are compared later, since those of `into` count.
+    """
     edits = edits_of_job(model, options, Storage())[0].towards(Purpose.AS_TRAINED)
     # Bare modules on several ranks may be replicas, which a model with more layers would take for its stages.
     is_clear = team.size == 1 or stages_of(model)[0].number is not None or options.trim_padding
@@ -133,6 +140,7 @@ def _edits_for(into: nn.Module, model: Any, options: Options, team: Team) -> Edi
 
 
 def _plain_module(into: Any) -> nn.Module:
+    """Builds `into` if it is a function, and refuses anything but an unsharded module."""
     module = build_module(into)
     if not isinstance(module, nn.Module):
         raise UsageError(f"into= takes a module or a function that builds one, and gave a {type(module).__name__}.")
@@ -142,6 +150,7 @@ def _plain_module(into: Any) -> nn.Module:
 
 
 def _unshared(into: nn.Module, memory: RankMemory) -> Any:
+    """Returns `into`, or a copy of it if it shares memory with the running model."""
     inventory = Inventory(into)
     live = {view.untyped_storage().data_ptr() for view in memory.views.values()}
     if any(view.untyped_storage().data_ptr() in live for _, local in inventory for _, view in local.regions):
@@ -151,9 +160,10 @@ def _unshared(into: nn.Module, memory: RankMemory) -> Any:
 
 
 def _can_use_backend(memory: RankMemory, module: nn.Module | None) -> bool:
-    own = memory.bus.devices
-    wanted = own if module is None else [parameter.device for parameter in module.parameters()]
-    return all(backend_device(memory.team, devices) for devices in (own, wanted))
+    """Says whether the job's backend can move memory on the devices of both the running model and the module."""
+    running = memory.bus.devices
+    wanted = running if module is None else [parameter.device for parameter in module.parameters()]
+    return all(backend_device(memory.team, devices) for devices in (running, wanted))
 
 
 class _Filling(NamedTuple):
@@ -163,6 +173,7 @@ class _Filling(NamedTuple):
 
 
 def _read_into(module: nn.Module, job: JobCatalog, memory: RankMemory) -> dict[str, Any]:
+    """Fills the module from the ranks' memory, and returns the entries of its state dict that are not tensors."""
     inventory, fills, values = _plan_filling(module, job, reader := memory.reader())
     fill(fills, reader)
     reader.finish()
@@ -171,31 +182,33 @@ def _read_into(module: nn.Module, job: JobCatalog, memory: RankMemory) -> dict[s
 
 
 def _read_over_backend(module: nn.Module | None, job: JobCatalog | None, memory: RankMemory) -> dict[str, Any]:
-    """Is collective, and otherwise works like `_read_into`."""
+    """Fills rank 0's module as `_read_into` does, but over the job's backend. All ranks call it."""
     team = memory.team
-    own = memory.run(lambda: _plan_filling(module, job, memory.reader()) if job and module is not None else None)
-    targets = targets_of(own.fills) if own else []
+    filling = memory.run(lambda: _plan_filling(module, job, memory.reader()) if job and module is not None else None)
+    targets = targets_of(filling.fills) if filling else []
     tensors = team.broadcast(lambda: [(target.name, target.tensor) for target in targets])
     Collective(memory, (0,)).fill(tensors, [target.view for target in targets] or None)
-    team.run(lambda: _finish(own.inventory, own.values) if own else None)
-    return own.values if own else {}
+    team.run(lambda: _finish(filling.inventory, filling.values) if filling else None)
+    return filling.values if filling else {}
 
 
 def _plan_filling(module: nn.Module, job: JobCatalog, reader: Reader) -> _Filling:
+    """Matches the job's catalog to the module, gives that memory, and plans what fills each tensor."""
     inventory = Inventory(module)
     # Fitted without the options, so that what they leave out is named too.
-    found = fit(job.catalog, [inventory.stages[0].outline()], Edits())
-    _require_fit(found, job.edits)
-    inventory = materialise(inventory, found.names, "cpu", None)
-    contents, catalog = inventory.stages[0], found.catalog
+    matched = fit(job.catalog, [inventory.stages[0].outline()], Edits())
+    _require_fit(matched, job.edits)
+    inventory = materialise(inventory, matched.names, "cpu", None)
+    contents, catalog = inventory.stages[0], matched.catalog
     fills = plan_fills(contents.tensors, catalog.model, job.edits, reader)
     emit_notices(roundings(fills))
-    others = RestorePlan(local_of)
-    values = state.restore("", {n: v for n, v in catalog.model_values.items() if n in contents.values}, others)
-    return _Filling(inventory, fills + others.fills, values)
+    value_plan = RestorePlan(local_of)
+    values = state.restore("", {n: v for n, v in catalog.model_values.items() if n in contents.values}, value_plan)
+    return _Filling(inventory, fills + value_plan.fills, values)
 
 
 def _require_fit(found: Fit, edits: Edits) -> None:
+    """Refuses a module whose names or shapes are not the model's, and mentions the differences that may stay."""
     missing, unexpected, traced = found.missing, found.unexpected, Trait.TRACED in found.catalog.traits
     if (not traced and any(map(edits.selects, missing))) or (unexpected and (not traced or missing)):
         advice = "Build into= as the model that was trained."
@@ -216,6 +229,7 @@ def _require_fit(found: Fit, edits: Edits) -> None:
 
 
 def _finish(inventory: Inventory, values: dict[str, Any]) -> None:
+    """Sets a filled module's extra state, and runs what must follow a load."""
     for name, value in values.items():
         inventory.stages[0].values[name].set(value)
     for action in inventory.after_load:
@@ -229,9 +243,9 @@ def _copy_module_to_all(team: Team, module: nn.Module, values: dict[str, Any], *
     expected, values = team.broadcast(lambda: (output(Inventory(module)), values))
 
     def prepare() -> Inventory:
-        if output(own := Inventory(module)) != expected:
+        if output(built := Inventory(module)) != expected:
             raise RankError("into= is not the same model as on rank 0. Build the same on all ranks.")
-        return materialise(own, [{name for name, *_ in expected}], "cpu", None)
+        return materialise(built, [{name for name, *_ in expected}], "cpu", None)
 
     inventory = team.run(prepare)
     broadcast(team, [local for _, local in inventory], over_backend=over_backend)

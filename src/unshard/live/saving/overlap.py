@@ -24,9 +24,9 @@ Named = list[tuple[str, torch.Tensor]]
 
 def changed_only_by_steps(models: Iterable[Contents]) -> Named:
     """Returns the tensors whose copy can wait until the next optimizer step, with the views of their memory."""
-    models, found = list(models), list[tuple[str, torch.Tensor]]()
+    models, tensors = list(models), list[tuple[str, torch.Tensor]]()
     if not all(_announces_its_steps(optimizer) for model in models for optimizer in model.optimizers):
-        return found
+        return tensors
     for model in models:
         for name, local in model.inventory:
             owner = local.owner
@@ -35,19 +35,24 @@ def changed_only_by_steps(models: Iterable[Contents]) -> Named:
                 continue
             if not is_ordinary or local.master is not None or id(owner) in model.inventory.fused:
                 continue
-            states = [one.state.get(owner, {}) for one in model.optimizers if type(one) is LiveOptimizer]
+            states = [
+                optimizer.state.get(owner, {}) for optimizer in model.optimizers if type(optimizer) is LiveOptimizer
+            ]
             kept = [value for state in states for value in state.values() if isinstance(value, torch.Tensor)]
-            found += [(name, tensor) for tensor in (owner, *kept, *(view for _, view in local.regions))]
-    return [(name, tensor) for name, tensor in found if not tensor.is_inference()]
+            tensors += [(name, tensor) for tensor in (owner, *kept, *(view for _, view in local.regions))]
+    return [(name, tensor) for name, tensor in tensors if not tensor.is_inference()]
 
 
 def _announces_its_steps(optimizer: LiveOptimizer) -> bool:
-    """A step in a CUDA graph runs no hook, and another library's optimizer may change weights outside its step."""
+    """Says whether torch's step hook runs before every change that this optimizer makes.
+
+    A step in a CUDA graph runs no hook, and another library's optimizer may change weights outside its step.
+    """
     return is_stock(optimizer.optimizer) and not any(group.get("capturable") for group in optimizer.groups)
 
 
 class Overlap:
-    """Is made on the training thread. `copy` takes the part of the snapshot that is left."""
+    """The rest of a snapshot, which `copy` takes while training goes on. Make it on the training thread."""
 
     def __init__(self, tensors: Sequence[tuple[str, torch.Tensor]], copy: Callable[[], None]) -> None:
         self._versions = [(name, tensor, tensor._version) for name, tensor in tensors]
@@ -56,7 +61,7 @@ class Overlap:
         self._changed: list[str] = []
 
     def run(self) -> None:
-        """Copies, on the thread that saves, and raises if a tensor has changed meanwhile."""
+        """Takes the rest of the snapshot, on the thread that saves, and raises if a tensor has changed meanwhile."""
         started = time.monotonic()
         try:
             if self._copy:
@@ -78,7 +83,7 @@ class Overlap:
         self._copied.set()
 
     def wait(self) -> None:
-        """Returns once the tensors may change."""
+        """Waits until the tensors are copied, and notes any that have changed. After that they may change."""
         self._copied.wait()
         with self._lock:
             if not self._checked.is_set():
@@ -88,7 +93,10 @@ class Overlap:
 
 
 def before_every_step(action: Callable[[], None]) -> None:
-    """The hook stays, since removing it from another thread would disturb a step that is running its hooks."""
+    """Registers an action to run before each step of any optimizer.
+
+    The hook stays, since removing it from another thread would disturb a step that is running its hooks.
+    """
 
     def hook(*_: Any) -> None:
         action()

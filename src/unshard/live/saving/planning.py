@@ -48,12 +48,14 @@ def plan_save(
 
 
 class _Planner:
+    """Makes a new plan for one save. All ranks call its public methods."""
+
     def __init__(self, request: SaveRequest, memory: RankMemory, storage: Storage) -> None:
         self._request, self._memory, self._storage = request, memory, storage
         self._config_folders: Sequence[Beside] = ()
 
     def plan_shards(self) -> Assignment:
-        """Rank 0 spreads the tensors over all ranks' files, and sends each rank its share."""
+        """Spreads the tensors over all ranks' files, on rank 0, and returns this rank's share."""
         team, catalogs = self._memory.team, self._catalogs()
         plan: Plan | None = None
 
@@ -67,7 +69,7 @@ class _Planner:
         return Assignment(plan, share, clients)
 
     def plan_export(self, reservation: Reservation) -> Export:
-        """Rank 0 plans the files, and the others learn whether it could."""
+        """Plans the files of a save that rank 0 writes alone. The others learn only whether that succeeded."""
         catalogs = self._catalogs()
         return Export(self._memory.team.run(lambda: self._plan_files(catalogs, reservation) if catalogs else None))
 
@@ -106,7 +108,7 @@ class _Planner:
             catalog = catalogs[None]
         else:
             shared = next(iter(self._request.contents.values())).extra.keys()
-            catalog = combined({str(name): one for name, one in catalogs.items()}, shared)
+            catalog = combined({str(name): of_model for name, of_model in catalogs.items()}, shared)
         if count := catalog.info.batches_in_flight:
             notice(IN_FLIGHT.format(count))
         return catalog

@@ -68,7 +68,7 @@ def checked_request(arguments: Arguments, memory: RankMemory, storage: Storage) 
     first = next(iter(contents.values()))  # which carries the state that belongs to no model
     score = _score(policy.by, first.extra) if policy and policy.by and team.rank == 0 else None
     placing = Placing(policy, score, descents_of(first.inventory.model))
-    has_state = any(one.optimizers for one in contents.values()) or first.extra or first.per_rank
+    has_state = any(model.optimizers for model in contents.values()) or first.extra or first.per_rank
     part: Part = "all" if has_state or None not in contents else "model"
 
     destination = Destination.of(location, arguments.options.check(), "sharded")
@@ -79,7 +79,7 @@ def checked_request(arguments: Arguments, memory: RankMemory, storage: Storage) 
 
     first.packs_arrays = destination.format is SHARDED
     first.rng = destination.format is SHARDED or part == "all"
-    descriptions = {name: describe(one, memory) for name, one in contents.items()}
+    descriptions = {name: describe(model, memory) for name, model in contents.items()}
     return SaveRequest(arguments.options, mode, destination, placing, part, contents, descriptions)
 
 
@@ -121,10 +121,10 @@ def _require_format_holds(destination: Destination, part: Part, policy: Keep | N
 
 def _require_whole_optimizers(contents: list[Contents], *, alone: bool) -> None:
     """Refuses the calls that would save only one rank's share of an optimizer."""
-    if alone and any(optimizer.is_sharded for one in contents for optimizer in one.optimizers):
+    if alone and any(optimizer.is_sharded for model in contents for optimizer in model.optimizers):
         raise UsageError("alone=True is refused: the optimizer's state is sharded. Call save on all ranks.")
-    inventories = [one.inventory for one in contents]
-    is_sharded = any(one.stages[0].stage.total > 1 or not all(t.is_whole for _, t in one) for one in inventories)
+    inventories = [model.inventory for model in contents]
+    is_sharded = any(model.stages[0].stage.total > 1 or not all(t.is_whole for _, t in model) for model in inventories)
     if is_sharded and any(isinstance(value, torch.optim.Optimizer) for value in contents[0].extra.values()):
         raise UsageError("extra= would keep only rank 0's part of an optimizer. Pass it after the model.")
 

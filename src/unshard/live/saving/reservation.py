@@ -35,9 +35,9 @@ T = TypeVar("T")
 class _Seen(NamedTuple):
     """What the run holds on one disk."""
 
-    sequence: int
-    step: int | None
-    committed: set[str]
+    sequence: int  # the highest
+    step: int | None  # the highest among the checkpoints that have no sequence number
+    committed: set[str]  # the names of this checkpoint and those in its series, if they have a save record
 
 
 class Placing(NamedTuple):
@@ -49,7 +49,10 @@ class Placing(NamedTuple):
 
 
 def may_replace(destination: Destination, placing: Placing) -> bool:
-    """Says whether a job with `keep` has come again to a step of its own that it went back from."""
+    """Says whether the save may replace a checkpoint of its own job, which went back and has reached it again.
+
+    That is only so with `keep`.
+    """
     location = destination.location.afresh()
     run = Run(location.parent)
     descent = placing.descents.get(run.key)
@@ -76,22 +79,25 @@ class Reservation:
         self._entries: list[Entry] = []
 
     def begin_alone(self, step: int | None) -> None:
-        """Is for a single file, which one rank writes."""
+        """Claims a single file, which one rank writes, and takes its place in the run."""
         self._take(claim_name(int.from_bytes(os.urandom(8)), 0))
         self._settle([self._look()], 0, step, self._descend(step))
 
     def begin_together(self, team: Team, generation: int, step: int | None) -> None:
-        """Is for a sharded folder. `step` is rank 0's. On a shared disk, the other ranks look up one name each."""
-        own = claim_name(generation, team.rank)
+        """Claims a sharded folder on each disk, and takes its place in the run.
+
+        All ranks call it. `step` is rank 0's. On a shared disk, the other ranks look up one name each.
+        """
+        own_claim = claim_name(generation, team.rank)
 
         def lead() -> tuple[str, int | None, str, bool]:
-            self._take(own)
+            self._take(own_claim)
             return self._claims.file.path, step, self._descend(step), self.destination.overwrite
 
         def follow() -> None:
             in_same_store = self._claims.file.is_remote and self._claims.file.path == path
             if team.rank and not in_same_store and not self._claims.stands(claim_name(generation, 0)):
-                self._take(own)
+                self._take(own_claim)
 
         def look() -> _Seen | None:
             if self.claim and team.rank:
@@ -121,21 +127,24 @@ class Reservation:
             raise
 
     def release(self) -> None:
+        """Withdraws this rank's claim, if it has one."""
         claim, self.claim = self.claim, None
         if claim:
             claim.release()
 
     def abandon(self) -> None:
-        """Leaves the claim, which shows the next save that the shards beside it are a failed save's."""
+        """Gives up, but leaves the claim, which shows the next save that the shards beside it are a failed save's."""
         claim, self.claim = self.claim, None
         if claim:
             claim.abandon()
 
     def prune(self) -> None:
+        """Removes the checkpoints that `keep` no longer wants."""
         if self._pruner:
             self._pruner.prune()
 
     def _descend(self, step: int | None) -> str:
+        """Records this save as the model's latest in the run, and returns its lineage."""
         descents, key = self._placing.descents, self._run.key
         descents[key] = descend(descents.get(key), self.destination.location.name, step)
         return descents[key].lineage
@@ -144,10 +153,12 @@ class Reservation:
         self.claim = self._claims.take(name, sync=self.destination.sync)
 
     def _finds_earlier_claim(self) -> bool:
+        """Says whether another save has left a claim on the destination."""
         assert self.claim is not None
         return any(parse_claim(name)[0] != parse_claim(self.claim.name)[0] for name in self._claims.names())
 
     def _look(self) -> _Seen:
+        """Revokes other claims on the destination, checks that it is still free, and reads the run on this disk."""
         assert self.claim is not None
         destination, name = self.destination, self.destination.location.name
         self.claim.require_standing()
@@ -178,6 +189,7 @@ class Reservation:
         )
 
     def _settle(self, disks: list[_Seen], index: int, step: int | None, lineage: str) -> None:
+        """Sets the save's `order` from what all disks hold, and clears away what killed saves left on this one."""
         destination, keep = self.destination, self._placing.keep
         sequence = max(disk.sequence for disk in disks) + 1
         after_step = max((disk.step for disk in disks if disk.step is not None), default=None)
@@ -189,6 +201,6 @@ class Reservation:
         if destination.is_folder and location.name not in elsewhere and not self.may_be_copy:
             sweep(location, sync=False)
         if keep:
-            own = Entry(location.name, Stat(destination.is_folder, 0, 0), SaveRecord(True, None, step, self.order))
-            self._pruner = Pruner(self._run, own, keep, destination.sync, self.has_one_disk)
+            entry = Entry(location.name, Stat(destination.is_folder, 0, 0), SaveRecord(True, None, step, self.order))
+            self._pruner = Pruner(self._run, entry, keep, destination.sync, self.has_one_disk)
             self._pruner.make_room(self._entries, elsewhere)

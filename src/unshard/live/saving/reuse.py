@@ -25,9 +25,11 @@ from unshard.options import Options
 
 
 class Assignment(NamedTuple):
+    """One rank's work in a sharded save."""
+
     plan: Plan | None  # on rank 0
     share: Share
-    clients: set[int]
+    clients: set[int]  # the ranks that read from others
 
 
 class _Values(NamedTuple):
@@ -41,6 +43,8 @@ class _Values(NamedTuple):
 
 @dataclass
 class _Remembered:
+    """The last plan, and what must be the same for it to hold again."""
+
     structure: bytes
     assignment: Assignment
     compared: list[int]  # the keys of this rank's replicas
@@ -95,7 +99,7 @@ class PlanReuse:
         return Assignment(self._plan, last.assignment.share._replace(generation=generation), last.assignment.clients)
 
     def remember(self, assignment: Assignment, notices: Sequence[str]) -> None:
-        """`notices` are those that the planning gave."""
+        """Keeps a new plan for the next save, with the `notices` that the planning gave."""
         global _last
         memory = self._memory
         checksums = memory.team.gather(lambda: _packed(memory.last_checksums))
@@ -109,11 +113,16 @@ class PlanReuse:
                 _last.notices = notices
 
     def _structure_of(self, description: Description) -> bytes:
+        """Returns all that a plan depends on in this rank's description and options, pickled."""
+
         def masked(part: Catalog) -> Catalog:
             extra = {key: value if is_sharded(value) else _tensors(value) for key, value in part.extra.items()}
             optimizers = [
-                replace(one, groups=[{"params": group["params"], "tensors": _tensors(group)} for group in one.groups])
-                for one in part.optimizers
+                replace(
+                    optimizer,
+                    groups=[{"params": group["params"], "tensors": _tensors(group)} for group in optimizer.groups],
+                )
+                for optimizer in part.optimizers
             ]
             per_rank = [{"tensors": _tensors([part.per_rank, part.rng])}]
             return replace(part, extra=extra, per_rank=per_rank, rng=[], optimizers=optimizers)
@@ -140,11 +149,12 @@ def _settings_of(group: dict[str, Any]) -> dict[str, Any]:
 
 
 def _spelled(settings: dict[str, Any]) -> str:
+    """Returns a group's settings as text to compare, in which all tensors look alike."""
     return repr(map_leaves(settings, lambda value: Tensor if isinstance(value, Tensor) else value))
 
 
 def _spelled_settings(values: list[_Values]) -> list[str]:
-    return [_spelled(settings) for own in values for settings in own.settings]
+    return [_spelled(settings) for of_rank in values for settings in of_rank.settings]
 
 
 def _packed(checksums: dict[int, int]) -> bytes:
@@ -158,13 +168,17 @@ def _equalities(checksums: Sequence[bytes], values: list[_Values]) -> object:
 
 
 def _numbered(items: Iterable[Hashable]) -> "array[int]":
+    """Numbers the items in the order of their first occurrence, so that equal ones get one number."""
     numbers: dict[Hashable, int] = {}
     return array("I", (numbers.setdefault(item, len(numbers)) for item in items))
 
 
 def _with_values(old: Catalog, old_settings: list[str], values: list[_Values]) -> Catalog:
-    """`old_settings` are all ranks' at the time of `old`, each of whose groups took its own from one of them."""
-    settings = [one for own in values for one in own.settings]
+    """Returns the last save's catalog with the ranks' present plain values in it.
+
+    `old_settings` are all ranks' at the time of `old`, each of whose groups took its own from one of them.
+    """
+    settings = [group for of_rank in values for group in of_rank.settings]
 
     def refilled(new: Any, before: Any) -> Any:
         tensors = (tensor for _, tensor in leaves(before, Tensor))
@@ -177,15 +191,18 @@ def _with_values(old: Catalog, old_settings: list[str], values: list[_Values]) -
     return replace(
         old,
         info=replace(old.info, step=find_step(values[0].extra)),
-        optimizers=[replace(one, groups=list(map(refilled_group, one.groups))) for one in old.optimizers],
+        optimizers=[replace(state, groups=list(map(refilled_group, state.groups))) for state in old.optimizers],
         extra=old.extra | {key: refilled(value, old.extra.get(key)) for key, value in values[0].extra.items()},
-        per_rank=refilled([state for own in values for state in own.per_rank], old.per_rank),
-        rng=refilled([state for own in values for state in own.rng], old.rng),
+        per_rank=refilled([state for of_rank in values for state in of_rank.per_rank], old.per_rank),
+        rng=refilled([state for of_rank in values for state in of_rank.rng], old.rng),
     )
 
 
 def _is_refilled_exactly(catalog: Catalog, settings: list[str], values: list[_Values]) -> bool:
-    """A plan is kept only if the values that it was made from give it back, so no edit has changed any of them."""
+    """Says whether `_with_values` gives a catalog back from the values that it was made from.
+
+    Only then has no edit changed any of them, and the plan may be kept.
+    """
     groups = (group for optimizer in catalog.optimizers for group in optimizer.groups)
     if not {_spelled(_settings_of(group)) for group in groups} <= set(settings):
         return False

@@ -71,7 +71,7 @@ def save(
     trainable_only: bool = False,
     **options: Unpack[SaveOptions],
 ) -> Future[None] | None:
-    """Saves a running model, all of it or nothing. All ranks must call it.
+    """Saves a running model and its training state, atomically. All ranks must call it.
 
         unshard.save("run/step-2000", model, optimizer, extra={"step": 2000}, keep=3)
 
@@ -82,12 +82,12 @@ def save(
             Or a dict of several such, by name.
         optimizer: One optimizer or a list of them.
         extra: Further state, as rank 0 has it: plain values, tensors, and objects with a `state_dict`.
-        per_rank: The same, for state of which each rank has its own.
+        per_rank: Like `extra`, for state of which each rank has its own.
         keep: After the commit, only this many checkpoints of the same series stay, or those that a `Keep` names.
         background: Return once a snapshot is in host memory, and write it while training goes on. With
             `"overlap"`, return before that: the next step of an optimizer waits for the snapshot.
-        trainable_only: Save only the parameters that require gradients.
-        **options: `convert`'s for writing, names and dtypes; and `group`, `timeout` and `alone`.
+        trainable_only: Save only what training changes: the parameters that require gradients, and buffers.
+        **options: The options of `convert` for writing, names and dtypes; and `group`, `timeout` and `alone`.
 
     Returns:
         With `background`, a future whose `result()` waits for the commit and raises any failure. Otherwise None.

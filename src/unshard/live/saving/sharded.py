@@ -36,7 +36,7 @@ def plan(catalog: Catalog, ranks: int, max_shard_size: int | None) -> tuple[Plan
         return Division.of(by_writer(tensor, piece) for piece in tensor.pieces if piece.box.size)
 
     def by_writer(tensor: Tensor, piece: Piece) -> tuple[int, Box, PieceSource | int]:
-        """Each piece goes to the rank that has it, or most of what it is computed from."""
+        """Gives a piece to the rank that has it, or most of what it is computed from."""
         box, source = piece
         if isinstance(source, Held):
             return source.rank, box, source if source.corner else source.key
@@ -50,6 +50,7 @@ def plan(catalog: Catalog, ranks: int, max_shard_size: int | None) -> tuple[Plan
 
 
 def new_generation() -> int:
+    """Returns a random number that sets one save's files apart from those of any other."""
     return int.from_bytes(os.urandom(4))  # not from `random`, whose state is being saved
 
 
@@ -62,7 +63,10 @@ def write(
     destination: Destination,
     reservation: Reservation,
 ) -> None:
-    """`planned` is rank 0's."""
+    """Writes this rank's files, commits the folder, and removes what it replaced.
+
+    All ranks call it. `planned` is None except on rank 0.
+    """
     team, folder, sync = memory.team, destination.location, destination.sync
 
     def write_own() -> WrittenShare:
