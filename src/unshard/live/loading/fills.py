@@ -14,7 +14,7 @@ from unshard.messages import listed, notice
 
 
 def roundings(fills: Sequence[Fill]) -> list[str]:
-    """Returns the notice to give, if any fill loses precision."""
+    """Returns a notice if any fill loses precision, and otherwise an empty list."""
     copies = {local.working for _, _, local in fills}
     cast = [
         (name, tensor, local) for name, tensor, local in fills if tensor.dtype != local.dtype and local not in copies

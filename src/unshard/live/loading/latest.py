@@ -1,4 +1,4 @@
-"""`latest`"""
+"""`latest`: the checkpoint of a run to resume from, as all ranks see it together."""
 
 import sys
 from collections.abc import Callable
@@ -90,6 +90,7 @@ class _Job:
         self._has_one_view = team.reduce(lambda: self._looks, lambda looks: sum(looks) == 1)
 
     def survey(self) -> Survey:
+        """Lists the run on each machine, and returns the merged listing."""
         contents = self._team.reduce(lambda: survey_of(self.location.afresh()) if self._looks else None, _pooled)
         Run(self.location).highest_sequence(contents.entries)
         return contents
@@ -98,12 +99,13 @@ class _Job:
         return self._team.broadcast(lambda: examiner_of(self.location).is_copy(entry, original))
 
     def examine(self, entry: Entry, before: Entry | None) -> Verdict:
+        """Judges whether a checkpoint is complete: on rank 0, and if that is not enough, with all nodes' files."""
         verdict = self._team.broadcast(lambda: examiner_of(self.location).examine(entry, before))
         if verdict.state is State.COMPLETE or self._has_one_view or entry.problem:
             return verdict
         if not self._team.reduce(lambda: self._looks and self.location.afresh().stat() is not None, any):
             return verdict
-        # Rank 0 may see only a part of it.
+        # Rank 0 may see only some of its files.
         seen = verdict.state is State.INCOMPLETE
         together = judge(self.location, entry, partial(self._find_together, entry))
         if together.state is not State.COMPLETE and isinstance(verdict.problem, UnsupportedError):
@@ -126,6 +128,7 @@ class _Job:
 
 
 def _pooled(surveys: list[Survey | None]) -> Survey:
+    """Merges the machines' surveys. Where they differ on an entry, the later save wins."""
     entries: dict[str, Entry] = {}
     for entry in (entry for survey in surveys if survey for entry in survey.entries):
         known = entries.setdefault(entry.name, entry)

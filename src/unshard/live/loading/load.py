@@ -58,17 +58,18 @@ def load(
             Or a dict of several such, by the names that they were saved under.
         optimizer: One optimizer or a list of them.
         extra: Objects to restore through `load_state_dict`, under the keys that they were saved with.
-        per_rank: The same, for each rank's own state.
-        if_resized: What to do with `per_rank` on another topology: refuse it, `"skip"` it, or report `"all"` ranks'.
+        per_rank: Like `extra`, for each rank's own state.
+        if_resized: What to do with `per_rank` state on another topology. `"error"` refuses it, `"skip"` goes on without
+            it, and `"all"` also puts every saved rank's state in the report's `all_ranks`.
         rng: Whether to restore the random generators. By default they are, if anything but the model is.
         strict: With False, names that only one side has are reported instead of refused.
-        trainable_only: Load only the parameters that require gradients.
+        trainable_only: Load only what training changes: the parameters that require gradients, and saved buffers.
         device: Where a model on the meta device gets its memory.
-        init: For such a model, a function that takes it and fills what the checkpoint lacks.
-        **options: `convert`'s for reading, `memory` and `same_config`; and `group`, `timeout` and `alone`.
+        init: For a model on the meta device, a function that takes it and fills what the checkpoint lacks.
+        **options: The options of `convert` for reading; `memory` and `same_config`; and `group`, `timeout` and `alone`.
 
     Returns:
-        How the checkpoint was saved, the entries that no object took, and what was not restored exactly.
+        A report of how the checkpoint was saved, the entries that no object took, and what was not restored exactly.
     """
     checked = Options(LoadOptions, options)
     background.join()
@@ -82,7 +83,7 @@ def load(
         if several and checked.key is not None:
             raise UsageError("key= chooses one model of a checkpoint. In a dict of models, their names do that.")
         origin = Source.of(source, checked, reference_from)
-        return origin, {name: Inventory(one, alone=team.alone) for name, one in models_in(model).items()}
+        return origin, {name: Inventory(module, alone=team.alone) for name, module in models_in(model).items()}
 
     with held_notices() as notices:
         begun, some_optimize = team.run_and_reduce(begin, lambda _: optimizer is not None, any)
@@ -90,7 +91,9 @@ def load(
         origin = replace(origin, wants_step=some_optimize or bool(extra or per_rank))
         with find_together(team, origin) as find:
             choices = Choices(strict, trainable_only, device, init)
-            targets = [Target.of(team, name, own, origin, find, choices) for name, own in inventories.items()]
+            targets = [
+                Target.of(team, name, inventory, origin, find, choices) for name, inventory in inventories.items()
+            ]
             reader = Reader(Budget.of(checked.memory, remote=origin.is_remote, waits=True))
             loader = Loader(team, targets, reader, choices)
 
@@ -118,5 +121,6 @@ def load(
 
 
 def _compare_ranks(everyone: list[_Prepared]) -> list[Replicas]:
+    """Checks that the stages agree, and finds the ranks that want the same bytes of the models and optimizers."""
     require_stages_built_alike([settings for settings, _ in everyone])
-    return [find_replicas(own) for own in zip(*(replicas for _, replicas in everyone), strict=True)]
+    return [find_replicas(by_rank) for by_rank in zip(*(replicas for _, replicas in everyone), strict=True)]

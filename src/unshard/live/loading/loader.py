@@ -46,10 +46,12 @@ _LARGE_ENTRY = 64 << 20
 
 
 def _distinct(lists: list[list[Any]]) -> list[Any]:
-    return list(dict.fromkeys(item for own in lists for item in own))
+    return list(dict.fromkeys(item for items in lists for item in items))
 
 
 class Choices(NamedTuple):
+    """The arguments of `load` that say how a model is matched and given memory."""
+
     strict: bool
     trainable_only: bool
     device: Any
@@ -79,7 +81,7 @@ class Target:
         """Matches the model to the checkpoint, on all ranks together."""
         if name is not None:
             source = source.with_edits(options=source.edits.options.but(key=name))
-        outlines, own = outlines_of_job(team, inventory)
+        outlines, own_stages = outlines_of_job(team, inventory)
         found = find(source)
 
         def fit() -> Target:
@@ -91,16 +93,19 @@ class Target:
                 proofs.require_same_computation(found, origin.edits.configs, resumes=origin.wants_step)
             if inventory.load_problem:
                 raise UsageError(inventory.load_problem)
-            require_init(inventory, names := [matched.names[index] for index in own], choices.init)
+            require_init(inventory, names := [matched.names[index] for index in own_stages], choices.init)
             return Target(name, inventory, origin, found, matched, names)
 
         return team.run(fit)
 
     def full_names(self, names: list[str]) -> list[str]:
+        """Returns the names with the model's own in front, where there are several models."""
         return names if self.name is None else [f"{self.name}.{name}" for name in names]
 
 
 class Loader:
+    """One rank's load. The `add_` methods plan it, `prove` checks it, and `run` carries it out."""
+
     def __init__(self, team: Team, targets: list[Target], reader: Reader, choices: Choices) -> None:
         self._team, self._targets, self._reader, self._choices = team, targets, reader, choices
         self._origin, self._catalog = targets[0].source, targets[0].fit.catalog  # for what the models share
@@ -117,6 +122,7 @@ class Loader:
         self.report = LoadReport(self._catalog.info, missing, unexpected)
 
     def add_models(self) -> None:
+        """Gives memory to meta tensors, and plans to fill each model's tensors and extra state."""
         for target in self._targets:
             target.inventory = materialise(target.inventory, target.names, self._choices.device, self._choices.init)
         self._inventory = self._targets[0].inventory
@@ -150,7 +156,12 @@ class Loader:
         self._into.commits += inventory.after_load
 
     def add_optimizers(self, optimizer: Any, *, expected: bool) -> None:
-        if optimizer is None and expected and any(local.owner.requires_grad for own in self._loaded for local in own):
+        """Plans to restore the optimizers. `expected` says that some rank has passed one."""
+        if (
+            optimizer is None
+            and expected
+            and any(local.owner.requires_grad for tensors in self._loaded for local in tensors)
+        ):
             raise RankError("Other ranks passed an optimizer, and this one none. Pass it on every rank that trains.")
         by_model = optimizers_by_model(optimizer, [target.inventory for target in self._targets])
         rank = self._team.rank if self._catalog.info.world_size == self._team.size else None
@@ -175,7 +186,7 @@ class Loader:
         self._ends.append(len(self._into.fills))
 
     def _add_companion(self, key: str, companion: Any, saved: dict[Any, Any]) -> None:
-        """Restores what an engine keeps beside its optimizer. Its own checkpoints have the entries at the top."""
+        """Plans to restore what an engine keeps beside its optimizer. Its own checkpoints have that at the top."""
         template = companion.state_dict()
         values = saved.get(key, {name: saved[name] for name in template if saved.get(name) is not None})
         if "lr_scheduler" in template and not values.get("lr_scheduler"):
@@ -187,9 +198,12 @@ class Loader:
             self.report.inexact.append(f"The checkpoint has no state for the {key.removeprefix(COMPANION)}.")
 
     def add_extra(self, objects: Mapping[Any, Any]) -> None:
+        """Plans to restore the objects of `extra=`, and puts the other saved entries in the report."""
         strict = self._choices.strict
         saved = {key: value for key, value in self._catalog.extra.items() if not str(key).startswith(COMPANION)}
-        if strict and any(all(one is not given for given in objects.values()) for one in self._engine_schedulers):
+        if strict and any(
+            all(scheduler is not given for given in objects.values()) for scheduler in self._engine_schedulers
+        ):
             raise MismatchError(
                 "The engine has a scheduler, and the checkpoint has no state for it. Pass it in extra=, under the key "
                 "that it was saved with, or pass strict=False to start its schedule afresh."
@@ -206,6 +220,7 @@ class Loader:
         self.report.extra = self._entries("extra", saved, objects)
 
     def add_ranks(self, objects: Mapping[Any, Any], if_resized: IfResized, rng: bool) -> None:
+        """Plans to restore this rank's `per_rank` state and random generators, as far as the topology allows."""
         catalog, team, info = self._catalog, self._team, self._catalog.info
         if info.batches_in_flight:
             self.report.inexact.append(IN_FLIGHT.format(info.batches_in_flight))
@@ -241,7 +256,7 @@ class Loader:
             self.report.inexact.append(f"The RNG state of {listed(devices)} is not restored: only one side has it.")
 
     def _entries(self, label: str, saved: dict[Any, Any], objects: Mapping[Any, Any]) -> dict[Any, Any]:
-        """Hands each object its entry, and returns the others."""
+        """Plans to hand each object its saved entry, and returns the entries that no object takes."""
         values = {}
         for key, value in fully_read(saved).items():
             owner: Any = objects.get(key)
@@ -258,12 +273,14 @@ class Loader:
         return values
 
     def _restore(self, label: str, value: Any, template: Any = None, root: str | None = None) -> Any:
+        """Turns a saved entry into live values that the load will fill, and refuses one that cannot be read."""
         value = fully_read(value)
         for _, lost in leaves(value, Unreadable):
             raise UnsupportedError(f"{label} cannot be restored: it holds {lost.reason}. Load without it.")
         return state.restore(label, value, self._into, template, root)
 
     def prove(self) -> None:
+        """Checks that the checkpoint has every element of each tensor that will be read."""
         self._reader.prove((name, tensor) for name, tensor, _ in self._into.fills)
 
     def describe_reads(self) -> list[sharing.Replica | None]:
@@ -279,9 +296,10 @@ class Loader:
         return [replica for _, replica in self._shareable]
 
     def run(self, replicas: list[sharing.Replicas]) -> None:
+        """Reads the tensors, trades shares with this rank's replicas, and sets all other state. All ranks call it."""
         pairs = zip(self._shareable, replicas, strict=True)
-        readings = [sharing.SharedReading(self._team, *own, others) for own, others in pairs]
-        own = [target for reading in readings for target in reading.own] + self._private
+        readings = [sharing.SharedReading(self._team, *wanted, peers) for wanted, peers in pairs]
+        to_read = [target for reading in readings for target in reading.own] + self._private
 
         def commit() -> list[str]:
             with torch.no_grad():
@@ -291,7 +309,7 @@ class Loader:
 
         try:
             check_slices = self._origin.edits.options.check_slices
-            read_together(self._team, self._reader, lambda: fill_targets(own, self._reader), check_slices)
+            read_together(self._team, self._reader, lambda: fill_targets(to_read, self._reader), check_slices)
             for reading in readings:
                 reading.exchange()
             self.report.inexact = self._team.reduce(commit, _distinct)
@@ -309,10 +327,11 @@ def _nbytes(tree: Any) -> int:
 
 
 def _topology(mesh: Mapping[str, int]) -> tuple[int, list[int]]:
-    """Tells layouts of one world size apart. DDP and a mesh of one dimension divide the data alike."""
+    """Returns a key that tells meshes of one world size apart. DDP and a mesh of one dimension divide data alike."""
     sizes = [size for name, size in mesh.items() if size > 1 and name != "pp"]
     return mesh.get("pp", 1), sizes if len(sizes) > 1 else []
 
 
 def _mesh(mesh: Mapping[str, int]) -> str:
+    """Spells a mesh for a message."""
     return f" ({' x '.join(f'{name}={size}' for name, size in mesh.items())})" if mesh else ""

@@ -21,22 +21,25 @@ from unshard.options import flag
 
 
 def outlines_of_job(team: Team, inventory: Inventory) -> tuple[list[Outline], list[int]]:
-    """Is collective. Returns the outlines of all stages in order, and which of them this rank's stages have."""
+    """Returns the outlines of all stages in order, and the indices of this rank's. All ranks call it."""
 
     def distinct(by_rank: list[list[Outline]]) -> list[Outline]:
-        found: list[Outline] = []
+        unique: list[Outline] = []
         for outline in (outline for outlines in by_rank for outline in outlines):
-            if outline not in found:
-                found.append(outline)
-        return sorted(found, key=lambda outline: outline.stage or 0)
+            if outline not in unique:
+                unique.append(outline)
+        return sorted(unique, key=lambda outline: outline.stage or 0)
 
-    own = [contents.outline()._replace(has_global_names=inventory.has_global_names) for contents in inventory.stages]
-    outlines = team.reduce(lambda: own, distinct)
-    return outlines, list(map(outlines.index, own))
+    own_outlines = [
+        contents.outline()._replace(has_global_names=inventory.has_global_names) for contents in inventory.stages
+    ]
+    outlines = team.reduce(lambda: own_outlines, distinct)
+    return outlines, list(map(outlines.index, own_outlines))
 
 
 @collector_paused()
 def match(source: Source, found: Found, outlines: list[Outline], *, strict: bool, trainable_only: bool) -> Fit:
+    """Fits a checkpoint to the stages' outlines, and refuses it if the shapes or, with `strict`, the names differ."""
     # Stages that count their layers from zero cannot serve as the reference; the checkpoint is theirs instead.
     like = source.edits.reference
     require_one_model(found.parts[0], source.edits.options.key)
@@ -46,8 +49,8 @@ def match(source: Source, found: Found, outlines: list[Outline], *, strict: bool
     missing, unexpected, traced = result.missing, result.unexpected, any(outline.traced for outline in outlines)
     # The tracer drops what is unused, but not from the plain model.
     surplus = [name for name in unexpected if not traced or (like is not None and name not in like)]
-    excused = tolerated_names(result, outlines, found, source.edits) if missing or surplus else set()
-    if not any(result.names) or (strict and not excused.issuperset((*missing, *surplus))):
+    tolerated = tolerated_names(result, outlines, found, source.edits) if missing or surplus else set()
+    if not any(result.names) or (strict and not tolerated.issuperset((*missing, *surplus))):
         is_staged = any(outline.stage is not None for outline in outlines)
         raise result.error(_describe_mismatch(result, may_be_tied=is_staged and like is None))
     if missing:
@@ -58,7 +61,10 @@ def match(source: Source, found: Found, outlines: list[Outline], *, strict: bool
 
 
 def _describe_mismatch(result: Fit, *, may_be_tied: bool) -> str:
-    """`strict=False` is never advised: it leaves layers random, or drops trained ones."""
+    """Returns the message for names that do not match, with the likely remedy.
+
+    `strict=False` is never advised: it leaves layers random, or drops trained ones.
+    """
     missing, unexpected, some_match = result.missing, result.unexpected, any(result.names)
     if some_match and not unexpected and result.frozen == set(missing):
         return (

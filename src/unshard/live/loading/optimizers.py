@@ -33,6 +33,8 @@ class _Saved(NamedTuple):
 
 
 class Restored(NamedTuple):
+    """What planning the optimizers found: what will not be exact, and each group's saved place and settings."""
+
     inexact: list[str]
     groups: dict[int, tuple[int | None, dict[str, Any]]]  # as `require_scheduler_fits` takes them
 
@@ -47,7 +49,7 @@ def restore_optimizers(
     strict: bool,
     into: RestorePlan,
 ) -> Restored:
-    """Plans the restoring of all optimizers.
+    """Plans to restore all optimizers of one model.
 
     `names` are the checkpoint's names for each tensor that is loaded. `rank` is None on another number of ranks.
     """
@@ -65,17 +67,17 @@ def restore_optimizers(
         candidates = saved[number : number + 1] + saved[:number] + saved[number + 1 :]
         if candidates[0].by_position:
             # A file may also have the optimizers of other models, which their shapes tell apart.
-            fitting = [one for one in saved if one.by_position and not _misfit(one, members)]
+            fitting = [option for option in saved if option.by_position and not _misfit(option, members)]
             is_singled_out = len(saved) > len(optimizers) and len(fitting) == 1
             candidates = fitting if is_singled_out else candidates
             _require_fit(candidates[0], members, inventory, is_singled_out or len(saved) == len(optimizers))
             require_same_order(members, places_in_file(checkpoint, catalog, names))
-            found = dict(zip(_flat(members), _by_key(candidates[0]).values(), strict=False))
+            matched = dict(zip(_flat(members), _by_key(candidates[0]).values(), strict=False))
         else:
-            found = _by_name(candidates, names, catalog)
+            matched = _by_name(candidates, names, catalog)
         loaded = [[parameter for parameter in group if parameter in names] for group in members]
 
-        if lacking := [names[p][0] for p in _flat(loaded) if p not in found and p.owner.requires_grad]:
+        if lacking := [names[p][0] for p in _flat(loaded) if p not in matched and p.owner.requires_grad]:
             if strict and all(candidate.ordered for candidate in candidates):
                 raise MismatchError(
                     f"The saved optimizer did not train {listed(lacking)}. Pass strict=False to start them afresh."
@@ -85,11 +87,11 @@ def restore_optimizers(
         may_have_lost = not catalog.info.versions and (
             lacks_moments(candidates[0]) or any(candidates[0].state.values())
         )
-        stateless = [p for p in _flat(loaded) if p in found and not found[p].state and p.owner.requires_grad]
+        stateless = [p for p in _flat(loaded) if p in matched and not matched[p].state and p.owner.requires_grad]
         if emptied := [names[p][0] for p in stateless if may_have_lost or optimizer.has_state(p)]:
             inexact.append(f"The saved optimizer state of {listed(emptied)} is empty, so they start afresh.")
         for index, group in enumerate(loaded):
-            groups = [saved_group for p in group if p in found and (saved_group := found[p].group) is not None]
+            groups = [saved_group for p in group if p in matched and (saved_group := matched[p].group) is not None]
             # DCP keeps only one stage's list of names, and a stage may have none of a group's parameters.
             if not groups and len(candidates[0].groups) == len(members):
                 groups = [candidates[0].groups[index]]
@@ -103,7 +105,9 @@ def restore_optimizers(
             states = []
             for p in group:
                 name = names[p][0]
-                values = found[p].state if p in found and not _is_anothers(name, candidates[0], optimizer, rank) else {}
+                values = (
+                    matched[p].state if p in matched and not _is_anothers(name, candidates[0], optimizer, rank) else {}
+                )
                 state = optimizer.translated(index, name, p, values, into)
                 states.append((name, p, state, catalog.model[name].dtype == p.dtype))
             require_step_counts(optimizer, {name: state for name, _, state, _ in states}, groups[0] if groups else {})
@@ -118,21 +122,21 @@ def restore_optimizers(
     if moved:
         inexact.append("The parameter groups are in another order than they were saved in, which a scheduler goes by.")
     with_state = {key for optimizer in saved for key in optimizer.state}
-    untrained = (own for parameter, own in names.items() if parameter.regions and parameter not in trained)
+    untrained = (aliases for parameter, aliases in names.items() if parameter.regions and parameter not in trained)
     is_sharded = any(optimizer.is_sharded for optimizer in optimizers)
-    if unused := [own[0] for own in untrained if with_state.intersection(own) and not is_sharded]:
+    if unused := [aliases[0] for aliases in untrained if with_state.intersection(aliases) and not is_sharded]:
         inexact.append(f"The saved optimizer state of {listed(unused)} is not used: no optimizer has them.")
     return Restored(inexact, planned)
 
 
 def _place_of(group: dict[str, Any], optimizer: OptimizerState) -> int | None:
     """Returns a saved group's number, unless the groups are those of several stages."""
-    places = (place for place, other in enumerate(optimizer.groups) if other is group)
+    places = (place for place, candidate in enumerate(optimizer.groups) if candidate is group)
     return next(places, None) if optimizer.ordered else None
 
 
 def _is_anothers(name: str, saved: OptimizerState, optimizer: LiveOptimizer, rank: int | None) -> bool:
-    """Says whether other ranks kept this state, and will again."""
+    """Says whether only other ranks kept a parameter's state, and will again."""
     is_same_job = rank is not None and saved.kind == type(optimizer.optimizer).__qualname__
     return is_same_job and rank not in saved.holders.get(name, [rank])
 
@@ -142,26 +146,30 @@ def _flat(groups: list[list[Local]]) -> list[Local]:
 
 
 def _by_key(optimizer: OptimizerState) -> dict[Parameter, _Saved]:
-    """The result is in the order of the groups."""
+    """Returns each parameter's saved state and group by its key, in the order of the groups."""
     groups = {key: group for group in optimizer.groups for key in group["params"]}
     return {key: _Saved(optimizer.state.get(key, {}), groups.get(key)) for key in optimizer.parameters}
 
 
 def _by_name(candidates: list[OptimizerState], names: dict[Local, list[str]], catalog: Catalog) -> dict[Local, _Saved]:
-    """The state of a tied weight is under only one of its names, which may not be this stage's."""
+    """Returns the saved state and group of each live parameter, found by name.
+
+    The state of a tied weight is under only one of its names, which may not be this stage's.
+    """
     entries = {key: entry for candidate in reversed(candidates) for key, entry in _by_key(candidate).items()}
     tied: dict[Tensor, list[str]] = {}
     for name, tensor in catalog.model.items():
         tied.setdefault(tensor, []).append(name)
-    found = {}
-    for parameter, own in names.items():
-        spellings = (*own, *(alias for name in own for alias in tied[catalog.model[name]]))
+    matched = {}
+    for parameter, own_names in names.items():
+        spellings = (*own_names, *(alias for name in own_names for alias in tied[catalog.model[name]]))
         if entry := next((entries[name] for name in spellings if name in entries), None):
-            found[parameter] = entry
-    return found
+            matched[parameter] = entry
+    return matched
 
 
 def _require_fit(saved: OptimizerState, members: list[list[Local]], inventory: Inventory, is_chosen: bool) -> None:
+    """Refuses state that is keyed by position unless it clearly belongs to these parameters."""
     if inventory.stages[0].stage.total > 1:
         problem = "a pipeline stage has only some of the parameters"
     elif not is_chosen:
@@ -187,7 +195,7 @@ def _misfit(saved: OptimizerState, members: list[list[Local]]) -> str:
 
 
 def _fits(shapes: list[Shape], parameter: Shape) -> bool:
-    """State is elementwise, or factored so that its parts broadcast to the parameter."""
+    """Says whether state of these shapes is elementwise, or factored so that it broadcasts to the parameter."""
     if not shapes or parameter in shapes:
         return True
     return all(len(shape) == len(parameter) for shape in shapes) and tuple(map(max, *shapes, shapes[0])) == parameter
@@ -198,10 +206,10 @@ def _agreed(saved: list[dict[str, Any]], live: dict[str, Any], index: int) -> di
     first, *others = {id(group): group for group in saved}.values()
     telling = _KIND | _STOCK_KIND if "maximize" in first and "maximize" in live else _KIND
     if (telling & first.keys()) != (telling & live.keys()):
-        theirs, ours = sorted(first.keys() - live.keys() - {"params"}), sorted(live.keys() - first.keys())
+        only_saved, only_live = sorted(first.keys() - live.keys() - {"params"}), sorted(live.keys() - first.keys())
         raise MismatchError(
-            f"The checkpoint is from another kind of optimizer: it has {listed(theirs)}, and this one has "
-            f"{listed(ours)}. Use the same kind, or load without it."
+            f"The checkpoint is from another kind of optimizer: it has {listed(only_saved)}, and this one has "
+            f"{listed(only_live)}. Use the same kind, or load without it."
         )
     for group in others:
         shared = [key for key in group if key in first and key not in NOT_RESTORED]

@@ -41,11 +41,11 @@ def require_same_order(members: Sequence[Sequence[Local]], places: Mapping[Local
     """
     for group in members:
         in_model = sorted(places[parameter] for parameter in group if parameter in places)
-        for own, saved in zip(in_model, sorted(in_model, key=lambda place: place[1]), strict=True):
-            if own != saved:
+        for live, saved in zip(in_model, sorted(in_model, key=lambda place: place[1]), strict=True):
+            if live != saved:
                 raise MismatchError(
                     f"The checkpoint's optimizer state is keyed by position, and the file has {saved[2]!r} where this "
-                    f"model has {own[2]!r}. Declare the modules in the order of the run that saved it, load, and save "
+                    f"model has {live[2]!r}. Declare the modules in the order of the run that saved it, load, and save "
                     "with unshard.save, which records names."
                 )
 
@@ -56,16 +56,16 @@ def require_same_ties(inventory: Inventory, names: Mapping[Local, list[str]], ca
     if stage.total > 1 or stage.traced:
         return
     first: dict[Tensor, str] = {}
-    for name in (own[0] for local, own in names.items() if local.owner.requires_grad and 0 not in local.shape):
-        if (other := first.setdefault(catalog.model[name], name)) != name:
+    for name in (aliases[0] for local, aliases in names.items() if local.owner.requires_grad and 0 not in local.shape):
+        if (twin := first.setdefault(catalog.model[name], name)) != name:
             raise MismatchError(
-                f"{other!r} and {name!r} were trained as one tied weight, and are two in this model. Tie them, or pass "
+                f"{twin!r} and {name!r} were trained as one tied weight, and are two in this model. Tie them, or pass "
                 "strict=False to train them apart from here on."
             )
 
 
 def has_lost_groups(optimizer: OptimizerState) -> bool:
-    """Says whether it has the groups of only one stage, as DCP leaves them of a pipeline."""
+    """Says whether a saved optimizer has the groups of only one stage, as DCP leaves them of a pipeline."""
     return bool(optimizer.groups and optimizer.state.keys() - {key for g in optimizer.groups for key in g["params"]})
 
 
@@ -76,10 +76,11 @@ def built_settings(optimizers: Sequence[LiveOptimizer]) -> set[tuple[int, str]]:
         settings["lr"] = settings.get("initial_lr", settings.get("lr"))
         return repr([item for item in sorted(settings.items()) if item[0] not in (*NOT_RESTORED, "step")])
 
-    return {(number, spelled(one.settings(number))) for one in optimizers for number in range(len(one.groups))}
+    return {(number, spelled(live.settings(number))) for live in optimizers for number in range(len(live.groups))}
 
 
 def require_stages_built_alike(by_rank: list[set[tuple[int, str]]]) -> None:
+    """Refuses stages that were built with different hyperparameters, given each rank's `built_settings`."""
     groups = [number for number, _ in set[tuple[int, str]]().union(*by_rank)]
     if len(set(groups)) < len(groups):
         raise MismatchError(
@@ -96,9 +97,9 @@ def require_scheduler_fits(label: str, live: Any, saved: Any, groups: Mapping[in
     if not isinstance(live, torch.optim.lr_scheduler.LRScheduler) or not isinstance(saved := fully_read(saved), dict):
         return
     # Private attributes and `verbose` come and go with torch's releases, and DCP drops what is hollow.
-    own = live.state_dict()
-    optional = {"verbose", *(key for key, value in own.items() if is_hollow(value))}
-    if differing := [key for key in (own.keys() ^ saved.keys()) - optional if not str(key).startswith("_")]:
+    live_state = live.state_dict()
+    optional = {"verbose", *(key for key, value in live_state.items() if is_hollow(value))}
+    if differing := [key for key in (live_state.keys() ^ saved.keys()) - optional if not str(key).startswith("_")]:
         raise MismatchError(
             f"{label} was saved by another kind of scheduler than this {type(live).__name__}: only one of them has "
             f"{listed(sorted(map(str, differing)))}. Use the same kind, or leave it out."
@@ -112,7 +113,7 @@ def require_scheduler_fits(label: str, live: Any, saved: Any, groups: Mapping[in
             f"{label} was saved for {len(rates)} parameter groups, and the optimizer has {len(planned)}."
         )
     by_group = [v for v in saved.values() if isinstance(v, list) and len(v) == len(planned) and _is_uneven(v)]
-    for number, (place, settings) in ((number, one) for number, one in enumerate(planned) if one):
+    for number, (place, settings) in ((number, plan) for number, plan in enumerate(planned) if plan):
         first_rate, base = settings.get("initial_lr"), saved.get("base_lrs")
         is_other_stage = place is None and base and isinstance(first_rate, float) and first_rate != base[number]
         if is_other_stage or (by_group and place not in (None, number)):
@@ -130,12 +131,15 @@ def _is_uneven(values: list[Any]) -> bool:
 def places_in_file(
     found: Found, catalog: Catalog, names: Mapping[Local, list[str]]
 ) -> dict[Local, tuple[int, int, str]]:
-    """Returns what `require_same_order` takes. It is empty where the format, or a tool, has sorted the names."""
+    """Returns each parameter's place in the model, its place in the file, and its name.
+
+    It is empty where the format, or a tool, has sorted the names.
+    """
     model = found.parts[0].model
     if Trait.IN_MODULE_ORDER not in found.parts[0].traits or found.parts[0].plain:
         return {}
     in_file = {tensor: place for place, tensor in reversed(list(enumerate(model.values())))}
     if len(model) > 2 and list(model) == sorted(model):
         return {}
-    tensors = {local: catalog.model[own[0]] for local, own in names.items()}
+    tensors = {local: catalog.model[aliases[0]] for local, aliases in names.items()}
     return {local: (n, in_file[t], names[local][0]) for n, (local, t) in enumerate(tensors.items()) if t in in_file}

@@ -42,6 +42,7 @@ def is_worth_sharing(target: Target) -> bool:
 
 
 def describe(team: Team, targets: Sequence[Target], *, is_remote: bool) -> Replica | None:
+    """Returns what the other ranks need to tell whether they want the same bytes. None means too few to share."""
     if sum(target.view.nbytes for target in targets) < _LEAST_TOTAL:
         return None
     digest = hashlib.sha256()
@@ -56,33 +57,40 @@ def describe(team: Team, targets: Sequence[Target], *, is_remote: bool) -> Repli
 
 
 def find_replicas(everyone: Sequence[Replica | None]) -> Replicas:
+    """Groups the ranks that want the same bytes, by machine."""
     ranks: dict[bytes, dict[Hashable, list[int]]] = {}
-    for rank, own in enumerate(everyone):
-        if own:
-            ranks.setdefault(own.digest, {}).setdefault(own.machine, []).append(rank)
-    machines = {digest: list(own.values()) for digest, own in ranks.items() if len(own) > 1}
-    return Replicas(machines, len(ranks) == len(machines) == 1 and all(own and own.has_backend for own in everyone))
+    for rank, replica in enumerate(everyone):
+        if replica:
+            ranks.setdefault(replica.digest, {}).setdefault(replica.machine, []).append(rank)
+    machines = {digest: list(by_machine.values()) for digest, by_machine in ranks.items() if len(by_machine) > 1}
+    return Replicas(
+        machines, len(ranks) == len(machines) == 1 and all(replica and replica.has_backend for replica in everyone)
+    )
 
 
 class SharedReading:
-    """This rank's side of it. All ranks make one, and call `exchange` once each has filled its `own`."""
+    """One rank's side of a read that replicas share.
+
+    All ranks make one, and call `exchange` once each has filled its `own`.
+    """
 
     def __init__(self, team: Team, targets: Sequence[Target], replica: Replica | None, replicas: Replicas) -> None:
         self._team, self._replicas = team, replicas
         machines = replicas.machines.get(replica.digest) if replica else None
         readers = range(team.size) if replicas.over_backend else _peers(team.rank, machines or [[team.rank]])
-        self._parts = [(readers[share], part) for share, part in _cut(targets, len(readers))]
-        self.own = [part for reader, part in self._parts if reader == team.rank]
+        self._parts = [(readers[share], piece) for share, piece in _cut(targets, len(readers))]
+        self.own = [piece for reader, piece in self._parts if reader == team.rank]
 
     def exchange(self) -> None:
+        """Fetches the shares that other ranks have read. All ranks call it."""
         if not self._replicas.machines:
             return
         team, memory, fetched = self._team, RankMemory(self._team), []
-        for key, (reader, part) in enumerate(self._parts):  # replicas come to the same keys
-            memory.add(whole(part.view))
-            tensor = Tensor.of(part.box.shape, part.tensor.dtype, Held(reader, key))
+        for key, (reader, piece) in enumerate(self._parts):  # replicas come to the same keys
+            memory.add(whole(piece.view))
+            tensor = Tensor.of(piece.box.shape, piece.tensor.dtype, Held(reader, key))
             if reader != team.rank or self._replicas.over_backend:
-                fetched.append(Target(part.name, tensor, tensor.box, part.view))
+                fetched.append(Target(piece.name, tensor, tensor.box, piece.view))
         if self._replicas.over_backend:
             tensors = [(target.name, target.tensor) for target in fetched]
             Collective(memory, range(team.size)).fill(tensors, [target.view for target in fetched])
@@ -93,14 +101,14 @@ class SharedReading:
 
 
 def _peers(rank: int, machines: list[list[int]]) -> list[int]:
-    """Returns one rank from each of the machines that share with this rank's. It is among them."""
+    """Returns one rank from each of the machines that share the reading with this rank's, itself included."""
     home = next(place for place, ranks in enumerate(machines) if rank in ranks)
     first, place = home - home % _MOST_MACHINES, machines[home].index(rank)
     return [ranks[place % len(ranks)] for ranks in machines[first : first + _MOST_MACHINES]]
 
 
 def _cut(targets: Sequence[Target], count: int) -> Iterator[tuple[int, Target]]:
-    """Cuts the targets, end to end, into shares of whole rows. Gives each part with the number of its share."""
+    """Cuts the targets, end to end, into `count` shares of whole rows. Yields each piece with its share's number."""
     total, done = sum(target.view.nbytes for target in targets), 0
     for target in targets:
         rows, row = len(target.view), 0
@@ -108,6 +116,6 @@ def _cut(targets: Sequence[Target], count: int) -> Iterator[tuple[int, Target]]:
         while row < rows:
             share = done * count // total
             length = min(rows - row, (total * (share + 1) // count - done) // width + 1)
-            part = Box.whole(target.box.shape).along(0, row, length)
-            yield share, target._replace(box=part.moved(target.box.offset), view=target.view[part.slices])
+            box = Box.whole(target.box.shape).along(0, row, length)
+            yield share, target._replace(box=box.moved(target.box.offset), view=target.view[box.slices])
             row, done = row + length, done + length * width

@@ -22,7 +22,10 @@ _COUNTING = frozenset(
 
 
 def require_step_counts(live: LiveOptimizer, states: Mapping[str, Mapping[str, Any]], saved: Mapping[str, Any]) -> None:
-    """Runs before anything changes. `states` are those of the group `saved`, by parameter name."""
+    """Refuses saved state without a step count for an optimizer that needs one, before anything changes.
+
+    `states` are those of the group `saved`, by parameter name.
+    """
     kind = type(live.optimizer)
     if kind.__name__ not in _COUNTING or not kind.__module__.startswith("torch.optim") or "step" in saved:
         return
@@ -34,7 +37,10 @@ def require_step_counts(live: LiveOptimizer, states: Mapping[str, Mapping[str, A
 
 
 def carry_step_count(live: LiveOptimizer, number: int, saved: Mapping[str, Any]) -> None:
-    """Runs when a group and its state have been restored. `saved` is the group that its settings came from."""
+    """Puts a restored group's step count where this optimizer keeps it.
+
+    Call it once the group and its state are restored. `saved` is the group that its settings came from.
+    """
     if not isinstance(optimizer := live.optimizer, torch.optim.Optimizer):
         return
     group, is_torchs = live.groups[number], is_stock(optimizer)
@@ -57,6 +63,9 @@ def carry_step_count(live: LiveOptimizer, number: int, saved: Mapping[str, Any])
 
 
 def _is_foreign(saved: Mapping[str, Any], defaults: Mapping[str, Any]) -> bool:
-    """Says whether another library's optimizer saved the group. Only torch's have one setting, and Apex's another."""
+    """Says whether another library's optimizer saved the group.
+
+    Only torch's have `maximize`, and only Apex's kind `bias_correction`.
+    """
     marks = {"maximize", "bias_correction"}
     return bool(defaults.keys() - saved.keys() - set(NOT_RESTORED)) or bool(marks & (saved.keys() - defaults.keys()))

@@ -17,26 +17,27 @@ _OF_LAYERS = (".weight", ".bias", ".running_mean", ".running_var")
 
 
 def tolerated_names(result: Fit, outlines: Sequence[Outline], found: Found, edits: Edits) -> set[str]:
+    """Returns the missing and unexpected names that a strict load accepts."""
     wanted = {name for outline in outlines for name in outline.skeleton}
-    excused = {name for name in result.missing if name in DERIVED}
+    tolerated = {name for name in result.missing if name in DERIVED}
     if has_adapters(wanted):
-        excused |= _other_half(result, all_names(found.parts))
+        tolerated |= _other_half(result, all_names(found.parts))
     memory = edits.configs.running and in_memory(None, edits.configs.running, ())
     if memory and (model := memory.installed):
         modules = {_module(name) for name in wanted}
-        excused |= {name for name in result.missing if model.may_lack(name)}
-        excused |= {name for name in result.unexpected if model.computes(name)}
+        tolerated |= {name for name in result.missing if model.may_lack(name)}
+        tolerated |= {name for name in result.unexpected if model.computes(name)}
         # A published folder has the heads of its pre-training. Further layers or biases are another matter.
         heads = [name for name in result.unexpected if not NUMBER.search(name) and _module(name) not in modules]
-        excused |= set(heads) if model_config(documents_of(found)) else set()
+        tolerated |= set(heads) if model_config(documents_of(found)) else set()
         # It may also be older than a model's own vector, such as wav2vec2's mask for training. Layers are never spared.
         vectors = [name for name in result.missing if not NUMBER.search(name) and not name.endswith(_OF_LAYERS)]
-        excused |= set(vectors) if is_pretrained(found) else set()
-    return excused
+        tolerated |= set(vectors) if is_pretrained(found) else set()
+    return tolerated
 
 
 def _other_half(result: Fit, saved: Collection[str]) -> set[str]:
-    """A PEFT model is loaded in two steps, its base's weights and its adapter folder."""
+    """Returns the missing names that a PEFT model's other load fills: its base and its adapter come separately."""
     if not has_adapters(saved):
         return {name for name in result.missing if PART.fullmatch(name)}
     is_base = (name for name in result.missing if not PART.fullmatch(name) and ".modules_to_save." not in name)
