@@ -27,6 +27,8 @@ class ParameterShard(NamedTuple):
 
 
 class StageShards(NamedTuple):
+    """What one rank has of one stage's tensors, by name."""
+
     number: int | None
     total: int
     shards: dict[str, ParameterShard]
@@ -34,6 +36,7 @@ class StageShards(NamedTuple):
 
 
 def describe_stages(inventory: Inventory, memory: GradientMemory) -> list[StageShards]:
+    """Describes this rank's weights and gradients, and refuses gradients that cannot be edited now."""
     team, made, stages = memory.team, dict[Local, ParameterShard](), []
     _require_scaled_once(inventory)
     for contents in inventory.stages:
@@ -53,7 +56,10 @@ def describe_stages(inventory: Inventory, memory: GradientMemory) -> list[StageS
 
 
 def _require_scaled_once(inventory: Inventory) -> None:
-    """A schedule scales each stage's gradients when that stage is done, and so a parameter of two stages twice."""
+    """Refuses a parameter whose gradient a schedule has scaled twice.
+
+    A schedule scales each stage's gradients when that stage is done, and so a parameter of two stages twice.
+    """
     holders: dict[Local, StageContents] = {}
     for contents in (contents for contents in inventory.stages if contents.stage.divisor != 1):
         for name, local in contents.tensors.items():
@@ -70,6 +76,7 @@ def _require_scaled_once(inventory: Inventory) -> None:
 
 
 def _require_editable(stage: torch.nn.Module, team: Team) -> None:
+    """Refuses a stage whose gradients a wrapper keeps out of reach, or shares with ranks outside the team."""
     active, present = adapters.active(), set(team.ranks)
     for module in stage.modules():
         for adapter in active:

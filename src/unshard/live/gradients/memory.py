@@ -33,7 +33,7 @@ class GradientShard(NamedTuple):
 
 @dataclass(eq=False)
 class _Lookup:
-    """A gradient is looked up anew at each use: the user may have cleared it, and a sparse one is made dense for it."""
+    """Finds one gradient anew at each use: the user may have cleared it, and a sparse one is made dense for it."""
 
     name: str
     local: Local
@@ -42,13 +42,15 @@ class _Lookup:
     unwritten: int = 0
 
     def find(self) -> Gradient:
-        found = gradient_of(self.local)
-        if found is None or [box for box, _ in found.regions] != self.boxes:
+        gradient = gradient_of(self.local)
+        if gradient is None or [box for box, _ in gradient.regions] != self.boxes:
             raise UsageError(f"The gradient of {self.name!r} was cleared during the edit. Step and clear after it.")
-        return found
+        return gradient
 
 
 class GradientMemory(RankMemory):
+    """A rank's memory that also has keys for its gradients."""
+
     def __init__(self, team: Team) -> None:
         super().__init__(team)
         self._lookups: dict[int, tuple[_Lookup, int]] = {}  # by key, with the number of the region
@@ -56,26 +58,27 @@ class GradientMemory(RankMemory):
         self._lock = threading.Lock()
 
     def add_gradient(self, name: str, local: Local) -> GradientShard | None:
+        """Registers a tensor's gradient, and describes this rank's shard of it. None means that it has none."""
         try:
-            found = gradient_of(local)
+            gradient = gradient_of(local)
         except UnshardError as error:
             raise reworded(error, f"The gradient of {name!r} cannot be used: {error.message}.") from None
-        if found is None:
+        if gradient is None:
             return None
-        self.bus.follow(view.device for _, view in found.regions)
-        lookup, pieces = _Lookup(name, local, [box for box, _ in found.regions]), []
+        self.bus.follow(view.device for _, view in gradient.regions)
+        lookup, pieces = _Lookup(name, local, [box for box, _ in gradient.regions]), []
         for number, box in enumerate(lookup.boxes):
             self._lookups[key := next(self._keys)] = lookup, number
             pieces.append(Piece(box, Held(self.team.rank, key)))
-        tensor = Tensor(local.shape, dtype_named(found.dtype), pieces)
+        tensor = Tensor(local.shape, dtype_named(gradient.dtype), pieces)
         is_edited = local.is_parameter and hasattr(local.owner.grad, _EDITED)
         has_stepped = is_edited and getattr(local.owner.grad, _EDITED) != local.owner._version
         return GradientShard(
-            tensor, found.scale, found.term, found.terms, found.store is not None, is_edited, has_stepped
+            tensor, gradient.scale, gradient.term, gradient.terms, gradient.store is not None, is_edited, has_stepped
         )
 
     def clear(self, pieces: Iterable[Held]) -> None:
-        """Takes away the gradients that have these pieces. Those in a flat parameter cannot go one by one."""
+        """Sets the gradients that have these pieces to None, except in a flat parameter, which others share."""
         for held in pieces:
             if held.rank == self.team.rank and not (local := self._lookups[held.key][0].local).is_flat:
                 local.owner.grad = None
@@ -99,21 +102,24 @@ class GradientMemory(RankMemory):
 
     @contextmanager
     def _writing(self, key: int, box: Box) -> Iterator[torch.Tensor]:
-        """Writes in place, since DDP's buckets and FSDP's flat gradients are the same memory."""
+        """Yields a gradient's memory to write to, and marks it as edited once all of it is written.
+
+        It is written in place, since DDP's buckets and FSDP's flat gradients are the same memory.
+        """
         lookup, number = self._lookups[key]
         with self._lock:
             if lookup.being_written is None:
                 self._last = None
                 with self.bus.as_caller():
-                    lookup.being_written, lookup.unwritten = lookup.find(), sum(own.size for own in lookup.boxes)
-            found = lookup.being_written
-        yield found.regions[number][1]
+                    lookup.being_written, lookup.unwritten = lookup.find(), sum(region.size for region in lookup.boxes)
+            gradient = lookup.being_written
+        yield gradient.regions[number][1]
         with self._lock:
             lookup.unwritten -= box.size
             if not lookup.unwritten:
                 lookup.being_written = None
-                if found.store:
+                if gradient.store:
                     with self.bus.as_caller():
-                        found.store()
+                        gradient.store()
                 if (grad := lookup.local.owner.grad) is not None:
                     setattr(grad, _EDITED, lookup.local.owner._version)

@@ -16,6 +16,8 @@ from unshard.options import flag
 
 @dataclass(eq=False)
 class Parameter:
+    """One parameter of the plain model, and its shards on all ranks and stages."""
+
     names: list[str] = field(default_factory=list)  # the first is the one that `named_parameters` would give
     # A copy is what one stage has under one name: shards and replicas. A tied weight may have several.
     copies: dict[Hashable, list[ParameterShard]] = field(default_factory=dict)
@@ -26,8 +28,10 @@ class Parameter:
 
 
 def parameters_of(ranks: list[list[StageShards]], reference: Skeleton | None, edits: Edits) -> list[Parameter]:
-    """Returns those that `edits` select, in the order of the plain model."""
-    held = sorted(((place, stage) for own in ranks for place, stage in enumerate(own)), key=lambda s: s[1].number or 0)
+    """Returns the parameters that `edits` select, in the order of the plain model."""
+    held = sorted(
+        ((place, stage) for of_rank in ranks for place, stage in enumerate(of_rank)), key=lambda s: s[1].number or 0
+    )
     stages = [stage for _, stage in held]
     require_all_stages({stage.number for stage in stages}, stages[0].total)
     named = [stage.shards for stage in stages] if reference is None else _name_like(stages, reference)
@@ -45,7 +49,7 @@ def parameters_of(ranks: list[list[StageShards]], reference: Skeleton | None, ed
 
 
 def _require_no_traced_tie(stages: list[StageShards], edits: Edits) -> None:
-    """The tracer's unused copy shows that a weight was tied, but not to which."""
+    """Refuses to sum a traced model's ties: an unused copy shows that a weight was tied, but not to which."""
     trained = {name for stage in stages for name in stage.shards if name not in stage.unread}
     if tied := sorted({name for stage in stages for name in stage.unread & trained if edits.selects(name)}):
         raise AmbiguityError(
@@ -55,13 +59,14 @@ def _require_no_traced_tie(stages: list[StageShards], edits: Edits) -> None:
 
 
 def _name_like(stages: list[StageShards], reference: Skeleton) -> list[dict[str, ParameterShard]]:
+    """Returns each stage's shards under the reference's names."""
     with held_notices():  # they would come at every step
-        found = spell_stages([(stage.number, stage.shards) for stage in stages], reference, adapts_prefix=True)
-    return [{name: s.shards[own] for own, name in names.items()} for s, names in zip(stages, found, strict=True)]
+        spellings = spell_stages([(stage.number, stage.shards) for stage in stages], reference, adapts_prefix=True)
+    return [{name: s.shards[old] for old, name in names.items()} for s, names in zip(stages, spellings, strict=True)]
 
 
 def _group(stages: list[tuple[Hashable, dict[str, ParameterShard]]], reference: Skeleton) -> list[Parameter]:
-    """Names are one parameter where they are equal, or are tied on a rank, by the framework or in the reference."""
+    """Groups names into parameters: those that are equal, or tied on a rank, by the framework or in the reference."""
     leaders: dict[Hashable, Hashable] = {}
 
     def leader(mark: Hashable) -> Hashable:
@@ -89,6 +94,7 @@ def _group(stages: list[tuple[Hashable, dict[str, ParameterShard]]], reference: 
 
 
 def _select(parameters: list[Parameter], edits: Edits) -> list[Parameter]:
+    """Returns the parameters that `include` and `exclude` leave, and refuses a pattern that matches no name."""
     names = [name for parameter in parameters for name in parameter.names]
     for option, globs in (("include", edits.options.include), ("exclude", edits.options.exclude)):
         for glob in globs:

@@ -1,7 +1,7 @@
 """`gradients` and `map_gradients`: whole gradients on rank 0's CPU, between the backward pass and the step.
 
 The ranks describe their shards; rank 0 works out which are one parameter, and checks that copies agree. Only then does
-the engine read each gradient whole, and write the edited one to every shard, replica and stage that has a part of it.
+the engine read each gradient whole, and write the edited one to every shard, replica and stage that has a piece of it.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -39,8 +39,8 @@ def gradients(model: Any, **options: Unpack[GradientOptions]) -> Iterator[dict[s
     Args:
         model: A module in any wrappers, a pipeline stage or a list of them, a schedule, or a DeepSpeed engine.
         **options: `include` and `exclude` choose parameters. `like` gives renumbered stages their names and shows ties.
-            `tied="sum"` adds up the gradients of a weight that several stages have, once, and `replicas` settles copies
-            that differ. `group`, `timeout` and `alone` are as elsewhere.
+            `tied="sum"` adds up the gradients of a weight that several stages have, once, and `replicas` chooses among
+            copies that differ. `group`, `timeout` and `alone` are as in the other verbs.
 
     Yields:
         On rank 0 a copy of each gradient under its plain name, and on the others an empty dict. Change them in place
@@ -71,9 +71,10 @@ def map_gradients(
         unshard.map_gradients(model, lambda name, grad: grad.clamp(-1, 1))
 
     Args:
-        model: As in `gradients`, like `options`.
-        fn: Is called on rank 0, once per parameter, with its name and its whole gradient. It returns the new gradient,
-            or None to keep `grad` as it left it. If it raises, the parameters before that one stay edited.
+        model: The running model, as `gradients` takes it.
+        fn: A function that rank 0 calls once per parameter, with its name and its whole gradient. It returns the new
+            gradient, or None after changing it in place. If it raises, the parameters before that one stay edited.
+        **options: As in `gradients`.
     """
     edit = _Edit("map_gradients", model, options)
 
@@ -90,6 +91,8 @@ def map_gradients(
 
 
 class _Gradients(dict[str, torch.Tensor]):
+    """The dict that `gradients` yields, which explains why a name is absent."""
+
     def __init__(self, why_absent: Callable[[str], str]) -> None:
         self._why_absent = why_absent
 
@@ -101,7 +104,7 @@ class _Gradients(dict[str, torch.Tensor]):
 
 
 class _Edit:
-    """Making one is collective, and checks all that can be known before the user's code runs."""
+    """One call of a gradient verb. All ranks make one, which checks all that it can before the user's code runs."""
 
     def __init__(self, verb: str, model: Any, given: Mapping[str, Any]) -> None:
         self._options = Options(GradientOptions, given)
@@ -115,11 +118,14 @@ class _Edit:
         keys, self._is_pipeline = team.exchange(
             lambda: describe_stages(Inventory(model, alone=team.alone), memory), self._plan
         )
-        checksums = memory.compare(lambda: memory.checksums(keys), lambda found: [found, *[[]] * (team.size - 1)])
+        checksums = memory.compare(lambda: memory.checksums(keys), lambda by_rank: [by_rank, *[[]] * (team.size - 1)])
         memory.run(lambda: self._compare_copies(checksums))
 
     def _plan(self, ranks: list[list[StageShards]]) -> list[tuple[list[int], bool]]:
-        """Returns, for each rank, the keys of its memory that others have copies of, and whether there are stages."""
+        """Works out the whole gradients, on rank 0.
+
+        Returns, for each rank, the keys of its memory that others have copies of, and whether there are stages.
+        """
         options = self._options.check()
         with files_closed():
             self._edits = Edits(options, reference_from(options.like, Storage()).skeleton)
@@ -137,9 +143,10 @@ class _Edit:
         self._require_some(fused)
         keys = keys_to_compare((tensor for layer in self.layers.values() for tensor in layer.by_copy), len(ranks))
         is_pipeline = len({(stage.number, frozenset(stage.shards)) for stages in ranks for stage in stages}) > 1
-        return [(own, is_pipeline) for own in keys]
+        return [(rank_keys, is_pipeline) for rank_keys in keys]
 
     def _require_some(self, fused: list[str]) -> None:
+        """Refuses a call with no gradient to edit, and mentions those that a fused optimizer applies."""
         if not self.layers and fused:
             raise UnsupportedError(f"{listed(fused)} are {_FUSED}. Train with an optimizer that steps after it.")
         if not self.layers:
@@ -155,13 +162,16 @@ class _Edit:
             self._require_no_hidden_tie()
 
     def _require_no_hidden_tie(self) -> None:
-        """Stages that were split by hand keep no record of a tie between two names."""
+        """Refuses equal weights under different names, which may be tied.
+
+        Stages that were split by hand keep no record of a tie between two names.
+        """
         by_shape: dict[Shape, list[WholeGradient]] = {}
         for layer in self.layers.values():
             by_shape.setdefault(layer.shape, []).append(layer)
         # Layers that were cloned or zeroed are equal too, but there are many of those.
         for first, *others in (layers for shape, layers in by_shape.items() if len(shape) > 1 and len(layers) <= 3):
-            if twins := [other.name for other in others if other.has_weights_of(first, self.reader)]:
+            if twins := [rival.name for rival in others if rival.has_weights_of(first, self.reader)]:
                 raise AmbiguityError(
                     f"{listed([first.name, *twins])} have equal weights, and may be tied. Pass {flag('like')} with the "
                     "plain model, which shows whose gradients are to be summed."
@@ -170,19 +180,24 @@ class _Edit:
             notice(f"tied='sum' found nothing to sum. A tie between two names shows only with {flag('like')}.")
 
     def read(self, layer: WholeGradient) -> torch.Tensor:
+        """Reads a whole gradient, and in a pipeline notes whether it has overflowed."""
         whole = layer.read(self.reader)
         if self._is_pipeline and not is_finite(whole):
             self._overflowed[layer.name] = None
         return whole
 
     def write(self, layer: WholeGradient, whole: torch.Tensor) -> None:
-        """An overflow must stay in its stage: another stage's GradScaler has looked already, and would step on it."""
+        """Writes an edited gradient back, unless it would spread an overflow.
+
+        An overflow must stay in its stage: another stage's GradScaler has looked already, and would step on it.
+        """
         if not self._overflowed or is_finite(whole):
             layer.write(self.reader, whole)
         elif layer.name in self._overflowed:
             self._to_clear += layer.finite_copies(self.reader)  # so that no copy steps, and the tie holds
 
     def finish(self, write: Callable[[], None]) -> None:
+        """Runs `write` while the ranks serve, and clears the gradients that must not step. All ranks call it."""
         self.memory.run(write)
         if self._is_pipeline:
             self.memory.clear(self.memory.team.broadcast(lambda: self._to_clear))
@@ -190,6 +205,7 @@ class _Edit:
             notice(f"The gradients of {listed(self._overflowed, 3)} are not finite. That is passed on to no other.")
 
     def why_absent(self, name: str) -> str:
+        """Returns the message for a name that is not among the gradients."""
         team = self.memory.team
         if team.rank:
             return f"Only rank {team.ranks[0]} has the gradients. Use {name!r} there only, as under `if grads:`."
@@ -198,6 +214,7 @@ class _Edit:
         return f"{name!r} is not among the gradients, which are {listed(self.layers, 3)}."
 
     def check(self, grads: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+        """Returns the user's gradients as dense tensors on the CPU, and refuses names that were added or removed."""
         for name in grads:
             if name not in self.layers:
                 raise UsageError(self.why_absent(name))
@@ -206,7 +223,7 @@ class _Edit:
         return {name: layer.check_edited(grads[name]) for name, layer in self.layers.items()}
 
     def abandon(self, error: BaseException) -> None:
-        """Takes the place of the step in which the edit is checked, so that the other ranks raise too."""
+        """Makes the other ranks raise too, by failing the round in which the edit would be checked."""
 
         def fail() -> None:
             raise error

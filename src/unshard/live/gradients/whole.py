@@ -30,6 +30,8 @@ from unshard.options import Choice, Options, flag
 
 
 class WholeGradient:
+    """One parameter's gradient across all its shards, replicas and stages."""
+
     def __init__(self, parameter: Parameter, memory: GradientMemory, *, sum_tied: bool) -> None:
         self.name, self.shape = parameter.names[0], parameter.shards[0].weights.shape
         self._parameter, self._memory = parameter, memory
@@ -42,14 +44,16 @@ class WholeGradient:
         self._as_read: torch.Tensor | None = None
 
     def _copy_gradient(self, shards: list[ParameterShard]) -> Tensor:
-        """Joins the shards of each term, and describes the sum of the terms without its loss scale."""
+        """Returns the gradient of one stage's copy: its shards joined, its terms summed, and its loss scale removed."""
         held = [(shard.rank, shard.gradient) for shard in shards if shard.gradient]
         held = [(rank, gradient) for rank, gradient in held if gradient.tensor.pieces] or held[:1]
         first, terms = held[0][1], []
         if any((gradient.scale, gradient.terms) != (first.scale, first.terms) for _, gradient in held):
             raise RankError(f"The ranks scale or place the gradient of {self.name!r} differently. Reduce it first.")
         for term in range(first.terms if first.tensor.pieces else 1):
-            copies = [Copy(Origin(f"rank {rank}"), own.tensor) for rank, own in held if own.term == term]
+            copies = [
+                Copy(Origin(f"rank {rank}"), held_shard.tensor) for rank, held_shard in held if held_shard.term == term
+            ]
             if not copies or (tensor := join(self.name, copies, Edits())).is_partial:
                 raise UsageError(
                     f"The ranks that called have only a part of {self.name!r}. Call it on all ranks that share it."
@@ -64,6 +68,11 @@ class WholeGradient:
         return Tensor.of(self.shape, dtype, Sum(tuple(terms), dtype, divisor=first.scale))
 
     def settle(self, checksums: list[dict[int, int]], edits: Edits, reader: Reader) -> None:
+        """Chooses among the gradient's replicas by their checksums.
+
+        It refuses any that differ, unless `edits` say how.
+        """
+
         def when_different(replicas: Replicas, copies: list[Held], different: list[int]) -> Choice:
             if (choice := edits.replica_choice(*self._parameter.names)) is None:
                 ranks = [self._memory.team.ranks[copies[place].rank] for place in different]
@@ -75,7 +84,10 @@ class WholeGradient:
         self.by_copy = list(map(ReplicaChooser(checksums, when_different, spread=False).choose, self.by_copy))
 
     def _advice_for_replicas(self, edits: Edits, reader: Reader) -> str:
-        """A mean is the plain model's gradient only among replicas, which their equal weights show them to be."""
+        """Returns the advice for replicas of a gradient that differ.
+
+        A mean is the plain model's gradient only among replicas, which their equal weights show them to be.
+        """
         try:
             for shards in self._parameter.copies.values():
                 read_all(self._weights(shards, Edits()), reader)
@@ -92,16 +104,23 @@ class WholeGradient:
         )
 
     def _weights(self, shards: list[ParameterShard], edits: Edits) -> Tensor:
+        """Joins shards into the whole weight."""
         return join(self.name, [Copy(Origin(f"rank {shard.rank}"), shard.weights) for shard in shards], edits)
 
     def _copies_of_weights(self) -> list[Tensor]:
+        """Returns the whole weight of each stage's copy, from any replica."""
         any_replica = Edits(Options().but(replicas=[("*", "first")]))
         return [self._weights(shards, any_replica) for shards in self._parameter.copies.values()]
 
     def has_weights_of(self, other: "WholeGradient", reader: Reader) -> bool:
+        """Says whether the two parameters' weights are equal."""
         return gap_among([self._copies_of_weights()[0], other._copies_of_weights()[0]], reader) is None
 
     def check_tie(self, edits: Edits, reader: Reader) -> None:
+        """Refuses a weight tied across stages whose copies differ, or whose gradients differ and cannot be summed.
+
+        It also works out whether an earlier call has summed them already.
+        """
         if len(self.by_copy) == 1:
             return
         names = listed(self._parameter.names)
@@ -118,10 +137,10 @@ class WholeGradient:
                     f"{names} is tied across stages, and the gradients of its copies differ {gap}. Pass tied='sum' to "
                     "give every copy their sum, which is the plain model's gradient."
                 )
-        elif all(own.is_edited for own in self._targets if own.tensor.pieces):
+        elif all(target.is_edited for target in self._targets if target.tensor.pieces):
             # Each has the whole gradient already, unless they were zeroed in place and a backward pass has followed.
             self._summed = self._copies_differ = gap_among(self.by_copy, reader) is not None
-            if self._summed and not all(own.has_stepped for own in self._targets if own.tensor.pieces):
+            if self._summed and not all(target.has_stepped for target in self._targets if target.tensor.pieces):
                 raise UsageError(
                     f"The gradients of {names} were summed by an earlier call, and have grown since without a step. A "
                     "second sum would count a part twice. Make the call once, after the step's last backward pass, and "
@@ -129,11 +148,13 @@ class WholeGradient:
                 )
 
     def finite_copies(self, reader: Reader) -> list[Held]:
-        """Returns the pieces of the copies that have no part in an overflow of their sum."""
+        """Returns the pieces of the stages' copies whose gradients are finite, if the copies are summed."""
         if not self._summed:
             return []
         finite = [is_finite(self._read(copy, reader)) for copy in self.by_copy]
-        pieces = [piece for own, is_sound in zip(self._pieces, finite, strict=True) if is_sound for piece in own]
+        pieces = [
+            piece for of_copy, is_sound in zip(self._pieces, finite, strict=True) if is_sound for piece in of_copy
+        ]
         return [source for _, source in pieces if isinstance(source, Held)]
 
     def _read(self, tensor: Tensor, reader: Reader) -> torch.Tensor:
@@ -142,12 +163,15 @@ class WholeGradient:
         return whole
 
     def read(self, reader: Reader) -> torch.Tensor:
+        """Returns the whole gradient on the CPU, summed over tied copies if that was asked for."""
         tensor = self.by_copy[0]
         if self._summed:
             tensor = Tensor.of(self.shape, tensor.dtype, Sum(tuple(self.by_copy), tensor.dtype))
         whole = self._read(tensor, reader)
         # Writing these back would change their bits or their form, so an empty edit must be recognised.
-        if not self._copies_differ and any(own.terms > 1 or own.scale != 1 or own.is_copy for own in self._targets):
+        if not self._copies_differ and any(
+            shard.terms > 1 or shard.scale != 1 or shard.is_copy for shard in self._targets
+        ):
             self._as_read = whole.clone()
         return whole
 
@@ -168,6 +192,7 @@ class WholeGradient:
         return to_host(plain(value).to_dense())
 
     def write(self, reader: Reader, whole: torch.Tensor) -> None:
+        """Writes an edited gradient to every shard, replica and stage."""
         as_read, self._as_read = self._as_read, None
         if as_read is not None and torch.equal(as_bytes(as_read), as_bytes(whole)):  # as bits, so NaN equals itself
             return
@@ -178,7 +203,10 @@ class WholeGradient:
         copy_into(reader, self._memory, [(self._as_kept(values, *kind), pieces) for kind, pieces in alike.items()])
 
     def _as_kept(self, values: Tensor, dtype: DType, scale: float, is_first_term: bool) -> Tensor:
-        """Of a sum, the first term gets all."""
+        """Returns an edited gradient as a shard keeps it: in its dtype, and with its loss scale.
+
+        Where ranks have yet to add their terms, the first gets the value and the others zero.
+        """
         if not is_first_term:
             return of_array(numpy.broadcast_to(numpy.zeros((), dtype.raw), self.shape), dtype)
         if scale == 1:
@@ -186,6 +214,7 @@ class WholeGradient:
         return Tensor.of(self.shape, dtype, Sum((values,), dtype, factor=scale))
 
     def _require_everywhere(self) -> None:
+        """Refuses a parameter that has a gradient on only some of the ranks that hold it."""
         shards = self._parameter.shards
         if lacking := [shard.rank for shard in shards if not shard.gradient and shard.weights.pieces]:
             having = numbered("rank", (shard.rank for shard in shards if shard.gradient))
