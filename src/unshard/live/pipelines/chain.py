@@ -12,6 +12,8 @@ from unshard.messages import listed
 
 
 class Signature(NamedTuple):
+    """The parameters of a stage's `forward`."""
+
     positional: list[str]
     named: list[str]
     takes_any_name: bool
@@ -30,16 +32,22 @@ class Signature(NamedTuple):
 
 
 class Chain:
+    """The `Route` through stages that were split by hand."""
+
     def __init__(self, signatures: list[Signature]) -> None:
         self._signatures = signatures
 
     def inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        """Named as the first stage names them, so that a mask reaches later stages however it was passed."""
+        """Returns a call's arguments by name.
+
+        The names are the first stage's, so that a mask reaches later stages however it was passed.
+        """
         if unknown := [name for name in kwargs if not any(signature.accepts(name) for signature in self._signatures)]:
             raise UsageError(f"No stage takes the argument {listed(unknown)}.")
         return dict(**dict(zip(self._names(len(args)), args, strict=True)), **kwargs)
 
     def _names(self, count: int) -> list[str]:
+        """Names the first stage's first `count` positional arguments. Those without a name get "#" and their place."""
         positional = self._signatures[0].positional
         return positional[:count] + [f"#{place}" for place in range(len(positional), count)]
 

@@ -34,22 +34,26 @@ class Route(Protocol):
     def inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         """Returns the arguments of a call, by name."""
 
-    def run(self, number: int, module: nn.Module, inputs: Arguments, outputs: Outputs) -> Any: ...
+    def run(self, number: int, module: nn.Module, inputs: Arguments, outputs: Outputs) -> Any:
+        """Calls a stage's module on what it needs of the inputs and of earlier stages' outputs."""
 
     def consumers(self, number: int) -> set[int]:
         """Returns the stages that need this one's output. The last stage also needs what `result` does."""
 
-    def result(self, inputs: Arguments, outputs: Outputs) -> Any: ...
+    def result(self, inputs: Arguments, outputs: Outputs) -> Any:
+        """Returns the model's output, once the last stage has run."""
 
 
 class Placement(NamedTuple):
+    """Where a pipeline runs: its process group, this rank's device, and the rank of each stage."""
+
     group: Any
     device: torch.device
     owners: list[int]  # for each stage, its rank in the group
 
 
 class Relay(StandIn):
-    """Its children are this rank's stages, so `eval` and `train` reach them."""
+    """A whole pipeline as one module. Its children are this rank's stages, so `eval` and `train` reach them."""
 
     def __init__(
         self, stages: dict[int, nn.Module], route: Route, placement: Placement, everywhere: bool, timeout: float
@@ -61,6 +65,7 @@ class Relay(StandIn):
 
     @torch.no_grad()
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Runs all stages in order, without gradients. All ranks of the pipeline must call it with the same inputs."""
         group, device, owners = self._placement
         team = Team.assemble("detach's model", Options().but(group=group, timeout=self._timeout))
         inputs: dict[str, Any] = {}
@@ -92,9 +97,10 @@ def _checksums(value: Any) -> list[int]:
 
 
 def _require_same(team: Team, checksums: list[dict[str, list[int]]]) -> None:
+    """Refuses inputs whose checksums differ between ranks."""
     seen: dict[str, tuple[int, list[int]]] = {}
-    for rank, own in zip(team.ranks, checksums, strict=True):
-        for name, crcs in own.items():
+    for rank, by_name in zip(team.ranks, checksums, strict=True):
+        for name, crcs in by_name.items():
             first, expected = seen.setdefault(name, (rank, crcs))
             if crcs != expected:
                 raise RankError(
@@ -134,11 +140,12 @@ def _pass_on(team: Team, work: Any, owner: int, receivers: set[int], device: tor
 
 
 def _whole(result: Any) -> Any:
-    """Under tensor parallelism the last stage may leave its output in shards."""
+    """Gathers the DTensors in a result. Under tensor parallelism the last stage may leave its output in shards."""
     return map_tensors(lambda tensor: tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor, result)
 
 
 def _local(tensor: Any) -> torch.Tensor:
+    """Returns a stage's output as a plain tensor to send, and refuses a DTensor."""
     if hasattr(tensor, "device_mesh"):
         raise UnsupportedError(
             "A stage's output holds a DTensor, which cannot be sent to another rank. Have the stage return local "

@@ -1,4 +1,4 @@
-"""`detach`, `attach`, `detached` and `switch`"""
+"""`detach`, `attach`, `detached` and `switch`: the public verbs for pipelines."""
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -38,9 +38,9 @@ def detach(pipeline: Any, *, into: Into = None, everywhere: bool = True, **optio
     """
     if into is not None:
         return gather(pipeline, into=into, everywhere=everywhere, **options)
-    team, found, timeout = _begin("detach", pipeline, options, everywhere)
-    model = found.detach(team, everywhere, timeout)
-    found.keep_model()
+    team, running, timeout = _begin("detach", pipeline, options, everywhere)
+    model = running.detach(team, everywhere, timeout)
+    running.keep_model()
     return model
 
 
@@ -65,12 +65,12 @@ def attach(pipeline: Any, model: Any = None, *, optimizer: Any = None, **options
             raise UsageError(f"attach takes a module, and got a {type(model).__name__}.")
         return _pipeline_of(pipeline, team)
 
-    found = team.run(check)
-    if team.reduce(lambda: model is not None and found.is_own(model) and optimizer is None, all):
-        team.run(found.reattach)
+    running = team.run(check)
+    if team.reduce(lambda: model is not None and running.is_own(model) and optimizer is None, all):
+        team.run(running.reattach)
     else:
-        found.attach(team, model, optimizer)
-    wrapper_state.reshard(found.modules)
+        running.attach(team, model, optimizer)
+    wrapper_state.reshard(running.modules)
 
 
 @contextmanager
@@ -85,10 +85,13 @@ def detached(
     The block runs in eval mode and without gradients. Leaving it involves no other rank.
 
     Args:
-        pipeline: As in `detach`, like `into`, `everywhere` and `options`.
+        pipeline: A schedule, its stages, a TorchRec train pipeline, or any other running model.
+        into: A plain module or a function that builds one, to evaluate a copy, as in `detach`.
+        everywhere: With False, only a schedule's last stage gets the output, and only rank 0 gets a copy.
+        **options: As in `detach`.
 
     Yields:
-        What `detach` returns.
+        The module, or None on the ranks that get no copy.
     """
     with ExitStack() as undo:
         undo.enter_context(kept_rng())
@@ -99,16 +102,16 @@ def detached(
         if into is not None:
             model = gather(pipeline, into=into, everywhere=everywhere, **options)
         else:
-            team, found, timeout = _begin("detached", pipeline, options, everywhere)
-            undo.enter_context(kept_buffers(found.modules))
-            if found.is_attached:
-                undo.callback(found.reattach)
-            model = found.detach(team, everywhere, timeout)
-            undo.enter_context(wrapper_state.kept(found.modules, team.ranks))
+            team, running, timeout = _begin("detached", pipeline, options, everywhere)
+            undo.enter_context(kept_buffers(running.modules))
+            if running.is_attached:
+                undo.callback(running.reattach)
+            model = running.detach(team, everywhere, timeout)
+            undo.enter_context(wrapper_state.kept(running.modules, team.ranks))
             if "torch.distributed.fsdp" in sys.modules:
                 from unshard.live.pipelines.adapters.fsdp1 import only_through_wrappers
 
-                undo.enter_context(only_through_wrappers(found.modules))
+                undo.enter_context(only_through_wrappers(running.modules))
         if model is not None:
             undo.enter_context(in_eval_mode(model))
         with torch.no_grad():
@@ -122,7 +125,7 @@ def switch(old: Any, new: Any, batches: Iterable[Any] | None = None, **options: 
 
     Args:
         old: The pipeline that has been training.
-        new: One of the same framework, built on the same modules.
+        new: A pipeline of the same framework, built on the same modules.
         batches: The iterator that `old` has been drawing from.
         **options: `group`, `timeout` and `alone`.
 
@@ -143,6 +146,7 @@ def switch(old: Any, new: Any, batches: Iterable[Any] | None = None, **options: 
 
 
 def _begin(verb: str, pipeline: Any, given: Mapping[str, Any], everywhere: bool) -> tuple[Team, Pipeline, float]:
+    """Checks the options and meets the other ranks. Returns the team, the pipeline and the timeout."""
     options = Options(GatherOptions, given)
     for name in (name for name in given if name not in declared(TeamOptions)):
         raise UsageError(f"{name}= applies to a copy of the model. Pass into= too, or leave it out.")
@@ -151,6 +155,7 @@ def _begin(verb: str, pipeline: Any, given: Mapping[str, Any], everywhere: bool)
 
 
 def _pipeline_of(held: Any, team: Team) -> Pipeline:
+    """Wraps what the user passed in the `Pipeline` for its framework."""
     if team.alone:
         Inventory(held, alone=True)  # refuses a model that is sharded
     if stages_of(held)[0].number is not None:

@@ -1,4 +1,4 @@
-"""Copying a plain model, which every rank has, into the parts that each rank holds of a running one."""
+"""Copying a plain model, which every rank has, into the shards that each rank holds of a running one."""
 
 import copy
 from collections.abc import Callable
@@ -30,22 +30,25 @@ _Checksums = dict[str, tuple[Shape, list[int]]]
 
 
 def prepare_copy(team: Team, plain: nn.Module, running: Any) -> Callable[[], None]:
-    """Is collective. It checks everything, and returns the action that copies."""
+    """Checks that a plain model can be copied into a running one, and returns the action that copies.
+
+    All ranks call it.
+    """
     given, inventory = team.run(lambda: (Inventory(plain).stages[0], Inventory(running)))
     memory = RankMemory(team)
     memory.compare(lambda: _checksums(memory, given), _require_same_on_all_ranks)
-    outlines, own = outlines_of_job(team, inventory)
+    outlines, own_stages = outlines_of_job(team, inventory)
     reader = memory.reader()
 
     def plan() -> list[Fill]:
-        found = fit_model(memory, given, outlines)
-        if found.unexpected and team.rank == 0:
-            notice(f"Not attached, since the traced stages lack them: {listed(found.unexpected)}.")
+        matched = fit_model(memory, given, outlines)
+        if matched.unexpected and team.rank == 0:
+            notice(f"Not attached, since the traced stages lack them: {listed(matched.unexpected)}.")
         fills = []
-        for contents, index in zip(inventory.stages, own, strict=True):
-            targets = contents.targets(found.names[index])
+        for contents, index in zip(inventory.stages, own_stages, strict=True):
+            targets = contents.targets(matched.names[index])
             _require_memory(targets)
-            fills += plan_fills(targets, found.catalog.model, Edits(), reader, _tie_is_broken)
+            fills += plan_fills(targets, matched.catalog.model, Edits(), reader, _tie_is_broken)
         if cast := [name for name, source, target in fills if source.dtype != target.dtype]:
             notice(f"Cast to the pipeline's dtypes: {listed(cast, 3)}.")
         return fills
@@ -66,22 +69,25 @@ def prepare_copy(team: Team, plain: nn.Module, running: Any) -> Callable[[], Non
 
 
 def fit_model(memory: RankMemory, given: StageContents, outlines: list[Outline]) -> Fit:
-    """Refuses a model whose names or shapes are not the pipeline's. The tracer may have dropped what is unused."""
+    """Matches a model to the stages' outlines, and refuses other names or shapes.
+
+    The tracer may have dropped what is unused.
+    """
     catalog = Catalog(
         Info(RUNNING_JOB), {name: memory.add(local) for name, local in given.tensors.items()}, traits=Trait.RUNNING
     )
-    found = fit(catalog, outlines, Edits())
-    if found.missing or (found.unexpected and not any(outline.traced for outline in outlines)):
+    matched = fit(catalog, outlines, Edits())
+    if matched.missing or (matched.unexpected and not any(outline.traced for outline in outlines)):
         reason = (
-            f"only the pipeline has {listed(found.missing) or 'nothing'}, and only the model has "
-            f"{listed(found.unexpected) or 'nothing'}. Pass a model of the class that the pipeline was built from"
+            f"only the pipeline has {listed(matched.missing) or 'nothing'}, and only the model has "
+            f"{listed(matched.unexpected) or 'nothing'}. Pass a model of the class that the pipeline was built from"
         )
-        raise found.error(_MISFIT.format(reason))
-    for name, shape in found.misshapen.items():
+        raise matched.error(_MISFIT.format(reason))
+    for name, shape in matched.misshapen.items():
         raise misfit(
-            f"{name!r} is {list(found.catalog.model[name].shape)} in the model and {list(shape)} in the pipeline"
+            f"{name!r} is {list(matched.catalog.model[name].shape)} in the model and {list(shape)} in the pipeline"
         )
-    return found
+    return matched
 
 
 def misfit(reason: str) -> MismatchError:
@@ -93,19 +99,20 @@ def _tie_is_broken(name: str, first: str, other: str, gap: Gap) -> MismatchError
 
 
 def _checksums(memory: RankMemory, given: StageContents) -> _Checksums:
+    """Returns the shape and the checksums of each tensor of a plain model, and refuses a sharded one."""
     keys = {}
     for name, local in given.tensors.items():
         if not local.is_whole or len(local.regions) > 1:
             raise misfit(f"its {name!r} is sharded. Pass a plain model, such as detach(..., into=) gives")
         keys[name] = [held.key for held in memory.add_source(name, local).sources() if isinstance(held, Held)]
-    found = memory.checksums(memory.views)
-    return {name: (given.tensors[name].shape, [found[key] for key in own]) for name, own in keys.items()}
+    by_key = memory.checksums(memory.views)
+    return {name: (given.tensors[name].shape, [by_key[key] for key in held_keys]) for name, held_keys in keys.items()}
 
 
 def _require_same_on_all_ranks(by_rank: list[_Checksums]) -> list[None]:
     first = by_rank[0]
-    for other in by_rank:
-        if names := [name for name in first | other if first.get(name) != other.get(name)]:
+    for of_rank in by_rank:
+        if names := [name for name in first | of_rank if first.get(name) != of_rank.get(name)]:
             raise RankError(
                 f"The ranks passed different models to attach: {listed(names)} differ. Nothing was changed. Make the "
                 "same edit on every rank."

@@ -14,6 +14,7 @@ from unshard.live.model.adapters.wrapper_state import instances, is_gathered
 
 @contextmanager
 def only_through_wrappers(models: list[nn.Module]) -> Iterator[None]:
+    """Refuses, while the block runs, any call of a module whose FSDP1 unit has not gathered its weights."""
     handles = [wrapper._handle for wrapper in instances(models, FullyShardedDataParallel)]
     with ExitStack() as hooks:
         for handle in (handle for handle in handles if handle is not None and handle.uses_sharded_strategy):

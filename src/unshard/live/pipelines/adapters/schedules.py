@@ -21,7 +21,7 @@ class _Facts(NamedTuple):
 
     rank: int
     signature: Signature
-    fixing: list[str]
+    fixing: list[str]  # the operators in which tracing may have fixed the batch size
 
 
 class Schedule(Pipeline):
@@ -45,7 +45,7 @@ class Schedule(Pipeline):
             }
 
         def in_order(found: list[dict[int, _Facts]]) -> list[_Facts]:
-            known = {number: facts for own in found for number, facts in own.items()}
+            known = {number: facts for of_rank in found for number, facts in of_rank.items()}
             require_all_stages(known, first.num_stages)
             return [known[number] for number in range(first.num_stages)]
 
@@ -59,6 +59,7 @@ class Schedule(Pipeline):
         return relay
 
     def _check(self) -> None:
+        """Refuses a `Pipe`, and stages that were traced in training mode."""
         if not self._stages:
             raise UsageError("A Pipe is not a running pipeline. Pass the schedule, or take a copy with into=.")
         for stage in self._stages:

@@ -29,7 +29,10 @@ def pipeline_of(held: Any) -> Pipeline:
 
 @contextmanager
 def without_progress(held: Any) -> Iterator[None]:
-    """While training batches are queued, `progress` would run those first, whatever iterator it is given."""
+    """Makes a pipeline's `progress` raise inside the block, if it has batches queued.
+
+    It would train on those first, whatever iterator it is given.
+    """
     if not queue.is_pipeline(held) or not (count := len(queue.queued(held))):
         yield
         return
@@ -40,14 +43,14 @@ def without_progress(held: Any) -> Iterator[None]:
             "model that detached gives on each validation batch instead."
         )
 
-    own = vars(held).get("progress")
+    overridden = vars(held).get("progress")
     held.progress = refuse
     try:
         yield
     finally:
         del held.progress
-        if own is not None:
-            held.progress = own
+        if overridden is not None:
+            held.progress = overridden
 
 
 class _Model(Pipeline):
@@ -58,6 +61,7 @@ class _Model(Pipeline):
 
 
 def _ready_to_evaluate(model: nn.Module) -> nn.Module:
+    """Returns the model, with its fused kernels set not to count an evaluation. It refuses an attached one."""
     if any(map(queue.is_pipelined, model.modules())):
         raise UsageError(
             "The model is attached to a train pipeline, and would compute with the embeddings of a queued batch. "
@@ -71,7 +75,10 @@ def _ready_to_evaluate(model: nn.Module) -> nn.Module:
 
 
 def _count_only_training(batched: Any) -> None:
-    """A fused kernel counts every lookup as a step, so evaluating would change Adam's bias correction."""
+    """Makes a fused kernel leave lookups without gradients out of its step count.
+
+    It would count every lookup as a step, so evaluating would change Adam's bias correction.
+    """
     before = [0]
 
     def note(*_: Any) -> None:
@@ -87,7 +94,10 @@ def _count_only_training(batched: Any) -> None:
 
 
 class _TrainPipeline(Pipeline):
-    """TrainPipelineBase leaves its model alone. The others rewrite it, and have their own detach and attach."""
+    """One of TorchRec's train pipelines.
+
+    TrainPipelineBase leaves its model alone. The others rewrite it, and have their own detach and attach.
+    """
 
     @property
     def is_attached(self) -> bool:  # type: ignore[override]
@@ -98,6 +108,7 @@ class _TrainPipeline(Pipeline):
         return team.run(lambda: _ready_to_evaluate(self.held._model))
 
     def _let_go(self) -> None:
+        """Calls the pipeline's own `detach`, if it has one and is attached."""
         if hasattr(self.held, "detach") and self.is_attached:
             self.held.detach()
 
@@ -136,7 +147,10 @@ class _TrainPipeline(Pipeline):
             undo(self.held)
 
     def _with_queue_redone(self, change: Callable[[], None]) -> None:
-        """What has been distributed and looked up for the queued batches belongs to the model as it was."""
+        """Takes the queued batches out, runs `change`, and queues them again.
+
+        What has been distributed and looked up for the queued batches belongs to the model as it was.
+        """
         pipeline = self.held
         if not hasattr(pipeline, "contexts"):
             change()

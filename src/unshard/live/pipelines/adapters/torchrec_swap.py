@@ -22,7 +22,10 @@ Counterparts = dict[torch.Tensor, torch.Tensor]
 
 
 def prepare_swap(pipeline: Any, model: nn.Module, optimizer: Any) -> Callable[[], Callable[[Any], None]]:
-    """Checks everything. The action that it returns swaps, and returns the one that swaps a pipeline back."""
+    """Checks that a pipeline can take another model, and returns the action that swaps.
+
+    That action returns another, which swaps a pipeline back.
+    """
     old, old_optimizer = pipeline._model, pipeline._optimizer
     _require_fit(pipeline, model)
     counterparts = _counterparts(old_optimizer, old, model) if optimizer is None else {}
@@ -55,6 +58,7 @@ def _install(pipeline: Any, model: nn.Module, optimizer: Any) -> None:
 
 
 def _stepped(model: nn.Module) -> dict[str, torch.Tensor]:
+    """Returns the parameters that no optimizer steps during the backward pass, by name."""
     return {name: parameter for name, parameter in model.named_parameters() if not in_backward(parameter)}
 
 
@@ -76,14 +80,18 @@ def _counterparts(optimizer: Any, old: nn.Module, new: nn.Module) -> Counterpart
 
 
 def _retarget(optimizer: Any, counterparts: Counterparts) -> Callable[[], None]:
-    """Works in place, so that schedulers stay valid. The new parameters start from a copy of the state."""
-    parts = [inner for inner in nested(optimizer) if not isinstance(inner, CombinedOptimizer | FusedOptimizer)]
-    original = {old: part.state[old] for part in parts for old in counterparts if old in part.state}
-    _replace(parts, counterparts, {counterparts[old]: copy.deepcopy(state) for old, state in original.items()})
-    return lambda: _replace(parts, {new: old for old, new in counterparts.items()}, original)
+    """Points an optimizer at the new parameters, with a copy of the state, and returns the action that undoes it.
+
+    It works in place, so that schedulers stay valid.
+    """
+    optimizers = [inner for inner in nested(optimizer) if not isinstance(inner, CombinedOptimizer | FusedOptimizer)]
+    original = {old: inner.state[old] for inner in optimizers for old in counterparts if old in inner.state}
+    _replace(optimizers, counterparts, {counterparts[old]: copy.deepcopy(state) for old, state in original.items()})
+    return lambda: _replace(optimizers, {new: old for old, new in counterparts.items()}, original)
 
 
 def _replace(optimizers: list[Any], counterparts: Counterparts, states: dict[torch.Tensor, Any]) -> None:
+    """Replaces the optimizers' parameters by their counterparts, in place, and gives those these `states`."""
     for optimizer in optimizers:
         for group in optimizer.param_groups:
             group["params"][:] = [counterparts.get(parameter, parameter) for parameter in group["params"]]

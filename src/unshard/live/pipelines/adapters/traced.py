@@ -19,7 +19,7 @@ _PER_ROW = ("select", "unbind", "split", "chunk")  # a loop over the batch is un
 
 
 def _calls(module: nn.Module) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Returns each operator's name, and its arguments by name."""
+    """Yields the name of each operator call in a module's graphs, and its arguments by name."""
     for _, node in nodes_in(module):
         if schema := getattr(node.target, "_schema", None):
             given = dict(zip((argument.name for argument in schema.arguments), node.args, strict=False))
@@ -27,14 +27,16 @@ def _calls(module: nn.Module) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def require_eval_mode(module: nn.Module) -> None:
-    if found := list(dict.fromkeys(name for name, arguments in _calls(module) if _trains(name, arguments))):
+    """Refuses a stage whose graph has an operator fixed in training mode."""
+    if operators := list(dict.fromkeys(name for name, arguments in _calls(module) if _trains(name, arguments))):
         raise UnsupportedError(
-            f"The stages were traced in training mode, which has fixed how {listed(found)} behave: eval() does not "
+            f"The stages were traced in training mode, which has fixed how {listed(operators)} behave: eval() does not "
             f"reach them. {_WAY_OUT}"
         )
 
 
 def _trains(name: str, arguments: dict[str, Any]) -> bool:
+    """Says whether a call behaves as in training, as dropout and batch norm do."""
     if "running_mean" in arguments:
         from_batch = arguments.get("training", arguments.get("use_input_stats", False))
         return bool(from_batch) and arguments["running_mean"] is not None
@@ -63,7 +65,7 @@ def _fixes(name: str, arguments: dict[str, Any], rows: int) -> bool:
 
 
 class Graph:
-    """Follows the tracer's graph of the stages, in which a value may skip some."""
+    """The `Route` that follows the tracer's graph of the stages, in which a value may skip some."""
 
     def __init__(self, graph: fx.Graph) -> None:
         self._placeholders = [node for node in graph.nodes if node.op == "placeholder"]
@@ -74,6 +76,7 @@ class Graph:
         self.fixed_by: list[str] = []  # the operators, of all stages, that hold the batch size
 
     def fixing(self, module: nn.Module) -> list[str]:
+        """Names the operators of a stage in which tracing may have fixed the batch size."""
         return [name for name, arguments in _calls(module) if self._rows and _fixes(name, arguments, self._rows)]
 
     def inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
@@ -87,6 +90,7 @@ class Graph:
         return inputs
 
     def _require_like(self, name: str, value: Any, example: Any) -> None:
+        """Refuses an input that differs from the tracer's example in a way that the graph has fixed."""
         if not isinstance(example, torch.Tensor):
             if isinstance(value, torch.Tensor) or value != example:
                 raise UsageError(f"Tracing has fixed {name!r} at {example!r}. {_WAY_OUT}")
@@ -112,6 +116,7 @@ class Graph:
             raise UsageError(f"Stage {number} failed: {error}. Tracing may have fixed a shape. {_WAY_OUT}") from error
 
     def _value(self, node: Any, inputs: Arguments, outputs: Outputs) -> Any:
+        """Returns what a node of the graph stands for: an input, a stage's output, or an item of one."""
         if node.target is operator.getitem:
             return self._value(node.args[0], inputs, outputs)[node.args[1]]
         if node.op == "call_module":
@@ -126,6 +131,6 @@ class Graph:
         return {len(self._stages) - 1 if user is self._output else self._stages.index(user) for user in users}
 
     def result(self, inputs: Arguments, outputs: Outputs) -> Any:
-        """The tracer has flattened the model's output."""
+        """Returns the model's output as the tracer has flattened it: one value, or a tuple."""
         values = leaves_of(fx.node.map_arg(self._output.args, lambda node: self._value(node, inputs, outputs)))
         return values[0] if len(values) == 1 else tuple(values)
