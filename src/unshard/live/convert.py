@@ -21,7 +21,7 @@ from unshard.storage import Storage, files_closed
 
 @files_closed()
 def convert(source: Sources, dest: PathLike, **options: Any) -> Conversion | None:
-    """Takes the arguments of `unshard.convert`. The result is None except on rank 0."""
+    """Runs `unshard.convert` on all ranks together. Returns the result on rank 0, and None on the others."""
     checked = Options(ConvertOptions, options)
     with _process_group():
         team = Team.assemble("convert")
@@ -40,6 +40,7 @@ def convert(source: Sources, dest: PathLike, **options: Any) -> Conversion | Non
 
 @contextmanager
 def _process_group() -> Iterator[None]:
+    """Provides a default process group for the block, unless there is one already."""
     if dist.is_initialized():
         yield
         return
@@ -59,8 +60,8 @@ def _is_folder(dest: PathLike, options: Options) -> bool:
 
 
 def _require_same_plan(plans: list[str]) -> None:
-    if others := [rank for rank, plan in enumerate(plans) if plan != plans[0]]:
+    if ranks := [rank for rank, plan in enumerate(plans) if plan != plans[0]]:
         raise RankError(
-            f"The source files or the arguments on {numbered('rank', others)} are not those on rank 0. All ranks must "
+            f"The source files or the arguments on {numbered('rank', ranks)} are not those on rank 0. All ranks must "
             "run one command with one version of unshard, on a source that they share: not on copies of it."
         )
