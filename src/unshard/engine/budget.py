@@ -16,12 +16,14 @@ _MOST_THREADS = 32  # more would only wait for Python's lock
 
 
 class Budget(NamedTuple):
+    """How many threads the engine uses, and how many bytes each works on at a time."""
+
     threads: int  # the blocks that are under way at a time
     cores: int  # the threads that may be in one stage at a time, unless they wait for a store
-    block: int
+    block: int  # in bytes
     large_block: int  # for tensors that are stored in another order, where each block takes a read for every row
     remote: bool = False
-    uploads: int = 32 << 20  # for the parts that are on their way
+    uploads: int = 32 << 20  # the bytes for uploads that are under way
 
     @property
     def per_thread(self) -> int:
@@ -37,7 +39,7 @@ class Budget(NamedTuple):
         cores: int | None = None,
         block: int = _LOCAL_BLOCK,
     ) -> "Budget":
-        """Without `memory`, there is enough for all the threads that the cores can use.
+        """Divides `memory` bytes into threads and blocks. Without `memory`, it takes enough to keep all cores busy.
 
         With `waits`, there are more threads than cores, since some will be waiting for a bus or for another rank.
         """

@@ -16,7 +16,7 @@ from unshard.errors import DamageError
 
 RangeCrc = tuple[int, int, int]  # start, end, CRC32
 Block = tuple[str, int]  # a checksum block's file and first byte
-# A checksum block that was read in part, as plain data: its file's number, its start, size and CRC32, and its ranges.
+# A checksum block that was partly read, as plain data: its file's number, its start, size and CRC32, and its ranges.
 OpenBlock = tuple[int, int, int, int, list[RangeCrc]]
 
 
@@ -29,7 +29,7 @@ def cut_at_blocks(start: int, end: int, block: int) -> Iterator[tuple[int, int]]
 
 
 def range_crcs(start: int, data: memoryview, block: int) -> Iterator[tuple[int, RangeCrc]]:
-    """Cuts `data`, which lies at `start`, where checksum blocks end. Gives each part with its block's number."""
+    """Cuts `data`, which lies at `start`, where checksum blocks end. Yields each block's number, range and CRC32."""
     for at, stop in cut_at_blocks(start, start + len(data), block):
         yield at // block, (at, stop, crc32(data[at - start : stop - start]))
 
@@ -37,7 +37,7 @@ def range_crcs(start: int, data: memoryview, block: int) -> Iterator[tuple[int, 
 def combine_adjacent(ranges: list[RangeCrc]) -> list[RangeCrc]:
     """Combines ranges that follow each other, and drops those that overlap an earlier one."""
     result: list[RangeCrc] = []
-    for start, end, crc in sorted(ranges, key=lambda part: (part[0], -part[1])):
+    for start, end, crc in sorted(ranges, key=lambda entry: (entry[0], -entry[1])):
         if not result or start > result[-1][1]:
             result.append((start, end, crc))
         elif start == result[-1][1]:
@@ -46,9 +46,11 @@ def combine_adjacent(ranges: list[RangeCrc]) -> list[RangeCrc]:
 
 
 class Verifier:
+    """Collects the CRC32s of ranges as they are read, and checks each checksum block once all of it has been seen."""
+
     def __init__(self, earlier: "Verifier | None" = None) -> None:
-        """Blocks that an `earlier` verifier of the same files has proven are not read again for their checksums."""
-        # Checksum blocks of which only a part has been read, by their span and their number in it.
+        """Starts from the blocks that an `earlier` verifier of the same files has proven, which are not read again."""
+        # Checksum blocks that have been only partly read, by their span and their number in it.
         self.open: dict[tuple[Span, int], list[RangeCrc]] = {}
         self.unchecked: set[object] = set()  # files that were read where they carry no checksum
         # For each file, where the blocks start whose checksums have held.
@@ -56,15 +58,15 @@ class Verifier:
         self._lock = threading.Lock()
 
     def add(self, span: Span, start: int, data: memoryview) -> None:
-        """`data` was read from `start` within `span`."""
+        """Notes `data`, which was read from `start` within `span`, and checks each block that it completes."""
         if span.checksums is None:
             self.unchecked.add(span.file)
             return
-        for number, part in range_crcs(start, data, span.checksums.block):
-            self.add_ranges(span, number, [part])
+        for number, range_crc in range_crcs(start, data, span.checksums.block):
+            self.add_ranges(span, number, [range_crc])
 
     def touch(self, span: Span, start: int, end: int) -> None:
-        """Bytes between `start` and `end` were read in portions too small to note."""
+        """Marks the blocks between `start` and `end` as open, after reads that were too small to note one by one."""
         if span.checksums is None:
             self.unchecked.add(span.file)
             return
@@ -72,6 +74,7 @@ class Verifier:
             self.add_ranges(span, number, [])
 
     def add_ranges(self, span: Span, number: int, ranges: list[RangeCrc]) -> None:
+        """Adds ranges to block `number` of a span. Raises `DamageError` if that completes it with the wrong CRC32."""
         first, end = _extent(span, number)
         if not (len(ranges) == 1 and ranges[0][:2] == (first, end)):
             with self._lock:
@@ -93,7 +96,7 @@ class Verifier:
             self._proven[span.file].add(span.start + first)
 
     def open_blocks(self, files: Sequence[Readable]) -> list[OpenBlock]:
-        """Returns what is still open, for another process that has the same `files`."""
+        """Returns the partly read blocks as plain data, for another process that has the same `files`."""
         numbers = {file: number for number, file in enumerate(files)}
         with self._lock:
             blocks = list(self.open.items())
@@ -108,21 +111,24 @@ class Verifier:
         return open_blocks
 
     def absorb(self, open_blocks: Iterable[OpenBlock], files: Sequence[Readable]) -> None:
+        """Adds the partly read blocks that another verifier of the same `files` returned from `open_blocks`."""
         for file, start, size, crc, ranges in open_blocks:
             span = Span(files[file], start, size, Checksums(size, (crc,)))
             self.add_ranges(span, 0, [(first, end, value) for first, end, value in ranges])
 
     def gaps(self, span: Span, number: int) -> list[tuple[int, int]]:
+        """Returns the start and end of each range of an open block that has not been read."""
         ranges = self.open.get((span, number))
         if ranges is None:
             return []
         first, end = _extent(span, number)
-        edges = [first, *(edge for part in ranges for edge in part[:2]), end]
+        edges = [first, *(edge for range_crc in ranges for edge in range_crc[:2]), end]
         return [(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True) if start < stop]
 
     def unread(self, most: int | None, step: int) -> Iterator[tuple[Span, int, int]]:
-        """Returns the rest of each open block, unless that is more than `most` bytes, as starts and sizes of at most
-        `step`.
+        """Yields the span, start and size of the reads that would complete the open blocks.
+
+        Each read has at most `step` bytes. A block that lacks more than `most` bytes is left out.
         """
         for span, number in list(self.open):
             gaps = self.gaps(span, number)
@@ -130,19 +136,20 @@ class Verifier:
                 yield from ((span, at, min(step, stop - at)) for start, stop in gaps for at in range(start, stop, step))
 
     def read(self, span: Span, start: int, size: int) -> None:
-        """Reads only for the checksum."""
+        """Reads a range only to check its checksum, and drops the bytes."""
         data = memoryview(bytearray(size))
         span.file.read_into(span.start + start, data)
         self.add(span, start, data)
 
 
 def block_of(key: tuple[Span, int]) -> Block:
-    """Names a key of `Verifier.open` in a way that holds in every process."""
+    """Returns the file name and first byte for a key of `Verifier.open`, which are the same in every process."""
     span, number = key
     return str(span.file), span.start + _extent(span, number)[0]
 
 
 def _extent(span: Span, number: int) -> tuple[int, int]:
+    """Returns the start and end of checksum block `number` within its span."""
     assert span.checksums is not None
     block = span.checksums.block
     return number * block, min(number * block + block, span.size)

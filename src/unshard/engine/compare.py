@@ -7,7 +7,10 @@ from unshard.engine.execute import Reader
 
 
 def are_equal(name: str, first: Tensor, second: Tensor) -> bool:
-    """Compares two tensors in files, of one shape and dtype. It stops at the first block that differs."""
+    """Says whether two tensors in files, of one shape and dtype, have the same bits.
+
+    It stops at the first difference.
+    """
     reader = Reader(Budget.of(remote=first.is_remote))
     reader.prove([(name, first), (name, second)])
     blocks = plan.blocks(first, first.box, reader.budget)

@@ -9,7 +9,7 @@ from unshard.engine.schedule import for_each_block
 
 
 def read_array(reader: Reader, tensor: Tensor, region: Box, out: Array) -> None:
-    """Works like `Reader.read`, for a region of any size."""
+    """Reads a region of any size into `out`, block by block on the reader's threads."""
 
     def read(plan: Plan, _: None) -> None:
         reader.run(plan, out[plan.box.within(region).slices])
@@ -18,7 +18,7 @@ def read_array(reader: Reader, tensor: Tensor, region: Box, out: Array) -> None:
 
 
 def copy_into(reader: Reader, memory: Memory, copies: Iterable[tuple[Tensor, Iterable[Piece]]]) -> None:
-    """Gives each tensor's values to its targets, which are pieces in `memory`.
+    """Copies each tensor's values into its targets, which are pieces in `memory`.
 
     The targets need not cover the tensor. Those with the same box are replicas, and their block is read once.
     """
@@ -31,13 +31,13 @@ def copy_into(reader: Reader, memory: Memory, copies: Iterable[tuple[Tensor, Ite
         regions += [((box, holders, memory.lend(holders[0])), tensor, box) for box, holders in replicas.items()]
 
     def copy(plan: Plan, target: tuple[Box, list[Held], "Array | None"]) -> None:
-        place, holders, own = target
+        place, holders, lent = target
         inner = plan.box.within(place)
-        if own is not None:
-            data, holders = reader.run(plan, own[inner.slices]), holders[1:]
+        if lent is not None:
+            data, holders = reader.run(plan, lent[inner.slices]), holders[1:]
         else:
-            lying = reader.in_place(plan)
-            data = reader.run(plan) if lying is None else lying
+            existing = reader.in_place(plan)
+            data = reader.run(plan) if existing is None else existing
         for held in holders:
             memory.write(held, inner, data)
 

@@ -37,7 +37,8 @@ class Memory(Protocol):
     def read(self, transfers: Sequence[tuple[Transfer, Array]]) -> None:
         """Runs the transfers together, each into its array."""
 
-    def write(self, held: Held, box: Box, data: Array) -> None: ...
+    def write(self, held: Held, box: Box, data: Array) -> None:
+        """Writes `data` into `box` of a rank's tensor."""
 
 
 class PendingChecks(NamedTuple):
@@ -49,7 +50,7 @@ class PendingChecks(NamedTuple):
 
 
 class Reader:
-    """One pass over some tensors, from any number of threads. What it read is trustworthy only after `finish`."""
+    """Runs plans for one pass over some tensors, on any number of threads. Trust what it read only after `finish`."""
 
     def __init__(self, budget: Budget, memory: Memory | None = None, earlier: Verifier | None = None) -> None:
         self.budget = budget
@@ -63,16 +64,16 @@ class Reader:
         self._lock = threading.Lock()
 
     def prove(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        """Comes before any read: a gap would otherwise be uninitialised memory."""
+        """Proves that pieces cover each tensor exactly. Call it before any read, or a gap is uninitialised memory."""
         for name, tensor in tensors:
             self._prover.prove(name, tensor)
 
     def read(self, tensor: Tensor, box: Box) -> Array:
-        """Returns a region in the raw dtype. It is for one that is no larger than a block."""
+        """Reads a region that is no larger than a block, and returns it in the raw dtype."""
         return self.run(lower(tensor, box))
 
     def run(self, plan: Plan, out: "Array | None" = None) -> Array:
-        """Returns a plan's elements in the raw dtype. `out` may be strided."""
+        """Runs a plan and returns its elements in the raw dtype: in `out`, which may be strided, or in a new array."""
         if out is not None and out.flags.c_contiguous:
             self.fill([(plan, bytes_of(out))])
             return out
@@ -106,7 +107,10 @@ class Reader:
                 task.operation.evaluate(task.box, _array_at(data, task.target, task.dtype), _Inputs(self, task.inputs))
 
     def _from_file(self, transfer: Transfer, data: memoryview) -> None:
-        """Plain copies go without numpy, whose import takes as long as copying 400 MB."""
+        """Runs one transfer from a file into `data`.
+
+        Plain copies go without numpy, whose import takes as long as copying 400 MB.
+        """
         source, box, dtype, target, _ = transfer
         stored = source.locate() if isinstance(source, Deferred) else source
         assert isinstance(stored, Stored)
@@ -117,12 +121,12 @@ class Reader:
             read_stored(stored, dtype, box, _array_at(data, target, dtype), self.verifier)
 
     def _from_small_pieces(self, transfers: Transfers, data: memoryview) -> None:
-        """A piece that fails its checksum is read again by itself, which reports it."""
+        """Copies many small pieces into `data`. One that fails its checksum is read again alone, which reports it."""
         width, fetch = transfers.dtype.itemsize, transfers.pieces.fetch
-        own, most = data[transfers.start * width :], _FETCHED_PIECE // width
+        target, most = data[transfers.start * width :], _FETCHED_PIECE // width
         for number, first, end in transfers.runs:
             if end - first <= most and (fetched := fetch(number)) and crc32(fetched[0]) == fetched[1]:
-                own[first * width : end * width] = fetched[0]
+                target[first * width : end * width] = fetched[0]
             else:
                 self._from_file(transfers.one(number, first), data)
 
@@ -146,30 +150,36 @@ class Reader:
         return nullcontext(buffer[:size])
 
     def threads_for(self, nbytes: int, pieces: int) -> int:
-        """Threads that each read a few kilobytes at a time only take the GIL from each other."""
+        """Returns how many threads should read `nbytes` in so many pieces.
+
+        Small local pieces get one, since threads that each read a few kilobytes only take the GIL from each other.
+        """
         worthwhile = nbytes > self.budget.block and (self.budget.remote or nbytes > pieces * _SMALL_PIECE)
         return self.budget.threads if worthwhile else 1
 
     def mention(self, message: str, name: str) -> None:
+        """Records a notice about a tensor for `finish`, as in `Inputs.mention`."""
         self._mentions.setdefault(message, {})[name] = None
 
     def note_error(self, name: str, error: float, total: float) -> None:
+        """Adds to a tensor's quantization error for `finish`, as in `Inputs.note_error`."""
         with self._lock:
             before = self._errors.get(name, (0, 0))
             self._errors[name] = before[0] + error, before[1] + total
 
     def complete(self, most: int | None = None) -> None:
-        """Reads the rest of each checksum block that was read in part, where that rest is at most `most` bytes."""
-        task = self.budget.block if self.budget.remote else min(self.budget.block, _CHECKED_AT_ONCE)
-        ranges = list(self.verifier.unread(most, task))
+        """Reads the rest of each checksum block that was partly read, where that rest is at most `most` bytes."""
+        read_size = self.budget.block if self.budget.remote else min(self.budget.block, _CHECKED_AT_ONCE)
+        ranges = list(self.verifier.unread(most, read_size))
         run(ranges, lambda unread: self.verifier.read(*unread), min(self.budget.threads, len(ranges)))
 
     def pending_checks(self, files: Sequence[Readable]) -> PendingChecks:
-        """Returns what is open so far. A reader of the same `files`, on another rank or later, can `absorb` it."""
+        """Returns the checks and notices left for `finish`. Another reader of the same `files` can `absorb` them."""
         mentions = {message: list(names) for message, names in list(self._mentions.items())}
         return PendingChecks(self.verifier.open_blocks(files), mentions, dict(self._errors))
 
     def absorb(self, pending_checks: PendingChecks, files: Sequence[Readable]) -> None:
+        """Takes over the checks and notices that another reader of the same `files` left."""
         self.verifier.absorb(pending_checks.open_blocks, files)
         for message, names in pending_checks.mentions.items():
             for name in names:
@@ -178,6 +188,7 @@ class Reader:
             self.note_error(name, *sums)
 
     def finish(self, most: int | None = None) -> None:
+        """Checks the partly read checksum blocks, as `complete` does, and gives the notices that were collected."""
         self.complete(most)
         for message, names in self._mentions.items():
             notice(message.format(listed(sorted(names))))
@@ -196,13 +207,18 @@ class Reader:
 
 
 def _array_at(data: memoryview, place: Place, dtype: DType) -> Array:
+    """Returns a place in the buffer `data` as an array in the raw dtype, without a copy."""
     import numpy
 
     width = dtype.itemsize
-    return numpy.ndarray(place.shape, dtype.raw, data, place.start * width, [task * width for task in place.strides])
+    return numpy.ndarray(
+        place.shape, dtype.raw, data, place.start * width, [stride * width for stride in place.strides]
+    )
 
 
 class _Inputs(NamedTuple):
+    """The `Inputs` of one computation. While it reads, the thread gives up its turn in the compute stage."""
+
     reader: Reader
     plans: list[Plan]
 

@@ -42,12 +42,15 @@ class Transfers(NamedTuple):
     runs: list[tuple[int, int, int]]  # each piece's number, and its first and its end element, counted from `start`
 
     def one(self, number: int, first: int) -> Transfer:
+        """Returns the transfer of piece `number` alone, whose first element goes to `first`, counted from `start`."""
         shape = self.pieces.tiling.boxes[number].shape
         target = Place.dense(shape)._replace(start=self.start + first)
         return Transfer(self.pieces.source(number), Box.whole(shape), self.dtype, target)
 
 
 class Compute(NamedTuple):
+    """Evaluates a box of a computation into a place in the buffer."""
+
     operation: Computation
     box: Box
     dtype: DType
@@ -77,7 +80,7 @@ class Plan(NamedTuple):
         return max(needs, default=0)
 
     def transfers(self) -> Iterator[Transfer]:
-        """Gives all that is read for it, through all computations."""
+        """Yields every transfer of the plan, including those for the inputs of its computations."""
         for task in self.tasks:
             if isinstance(task, Transfer):
                 yield task
@@ -89,16 +92,18 @@ class Plan(NamedTuple):
 
 
 def lower(tensor: Tensor, box: Box) -> Plan:
+    """Returns the plan that fills a buffer with `box` of a tensor. It reads nothing."""
     return Plan(box, tensor.dtype, list(_tasks(tensor, box, Place.dense(box.shape))) if box.size else [])
 
 
 def _tasks(tensor: Tensor, box: Box, target: Place) -> Iterator[Task]:
+    """Yields the tasks that put `box` of a tensor at `target`, following moves down to their sources."""
     pieces, dtype = tensor.pieces, tensor.dtype
     overlaps: Iterable[tuple[Piece, Box | None]]
     if isinstance(pieces, FilePieces) and tensor.nbytes <= len(pieces) * _SMALL_PIECE and target.is_dense:
-        whole, others = pieces.tiling.runs(box)
+        whole, remaining = pieces.tiling.runs(box)
         yield Transfers(pieces, dtype, target.start, whole)
-        overlaps = ((piece, piece.box.overlap(box)) for piece in map(pieces.__getitem__, others))
+        overlaps = ((piece, piece.box.overlap(box)) for piece in map(pieces.__getitem__, remaining))
     else:
         overlaps = tensor.overlapping(box)
     for (outer, source), overlap in overlaps:
@@ -112,8 +117,8 @@ def _tasks(tensor: Tensor, box: Box, target: Place) -> Iterator[Task]:
         if isinstance(source, Held):
             yield Transfer(Held(source.rank, source.key), inner, dtype, place)
         elif isinstance(source, Move):
-            for region, part in source.placed(inner, place):
-                yield from _tasks(*region, part)
+            for region, region_place in source.placed(inner, place):
+                yield from _tasks(*region, region_place)
         elif isinstance(source, Cast) and (narrowed := _narrowed_where_held(source, inner, place)):
             yield from narrowed
         else:
@@ -122,7 +127,10 @@ def _tasks(tensor: Tensor, box: Box, target: Place) -> Iterator[Task]:
 
 
 def _narrowed_where_held(cast: Cast, box: Box, target: Place) -> list[Task] | None:
-    """Leaves a cast to the ranks that hold its input, if fewer bytes travel after it."""
+    """Returns tasks that leave a cast to the ranks that hold its input, so that fewer bytes travel.
+
+    Returns None if the cast widens, differs between devices, or has an input that is not in a rank's memory.
+    """
     (tensor,) = cast.inputs
     if not cast.is_portable or cast.dtype.itemsize > tensor.dtype.itemsize or isinstance(tensor.pieces, FilePieces):
         return None
@@ -177,6 +185,7 @@ def blocks(tensor: Tensor, box: Box, budget: Budget) -> Iterator[Plan]:
 
 
 def _block_bytes(tensor: Tensor, budget: Budget) -> int:
+    """Returns the size of the blocks to cut a tensor into, which depends on how it is stored or computed."""
     block = budget.block
     cached = block if budget.remote else max(block // 2, tensor.dtype.itemsize)  # leaves room there for scratch memory
     if tensor.nbytes <= cached or not tensor.pieces:
@@ -202,10 +211,10 @@ def batched(items: Iterable[T], size_of: Callable[[T], int], most: int) -> Itera
     batch: list[T] = []
     size = 0
     for item in items:
-        size += (own := size_of(item))
+        size += (item_size := size_of(item))
         if batch and size > most:
             yield batch
-            batch, size = [], own
+            batch, size = [], item_size
         batch.append(item)
     if batch:
         yield batch

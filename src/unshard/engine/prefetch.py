@@ -23,12 +23,12 @@ _SLACK = 32 << 10  # fetching this much in vain costs less than another request
 def with_prefetch(
     budget: Budget, jobs: Sequence[tuple[Plan, T]], work: Callable[[Sequence[tuple[Plan, T]]], None]
 ) -> None:
-    """Calls `work` for the jobs, in groups whose remote bytes are at hand. Those take about two blocks."""
+    """Calls `work` on groups of the jobs, each after fetching its remote bytes, which take about two blocks."""
     if not budget.remote:
         return work(jobs)
     most = 2 * budget.block + budget.block // 4
     needs = [list(filter(_is_remote, plan.transfers())) for plan, _ in jobs]
-    large = {id(need.source): need.source for some in needs for need in some if _must_locate(need)}
+    large = {id(need.source): need.source for job_needs in needs for need in job_needs if _must_locate(need)}
     at_once(list(large.values()), _locate)
 
     def finish(group: Sequence[tuple[Plan, T]], ranges: list[Range]) -> None:
@@ -39,13 +39,13 @@ def with_prefetch(
         return finish(jobs, [])  # a single request can go straight to where its bytes belong
     first = size = 0
     ranges: list[Range] = []
-    for index, some in enumerate(needs):
-        own, own_size = _ranges(some, most)
-        if size + own_size > most:
+    for index, job_needs in enumerate(needs):
+        job_ranges, job_size = _ranges(job_needs, most)
+        if size + job_size > most:
             finish(jobs[first:index], ranges)
             first, ranges, size = index, [], 0
-        ranges += own
-        size += own_size
+        ranges += job_ranges
+        size += job_size
     return finish(jobs[first:], ranges)
 
 
@@ -57,17 +57,22 @@ def _is_remote(read: Transfer) -> bool:
 
 
 def _must_locate(need: Transfer) -> bool:
-    """A source that is little larger than what is needed of it is fetched whole instead, and found in there."""
+    """Says whether a deferred source must be located before it is fetched.
+
+    One that is little larger than what is needed of it is fetched whole instead, and located in those bytes.
+    """
     return isinstance(need.source, Deferred) and need.source.around.size > need.nbytes + need.nbytes // 8 + _SLACK
 
 
 def _locate(source: PieceSource) -> Stored | None:
+    """Returns a source's exact place in its file, or None if it is not in a file or is damaged."""
     with suppress(DamageError):  # the read will report it, with the tensor's name
         source = source.locate() if isinstance(source, Deferred) else source
     return source if isinstance(source, Stored) else None
 
 
 def _ranges(needs: list[Transfer], most: int) -> tuple[list[Range], int]:
+    """Returns the byte ranges worth prefetching for some transfers, and their total size of at most `most`."""
     ranges, total = [], 0
     for need in needs:
         if isinstance(need.source, Deferred) and not _must_locate(need):

@@ -11,6 +11,7 @@ _watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
 
 @contextmanager
 def watched(watcher: Watcher | None) -> Iterator[None]:
+    """Reports the progress of the engine's work inside the `with` block to `watcher`, or to nobody for None."""
     token = _watcher.set(watcher)
     try:
         yield
@@ -19,7 +20,7 @@ def watched(watcher: Watcher | None) -> Iterator[None]:
 
 
 class Meter:
-    """Made on the thread that is watched, and advanced from any."""
+    """Counts finished bytes for the current watcher. Make it on the watched thread, and advance it from any."""
 
     def __init__(self, total: int) -> None:
         self.total, self._watcher = total, _watcher.get()

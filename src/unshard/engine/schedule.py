@@ -19,7 +19,10 @@ T = TypeVar("T")
 def for_each_batch(
     reader: Reader, regions: Iterable[tuple[T, Tensor, Box]], work: Callable[[Sequence[tuple[Plan, T]]], None]
 ) -> None:
-    """Calls `work` on the reader's threads, which is to run the plans. Each comes with the tag of its region."""
+    """Cuts tagged regions into blocks, and calls `work` on the reader's threads with each batch of their plans.
+
+    Each plan comes with the tag of its region, and it is for `work` to run it.
+    """
     regions, budget = list(regions), reader.budget
     meter = Meter(sum(box.size * tensor.dtype.itemsize for _, tensor, box in regions))
     plans = ((plan, tag) for tag, tensor, box in regions for plan in blocks(tensor, box, budget))
@@ -32,6 +35,8 @@ def for_each_batch(
 
 
 def for_each_block(reader: Reader, regions: Iterable[tuple[T, Tensor, Box]], work: Callable[[Plan, T], None]) -> None:
+    """Works like `for_each_batch`, but calls `work` with one plan and its tag at a time."""
+
     def work_on(batch: Sequence[tuple[Plan, T]]) -> None:
         for job in batch:
             work(*job)

@@ -27,6 +27,8 @@ class Stage:
 
 
 class Stages(NamedTuple):
+    """The limits on how many threads read, compute and write at a time."""
+
     read: Stage
     compute: Stage
     write: Stage

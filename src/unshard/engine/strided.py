@@ -14,7 +14,7 @@ _LOCAL_GAP, _REMOTE_GAP = 8 << 10, 1 << 20
 
 
 def bytes_of(array: Array) -> memoryview:
-    """The array must be contiguous."""
+    """Returns the bytes of a contiguous array, without a copy."""
     return array.reshape(-1).view("u1").data
 
 
@@ -29,6 +29,7 @@ def is_run(stored: Stored, box: Box) -> bool:
 
 
 def read_stored(stored: Stored, dtype: DType, box: Box, out: Array, verifier: Verifier) -> None:
+    """Reads `box` of a strided view into `out`, and applies the view's negation or conjugation."""
     _read(stored.span, start_of(stored, dtype.itemsize, box), stored.strides, out, verifier)
     if stored.negate or stored.conjugate:
         import numpy
@@ -41,11 +42,12 @@ def read_stored(stored: Stored, dtype: DType, box: Box, out: Array, verifier: Ve
 
 
 def read_run(stored: Stored, width: int, box: Box, data: memoryview, verifier: Verifier) -> None:
-    """Reads a region of which `is_run` holds."""
+    """Reads a region that is one run of the file's bytes (see `is_run`) straight into `data`."""
     _read_range(stored.span, start_of(stored, width, box), data, verifier)
 
 
 def _read(span: Span, start: int, strides: Shape, out: Array, verifier: Verifier) -> None:
+    """Fills `out` from a view at `start` in `span`. It reads through small gaps, and skips large ones."""
     import numpy
 
     width = out.itemsize
@@ -76,8 +78,8 @@ def _read(span: Span, start: int, strides: Shape, out: Array, verifier: Verifier
     scratch = numpy.empty(count * run, "u1")
     data = scratch.data
     if outer:
-        steps = [[index * strides[dim] * width for index in range(shape[dim])] for dim in range(outer)]
-        for row, offsets in enumerate(product(*steps)):
+        offsets_by_dim = [[index * strides[dim] * width for index in range(shape[dim])] for dim in range(outer)]
+        for row, offsets in enumerate(product(*offsets_by_dim)):
             span.file.read_into(span.start + start + sum(offsets), data[row * run : row * run + run])
         verifier.touch(span, start, start + reach(shape, strides) * width)
     else:

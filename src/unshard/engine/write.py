@@ -1,9 +1,9 @@
 """Writing files whose tensors are streamed from their sources.
 
-A file is cut into blocks, each a part of a large tensor or a run of many small segments. A thread
+A file is cut into blocks, each a slice of a large tensor or a run of many small segments. A thread
 fills its buffer with a block's bytes and writes it at the block's offset, so memory is one block per thread. Where the
 sink needs its bytes in order, threads still read at the same time, and take turns to write. The turns run on
-from file to file, so only one upload is ever filling a part, and none can wait for memory that a later one holds.
+from file to file, so only one upload is ever filling a buffer, and none can wait for memory that a later one holds.
 
 A header with checksums is written twice: as a draft, and again at the end. For a sink that cannot go back, the file's
 tensors are read twice instead.
@@ -45,6 +45,8 @@ class _Nowhere(Sink):
 
 @dataclass(eq=False)
 class _Writing:
+    """The state of one file that is being written."""
+
     file: OutputFile
     sink: Sink
     unwritten: int
@@ -54,7 +56,7 @@ class _Writing:
     trailers: list[tuple[int, Trailer]] = field(default_factory=list)
 
     def settle(self) -> FileChecksums:
-        """Returns the checksums of the tensors that are complete."""
+        """Combines the CRC32s of each tensor that is completely written, and returns the checksums of all such."""
         for index in list(self.ranges):
             tensor, blocks = self.file.segments[index], self.ranges[index]
             ranges = [slice_ for number in sorted(blocks) for slice_ in combine_adjacent(blocks[number])]
@@ -75,6 +77,8 @@ class _Slice(NamedTuple):
 
 @dataclass(eq=False)
 class _Block:
+    """A range of an output file that one thread fills and writes."""
+
     writing: _Writing
     start: int
     size: int
@@ -82,7 +86,7 @@ class _Block:
     turn: int | None = None  # among the blocks for ordered sinks
 
     def cut(self, data: memoryview) -> Iterator[tuple[_Slice, int, memoryview]]:
-        """Gives each part with its start in the block, and its share of the block's bytes."""
+        """Yields each slice with its start in the block, and its share of the block's bytes."""
         at = 0
         for slice_ in self.slices:
             yield slice_, at, data[at : at + slice_.size]
@@ -96,11 +100,17 @@ def write_files(
     finish: Callable[[], None] | None = None,
     committed: Committed | None = None,
 ) -> dict[str, FileChecksums]:
-    """Each file is committed when it is complete, but the last only after `finish`, by default the reader's."""
+    """Writes the files to sinks from `create(name, size)`, and returns their checksums by file name.
+
+    Each file is committed when it is complete, and then passed to `committed`. The last is committed only after
+    `finish`, by default the reader's, so that a failed check leaves the output incomplete.
+    """
     return _Writer(files, create, reader, committed).write(finish or reader.finish)
 
 
 class _Writer:
+    """One call of `write_files`."""
+
     def __init__(
         self,
         files: Sequence[OutputFile],
@@ -133,12 +143,14 @@ class _Writer:
 
     @staticmethod
     def _in_turns(blocks: Iterator[_Block]) -> Iterator[_Block]:
+        """Numbers the blocks for sinks that need their bytes in order."""
         turns = count()
         for block in blocks:
             block.turn = next(turns) if block.writing.sink.ordered else None
             yield block
 
     def _blocks(self) -> Iterator[_Block]:
+        """Yields the blocks of all files in order, and creates each file's sink when it gets there."""
         for file in self._files:
             writing = _Writing(file, self._create(file.name, file.size), file.size)
             self._writings.append(writing)
@@ -154,6 +166,7 @@ class _Writer:
                 start += size
 
     def _checksums_of(self, file: OutputFile) -> FileChecksums:
+        """Computes a file's checksums in a pass that writes nothing, for a sink that cannot rewrite its header."""
         with watched(None):
             return write_files([file._replace(header=None)], lambda *_: _Nowhere(), self._reader, lambda: None)[
                 file.name
@@ -170,6 +183,7 @@ class _Writer:
                 yield _Slice(index, 0, size, None)
 
     def _do(self, block: _Block) -> None:
+        """Fills and writes one block. One that lies in this process's memory already is written from there."""
         plan = block.slices[0].plan if len(block.slices) == 1 else None
         if plan and (array := self._reader.in_place(plan)) is not None:
             self._put(block, bytes_of(array))
@@ -221,6 +235,7 @@ class _Writer:
             self._commit(writing)
 
     def _commit(self, writing: _Writing) -> None:
+        """Writes a file's outstanding trailers and its final header, and commits it."""
         checksums = writing.settle()
         for at, trailer in writing.trailers:
             writing.sink.write(at, trailer.build(checksums))
@@ -231,6 +246,7 @@ class _Writer:
             self._committed(writing.file, checksums)
 
     def _abort(self) -> None:
+        """Wakes the threads that wait for a turn or for upload memory, after another has failed."""
         self._upload_memory.close()
         with self._turn:
             self._aborted = True
