@@ -10,6 +10,8 @@ Shape = tuple[int, ...]
 
 
 class Box(NamedTuple):
+    """A rectangular region of a tensor: the index of its first element, and its length in each dimension."""
+
     offset: Shape
     shape: Shape
 
@@ -27,7 +29,7 @@ class Box(NamedTuple):
 
     @property
     def slices(self) -> tuple[Any, ...]:
-        """An index for numpy or torch. The ellipsis makes the result a view even when there are no dimensions."""
+        """The region as an index for numpy or torch. The ellipsis gives a view even when there are no dimensions."""
         return (*map(slice, self.offset, self.end), ...)
 
     def overlap(self, other: "Box") -> "Box | None":
@@ -36,7 +38,7 @@ class Box(NamedTuple):
         return Box(start, shape) if min(shape, default=1) > 0 else None
 
     def within(self, outer: "Box") -> "Box":
-        """This region, counted from the corner of `outer`."""
+        """Returns this region with its offset counted from the corner of `outer`."""
         return Box(tuple(map(sub, self.offset, outer.offset)), self.shape)
 
     def moved(self, by: Shape) -> "Box":
@@ -92,15 +94,16 @@ class Place(NamedTuple):
         return is_dense(self.shape, self.strides)
 
     def part(self, box: Box) -> "Place":
+        """Returns where a box inside this region lies in the same buffer."""
         return Place(self.start + sum(map(mul, box.offset, self.strides)), box.shape, self.strides)
 
     def with_dims(self, count: int) -> "Place":
-        """Puts dimensions of length one in front, until there are `count`."""
+        """Returns the same place with dimensions of length one put in front, until there are `count`."""
         added = count - len(self.shape)
         return Place(self.start, (1,) * added + self.shape, (0,) * added + self.strides)
 
     def flat_stride(self, first: int, stop: int) -> int | None:
-        """Returns the stride of these dimensions as one flat one, or None if their elements are spaced unevenly."""
+        """Returns the stride of dimensions `first:stop` when flattened, or None if their spacing is uneven."""
         shape, strides = self.shape[first:stop], self.strides[first:stop]
         inner = next((stride for length, stride in zip(shape[::-1], strides[::-1], strict=True) if length > 1), 1)
         even = (inner * stride for stride in dense_strides(shape))
@@ -108,6 +111,7 @@ class Place(NamedTuple):
 
 
 def dense_strides(shape: Shape) -> Shape:
+    """Returns the strides, in elements, of a contiguous row-major tensor of this shape."""
     strides = [1] * len(shape)
     for dim in range(len(shape) - 1, 0, -1):
         strides[dim - 1] = strides[dim] * max(shape[dim], 1)

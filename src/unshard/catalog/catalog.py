@@ -14,7 +14,7 @@ from unshard.info import Info
 Parameter = str | int  # a name, or a position where the files hold no names
 
 
-RUNNING_JOB = "running job"  # as a format
+RUNNING_JOB = "running job"  # stands in place of a format's name
 
 
 class Trait(Flag):
@@ -24,28 +24,31 @@ class Trait(Flag):
     RUNNING = auto()  # the tensors are the memory of a job
     TRACED = auto()  # by torch's pipeline tracer, which drops what is unused and makes all buffers persistent
     IN_MODULE_ORDER = auto()  # the names are in the order in which they were saved
-    SORTED = auto()  # the names are not, and neither is the order of the tensors in the files
+    SORTED = auto()  # neither the names nor the tensors in the files are in the order in which they were saved
     OMITS_TIES = auto()  # a tied weight may have only one of its names, as `save_pretrained` leaves it
     POOLS_STAGES = auto()  # of the tensors that several stages have under one name, any one was kept
 
 
 @dataclass(eq=False)
 class OptimizerState:
+    """One optimizer's state dict: the state of each parameter, the parameter groups, and any other entries."""
+
     state: dict[Parameter, dict[str, Any]]
     # Hyperparameters, and under "params" the parameters that they apply to. Empty where the files have none.
     groups: list[dict[str, Any]] = field(default_factory=list)
     # Whether `groups` lists all parameters in the order of the plain model's optimizer.
     ordered: bool = False
-    # What else its state dict has: `values`, which has torch's form `at` a path, and the `params` that it was built on.
-    # Stages have one each.
+    # The other entries of its state dict, one dict for each stage: "values" holds them, "at" is the path among them
+    # of torch's `state` and `param_groups`, and "params" names the parameters that the optimizer was built on.
     rests: list[dict[str, Any]] = field(default_factory=list)
     # Of a running job: its class, and the ranks that keep each state that not all replicas have.
     kind: str = ""
     holders: dict[str, list[int]] = field(default_factory=dict)
-    orders: dict[str, list[int]] = field(default_factory=dict)  # of dimensions in memory, where not by rows
-    unchanged: frozenset[str] = frozenset()  # of one rank: the states that it has not stepped since it loaded them
+    # For each state tensor that is not row-major, the order of its dimensions in memory.
+    orders: dict[str, list[int]] = field(default_factory=dict)
+    unchanged: frozenset[str] = frozenset()  # parameters whose state this rank has not stepped since loading it
     path: tuple[Any, ...] | None = None  # where a DCP folder has it
-    is_flattened: bool = False  # there it has one key for each value of each parameter
+    is_flattened: bool = False  # the DCP folder has one key for each value of each parameter
 
     @property
     def parameters(self) -> list[Parameter]:
@@ -53,6 +56,7 @@ class OptimizerState:
 
     @property
     def by_position(self) -> bool:
+        """Whether parameters are identified by their position rather than by name."""
         return any(isinstance(key, int) for key in self.parameters)
 
 
@@ -65,6 +69,8 @@ class Origin(NamedTuple):
 
 @dataclass(eq=False)
 class Catalog:
+    """What a checkpoint or a running job holds, and where the bytes are. It has no tensor data."""
+
     info: Info
     model: dict[str, Tensor] = field(default_factory=dict)
     # Entries of the model's state dict that are not tensors, such as `_extra_state`.
@@ -83,7 +89,7 @@ class Catalog:
     # Where classes are known: the path of each child `module` that a wrapper added, such as `encoder.module`.
     wrappers: frozenset[str] | None = None
     for_others: dict[str, Tensor] = field(default_factory=dict)  # bytes that only other readers use, to be verified
-    passed_over: dict[str, frozenset[str]] = field(default_factory=dict)  # files beside the model's, with their names
+    passed_over: dict[str, frozenset[str]] = field(default_factory=dict)  # unused files, with their tensors' names
     unsealed: str | None = None  # the file that says where the bytes are, if that has no checksum
     path: tuple[Any, ...] | None = None  # where a DCP folder has the model
     models: tuple[str, ...] = ()  # where it holds several, their names, as in `edits.several`
@@ -93,10 +99,14 @@ class Catalog:
 
     @property
     def ties(self) -> dict[str, str]:
+        """For each further name of a tied tensor, its first name."""
         return ties_among(self.model)
 
     def optimizer_entries(self) -> dict[str, Any]:
-        """State as `<parameter>.<state>`. Where several optimizers have the same keys, their number goes in front."""
+        """Returns all optimizer state under flat keys, `<parameter>.<state>`.
+
+        Where several optimizers have the same parameter, each key starts with its optimizer's number.
+        """
         keys = [key for optimizer in self.optimizers for key in optimizer.state]
         clash = len(set(keys)) < len(keys)
         return {
@@ -107,7 +117,7 @@ class Catalog:
         }
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """Every tensor, with a name for messages."""
+        """Yields every tensor in the catalog, with a name for messages."""
         yield from self.model.items()
         groups = [[optimizer.groups, optimizer.rests] for optimizer in self.optimizers]
         ranks = {"per_rank": self.per_rank, "rng": self.rng}
@@ -115,7 +125,7 @@ class Catalog:
             yield from leaves(tree, Tensor)
 
     def map_trees(self, change: Callable[[Any], Any]) -> "Catalog":
-        """Passes everything that the catalog holds through `change`, as one tree."""
+        """Returns a copy whose model, optimizer state and other entries went through `change` together, as one tree."""
         states: Any = [[optimizer.state, optimizer.groups, optimizer.rests] for optimizer in self.optimizers]
         names = ("model", "model_values", "extra", "per_rank", "rng")
         states, trees = change([states, {name: getattr(self, name) for name in names}])
@@ -126,4 +136,5 @@ class Catalog:
         return replace(self, optimizers=optimizers, **trees)
 
     def map_tensors(self, change: Callable[[Tensor], Tensor]) -> "Catalog":
+        """Returns a copy with `change` applied once to each tensor, so that ties stay."""
         return self.map_trees(lambda tree: map_tensors(tree, change))

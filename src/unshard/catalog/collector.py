@@ -1,4 +1,4 @@
-"""Python's cycle collector, which would walk a large job's million pieces again and again while they are being made."""
+"""Pausing Python's cycle collector, which would walk a large job's million pieces again and again as they are made."""
 
 import gc
 from collections.abc import Iterator

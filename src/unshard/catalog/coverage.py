@@ -15,13 +15,17 @@ _MOST_SPLIT_DIMS = 8  # a piece has up to 2**n corners
 
 
 class Prover:
-    """Remembers what it has proven, since many tensors are cut alike or are windows of one flat buffer."""
+    """Proves that pieces cover their tensors exactly once.
+
+    It remembers its proofs, since many tensors are cut alike or are windows of one flat buffer.
+    """
 
     def __init__(self) -> None:
         self._tensors: set[Tensor] = set()
         self._layouts: set[object] = set()
 
     def prove(self, name: str, tensor: Tensor) -> None:
+        """Raises `DamageError` if the tensor, or one that it is made from, has a gap, an overlap or a stray piece."""
         if tensor in self._tensors:
             return
         if isinstance(tensor.pieces, LazyPieces):
@@ -29,10 +33,10 @@ class Prover:
                 _prove_tiling(name, tensor)
                 tensor.tiling.is_proven = True
             return
-        layout = (tensor.shape, *(piece.box for piece in tensor.pieces))
-        if layout not in self._layouts:
+        tiling_key = (tensor.shape, *(piece.box for piece in tensor.pieces))
+        if tiling_key not in self._layouts:
             _prove_tiling(name, tensor)
-            self._layouts.add(layout)
+            self._layouts.add(tiling_key)
         for _, source in tensor.pieces:
             if isinstance(source, Operation) and not isinstance(source.inputs, HeldCopies):
                 for operand in source.inputs:

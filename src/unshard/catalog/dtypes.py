@@ -17,7 +17,7 @@ class DType(NamedTuple):
 
     @property
     def is_packed(self) -> bool:
-        """Two numbers to an element, which numpy has no type for."""
+        """Whether an element holds two numbers in a form that numpy has no type for."""
         return self.name in ("float4_e2m1fn_x2", "complex32")
 
     @property
@@ -27,6 +27,7 @@ class DType(NamedTuple):
 
     @property
     def numpy(self) -> Any:
+        """The numpy type that interprets the elements as numbers. A packed dtype has none, and raises `UsageError`."""
         if self.is_packed:
             raise UsageError(f"numpy has no type for {self.name}. Use torch for this tensor.")
         if self.name.startswith(("bfloat", "float8")):
@@ -75,7 +76,7 @@ _SHORT_NAMES = {
 
 
 def dtype_named(name: object) -> DType:
-    """Takes `"bfloat16"`, `"bf16"` or `torch.bfloat16`."""
+    """Returns the dtype for a spelling such as `"bfloat16"`, `"bf16"` or `torch.bfloat16`."""
     text = str(name).lower().removeprefix("torch.")
     if dtype := DTYPES.get(_SHORT_NAMES.get(text, text)):
         return dtype

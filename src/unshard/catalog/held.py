@@ -11,6 +11,8 @@ from unshard.catalog.tensor import Held, LazyPieces, Tensor
 
 @dataclass(eq=False, slots=True)
 class HeldPieces(LazyPieces):
+    """The pieces of one tensor that lie in the memory of many ranks."""
+
     ranks: Sequence[int]
     keys: Sequence[int]
 
@@ -20,7 +22,7 @@ class HeldPieces(LazyPieces):
 
 @dataclass(eq=False, slots=True)
 class HeldCopies(Sequence[Tensor]):
-    """Whole tensors of one shape and dtype, each made when it is wanted."""
+    """The copies of one whole tensor that many ranks hold. Each `Tensor` is made when it is wanted."""
 
     shape: Shape
     dtype: DType

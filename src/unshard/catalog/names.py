@@ -17,10 +17,12 @@ _DERIVED = (
 
 
 def is_derived(name: str) -> bool:
+    """Says whether a name is that of a table which a model computes when it is built, such as `inv_freq`."""
     return name.endswith(_DERIVED)
 
 
 def without_wrappers(name: str) -> str:
+    """Returns a name without the components that wrappers add, such as `_orig_mod`."""
     if WRAPPER_CHILDREN.isdisjoint(words := name.split(".")):
         return name
     return ".".join(word for word in words if word not in WRAPPER_CHILDREN)
@@ -35,6 +37,6 @@ def matches(name: str, globs: Iterable[str]) -> bool:
 
 
 def natural_order(name: str) -> list[tuple[int, str]]:
-    """Sorts `rank2` before `rank10`."""
-    parts = re.split(r"([0-9]+)", name)
-    return [(len(part.lstrip("0")), part.lstrip("0")) if n % 2 else (0, part) for n, part in enumerate(parts)]
+    """Returns a sort key that compares the numbers in a name by value, so that `rank2` comes before `rank10`."""
+    runs = re.split(r"([0-9]+)", name)
+    return [(len(run.lstrip("0")), run.lstrip("0")) if n % 2 else (0, run) for n, run in enumerate(runs)]

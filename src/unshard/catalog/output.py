@@ -21,9 +21,11 @@ WHOLE = 1 << 62  # as a checksum block: one checksum per tensor
 
 
 class OutputFile(NamedTuple):
+    """A file to be written: its name, and its contents as segments in order."""
+
     name: str
     segments: Sequence[Segment]
-    checksum_block: int | None = None
+    checksum_block: int | None = None  # the bytes of a tensor that each CRC32 covers; None for no checksums
     # Where the first segment is only the draft of a header that holds the checksums, this gives the real one.
     header: Callable[[FileChecksums], bytes] | None = None
 

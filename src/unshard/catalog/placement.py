@@ -35,13 +35,19 @@ def local_places(shape: Shape, cuts: Sequence[Cut]) -> tuple[Shape, list[tuple[B
 
 
 def in_shard_order(cuts: dict[int, Cut], axes: Sequence[int]) -> list[Cut]:
-    """`cuts` are by mesh dimension. Newer DTensors list those as `axes`, in their order, unless split factors do."""
+    """Returns the cuts, which are keyed by mesh dimension, in the order in which they shard the tensor.
+
+    Newer DTensors state that order as `axes`. It is ignored where split factors express the order instead.
+    """
     explicit = axes and all(cut.split_factor == 1 for cut in cuts.values())
     return [cuts[axis] for axis in (axes if explicit else cuts)]
 
 
 def _in_cutting_order(cuts: list[Cut]) -> list[Cut]:
-    """FSDP2 shards what tensor parallelism left. It says so with a split factor that counts the earlier cuts."""
+    """Returns the cuts of one dimension in the order in which they apply, as their split factors say.
+
+    FSDP2 shards what tensor parallelism left, and says so with a split factor that counts the earlier cuts.
+    """
     order: list[Cut] = []
     for cut in reversed(cuts):
         before = next((n for n in range(len(order) + 1) if prod(c.ranks for c in order[:n]) == cut.split_factor), None)
@@ -50,11 +56,14 @@ def _in_cutting_order(cuts: list[Cut]) -> list[Cut]:
 
 
 def _chunk(runs: list[range], count: int, index: int) -> list[range]:
-    """Returns `torch.chunk` over the indices in `runs`, with empty chunks at the end where it would return too few."""
+    """Returns chunk `index` of `count` of the indices in `runs`, cut as `torch.chunk` does.
+
+    Where torch would return too few chunks, the last ones are empty.
+    """
     size = -(-sum(map(len, runs)) // count)
     start, chunk = index * size, []
     for run in runs:
-        if part := run[max(start, 0) : max(start + size, 0)]:
-            chunk.append(part)
+        if taken := run[max(start, 0) : max(start + size, 0)]:
+            chunk.append(taken)
         start -= len(run)
     return chunk

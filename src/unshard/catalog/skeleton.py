@@ -14,7 +14,7 @@ class Shaped(Protocol):
 
 @dataclass(frozen=True)
 class Skeleton:
-    """Iterating gives the names."""
+    """A model's names, shapes and ties. Iterating over it gives the names."""
 
     shapes: Mapping[str, Shape]
     ties: Mapping[str, str] = field(default_factory=dict)  # for each further name of a tensor, its first name
@@ -22,10 +22,11 @@ class Skeleton:
 
     @staticmethod
     def of(tensors: Mapping[str, Shaped], *, ordered: bool = False) -> "Skeleton":
-        """Names that lead to one object are tied."""
+        """Returns the skeleton of named tensors. Names that lead to one object are tied."""
         return Skeleton({name: tensor.shape for name, tensor in tensors.items()}, ties_among(tensors), ordered)
 
     def first_name(self, name: str) -> str:
+        """Returns the first name of the tensor that `name` is tied to, or else `name` itself."""
         return self.ties.get(name, name)
 
     def tie_groups(self) -> list[list[str]]:

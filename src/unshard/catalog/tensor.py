@@ -37,6 +37,8 @@ class Checksums(NamedTuple):
 
 
 class Span(NamedTuple):
+    """A range of bytes in a file, with its checksums if the format stores any."""
+
     file: Readable
     start: int
     size: int
@@ -53,7 +55,7 @@ class Stored(NamedTuple):
     negate: bool = False
 
 
-# This and `Operation` are no ABCs, whose `isinstance` is slow, and is asked of every piece.
+# This and `Operation` are not ABCs, because `isinstance` is slow for those and is called on every piece.
 class Deferred:
     """Bytes in a file whose exact place costs a read to find, so it is found only when they are wanted."""
 
@@ -62,39 +64,45 @@ class Deferred:
     @property
     @abstractmethod
     def around(self) -> Span:
-        """A range that holds them."""
+        """A range of the file that contains the bytes, and is known without a read."""
 
     @abstractmethod
-    def locate(self) -> Stored: ...
+    def locate(self) -> Stored:
+        """Finds the exact place of the bytes, which may read from the file."""
 
 
 class Held(NamedTuple):
     """A tensor in the memory of a rank."""
 
     rank: int
-    key: int
+    key: int  # identifies the tensor on that rank
     corner: Shape = ()  # where the piece starts in that tensor, as `Box.from_corner` takes it
 
 
 class Region(NamedTuple):
+    """A box of a particular tensor."""
+
     tensor: "Tensor"
     box: Box
 
 
 class Inputs(Protocol):
-    """The regions that a computation said it needs, by their place in that list. Each is read when it is asked for."""
+    """A computation's access to the regions that its `needs` listed, by index. Each is read when it is asked for."""
 
     def read(self, index: int, out: "Array | None" = None) -> Array:
-        """Returns the elements in the raw dtype."""
+        """Returns an input's elements in the raw dtype (`DType.raw`), in `out` if that is given."""
 
     def numbers(self, index: int) -> Array:
-        """Returns the elements in their own dtype."""
+        """Returns an input's elements in their real dtype, for arithmetic."""
 
     def mention(self, message: str, name: str) -> None:
-        """Gives one notice per message at the end, with the names it was mentioned for in place of `{}`."""
+        """Records a notice about a tensor.
+
+        Each message is shown once at the end, with all its names in place of `{}`.
+        """
 
     def note_error(self, name: str, error: float, total: float) -> None:
-        """Adds to a quantized tensor's sums of squares, of its errors and of its values, for a notice at the end."""
+        """Adds to a quantized tensor's sums of squared errors and squared values, for a notice at the end."""
 
 
 @dataclass(eq=False)
@@ -110,14 +118,16 @@ class Operation:
 
 
 class Move(Operation):
-    """The elements of other tensors, in another order. In a plan it leaves only the places that they go to."""
+    """An operation that only rearranges elements. A plan has no task for it: it changes where the transfers go."""
 
     @abstractmethod
     def placed(self, box: Box, target: Place) -> Iterable[tuple[Region, Place]]:
-        """Gives the regions that make up `box`, each with its place, given that of the whole box."""
+        """Returns the input regions that make up `box`, each with its place in a buffer that has `box` at `target`."""
 
 
 class Computation(Operation):
+    """An operation that computes new values from regions of its inputs."""
+
     @property
     def band(self) -> int:
         """How many rows are computed together. A block that ends inside a band reads all of it."""
@@ -133,13 +143,15 @@ class Computation(Operation):
 
     @abstractmethod
     def evaluate(self, box: Box, out: Array, inputs: Inputs) -> None:
-        """Fills `out`, which has the raw dtype and may be strided."""
+        """Computes the elements of `box` into `out`, which has the raw dtype and may be strided."""
 
 
 PieceSource: TypeAlias = Stored | Deferred | Held | Operation
 
 
 class Piece(NamedTuple):
+    """A box of a tensor, and the source of its elements."""
+
     box: Box
     source: PieceSource
 
@@ -149,7 +161,7 @@ Fetched: TypeAlias = tuple[memoryview, int]  # elements in row-major order, and 
 
 @dataclass(eq=False, slots=True)
 class LazyPieces:
-    """Pieces that are kept as columns, and each made when it is wanted: a large job has millions."""
+    """A tensor's pieces, kept as columns of numbers. A large job has millions, so a `Piece` is made only on demand."""
 
     tiling: Tiling
 
@@ -167,6 +179,8 @@ class LazyPieces:
 
 
 class FilePieces(LazyPieces):
+    """Lazy pieces that are all in files."""
+
     __slots__ = ()
 
     @abstractmethod
@@ -174,12 +188,15 @@ class FilePieces(LazyPieces):
 
     @abstractmethod
     def fetch(self, number: int) -> Fetched | None:
-        """Reads a whole piece without making it, which for a small one costs more than the read. It may decline."""
+        """Reads a whole piece's bytes and stored CRC32, or returns None if it must be read in the usual way.
+
+        This saves making a `Piece`, which for a small one costs more than the read.
+        """
 
 
 @dataclass(eq=False)
 class Tensor:
-    """Identity matters: two names that lead to one `Tensor` are tied."""
+    """A tensor's shape, dtype and pieces, without its data. Two names that lead to one `Tensor` object are tied."""
 
     shape: Shape
     dtype: DType
@@ -187,6 +204,7 @@ class Tensor:
 
     @staticmethod
     def of(shape: Shape, dtype: DType, source: PieceSource) -> "Tensor":
+        """Returns a tensor that is a single piece from `source`."""
         return Tensor(shape, dtype, [Piece(Box.whole(shape), source)] if prod(shape) else [])
 
     @property
@@ -205,12 +223,14 @@ class Tensor:
 
     @property
     def is_partial(self) -> bool:
+        """Whether the pieces hold fewer elements than the shape has, as in one rank's shard."""
         if isinstance(self.pieces, LazyPieces):
             return self.tiling.size < prod(self.shape)
         return sum(prod(box.shape) for box, _ in self.pieces) < prod(self.shape)
 
     @cached_property
     def is_computed(self) -> bool:
+        """Whether any piece comes from an operation, which may be only a move."""
         return not isinstance(self.pieces, LazyPieces) and any(isinstance(s, Operation) for _, s in self.pieces)
 
     def alone(self, piece: Piece) -> "Tensor":
@@ -218,7 +238,7 @@ class Tensor:
         return Tensor.of(piece.box.shape, self.dtype, piece.source)
 
     def sources(self) -> Iterator[Stored | Deferred | Held]:
-        """Returns where the elements come from in the end, through all operations."""
+        """Yields the file ranges and rank memory that the elements come from, looking through all operations."""
         for _, source in self.pieces:
             if isinstance(source, Operation):
                 for tensor in source.inputs:
@@ -227,7 +247,7 @@ class Tensor:
                 yield source
 
     def files(self) -> set[Readable]:
-        """Returns the files among those sources."""
+        """Returns the files that the elements come from, looking through all operations."""
         if isinstance(self.pieces, FilePieces):
             return set(self.pieces.files())
         files: set[Readable] = set()
@@ -240,6 +260,7 @@ class Tensor:
 
     @property
     def is_remote(self) -> bool:
+        """Whether the tensor's first source is in a remote file."""
         source = next(self.sources(), None)
         if isinstance(source, Deferred):
             return source.around.file.is_remote
@@ -256,7 +277,7 @@ class Tensor:
 
 
 def checked_shape(values: Any) -> Shape:
-    """Checks a shape that a file declares."""
+    """Returns a shape that a file declares as a tuple. Raises `DamageError` if it is malformed or past the limits."""
     if isinstance(values, list | tuple) and len(values) <= limits.DIMENSIONS:
         size = 1
         for value in values:
@@ -273,7 +294,10 @@ def checked_shape(values: Any) -> Shape:
 
 
 def checked_box(offset: Any, shape: Any) -> Box:
-    """Checks a region that a file declares. Whether it lies inside its tensor is for the proof of coverage to say."""
+    """Returns an offset and a shape that a file declares as a `Box`, and raises if they are malformed.
+
+    Whether the box lies inside its tensor is left to the proof of coverage.
+    """
     if type(offset) not in (tuple, list):
         raise Malformed("an offset is not a list")
     box = Box(tuple(offset), checked_shape(shape))

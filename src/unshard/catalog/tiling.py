@@ -13,7 +13,7 @@ _FEW = 4  # boxes that are faster tried than looked up
 
 
 class Runs(NamedTuple):
-    """The boxes that have elements in a region."""
+    """The boxes that have elements in a region, divided by whether each can be copied as one contiguous run."""
 
     # Those that lie wholly in it, as one run of its elements in row-major order: each one's number, start and end.
     whole: list[tuple[int, int, int]]
@@ -21,9 +21,11 @@ class Runs(NamedTuple):
 
 
 class Tiling:
+    """The boxes that a tensor is cut into, with an index for finding those that overlap a region."""
+
     def __init__(self, shape: Shape, boxes: Iterable[Box]) -> None:
         self.shape, self.boxes = shape, tuple(boxes)
-        self.is_proven = False  # to cover its shape exactly
+        self.is_proven = False  # whether the boxes are known to cover the shape exactly
 
     @cached_property
     def sizes(self) -> list[int]:
@@ -35,7 +37,8 @@ class Tiling:
 
     @cached_property
     def split_dims(self) -> list[int]:
-        shapes = {box.shape for box in self.boxes if len(box.shape) == len(self.shape)}  # others are damage
+        """The dimensions in which some box is shorter than the tensor."""
+        shapes = {box.shape for box in self.boxes if len(box.shape) == len(self.shape)}  # the rest are damaged
         return [dim for dim, length in enumerate(self.shape) if any(shape[dim] != length for shape in shapes)]
 
     @cached_property
@@ -54,6 +57,7 @@ class Tiling:
                 yield number, overlap
 
     def runs(self, box: Box) -> Runs:
+        """Returns the boxes that have elements in `box`, with those that are one contiguous run of it set apart."""
         return self._own_runs if box.shape == self.shape else self._runs(box)
 
     @cached_property
@@ -72,6 +76,7 @@ class Tiling:
         return runs
 
     def _candidates(self, box: Box) -> Iterable[int]:
+        """Returns the numbers of the boxes that may overlap `box`."""
         if len(self.boxes) <= _FEW or not self.shape:
             return range(len(self.boxes))
         dim, order, starts, ends = self._index

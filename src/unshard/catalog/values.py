@@ -38,17 +38,22 @@ class Unreadable:
 
 @dataclass(frozen=True)
 class TorchDevice:
+    """Stands for a pickled `torch.device`, so that reading one needs no torch."""
+
     type: str
     index: int | None
 
 
 def is_long_and_plain(tree: Any) -> bool:
-    """Says whether it is a long list or tuple of only numbers and text, which no walk needs to enter."""
+    """Says whether `tree` is a long list or tuple of only numbers and text, which no walk needs to enter."""
     return type(tree) in (list, tuple) and len(tree) > _LONG and _SCALARS.issuperset(map(type, tree))
 
 
 def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
-    """Returns a copy of `tree` with the same container types. Keys, sets and long plain lists stay as they are."""
+    """Returns a copy of `tree` with `change` applied to each leaf, and the same container types.
+
+    Keys, the members of sets and long plain lists stay as they are.
+    """
     if isinstance(tree, dict):
         copy = tree.copy()
         for key, value in tree.items():
@@ -72,7 +77,7 @@ def leaves(tree: Any, kind: type[T], path: str = "") -> Iterator[tuple[str, T]]:
 
 
 def is_hollow(tree: Any) -> bool:
-    """Says whether it is an empty dict, or holds only such. DCP drops those."""
+    """Says whether `tree` is an empty dict, or nests only empty dicts in dicts and lists. DCP drops those."""
     if isinstance(tree, dict):
         return all(map(is_hollow, tree.values()))
     return type(tree) is list and bool(tree) and all(map(is_hollow, tree))
@@ -91,15 +96,17 @@ def has_tensors(tree: Any) -> bool:
 
 
 def is_sharded(tree: Any) -> bool:
+    """Says whether any tensor in `tree` has only some of its elements."""
     return any(tensor.is_partial for _, tensor in leaves(tree, Tensor))
 
 
 def fully_read(tree: Any) -> Any:
+    """Returns a copy of `tree` in which each `Unread` value has been read."""
     return map_leaves(tree, lambda value: value.read() if isinstance(value, Unread) else value)
 
 
 def map_tensors(tree: Any, change: Callable[[Tensor], Any]) -> Any:
-    """Changes each tensor once, so that ties stay."""
+    """Returns a copy of `tree` with `change` applied once to each tensor, so that ties stay."""
     changed: dict[Tensor, Any] = {}
 
     def once(value: Any) -> Any:

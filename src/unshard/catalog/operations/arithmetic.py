@@ -13,12 +13,15 @@ _CACHED = 1 << 18  # so many float32 stay in the processor's cache through sever
 
 
 def store(numbers: Array, out: Array, dtype: DType) -> None:
-    """Rounds as torch does: to a narrow type through float32, and saturating where the type has no infinity."""
+    """Rounds `numbers` to `dtype` and writes them into `out`, which has the raw dtype.
+
+    It rounds as torch does: to a narrow type through float32, and saturating where the type has no infinity.
+    """
     import numpy
 
     if dtype.name == "bfloat16" and numbers.dtype == "float32" and numbers.ndim and not numpy.isnan(numbers.max()):
-        for part in Box.whole(numbers.shape).blocks(_CACHED):
-            _round_to_bfloat16(numbers[part.slices].view("u4"), out[part.slices])
+        for chunk in Box.whole(numbers.shape).blocks(_CACHED):
+            _round_to_bfloat16(numbers[chunk.slices].view("u4"), out[chunk.slices])
         return
     with numpy.errstate(all="ignore"):
         if dtype.is_floating and dtype.itemsize < 4:
@@ -29,7 +32,10 @@ def store(numbers: Array, out: Array, dtype: DType) -> None:
 
 
 def _round_to_bfloat16(bits: Array, out: Array) -> None:
-    """Rounds to the nearest even, in integer steps that numpy runs without the GIL. The input has no NaN."""
+    """Rounds float32 bits to bfloat16, ties to even. The input has no NaN.
+
+    It uses integer operations, which numpy runs without the GIL.
+    """
     out[...] = bits >> 16
     dropped = bits.astype("u2")
     dropped |= out & 1  # tips a tie over where the kept half is odd
@@ -38,6 +44,8 @@ def _round_to_bfloat16(bits: Array, out: Array) -> None:
 
 @dataclass(eq=False)
 class Cast(Computation):
+    """Converts its input to `dtype`, and refuses values that are too large for it. `name` is for the message."""
+
     dtype: DType
     name: str
 
@@ -83,6 +91,7 @@ _TOO_LARGE = {
 
 
 def _exceeds(numbers: Array, limit: float) -> bool:
+    """Says whether any finite number has a magnitude of `limit` or more."""
     numbers = numbers.astype("float32") if numbers.itemsize < 4 else numbers
     if numbers.dtype.kind != "f" or not numbers.size:
         return False
@@ -103,6 +112,7 @@ class Sum(Computation):
 
     @property
     def _wide(self) -> DType:
+        """The dtype in which the sum is accumulated."""
         dtypes = [self.dtype, *(tensor.dtype for tensor in self.inputs)]
         if any(dtype.name.startswith("complex") for dtype in dtypes):
             return DTYPES["complex128"]
@@ -134,11 +144,15 @@ def mean(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def cast_whole(name: str, tensor: Tensor, dtype: DType) -> Tensor:
+    """Returns the tensor in `dtype`, as one computed piece."""
     return tensor if tensor.dtype == dtype else Tensor.of(tensor.shape, dtype, Cast((tensor,), dtype, name))
 
 
 def cast(name: str, tensor: Tensor, dtype: DType) -> Tensor:
-    """Casts piece by piece, so that a rank can still write its own. Pieces that are columns in files stay so."""
+    """Returns the tensor in `dtype`, cast piece by piece so that a rank can still write its own.
+
+    `FilePieces` are cast as a whole, so that they stay columns.
+    """
     if tensor.dtype == dtype:
         return tensor
     if isinstance(tensor.pieces, FilePieces):

@@ -1,8 +1,8 @@
 """The weighted mean of several checkpoints' values.
 
-A float32 sum of float32 values rounds at each step, so a frozen weight would change. A float64 sum takes half as long
-again. The mean is therefore formed as the heaviest input less the mean distance from that. Checkpoints of one run lie
-close together, so those distances are exact, and an element that is the same in all of them comes out as it went in.
+A float32 sum of float32 values rounds at each addition, so a frozen weight would change. A float64 sum takes half as
+long again. The mean is therefore formed as the heaviest input less the mean distance from that. Checkpoints of one run
+lie close together, so those distances are exact, and an element that is the same in all comes out as it went in.
 """
 
 from dataclasses import dataclass
@@ -13,18 +13,19 @@ from unshard.catalog.dtypes import DTYPES
 from unshard.catalog.operations.arithmetic import store
 from unshard.catalog.tensor import Inputs
 
-_MOST_TERMS = 256  # of 16 bits, whose sum float32 has room for
+_MOST_TERMS = 256  # float32 has room for the sum of this many 16-bit values
 
 
 @dataclass(eq=False)
 class Average(Computation):
-    """It is accumulated in float32 or wider, and rounded once, to `dtype`."""
+    """The weighted mean of its inputs, accumulated in float32 or wider and rounded once, to `dtype`."""
 
     weights: tuple[float, ...]
     dtype: DType
 
     @cached_property
     def _wide(self) -> str:
+        """The name of the dtype in which the mean is accumulated."""
         names = {self.dtype.name, *(tensor.dtype.name for tensor in self.inputs)}
         if any(name.startswith("complex") for name in names):
             return "complex128"
@@ -32,6 +33,7 @@ class Average(Computation):
 
     @cached_property
     def _is_mixed(self) -> bool:
+        """Whether an input or the result has another dtype than the accumulator."""
         return any(dtype.name != self._wide for dtype in (self.dtype, *(tensor.dtype for tensor in self.inputs)))
 
     @cached_property
@@ -49,7 +51,7 @@ class Average(Computation):
         return box.size * DTYPES[self._wide].itemsize * (4 if self._is_mixed else 2)
 
     def evaluate(self, box: Box, out: Array, inputs: Inputs) -> None:
-        """Reads one input at a time, so the memory does not grow with their number."""
+        """Computes the mean of `box`. It reads one input at a time, so the memory does not grow with their number."""
         import numpy
 
         is_direct = self.dtype.name == self._wide and out.flags.c_contiguous
@@ -57,19 +59,19 @@ class Average(Computation):
         buffers = numpy.empty((2 if is_direct else 3, *box.shape), self._wide)
         term, origin = buffers[0, ...], buffers[1, ...]
         total = out.view(self._wide) if is_direct else buffers[2, ...]
-        troubles: list[object] = []
-        with numpy.errstate(call=lambda *what: troubles.append(what), over="call", invalid="call", under="ignore"):
+        float_errors: list[object] = []
+        with numpy.errstate(call=lambda *what: float_errors.append(what), over="call", invalid="call", under="ignore"):
             if self._can_sum:
                 self._by_sum(inputs, total, term)
             else:
                 self._by_distance(inputs, total, term, origin)
             if not is_direct:
                 store(total, out, self.dtype)
-        if troubles:
+        if float_errors:
             self._mend(inputs, out, term)
 
     def _read(self, inputs: Inputs, index: int, buffer: Array) -> Array:
-        """Fills `buffer`, which has the wide dtype."""
+        """Reads one input into `buffer`, which has the accumulator's dtype, and returns that."""
         dtype = self.inputs[index].dtype
         if dtype.name == self._wide:
             inputs.read(index, buffer.view(dtype.raw))
@@ -82,12 +84,14 @@ class Average(Computation):
         return buffer
 
     def _by_sum(self, inputs: Inputs, total: Array, term: Array) -> None:
+        """Computes the mean into `total` as a plain weighted sum."""
         _scale(self._read(inputs, 0, total), self.weights[0])
         for index, weight in enumerate(self.weights[1:], 1):
             total += _scale(self._read(inputs, index, term), weight)
         total /= sum(self.weights)
 
     def _by_distance(self, inputs: Inputs, total: Array, term: Array, origin: Array) -> None:
+        """Computes the mean into `total` as the heaviest input less the mean distance from it."""
         import numpy
 
         heaviest, first, *others = self._heaviest_first
@@ -99,7 +103,7 @@ class Average(Computation):
         numpy.subtract(origin, total, total)
 
     def _mend(self, inputs: Inputs, out: Array, term: Array) -> None:
-        """Computes again what is not finite.
+        """Recomputes in double precision the elements of `out` that are not finite.
 
         Infinities, as in a mask, have no distance; and a sum or a distance may overflow where the mean does not.
         """

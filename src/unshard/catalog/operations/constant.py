@@ -22,7 +22,7 @@ class Constant(Computation):
 
 
 def of_array(array: Array, dtype: DType) -> Tensor:
-    """`array` has the raw dtype, and is not copied."""
+    """Returns a tensor whose elements are those of `array`, which has the raw dtype and is not copied."""
     return Tensor.of(array.shape, dtype, Constant((), array))
 
 

@@ -11,11 +11,13 @@ _SUMMED_AT_ONCE = 1 << 18
 
 
 def _wide(inputs: Inputs, index: int) -> Array:
+    """Reads an input as float32, or as float64 if it is that wide."""
     numbers = inputs.numbers(index)
     return numbers.astype("float64" if numbers.itemsize == 8 else "float32", copy=False)
 
 
 def _wide_bytes(regions: list[Region]) -> int:
+    """Returns the bytes that the regions take as they are read, plus their float32 copies."""
     return sum(box.size * (tensor.dtype.itemsize + 4) for tensor, box in regions)
 
 
@@ -49,7 +51,7 @@ class Adapted(Computation):
 
 @dataclass(eq=False)
 class Shifted(Computation):
-    """`bias + scale * B's bias`"""
+    """A bias with a LoRA adapter's merged in: `bias + scale * B's bias`."""
 
     scale: float
 
@@ -62,7 +64,7 @@ class Shifted(Computation):
 
 @dataclass(eq=False)
 class DoraFactors(Computation):
-    """For each output of a layer, its magnitude over the norm of its weights. They lie along `axis`, as float32."""
+    """DoRA's float32 factor for each output of a layer, along `axis`: its magnitude over the norm of its weights."""
 
     inputs: tuple[Tensor, Tensor]  # the adapted weight, and the magnitudes as a vector
     axis: int
@@ -70,6 +72,7 @@ class DoraFactors(Computation):
     known: dict[Box, Array] = field(default_factory=dict)
 
     def _blocks(self, box: Box) -> list[Box]:
+        """Cuts the weights of the outputs in `box` into blocks that are small enough to sum at once."""
         outputs = self.inputs[0].box.along(self.axis, box.offset[self.axis], box.shape[self.axis])
         return list(outputs.blocks(_SUMMED_AT_ONCE))
 
@@ -87,10 +90,15 @@ class DoraFactors(Computation):
         import numpy
 
         if (factors := self.known.get(box)) is None:
-            squares, others = numpy.zeros(box.size), tuple(dim for dim in range(len(box.shape)) if dim != self.axis)
+            squares, summed_dims = (
+                numpy.zeros(box.size),
+                tuple(dim for dim in range(len(box.shape)) if dim != self.axis),
+            )
             for index, block in enumerate(self._blocks(box), 1):
                 first = block.offset[self.axis] - box.offset[self.axis]
-                squares[first : first + block.shape[self.axis]] += numpy.square(inputs.numbers(index)).sum(others, "f8")
+                squares[first : first + block.shape[self.axis]] += numpy.square(inputs.numbers(index)).sum(
+                    summed_dims, "f8"
+                )
             factors = (_wide(inputs, 0) / numpy.sqrt(squares)).reshape(box.shape)
             if self.axis:
                 self.known[box] = factors

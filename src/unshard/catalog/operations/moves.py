@@ -26,10 +26,11 @@ from unshard.catalog.tensor import (
 )
 from unshard.errors import DamageError
 
-_WHOLE_ROWS_BYTES = 1 << 20  # up to here, reading rows whole is cheaper than reading a part of each
+_WHOLE_ROWS_BYTES = 1 << 20  # up to here, reading rows whole is cheaper than reading some of each
 
 
 def window(tensor: Tensor, box: Box) -> Tensor:
+    """Returns `box` of a tensor as a tensor of its own."""
     if box == tensor.box:
         return tensor
     if box.size and tensor.box.overlap(box) != box:
@@ -76,9 +77,9 @@ def concatenated(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 
 def placed(shape: Shape, local: Tensor, places: Sequence[tuple[Box, Box]]) -> Tensor:
-    """Returns a tensor of which only some regions are at hand.
+    """Returns a tensor of `shape` that has only the regions which `local` holds.
 
-    Each place is a region of `local` and where that belongs.
+    Each of `places` is a box of `local`, and the box of the whole tensor where it belongs.
     """
     pieces = [
         Piece(box.moved(target.offset), source)
@@ -95,8 +96,8 @@ def _select(tensor: Tensor, box: Box, fixed: int) -> Tensor:
     pieces = []
     for (place, source), overlap in tensor.overlapping(box) if box.size else ():
         offset, shape = overlap.within(box)
-        part = _from_corner(source, overlap.within(place).offset, fixed, tensor.dtype.itemsize)
-        pieces.append(Piece(Box(offset[fixed:], shape[fixed:]), part))
+        narrowed = _from_corner(source, overlap.within(place).offset, fixed, tensor.dtype.itemsize)
+        pieces.append(Piece(Box(offset[fixed:], shape[fixed:]), narrowed))
     return Tensor(box.shape[fixed:], tensor.dtype, pieces)
 
 
@@ -112,11 +113,13 @@ def _from_corner(source: PieceSource, corner: Shape, fixed: int, itemsize: int) 
 
 
 def _narrow_stored(corner: Shape, fixed: int, itemsize: int, stored: Stored) -> Stored:
+    """Returns a view that starts at `corner` of `stored`, without its first `fixed` dimensions."""
     skipped = sum(map(mul, corner, stored.strides)) * itemsize
     return stored._replace(offset=stored.offset + skipped, strides=stored.strides[fixed:])
 
 
 def _unflatten_stored(skipped: int, strides: Shape, stored: Stored) -> Stored:
+    """Returns a view of a flat `stored` that skips some elements and has `strides`. `skipped` counts their bytes."""
     (spacing,) = stored.strides
     return stored._replace(
         offset=stored.offset + skipped * spacing, strides=tuple(stride * spacing for stride in strides)
@@ -124,6 +127,7 @@ def _unflatten_stored(skipped: int, strides: Shape, stored: Stored) -> Stored:
 
 
 def in_file(source: Stored | Deferred, change: Callable[[Stored], Stored]) -> Stored | Deferred:
+    """Applies `change` to a source in a file: at once, or for a `Deferred` when it is located."""
     return change(source) if isinstance(source, Stored) else _DeferredView(source, change)
 
 
@@ -142,7 +146,10 @@ class _DeferredView(Deferred):
 
 @dataclass(eq=False)
 class Crop(Computation):
-    """Its input's elements, read as part of the larger box `around`, where they cannot be put in place one by one."""
+    """Reads the larger box `around` of its input and copies a region out of it.
+
+    It is for elements that cannot be transferred straight to their place.
+    """
 
     around: Box
 
@@ -171,16 +178,16 @@ class _Unflattened(Move):
 
     def placed(self, box: Box, target: Place) -> Iterator[tuple[Region, Place]]:
         strides = dense_strides(self.shape)
-        for part, rows in self._runs(box):
-            place = target.part(part.within(box))
-            if part == rows and (spacing := place.flat_stride(0, len(strides))) is not None:
+        for section, rows in self._runs(box):
+            place = target.part(section.within(box))
+            if section == rows and (spacing := place.flat_stride(0, len(strides))) is not None:
                 run = Box((sum(map(mul, rows.offset, strides)),), (rows.size,))
                 yield Region(self.inputs[0], run), Place(place.start, run.shape, (spacing,))
             else:
-                yield cropped(self, self.shape, part, rows), place
+                yield cropped(self, self.shape, section, rows), place
 
     def _runs(self, box: Box) -> Iterator[tuple[Box, Box]]:
-        """Cuts `box` into parts, and gives each with a box around it whose elements follow each other."""
+        """Cuts `box` into smaller boxes, and yields each with a box around it that is contiguous in the flat input."""
         strides = dense_strides(self.shape)
         if is_dense(box.shape, strides):
             yield box, box

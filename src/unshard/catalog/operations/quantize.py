@@ -20,7 +20,7 @@ class Grid(NamedTuple):
     """A floating-point type of a few bits."""
 
     bits: int
-    mantissa: int  # its bits
+    mantissa: int  # in bits
     least_exponent: int  # of a normal number
     largest: float
 
@@ -30,12 +30,12 @@ FLOAT8, FLOAT4 = Grid(8, 3, -6, 448.0), Grid(4, 1, 0, 6.0)
 
 @dataclass(eq=False)
 class _Quantizing(Computation):
-    """Its input is a matrix."""
+    """The base of the two operations that quantize a matrix in blocks: one gives the scales, and one the codes."""
 
     name: str
     grid: Grid
     block: tuple[int, int]
-    powers_of_two: bool
+    powers_of_two: bool  # whether scales are rounded up to powers of two
 
     def _blocks(self, first: tuple[int, ...], end: tuple[int, ...]) -> Box:
         """Returns the weight's region between two blocks, which are given by their numbers."""
@@ -52,11 +52,13 @@ class _Quantizing(Computation):
         down = max(_CACHED // (height * across), 1) * height
         for top in range(0, rows, down):
             for left in range(0, columns, across):
-                part = numbers[(place := (slice(top, min(top + down, rows)), slice(left, min(left + across, columns))))]
-                if part.dtype.name == "bfloat16":
-                    tile = numpy.left_shift(part.view("u2"), 16, dtype="u4").view("float32")
+                values = numbers[
+                    (place := (slice(top, min(top + down, rows)), slice(left, min(left + across, columns))))
+                ]
+                if values.dtype.name == "bfloat16":
+                    tile = numpy.left_shift(values.view("u2"), 16, dtype="u4").view("float32")
                 else:
-                    tile = part.astype("float32")
+                    tile = values.astype("float32")
                 if any(padding := (-tile.shape[0] % height, -tile.shape[1] % width)):
                     tile = numpy.pad(tile, [(0, padding[0]), (0, padding[1])])
                 yield place, tile.reshape(-1, height, tile.shape[1] // width, width)
@@ -78,11 +80,15 @@ class _Quantizing(Computation):
 
 
 class _Scales(_Quantizing):
+    """The scale of each block: as float32, or as one byte that holds its exponent."""
+
     def needs(self, box: Box) -> list[Region]:
-        """Asks for a few bands at a time, since a small region of scales stands for a large one of the weight."""
+        """Returns the weight's region in bands of rows, since a few scales stand for a large region of the weight."""
         (top, left), (bottom, right) = box.offset, box.end
-        step = max(8 * _CACHED // (self.block[0] * self.block[1] * box.shape[1]), 1)
-        bands = (self._blocks((row, left), (min(row + step, bottom), right)) for row in range(top, bottom, step))
+        per_band = max(8 * _CACHED // (self.block[0] * self.block[1] * box.shape[1]), 1)
+        bands = (
+            self._blocks((row, left), (min(row + per_band, bottom), right)) for row in range(top, bottom, per_band)
+        )
         return [Region(self.inputs[0], band) for band in bands]
 
     def scratch(self, box: Box) -> int:
@@ -102,13 +108,14 @@ class _Scales(_Quantizing):
 
 
 class _Codes(_Quantizing):
-    """Has one byte for each float8, or for two float4, of which the first is its low half."""
+    """The quantized numbers: one byte for each float8, or for two float4 with the first in its low half."""
 
     @property
     def band(self) -> int:
         return self.block[0]
 
     def _unpacked(self, box: Box) -> Box:
+        """Returns the region of the weight that a box of code bytes stands for."""
         each = 8 // self.grid.bits
         return box.along(1, box.offset[1] * each, box.shape[1] * each)
 
@@ -145,8 +152,8 @@ class _Codes(_Quantizing):
     def _encode(self, tile: Array) -> tuple[Array, Array]:
         """Returns a tile's codes and their errors, and overwrites it.
 
-        Adding a power of two whose last bit is worth one step of the grid makes the processor round to that grid, to
-        the nearest even. The sum's low bits then count the steps.
+        Adding a power of two whose last bit is worth the grid's spacing makes the processor round to that grid, to
+        the nearest even. The sum's low bits then number the grid point.
         """
         import numpy
 

@@ -11,7 +11,7 @@ from unshard.errors import DamageError, UnshardError
 from unshard.options import flag
 
 DRIFTED = "Running statistics differ between ranks, as they do by design. The lowest rank's are used for {}."
-_MEASURED = 1 << 16  # elements, from the first that differs
+_MEASURED = 1 << 16  # a gap is measured over this many elements, from the first that differs
 
 
 class Gap(NamedTuple):
@@ -24,14 +24,14 @@ class Gap(NamedTuple):
 
     @staticmethod
     def between(first: Array, other: Array, dtype: DType) -> "Gap":
-        """The arrays have the raw dtype."""
+        """Measures the gap between two arrays in the raw dtype, on a sample from their first difference on."""
         import numpy
 
         start = max(0, min(int((first != other).argmax()), first.size - _MEASURED))
         wide = complex if dtype.name.startswith("complex") else float
         with numpy.errstate(all="ignore"):
             try:
-                a, b = (one.flat[start : start + _MEASURED].view(dtype.numpy).astype(wide) for one in (first, other))
+                a, b = (raw.flat[start : start + _MEASURED].view(dtype.numpy).astype(wide) for raw in (first, other))
             except (TypeError, ValueError, UnshardError):  # a packed dtype
                 return Gap()
             norm = numpy.linalg.norm
@@ -58,7 +58,10 @@ MakeError = Callable[[str, str, str, Gap], UnshardError]
 
 
 def copies_differ(name: str, first: str, other: str, gap: Gap, *, has_reference: bool = False) -> UnshardError:
-    """A choice is advised only for nearly equal copies. Among slices or layers it would drop all but one."""
+    """Returns the error for two copies of a tensor that differ, with advice that depends on how far apart they are.
+
+    Choosing one is advised only for nearly equal copies: among slices or layers it would drop all but one.
+    """
     choose = f"choose with {flag('replicas', f'{name}=first')}"
     if has_reference and gap.is_drift:
         advice = f"They are one tensor whose copies drifted apart: {choose}."
@@ -101,17 +104,18 @@ class Replicas(Computation):
             return
 
     def _gap(self, index: int, first: Array, inputs: Inputs) -> Gap | None:
+        """Reads copy `index` and returns its gap from `first`, or None if they are equal."""
         if (dtype := self.inputs[index].dtype) != self.inputs[0].dtype:
             return Gap()
-        other = inputs.read(index)
-        return None if (other == first).all() else Gap.between(first, other, dtype)
+        copy = inputs.read(index)
+        return None if (copy == first).all() else Gap.between(first, copy, dtype)
 
 
 @dataclass(eq=False)
 class TrainedCopy(Replicas):
-    """Gives the first copy. The others may differ where it equals a tensor that it may be tied to.
+    """Gives the first copy, and lets the others differ from it where it equals a tensor that it may be tied to.
 
-    Those tensors are the inputs that have no label.
+    Those tensors come after the copies among the inputs, and have no label.
     """
 
     def evaluate(self, box: Box, out: Array, inputs: Inputs) -> None:

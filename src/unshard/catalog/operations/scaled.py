@@ -9,7 +9,7 @@ from unshard.catalog.operations.arithmetic import require_range, store
 
 @dataclass(eq=False)
 class Scaled(Computation):
-    """The inputs are the weight and its scales, each of which is for one `block` of the weight."""
+    """Multiplies a quantized weight by its scales. Those are the inputs, and each scale is for one `block`."""
 
     block: Shape
     dtype: DType
@@ -47,6 +47,8 @@ _FLOAT4 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # the fourth bit is the sign
 
 @dataclass(eq=False)
 class _Float4(Computation):
+    """Decodes bytes that each hold two float4 (E2M1) numbers to float32."""
+
     def needs(self, box: Box) -> list[Region]:
         first = box.offset[-1] // 2
         return [Region(self.inputs[0], box.along(len(box.shape) - 1, first, -(-box.end[-1] // 2) - first))]
@@ -64,5 +66,5 @@ class _Float4(Computation):
 
 
 def unpacked_float4(packed: Tensor) -> Tensor:
-    """Each byte gives two float32 along the last dimension, its low half first."""
+    """Returns packed float4 numbers as float32. Each byte gives two along the last dimension, its low half first."""
     return Tensor.of((*packed.shape[:-1], 2 * packed.shape[-1]), DTYPES["float32"], _Float4((packed,)))

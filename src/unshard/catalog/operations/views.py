@@ -52,10 +52,11 @@ def reshaped(tensor: Tensor, shape: Shape) -> Tensor:
 
 
 def stacked(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    return concatenated([reshaped(one, (*one.shape[:dim], 1, *one.shape[dim:])) for one in tensors], dim)
+    return concatenated([reshaped(tensor, (*tensor.shape[:dim], 1, *tensor.shape[dim:])) for tensor in tensors], dim)
 
 
 def _pick(values: Shape, order: Sequence[int | None], new: int = 0) -> Shape:
+    """Returns `values` in the given order of dimensions, with `new` wherever that has None."""
     return tuple(new if dim is None else values[dim] for dim in order)
 
 
@@ -75,7 +76,10 @@ class _Permuted(Move):
 
 @dataclass(eq=False)
 class _Reshaped(Move):
-    """Dimensions at either end that both shapes have are read exactly. Those between are read as one flat run."""
+    """Its input in another shape.
+
+    Dimensions at either end that both shapes have are read exactly, and those between as one flat run.
+    """
 
     shape: Shape
 
@@ -87,6 +91,7 @@ class _Reshaped(Move):
         self._trailing = next((n for n in range(rest) if before[-1 - n] != after[-1 - n]), rest)
 
     def _changed(self, values: Shape) -> Shape:
+        """Returns the entries of a shape or an offset for the dimensions that the reshape changes."""
         return values[self._start : len(values) - self._trailing]
 
     def _with(self, box: Box, middle: Box) -> Box:
@@ -102,6 +107,7 @@ class _Reshaped(Move):
         return Box(offset[:cut] + (0,) * len(inner), shape[:cut] + inner)
 
     def _parts(self, run: Box) -> list[Box]:
+        """Returns the boxes of the input, in the dimensions that change, that make up a contiguous `run`."""
         first = sum(map(mul, run.offset, dense_strides(self._changed(self.shape))))
         return flat_range(self._changed(self.inputs[0].shape), first, first + run.size)
 
@@ -112,8 +118,11 @@ class _Reshaped(Move):
             yield cropped(self, self.shape, box, around), target
             return
         start = target.start
-        for part in self._parts(run):
-            middle = (spacing * stride for stride in dense_strides(part.shape))
-            region, strides = self._with(box, part), (*target.strides[: self._start], *middle, *target.strides[stop:])
+        for input_box in self._parts(run):
+            middle = (spacing * stride for stride in dense_strides(input_box.shape))
+            region, strides = (
+                self._with(box, input_box),
+                (*target.strides[: self._start], *middle, *target.strides[stop:]),
+            )
             yield Region(self.inputs[0], region), Place(start, region.shape, strides)
-            start += spacing * part.size
+            start += spacing * input_box.size

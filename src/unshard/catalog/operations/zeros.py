@@ -21,6 +21,8 @@ def zeros(shape: Shape, dtype: DType) -> Tensor:
 
 @dataclass(eq=False)
 class _IfZero(Computation):
+    """Gives its first input, and raises `refusal` unless the second is all zeros."""
+
     refusal: str
 
     def needs(self, box: Box) -> list[Region]:
