@@ -1,4 +1,4 @@
-"""`average`"""
+"""`average`: writes the weighted mean of several checkpoints."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -34,14 +34,16 @@ def average(sources: PathLike | Sequence[Sources], dest: PathLike, **options: Un
         unshard.average(["run/step-800", "run/step-900"], "mean.safetensors", weights=[1, 2])
         unshard.average("run", "served/", last=5, dtype="bfloat16")
 
+    Integer and boolean tensors are taken from the last checkpoint. So are the dtypes, unless `dtype` is given.
+
     Args:
         sources: A list of sources, each as `convert` takes it; or with `last`, the folder of a run.
         dest: As in `convert`.
         **options: `weights` has a positive number for each checkpoint, and need not sum to 1. `last` takes that many
-            of the run's checkpoints, in the order of saving. The others are `convert`'s, but for `part`.
+            of the run's checkpoints, in the order of saving. The others are `convert`'s, except `part`.
 
     Returns:
-        What was written, and the notices that were given. Dtypes, integers and booleans are the last checkpoint's.
+        What was written, and the notices that were given.
     """
     checked = Options(AverageOptions, options).check()
     given = _as_list(sources)
@@ -59,7 +61,7 @@ def average(sources: PathLike | Sequence[Sources], dest: PathLike, **options: Un
             run, entries = last_checkpoints(origin.locations[0], count)
             each = [origin.at(run, entry) for entry in entries]
         else:
-            each = [replace(origin, locations=list(map(origin.storage.locate, _as_list(one)))) for one in given]
+            each = [replace(origin, locations=list(map(origin.storage.locate, _as_list(paths)))) for paths in given]
         if not all(source.locations for source in each):
             raise UsageError("One of the sources is an empty list.")
         origin = replace(origin, locations=[location for source in each for location in source.locations])
@@ -73,37 +75,41 @@ def _as_list(value: Any) -> list[Any]:
 
 
 def _read_mean(each: list[Source], weights: Sequence[float], origin: Source) -> tuple[Catalog, list[Found]]:
-    """The layout, the config and the tokenizer are those of the last checkpoint that has a config."""
+    """Returns the catalog of the mean, and the checkpoints with the one that supplies the tokenizer first.
+
+    The layout, the config and the tokenizer are those of the last checkpoint that has a config.
+    """
     options, dtype = origin.edits.options, origin.edits.dtype
     if dtype and dtype.itemsize == 2:  # a dequantized weight must not be rounded before it is averaged
         origin = origin.with_edits(options=options.but(dtype="float32"))
-    sources, labels = [replace(one, edits=origin.edits) for one in each], [source.label for source in each]
-    found = []
+    sources, labels = [replace(source, edits=origin.edits) for source in each], [source.label for source in each]
+    checkpoints = []
     for source in sources:
         with _naming(source.label):
-            found.append(source.find())
-    edits = [source.edits_for(one) for source, one in zip(sources, found, strict=True)]
-    documents = [one.configs.own for one in edits]
-    home = max((place for place, own in enumerate(documents) if model_config(own)), default=len(each) - 1)
+            checkpoints.append(source.find())
+    edits = [source.edits_for(checkpoint) for source, checkpoint in zip(sources, checkpoints, strict=True)]
+    documents = [source_edits.configs.own for source_edits in edits]
+    home = max((place for place, held in enumerate(documents) if model_config(held)), default=len(each) - 1)
 
     def mean() -> Catalog:
-        joined = list(map(_join, found, edits, labels))
-        catalogs, final = [one.catalog for one in joined], replace(joined[home].edits, options=options)
+        joined = list(map(_join, checkpoints, edits, labels))
+        catalogs, final = [side.catalog for side in joined], replace(joined[home].edits, options=options)
         if any(catalog.model.keys() != catalogs[home].model.keys() for catalog in catalogs):
             catalogs = in_one_layout(catalogs, documents, final, home)
         model, first = average_models(catalogs, labels, weights, final), catalogs[home]
         if options.same_config:
             _require_same_computation(documents, labels, home)
-            _require_same_meanings(found, documents, labels, home)
+            _require_same_meanings(checkpoints, documents, labels, home)
         info, values = replace(first.info, step=None), catalogs[-1].model_values
         result = Catalog(info, model, values, configs=first.configs, traits=first.traits)
         return as_result(joined[home]._replace(catalog=result, edits=final))
 
-    unchecked = [] if options.dry_run else [one.comparisons for one in edits]
-    return with_true_comparisons(unchecked, mean), [found.pop(home), *found]
+    unchecked = [] if options.dry_run else [source_edits.comparisons for source_edits in edits]
+    return with_true_comparisons(unchecked, mean), [checkpoints.pop(home), *checkpoints]
 
 
 def _join(found: Found, edits: Edits, label: str) -> Joined:
+    """Joins one checkpoint's parts, and raises unless it holds exactly one model."""
     with _naming(label):
         joined = join_parts(found.parts, edits)
         take_part(joined.catalog, "model")
@@ -121,8 +127,9 @@ def _naming(label: str) -> Iterator[None]:
 
 
 def _require_same_computation(documents: Sequence[Documents], labels: Sequence[str], home: int) -> None:
-    for own, label in zip(documents, labels, strict=True):
-        if changed := computed_differences(model_config(own) or {}, model_config(documents[home]) or {}):
+    """Refuses checkpoints whose config computes something else than that of number `home`."""
+    for source_documents, label in zip(documents, labels, strict=True):
+        if changed := computed_differences(model_config(source_documents) or {}, model_config(documents[home]) or {}):
             raise MismatchError(
                 f"{label} computes something else than {labels[home]}, by its {CONFIG}: {changed}. To average them "
                 f"under the config of the latter, pass {flag('same_config')}."
@@ -140,11 +147,11 @@ def _require_same_meanings(
         named = classes.items() if isinstance(classes, dict) else ()
         return tokens | {f"label {number}": name for number, name in named if name != f"LABEL_{number}"}
 
-    ours = meanings(home)
+    at_home = meanings(home)
     for place, label in enumerate(labels):
         for row, meaning in meanings(place).items():
-            if ours.get(row, meaning) != meaning:
+            if at_home.get(row, meaning) != meaning:
                 raise MismatchError(
-                    f"The {row} is {meaning!r} in {label} and {ours[row]!r} in {labels[home]}. If they mean the "
+                    f"The {row} is {meaning!r} in {label} and {at_home[row]!r} in {labels[home]}. If they mean the "
                     f"same, pass {flag('same_config')}."
                 )

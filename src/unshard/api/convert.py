@@ -1,4 +1,4 @@
-"""`convert`"""
+"""`convert`: plans and writes the plain model that a checkpoint holds."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -33,13 +33,18 @@ def convert(source: Sources, dest: PathLike, **options: Unpack[ConvertOptions]) 
         unshard.convert("run/step-1000", "model.safetensors", dtype="bfloat16")
 
     Args:
-        source: A file, a folder or a URL; a run's folder, for its highest step; or a list of a checkpoint's parts.
+        source: A checkpoint's file, folder or URL; a run's folder, for its highest step; or a list of the files or
+            folders that a checkpoint's ranks and stages saved.
         dest: A path or a URL. Its ending chooses the format, unless `to` does. Without one it is a Hugging Face folder.
         **options: Those of `unshard convert --help`, such as `part`, `overwrite`, `like` and `dtype`. A repeated
             option is a list, and a rule may be a mapping. `storage_options` goes to the driver of a URL.
 
     Returns:
         What was written, and the notices that were given.
+
+    Raises:
+        UnshardError: The source is damaged, ambiguous or unsupported, or the destination is taken or cannot be
+            written. The subclass says which, and the message says what to do.
     """
     checked = Options(ConvertOptions, options).check()
     with notices_on_success() as notices:
@@ -57,11 +62,12 @@ class ConversionPlan:
     reader: Reader
     tensors: int
     opened: list[File]  # those whose metadata was read
-    choices: object
+    choices: object  # what the user asked for, which a resumed conversion must share
     dry_run: bool
 
     @cached_property
     def provenance(self) -> Provenance:
+        """What the output is made from, by which an interrupted conversion is recognised and resumed."""
         return Provenance.of(self.output.files, self.opened, self.choices)
 
     def write(self) -> None:
@@ -75,10 +81,10 @@ class ConversionPlan:
 
 @collector_paused()
 def plan_conversion(source: Sources, dest: PathLike, options: Options) -> ConversionPlan:
-    """Reads only metadata."""
+    """Checks a conversion and plans its files. It reads metadata, and writes nothing."""
 
     def read(origin: Source) -> tuple[Catalog, list[Found]]:
-        return origin.plain(found := origin.find()), [found]
+        return origin.plain(checkpoint := origin.find()), [checkpoint]
 
     return plan_output(Source.of(source, options), dest, read)
 
@@ -87,7 +93,11 @@ def plan_conversion(source: Sources, dest: PathLike, options: Options) -> Conver
 def plan_output(
     origin: Source, dest: PathLike, read: Callable[[Source], tuple[Catalog, list[Found]]], settings: object = None
 ) -> ConversionPlan:
-    """`read` returns a catalog and its checkpoints, the first of which has the tokenizer. `settings` are its own."""
+    """Checks the destination, and plans the files for the catalog that `read` returns.
+
+    `read` also returns the checkpoints that it read, the first of which has the tokenizer. `settings` are any further
+    choices that its result depends on, such as the weights of a mean.
+    """
     options, location = origin.edits.options, origin.storage.locate(dest)
     destination = Destination.of(location, options, "hf")
     _protect(origin.locations, [location])
@@ -96,17 +106,17 @@ def plan_output(
     reader = Reader(Budget.of(options.memory, remote=origin.is_remote or location.is_remote))
 
     origin = replace(origin, edits=destination.needs_of(origin.edits))
-    everything, found = read(origin)
+    everything, checkpoints = read(origin)
     if options.part != "all":
         require_one_model(everything, options.key)
     catalog = take_part(everything, options.part)
     mention_left_out(everything, options.part)
     reader.prove(catalog.tensors())
-    beside = origin.beside(found[0]) if destination.format.takes_config else []
+    beside = origin.beside(checkpoints[0]) if destination.format.takes_config else []
     output = destination.plan_files(catalog, options.part, beside)
     destination.require_no_config_lost(output)
     given_folder = any(map(Location.is_folder, origin.locations))
-    holders = _holders(catalog, found, given_folder)
+    holders = _holders(catalog, checkpoints, given_folder)
     destination = destination.no_more_readable_than(holders).as_private_as_before()
     choices = (destination.format.name, options.part, _reading_choices(origin), settings)
     count = len(dict(catalog.tensors()))
@@ -115,7 +125,7 @@ def plan_output(
         sources = [file.location for file in plan.provenance.files]
         if any(folder.identity() == location.identity() for folder in origin.given.folders):  # its files are rewritten
             sources = list(_holders(catalog, [], given_folder=False))
-        for folder in (one.folder for one in found) if given_folder else ():
+        for folder in (checkpoint.folder for checkpoint in checkpoints) if given_folder else ():
             sources += folder.folders if isinstance(folder, Union) else [folder]
         _protect(sources, destination.replaced(output))
     return plan
@@ -125,7 +135,7 @@ def _holders(catalog: Catalog, checkpoints: list[Found], given_folder: bool) -> 
     """Gives the files that the tensors are read from, and the checkpoints' folders if the user named folders."""
     files = {file for _, tensor in catalog.tensors() for file in tensor.files()}
     yield from (file.location for file in files if isinstance(file, File))
-    yield from (found.folder for found in checkpoints if given_folder)
+    yield from (checkpoint.folder for checkpoint in checkpoints if given_folder)
 
 
 def _reading_choices(origin: Source) -> object:
@@ -141,6 +151,7 @@ def _reading_choices(origin: Source) -> object:
 
 
 def _protect(sources: list[Location], replaced: list[Location]) -> None:
+    """Raises `UsageError` if a file or folder that would be replaced is one of the sources."""
     identities = {source.identity() for source in sources}
     for location in replaced:
         if location.identity() in identities:

@@ -50,39 +50,45 @@ def diff(a: Sources, b: Sources, **options: Unpack[DiffOptions]) -> Comparison:
 
 
 def _catalogs(sources: list[Source]) -> list[Catalog]:
-    """One side is often the other's export, which has neither its several entries nor its adapters."""
-    found = _find_both(sources)
-    adapted = [has_adapters(all_names(one.parts)) for one in found]
+    """Returns the plain models of both sides in one layout, merging adapters only on a side that has some.
+
+    One side is often the other's export, which has neither its several entries nor its adapters.
+    """
+    checkpoints = _find_both(sources)
+    adapted = [has_adapters(all_names(checkpoint.parts)) for checkpoint in checkpoints]
     for side, source in enumerate(sources):
         if any(adapted) and not adapted[side]:
             sources[side] = source.with_edits(options=source.edits.options.but(merge_lora=False), base=None)
     edits = sources[0].edits
     if has_recipe := is_custom(edits):  # which leads from one side to the other
         sources = [source.with_edits(options=source.edits.options.but(recipe=None)) for source in sources]
-    catalogs = [source.plain(one) for source, one in zip(sources, found, strict=True)]
+    catalogs = [source.plain(checkpoint) for source, checkpoint in zip(sources, checkpoints, strict=True)]
     if catalogs[0].model.keys() == catalogs[1].model.keys() and not has_recipe:
         return catalogs
-    return in_one_layout(catalogs, list(map(documents_of, found)), edits)
+    return in_one_layout(catalogs, list(map(documents_of, checkpoints)), edits)
 
 
 def _find_both(sources: list[Source]) -> list[Found]:
-    found, lacking = [], 0
+    """Finds both checkpoints. A side that lacks the entry `key` is read without that option, unless both do."""
+    checkpoints, lacking = [], 0
     for source in sources:
         try:
-            found.append(source.find())
+            checkpoints.append(source.find())
         except NoSuchKey:
             if (lacking := lacking + 1) == len(sources):
                 raise
-            found.append(source.with_edits(options=source.edits.options.but(key=None)).find())
-    return found
+            checkpoints.append(source.with_edits(options=source.edits.options.but(key=None)).find())
+    return checkpoints
 
 
 def _tensors(catalog: Catalog, part: Part) -> dict[str, Tensor]:
+    """Returns all tensors of a catalog that `part=` selects, under flat names."""
     catalog = take_part(catalog, part)
     return catalog.model | optimizer_tensors(catalog) | dict(leaves(catalog.extra, Tensor, "extra"))
 
 
 def _compare(left: dict[str, Tensor], right: dict[str, Tensor], tolerance: Tolerance, reader: Reader) -> Comparison:
+    """Compares the tensors by name, and finds out whether the sides differ only in names or dtypes."""
     both = [name for name in left if name in right]
     result = Comparison(
         len(both), [n for n in left if n not in right], [n for n in right if n not in left], in_both=both
@@ -93,7 +99,9 @@ def _compare(left: dict[str, Tensor], right: dict[str, Tensor], tolerance: Toler
     pairs = pair_by_values({n: left[n] for n in result.only_in_a}, {n: right[n] for n in result.only_in_b}, reader)
     if pairs is None:
         return result
-    among_renamed = differences({name: (left[name], right[other]) for name, other in pairs.items()}, tolerance, reader)
+    among_renamed = differences(
+        {name: (left[name], right[name_in_b]) for name, name_in_b in pairs.items()}, tolerance, reader
+    )
     if all(difference.is_cast for difference in among_renamed.values()):
         kinds = {"names": pairs, "dtypes": result.different or among_renamed}
         result.renamed, result.differs_only_in = pairs, [kind for kind, differs in kinds.items() if differs]

@@ -24,10 +24,12 @@ _SAMPLE = 1024
 
 @dataclass
 class _Tally:
-    elements: int = 0
+    """The running totals of comparing two tensors, block by block."""
+
+    elements: int = 0  # that differ
     largest: float = 0.0
-    distance: float = 0.0  # squared, as is the size of b
-    size: float = 0.0
+    distance: float = 0.0  # the squared L2 norm of a - b
+    size: float = 0.0  # the squared L2 norm of b
     is_cast: bool = True
     equal_blocks: list[Box] = field(default_factory=list)  # whose size is worked out only if others differ
 
@@ -49,7 +51,7 @@ class _Tally:
 def differences(
     pairs: Mapping[str, tuple[Tensor, Tensor]], tolerance: Tolerance, reader: Reader
 ) -> dict[str, Difference]:
-    """Returns those that differ, in their order."""
+    """Compares each pair of tensors, and returns a `Difference` for those that differ, in the order of `pairs`."""
     tallies, lock = {name: _Tally() for name, (a, b) in pairs.items() if _are_comparable(a, b)}, threading.Lock()
 
     def compare(plan: Plan, name: str) -> None:
@@ -73,17 +75,22 @@ def differences(
             tallies[name].size += size
 
     for_each_block(reader, [(name, pairs[name][0], pairs[name][0].box) for name in tallies], compare)
-    rest = [(name, pairs[name][1], box) for name, one in tallies.items() if one.elements for box in one.equal_blocks]
+    rest = [
+        (name, pairs[name][1], box)
+        for name, totals in tallies.items()
+        if totals.elements
+        for box in totals.equal_blocks
+    ]
     for_each_block(reader, rest, measure)
-    found = {}
+    result = {}
     for name, (a, b) in pairs.items():
         if (tally := tallies.get(name)) is None:
-            found[name] = Difference(str(a), str(b))
+            result[name] = Difference(str(a), str(b))
         elif a.dtype != b.dtype and not tolerance:
-            found[name] = Difference(str(a), str(b), None, None, tally.relative, tally.is_cast)
+            result[name] = Difference(str(a), str(b), None, None, tally.relative, tally.is_cast)
         elif tally.elements:
-            found[name] = Difference(str(a), str(b), tally.elements, tally.largest, tally.relative, tally.is_cast)
-    return found
+            result[name] = Difference(str(a), str(b), tally.elements, tally.largest, tally.relative, tally.is_cast)
+    return result
 
 
 def _are_comparable(a: Tensor, b: Tensor) -> bool:
@@ -91,6 +98,7 @@ def _are_comparable(a: Tensor, b: Tensor) -> bool:
 
 
 def _tally(raw_x: Array, x_type: DType, raw_y: Array, y_type: DType, tolerance: Tolerance, may_be_cast: bool) -> _Tally:
+    """Compares two flat arrays in their raw dtypes, and returns the totals."""
     x, y = _numbers(raw_x, x_type), _numbers(raw_y, y_type)
     with numpy.errstate(all="ignore"):
         gaps = abs(x - y)
@@ -126,6 +134,7 @@ def _size(numbers: Array) -> float:
 
 
 def _numbers(raw: Array, dtype: DType) -> Array:
+    """Returns raw elements as numbers of a wide type, for comparing across dtypes."""
     values = raw if dtype.is_packed else raw.view(dtype.numpy)
     wide = {"c": "complex128", "i": "longdouble", "u": "longdouble"}.get(values.dtype.kind, "float64")
     with numpy.errstate(invalid="ignore"):
@@ -133,7 +142,10 @@ def _numbers(raw: Array, dtype: DType) -> Array:
 
 
 def pair_by_values(left: Mapping[str, Tensor], right: Mapping[str, Tensor], reader: Reader) -> dict[str, str] | None:
-    """Pairs all names by their tensors' shapes and first elements, or returns None. Comparing the pairs proves them."""
+    """Pairs each name of `left` with one of `right` by shape and first elements, or returns None if it cannot.
+
+    The pairs are only a guess until their tensors are compared in full.
+    """
     if Counter(tensor.shape for tensor in left.values()) != Counter(tensor.shape for tensor in right.values()):
         return None
     narrowest: dict[Shape, DType] = {}
@@ -143,6 +155,7 @@ def pair_by_values(left: Mapping[str, Tensor], right: Mapping[str, Tensor], read
             narrowest[tensor.shape] = min(known, tensor.dtype, key=lambda dtype: (dtype.itemsize, dtype.name))
 
     def mark(tensor: Tensor) -> object:
+        """Returns a key that a tensor shares with its copies and casts."""
         if not tensor.nbytes:
             return tensor.shape
         raw = reader.read(tensor, next(tensor.box.blocks(_SAMPLE))).reshape(-1)

@@ -23,26 +23,30 @@ def inspect(source: Sources, **options: Unpack[ReadOptions]) -> dict[str, Any]:
 
     Args:
         source: A source, as `convert` takes it.
-        **options: The options of reading, as in `convert`.
+        **options: The options of reading, as in `convert`, such as `like`, `key` and `storage_options`.
 
     Returns:
-        What `unshard inspect --json` prints. All that would make `convert` refuse is under `"problems"`.
+        The dict that `unshard inspect --json` prints. It has the fields of `Info`, such as `"format"` and `"step"`.
+        `"model"` and `"optimizer"` give for each tensor's name its `"dtype"`, `"shape"`, `"nbytes"`, `"pieces"`,
+        `"split_dims"` and `"replicas"`, and in the model `"tied_to"`. `"source"` lists the paths, `"parts"` the kinds
+        of state that are there, `"models"` the names of several models, and `"extra"` the keys of the other entries.
+        `"problems"` has what the metadata shows would make `convert` refuse, and `"notices"` the notices.
     """
     problems: list[str] = []
     with notices_on_success() as notices:
         origin = Source.of(source, Options(ReadOptions, options))
-        found = origin.find(problems)
+        checkpoint = origin.find(problems)
         try:
-            catalog = origin.plain(found)
+            catalog = origin.plain(checkpoint)
         except UnshardError as error:
             problems.append(error.message)
-            catalog = _side_by_side(found.parts)
+            catalog = _side_by_side(checkpoint.parts)
         problems += _first_gap(catalog.model.items()) if not problems else []
         if catalog.optimizer_problem:
             problems.append(f"Optimizer state: {catalog.optimizer_problem.message}")
     state = dict(leaves(catalog.optimizer_entries(), Tensor))
     ties = catalog.ties
-    parts = {
+    contents = {
         "model": catalog.model,
         "optimizer": catalog.optimizers,
         "extra": catalog.extra,
@@ -51,7 +55,7 @@ def inspect(source: Sources, **options: Unpack[ReadOptions]) -> dict[str, Any]:
     return {
         "source": [str(location) for location in origin.locations],
         **asdict(catalog.info),
-        "parts": [name for name, content in parts.items() if content],
+        "parts": [name for name, content in contents.items() if content],
         "models": list(catalog.models),
         "model": {name: _describe(tensor) | {"tied_to": ties.get(name)} for name, tensor in catalog.model.items()},
         "optimizer": {name: _describe(tensor) for name, tensor in state.items()},
@@ -62,7 +66,7 @@ def inspect(source: Sources, **options: Unpack[ReadOptions]) -> dict[str, Any]:
 
 
 def _side_by_side(parts: list[Catalog]) -> Catalog:
-    """Lists parts that cannot be joined under their labels."""
+    """Returns one catalog for parts that cannot be joined, with each part's label in front of its names."""
     if len(parts) == 1:
         return parts[0]
     model = {f"{part.origin.label}:.{name}": tensor for part in parts for name, tensor in part.model.items()}
@@ -70,6 +74,7 @@ def _side_by_side(parts: list[Catalog]) -> Catalog:
 
 
 def _first_gap(tensors: Iterable[tuple[str, Tensor]]) -> list[str]:
+    """Returns the message of the first failed proof of coverage in a list, which is empty if all hold."""
     prover = Prover()
     try:
         for name, tensor in tensors:

@@ -91,7 +91,9 @@ def last_checkpoints(run: Location, count: int) -> tuple[Location, list[Entry]]:
         if verdict.state is not State.COMPLETE:
             continue
         step = verdict.step_of(entry)
-        twin = next((other for other, own in chosen.items() if step is not None and own == step), None)
+        twin = next(
+            (later_entry for later_entry, other_step in chosen.items() if step is not None and other_step == step), None
+        )
         # A `last` without a step may be a copy, and an export or an earlier mean is no step of the run.
         is_save = not verdict.is_conversion and (step is not None or entry.order is not None)
         is_abandoned = entry.is_save and any(() < later.counts < entry.counts for later in chosen)
@@ -134,6 +136,7 @@ def path_of(folder: PathLike, name: str) -> str:
 
 
 def _size(location: Location, stat: Stat, depth: int) -> int:
+    """Returns the bytes of a file, or of the files in a folder down to `depth`. An unreadable folder counts as 0."""
     if not stat.is_folder:
         return stat.size
     with suppress(AccessDenied):

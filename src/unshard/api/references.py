@@ -62,16 +62,18 @@ def read_config(config: Any, storage: Storage) -> Reference:
 
 
 def read_reference(like: Any, storage: Storage) -> Reference:
+    """Reads the names, shapes, ties and documents of the checkpoint in `like`."""
     return read_model(storage.locate(like), "like", Request(has_reference=True, wants_base=True))[1]
 
 
 def read_model(location: Location, option: str, request: Request) -> tuple[Mapping[str, Tensor], Reference]:
+    """Reads the checkpoint that `option` points to, and returns its plain tensors and its `Reference`."""
     with held_notices():
         try:
-            found = discover([location], request)
-            documents, comparisons = documents_of(found), Comparisons()
+            checkpoint = discover([location], request)
+            documents, comparisons = documents_of(checkpoint), Comparisons()
             edits = Edits(configs=Configs(own=documents), purpose=Purpose.REFERENCE, comparisons=comparisons)
-            model = with_true_comparisons([comparisons], lambda: apply_edits(found.parts, edits)).model
+            model = with_true_comparisons([comparisons], lambda: apply_edits(checkpoint.parts, edits)).model
         except UnshardError as error:
             raise reworded(error, f"The checkpoint in {flag(option)} cannot be read. {error.message}") from error
     if not model:
@@ -79,16 +81,16 @@ def read_model(location: Location, option: str, request: Request) -> tuple[Mappi
             f"{location} holds no model. Give {flag(option)} a checkpoint of the plain model.", path=location
         )
     # Only one torch file keeps a module's order, and not if it was made from a format that sorts its names.
-    is_ordered = len(found.parts) == 1 and Trait.IN_MODULE_ORDER in found.parts[0].traits
+    is_ordered = len(checkpoint.parts) == 1 and Trait.IN_MODULE_ORDER in checkpoint.parts[0].traits
     skeleton = Skeleton.of(model, ordered=is_ordered and list(model) != sorted(model))
-    return model, Reference(skeleton, documents, [found.folder])
+    return model, Reference(skeleton, documents, [checkpoint.folder])
 
 
 def with_true_comparisons(comparisons: Sequence[Comparisons], run_edits: Callable[[], T]) -> T:
     """Runs edits until all that they have assumed about equal tensors is true."""
 
     def were_right() -> bool:
-        return all([one.check(_are_equal) for one in comparisons])  # noqa: C419, each must be checked
+        return all([guesses.check(_are_equal) for guesses in comparisons])  # noqa: C419, each must be checked
 
     while True:
         try:
@@ -109,21 +111,25 @@ def _are_equal(question: str, first: Tensor, second: Tensor) -> bool:
 
 def models_beside(references: Iterable[Reference]) -> list[tuple[Config, Skeleton]]:
     """Returns each config that lies beside weights, with their names and shapes."""
-    found = []
+    models = []
     for reference in references:
         with tolerating_errors():  # they are only evidence, and a clone may not have fetched them
             if (config := model_config(reference.documents)) is None:
                 continue
             if reference.skeleton is not None:
-                found.append((config, reference.skeleton))
+                models.append((config, reference.skeleton))
             elif weights := next(filter(None, map(pretrained_weights, reference.folders)), None):
                 model = read_model(weights.afresh(), "config", Request(has_reference=True))[0]
-                found.append((config, Skeleton.of(model)))
-    return found
+                models.append((config, Skeleton.of(model)))
+    return models
 
 
 def places_beside(given: Reference, own: Sequence[Beside], others: Iterable[Reference]) -> list[Beside]:
-    """Orders the folders that may have a tokenizer. A folder with no model's config can be given only for that."""
+    """Returns the folders that may have a tokenizer, the preferred first.
+
+    A folder in `config` that has no model's config goes before the checkpoint's own, since it can have been given only
+    for its tokenizer.
+    """
     is_chosen = not model_config(given.documents)
     named = [Beside(folder, is_trained=is_chosen) for folder in given.folders]
     first = [*named, *own] if is_chosen else [*own, *named]
@@ -131,6 +137,7 @@ def places_beside(given: Reference, own: Sequence[Beside], others: Iterable[Refe
 
 
 def own_folders(found: Found) -> Iterator[Location]:
+    """Yields the folders in which a checkpoint's own config and tokenizer may lie."""
     yield from (found.folder, found.folder / "model", found.folder / "modeling")  # ColossalAI has a subfolder
     with tolerating_errors():  # credentials may cover only the checkpoint
         above = found.folder.parent

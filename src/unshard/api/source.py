@@ -39,7 +39,10 @@ _TRAINED_WEIGHTS = "current_model_state"  # where Lightning has put their averag
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Source:
-    """Making one reads the metadata of `like` and `fill_from`. The source itself is not read before `find`."""
+    """A checkpoint's locations, with the options and the references to read it by.
+
+    Making one reads the metadata of `like` and `fill_from`. The checkpoint itself is not read before `find`.
+    """
 
     storage: Storage
     locations: list[Location]
@@ -54,7 +57,10 @@ class Source:
     def of(
         sources: Sources, options: Options, read_like: Callable[[Any, Storage], Reference] | None = None
     ) -> "Source":
-        """`read_like` is for a caller whose `like` need not be a checkpoint."""
+        """Checks the options, locates the sources, and reads what `config`, `like` and `fill_from` point to.
+
+        `read_like` reads `like` for a caller that also takes something other than a checkpoint, such as a module.
+        """
         storage = Storage(options.check().storage_options)
         paths: Sequence[Any] = sources if isinstance(sources, list | tuple) else [sources]
         if not paths:
@@ -71,7 +77,7 @@ class Source:
         )
 
     def at(self, run: Location, entry: Entry) -> "Source":
-        """Returns the source that one entry of a run is, with the same options."""
+        """Returns the source for one entry of a run, with the same options."""
         return replace(self, locations=[run / entry.name if entry.name and not entry.files else run], files=entry.files)
 
     def with_edits(self, **changes: Any) -> "Source":
@@ -82,6 +88,10 @@ class Source:
 
     @collector_paused()
     def find(self, problems: list[str] | None = None) -> Found:
+        """Discovers the checkpoint and reads its parts' metadata.
+
+        Given `problems`, it lists there the defects that still allow a description, instead of raising them.
+        """
         # A reference proves that no part is missing, unless a base would fill the gap.
         has_proof = self.edits.reference is not None and self.edits.base is None
         options = self.edits.options
@@ -89,23 +99,24 @@ class Source:
         wants_model, wants_step = options.part != "optimizer", self.wants_step or options.part != "model"
         request = Request(options.key, has_proof, problems, passed, wants_model, wants_step, self.files)
         with held_notices() as notices:
-            found = discover(self.locations, request)
-        if wants_step and options.key is None and _TRAINED_WEIGHTS in found.parts[0].extra:
+            checkpoint = discover(self.locations, request)
+        if wants_step and options.key is None and _TRAINED_WEIGHTS in checkpoint.parts[0].extra:
             notice(
                 f"The weights are those in {_TRAINED_WEIGHTS!r}, which the optimizer trained, and not their average."
             )
             return discover(self.locations, replace(request, key=_TRAINED_WEIGHTS))
         emit_notices(notices)
-        return found
+        return checkpoint
 
     @collector_paused()
     def plain(self, found: Found) -> Catalog:
+        """Applies the edits to a checkpoint's parts, and returns the catalog of the plain model."""
         edits = self.edits_for(found)
         unchecked = [] if edits.options.dry_run else [edits.comparisons]
         return with_true_comparisons(unchecked, lambda: apply_edits(found.parts, edits))
 
     def edits_for(self, found: Found) -> Edits:
-        """Adds what the checkpoint's own documents and its folder say."""
+        """Returns the edits, completed with what the checkpoint's own documents and its folder say."""
         edits = self.with_configs(own=documents_of(found)).edits
         return replace(edits, evidence=self._evidence(found), comparisons=Comparisons())
 
@@ -123,12 +134,14 @@ class Source:
         )
 
     def _count_added_tokens(self, found: Found) -> int:
+        """Returns the size of the source's tokenizer if `trim_padding` could cut off its added tokens, or else 0."""
         if not (self.edits.options.trim_padding and self.reference.folders and (tokens := count_tokens(found.folder))):
             return 0
         folder = self.reference.folders[0]
         return 0 if str(folder) != str(found.folder) and tokens <= count_tokens(folder) else tokens
 
     def _trained_token_ids(self, found: Found) -> dict[str, int]:
+        """Returns the ids of the special tokens in which the trained tokenizer differs from the base's."""
         places = self.beside(found)
         trained = special_token_ids(place.folder for place in places if place.is_trained)
         before = special_token_ids(place.folder for place in places if not place.is_trained) if trained else {}
@@ -136,9 +149,9 @@ class Source:
 
     def beside(self, found: Found) -> list[Beside]:
         """Returns the folders whose files may go into a Hugging Face folder. The first that has a file wins."""
-        own = [Beside(folder, is_trained=True) for folder in own_folders(found)]
-        own += [Beside(found.run, is_trained=True, is_run=True)] if found.run else []
-        return places_beside(self.given, own, [self.reference, self.base])
+        checkpoint_folders = [Beside(folder, is_trained=True) for folder in own_folders(found)]
+        checkpoint_folders += [Beside(found.run, is_trained=True, is_run=True)] if found.run else []
+        return places_beside(self.given, checkpoint_folders, [self.reference, self.base])
 
     @property
     def label(self) -> str:

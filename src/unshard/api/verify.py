@@ -34,7 +34,8 @@ def verify(source: Sources, **options: Unpack[VerifyOptions]) -> Verification:
 
     Args:
         source: A source, as `convert` takes it; or a list of whole checkpoints, each of which is verified.
-        **options: With `all`, every checkpoint of a run is verified. `memory` and the others are as in `convert`.
+        **options: With `all`, every checkpoint of a run is verified. `memory` and the options of reading
+            are as in `convert`.
 
     Returns:
         The damage that was found, which is not raised, and the files that have no checksums to check.
@@ -46,12 +47,15 @@ def verify(source: Sources, **options: Unpack[VerifyOptions]) -> Verification:
         if len(each) == 1 and not checked.all:
             result = _verify_one(each[0])
         else:
-            result = _summed(origin.label, [one for one in map(_verify_among_others, each) if one is not None])
+            result = _summed(
+                origin.label, [verified for verified in map(_verify_among_others, each) if verified is not None]
+            )
     result.notices = notices
     return result
 
 
 def _of_run(origin: Source) -> list[Source]:
+    """Returns a source for each checkpoint in a run's folder, except saves that are running or were killed."""
     run, *others = origin.locations
     if others:
         raise UsageError(f"With {flag('all')}, give one folder, which holds the run's checkpoints.")
@@ -66,9 +70,12 @@ def _of_run(origin: Source) -> list[Source]:
 
 
 def _separate(origin: Source) -> list[Source]:
-    """Tells whole checkpoints, as a shell's `run/*` gives them, from the parts of one."""
+    """Returns one source for each whole checkpoint among the paths, as a shell's `run/*` gives them.
+
+    Paths that are the parts of one checkpoint stay together.
+    """
     locations, names = origin.locations, {location.name for location in origin.locations}
-    are_nodes = all(one.is_folder() for one in locations) and joined_nodes(locations, named=True)
+    are_nodes = all(place.is_folder() for place in locations) and joined_nodes(locations, named=True)
     if len(locations) == 1 or are_nodes or not all(location.stat() for location in locations):
         return [origin]
     if len({location.parent.identity() for location in locations}) > 1:
@@ -87,19 +94,20 @@ def _separate(origin: Source) -> list[Source]:
             each.append(origin.at(folder, entry))
     if len(each) < 2 and not contents.is_run:
         return [origin]
-    if others := names - {name for one in each for name in one.files or [one.locations[0].name]}:
-        notice(f"Not verified, since they are links or no checkpoints: {listed(sorted(others), 8)}.")
+    if skipped := names - {name for source in each for name in source.files or [source.locations[0].name]}:
+        notice(f"Not verified, since they are links or no checkpoints: {listed(sorted(skipped), 8)}.")
     return each or [origin]
 
 
 def _verify_one(origin: Source) -> Verification:
+    """Verifies one checkpoint, and lists any damage in the result instead of raising it."""
     result = Verification(path=origin.label, step=read_name(origin.label.rpartition("/")[2]).step)
     budget = Budget.of(origin.edits.options.memory, remote=origin.is_remote)
     try:
-        found = origin.find()
-        catalog = origin.plain(found).map_trees(fully_read)
-        if found.run:
-            result.path, result.step = str(found.location), read_name(found.location.name).step
+        checkpoint = origin.find()
+        catalog = origin.plain(checkpoint).map_trees(fully_read)
+        if checkpoint.run:
+            result.path, result.step = str(checkpoint.location), read_name(checkpoint.location.name).step
         result.step = catalog.info.step if catalog.info.step or result.step is None else result.step
         if isinstance(catalog.optimizer_problem, Unexpected):
             raise catalog.optimizer_problem
@@ -131,6 +139,7 @@ def _verify_among_others(origin: Source) -> Verification | None:
 
 
 def _summed(path: str, results: list[Verification]) -> Verification:
+    """Combines the results of several checkpoints into one."""
     first = next((result for result in results if result.non_finite), Verification())
     return Verification(
         [f"{result.path}: {problem}" for result in results for problem in result.problems],
@@ -145,6 +154,7 @@ def _summed(path: str, results: list[Verification]) -> Verification:
 
 
 def _read_everything(catalog: Catalog, reader: Reader, result: Verification) -> None:
+    """Reads every tensor, and adds its damage, NaNs and Infs to `result`."""
     # Other values may well be infinite, as a best loss is at first.
     must_be_finite = {tensor for _, tensor in replace(catalog, extra={}, per_rank=[], rng=[]).tensors()}
     names = {tensor: name for name, tensor in reversed(list(catalog.tensors()))}
@@ -188,7 +198,7 @@ def _read_everything(catalog: Catalog, reader: Reader, result: Verification) -> 
     for name in dict.fromkeys([*filter(totals.__contains__, weights), *sorted(totals, key=natural_order)]):
         nans, infinities = totals[name]
         result.non_finite = result.non_finite or name
-        found = [f"{count:,} {kind}" for count, kind in ((nans, "NaN"), (infinities, "Inf")) if count]
-        result.problems.append(f"{name!r} holds {' and '.join(found)}.")
+        kinds = [f"{count:,} {kind}" for count, kind in ((nans, "NaN"), (infinities, "Inf")) if count]
+        result.problems.append(f"{name!r} holds {' and '.join(kinds)}.")
     if not damage:
         reader.finish()
