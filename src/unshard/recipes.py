@@ -7,6 +7,10 @@ A recipe is a function that takes the model's Hugging Face config, as a dict, an
 
 Pass it as `recipe=steps`, or its file as `--recipe mine.py`. A step names whole words of a name, so `attention.wq`
 covers that layer's weight and bias in every block. `^` anchors the words at the start, and `*` stands for a number.
+
+In the forward direction, which each step's description gives, a step leads from the model's own layout towards that of
+`save_pretrained`. The steps run in order, each on the names that the one before it left. For the other direction they
+are undone in reverse order. A step whose words match no name does nothing.
 """
 
 from unshard.edits.recipes.layers import Heads

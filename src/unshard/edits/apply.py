@@ -52,16 +52,17 @@ class Joined(NamedTuple):
     catalog: Catalog
     edits: Edits
     route: Route | None  # which took it to the reference's layout
-    saved_names: list[str]
-    plain: bool
+    saved_names: list[str]  # before any selection or renaming
+    plain: bool  # as in `Catalog`
 
 
 def apply_edits(parts: Sequence[Catalog], edits: Edits) -> Catalog:
-    """`parts` are in order of stage and rank."""
+    """Joins parts, which are in order of stage and rank, and applies all edits to give the result's catalog."""
     return as_result(join_parts(parts, edits))
 
 
 def join_parts(parts: Sequence[Catalog], edits: Edits) -> Joined:
+    """Runs the first half of the edits: cleans, names and joins the parts, and fits the model to the reference."""
     plain = not edits.options.keep_names or all(part.plain for part in parts)
     parts = _run(_CLEANING_THE_PARTS, list(parts), edits)
     saved = all_names(parts)
@@ -82,6 +83,7 @@ def join_parts(parts: Sequence[Catalog], edits: Edits) -> Joined:
 
 
 def as_result(joined: Joined) -> Catalog:
+    """Runs the second half of the edits: gives the model the result's layout, configs, dtype and quantization."""
     catalog, edits, route, saved, plain = joined
     is_folder, untrained = edits.purpose is Purpose.HF, set((edits.base or {}).values())
     has_new_head = bool(untrained) and edits.reference is None and _has_more_than_base(catalog, edits)
@@ -91,7 +93,7 @@ def as_result(joined: Joined) -> Catalog:
     catalog, origins = last.run(catalog) if last else (catalog, {})
     from_base = {name for name in catalog.model if supplied.issuperset(origins.get(name) or [name])}
     if is_folder:
-        translated = next((one.config for one in (last, route) if one and one.config), None)
+        translated = next((candidate.config for candidate in (last, route) if candidate and candidate.config), None)
         catalog = folder.as_hf_folder(catalog, edits, translated, from_base)
         result = folder.with_final_dtype(_cast(catalog, edits, origins))
     else:
@@ -103,6 +105,7 @@ def as_result(joined: Joined) -> Catalog:
 
 
 def _has_more_than_base(catalog: Catalog, edits: Edits) -> bool:
+    """Says whether a plain result has tensors that its base lacks, such as a new head, and the base has a config."""
     is_new = any(name not in (edits.base or ()) for name in catalog.model) and not has_adapters(catalog.model)
     return is_new and edits.purpose is Purpose.PLAIN and model_config(edits.configs.base) is not None
 
@@ -120,12 +123,14 @@ def _merge_parts(parts: Parts, edits: Edits) -> Catalog:
 
 
 def _choose_component(parts: Parts, edits: Edits) -> tuple[Parts, Edits]:
+    """Brings adapters that are to be merged into PEFT's form, keeping only those for the base's component."""
     if not edits.options.merge_lora:
         return parts, edits
     return in_pefts_form(parts, edits)
 
 
 def _merge_adapters(parts: Parts, edits: Edits) -> Parts:
+    """Joins the parts, fills them from the base and merges their LoRA adapters, if `merge_lora` asks for that."""
     if not edits.options.merge_lora:
         return parts
     document = edits.configs.find(ADAPTER)
@@ -142,7 +147,10 @@ def _choose_names(parts: Parts, edits: Edits) -> Parts:
 
 
 def _select_and_rename(parts: Parts, edits: Edits) -> Parts:
-    """With a reference, `include` speaks of its names, and so comes last."""
+    """Applies `exclude`, `rename` and `include`, and aligns the names with the reference if there is one.
+
+    With a reference, `include` is about the reference's names, and so comes last.
+    """
     if edits.reference is None:
         return apply_renames(select(parts, edits), edits)
     parts = apply_renames(select(parts, replace(edits, options=edits.options.but(include=()))), edits)
@@ -153,7 +161,7 @@ def _select_and_rename(parts: Parts, edits: Edits) -> Parts:
 
 
 def _mention_idle_patterns(names: list[str], result: Catalog, edits: Edits) -> None:
-    """A pattern with a typo would otherwise do nothing, silently."""
+    """Gives a notice for each `rename`, `exclude` or `keep_dtype` pattern that matches no name, as with a typo."""
     renamed_names = list(names)
     for pattern, replacement in edits.options.rename:
         if not any(map(pattern.search, renamed_names)):
@@ -194,6 +202,7 @@ def _trim_padding(catalog: Catalog, edits: Edits) -> Catalog:
 
 
 def _fit_to_reference(catalog: Catalog, edits: Edits) -> Catalog:
+    """Checks the model's names and shapes against the reference, and drops untrained tensors that it lacks."""
     reference = edits.reference
     if reference is None or edits.purpose.is_a_model or not catalog.model:
         return catalog
@@ -203,15 +212,15 @@ def _fit_to_reference(catalog: Catalog, edits: Edits) -> Catalog:
         if unused := [name for name in reference if name not in shapes and edits.selects(name)]:
             notice(f"Not in the result, since the tracer dropped them: {listed(unused)}.")
         reference = Skeleton(shapes, {name: first for name, first in reference.ties.items() if name in shapes})
-    found = fit(catalog, [Outline(reference)], edits)
-    trained = [name for name in found.unexpected if _may_be_trained(name, catalog)]
+    fitted = fit(catalog, [Outline(reference)], edits)
+    trained = [name for name in fitted.unexpected if _may_be_trained(name, catalog)]
     # A fine-tune may have another head or more tokens than its base, which the proof of a folder sees.
     if edits.purpose is not Purpose.HF or not _will_be_proven(catalog, edits):
-        _require_fit(found, trained, edits)
-    if dropped := [name for name in found.unexpected if name not in trained]:
+        _require_fit(fitted, trained, edits)
+    if dropped := [name for name in fitted.unexpected if name not in trained]:
         notice(f"Left out, since the reference lacks them and they are not trained: {listed(dropped)}.")
-    surplus = found.catalog.model.keys() - {*reference, *trained}
-    return rename(found.catalog, lambda name: None if name in surplus else name) if surplus else found.catalog
+    surplus = fitted.catalog.model.keys() - {*reference, *trained}
+    return rename(fitted.catalog, lambda name: None if name in surplus else name) if surplus else fitted.catalog
 
 
 def _may_be_trained(name: str, catalog: Catalog) -> bool:
@@ -221,6 +230,7 @@ def _may_be_trained(name: str, catalog: Catalog) -> bool:
 
 
 def _will_be_proven(catalog: Catalog, edits: Edits) -> bool:
+    """Says whether the proof of an `hf` folder will check the model against a class."""
     has_config = model_config(edits.configs.reference) is not None
     return has_config and edits.options.recipe != "none" and not has_adapters(catalog.model)
 
@@ -241,7 +251,10 @@ def _require_fit(found: Fit, trained: list[str], edits: Edits) -> None:
 
 
 def _advice_for_missing(found: Fit, edits: Edits) -> str:
-    """A base is advised only for adapters. In place of a lost stage or rank it would give untrained layers."""
+    """Returns what to advise where the source lacks tensors of the reference.
+
+    A base is advised only for adapters: in place of a lost stage or rank it would give untrained layers.
+    """
     if has_adapters(found.catalog.model):
         flags = [] if edits.base is not None else [f"{flag('fill_from')} with the model that they were trained on"]
         flags += [] if edits.options.merge_lora else [flag("merge_lora")]
@@ -265,7 +278,11 @@ def _cast(catalog: Catalog, edits: Edits, origins: Mapping[str, Sequence[str]]) 
         return catalog
 
     def among(globs: Collection[str]) -> set[str]:
-        return {name for name in catalog.model if any(matches(one, globs) for one in (name, *origins.get(name, ())))}
+        return {
+            name
+            for name in catalog.model
+            if any(matches(spelling, globs) for spelling in (name, *origins.get(name, ())))
+        }
 
     precise = {name for name in among(kept_in_float32(catalog, edits)) if catalog.model[name].dtype.itemsize == 4}
     if precise:
@@ -280,7 +297,10 @@ def _cast(catalog: Catalog, edits: Edits, origins: Mapping[str, Sequence[str]]) 
 
 
 def _record_configs(catalog: Catalog, edits: Edits) -> Catalog:
-    """A checkpoint of a running model keeps its configs, so that it can be exported later without them."""
+    """Returns the catalog with the configs to store in the result.
+
+    A checkpoint of a running model keeps its configs, so that it can be exported later without `config`.
+    """
     configs, options = edits.configs, edits.options
     known = {**configs.reference, **configs.own} if Trait.RUNNING in catalog.traits else {}
     known |= catalog.configs

@@ -17,7 +17,10 @@ from unshard.options import flag
 def average_models(
     catalogs: Sequence[Catalog], labels: Sequence[str], weights: Sequence[float], edits: Edits
 ) -> dict[str, Tensor]:
-    """`labels` name the catalogs in messages. What cannot be averaged is the last one's."""
+    """Returns the weighted mean of the catalogs' models.
+
+    What cannot be averaged is taken from the last. `labels` name the catalogs in messages.
+    """
     last = catalogs[-1].model
     for catalog, label in zip(catalogs[:-1], labels, strict=False):
         _require_alike(catalog.model, label, last, labels[-1])
@@ -42,11 +45,12 @@ def average_models(
 
 
 def _is_number(dtype: DType) -> bool:
+    """Says whether tensors of this dtype are averaged: floating-point and complex ones are."""
     return dtype.is_floating or (dtype.name.startswith("complex") and not dtype.is_packed)
 
 
 def _dtype_before_cast(name: str, own: DType, edits: Edits) -> DType:
-    """A mean that is going to be cast must not be rounded on its way there."""
+    """Returns the dtype to compute a mean in: its own, or a wide one if a cast follows, so that it rounds only once."""
     wanted = edits.dtype
     if wanted in (None, own) or not own.is_floating or matches(name, edits.options.keep_dtype):
         return own
@@ -54,6 +58,7 @@ def _dtype_before_cast(name: str, own: DType, edits: Edits) -> DType:
 
 
 def _require_alike(model: dict[str, Tensor], label: str, last: dict[str, Tensor], last_label: str) -> None:
+    """Refuses a model whose names, shapes or kinds of dtype differ from the last one's."""
     missing, unexpected = [n for n in last if n not in model], [n for n in model if n not in last]
     if missing or unexpected:
         raise MismatchError(
@@ -64,10 +69,12 @@ def _require_alike(model: dict[str, Tensor], label: str, last: dict[str, Tensor]
             unexpected=unexpected,
         )
     for name, tensor in last.items():
-        other = model[name]
-        if other.shape != tensor.shape or (other.dtype != tensor.dtype and not _are_alike(other.dtype, tensor.dtype)):
+        earlier = model[name]
+        if earlier.shape != tensor.shape or (
+            earlier.dtype != tensor.dtype and not _are_alike(earlier.dtype, tensor.dtype)
+        ):
             raise MismatchError(
-                f"{name!r} is {other} in {label} and {tensor} in {last_label}. Only checkpoints of one model can be "
+                f"{name!r} is {earlier} in {label} and {tensor} in {last_label}. Only checkpoints of one model can be "
                 "averaged."
             )
 

@@ -42,7 +42,10 @@ class Running(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Configs:
-    """The source's own documents win, and the others supply what it lacks."""
+    """The documents of the source and of what the options point to, by whose they are.
+
+    The source's own win, and the others supply what it lacks. Iterating gives them in that order.
+    """
 
     given: Documents = field(default_factory=dict)  # in `config`
     own: Documents = field(default_factory=dict)  # the source's
@@ -56,10 +59,11 @@ class Configs:
         return iter((*first, self.reference, self.base))
 
     def find(self, name: str) -> Config | None:
+        """Returns the document of this name from the first that has one."""
         return next((documents[name] for documents in self if name in documents), None)
 
     def holder(self) -> Documents | None:
-        """Returns the documents with the model's config. A training script may call its own settings the same."""
+        """Returns the first documents that have a model's config. A training script's config.json does not count."""
         return next((documents for documents in self if model_config(documents)), None)
 
 
@@ -85,6 +89,7 @@ def without_header_entries(catalog: Catalog, *words: str) -> Catalog:
 
 
 def model_config(documents: Documents) -> Config | None:
+    """Returns the config.json among the documents, if it is that of a transformers or diffusers model."""
     config = documents.get(CONFIG, {})
     return config if isinstance(config.get("model_type"), str) or is_diffusers(config) else None
 
@@ -94,6 +99,7 @@ def is_diffusers(config: Config) -> bool:
 
 
 def text_settings(config: Config) -> Config:
+    """Returns a multimodal config's `text_config`, or else the config itself."""
     text = config.get("text_config")
     return text if isinstance(text, dict) else config
 
@@ -108,9 +114,15 @@ def differences(first: Config, second: Config, *, nulls: bool = False, only: Cal
 
     A null counts as not having the setting, unless `nulls` is true.
     """
-    ours, theirs = ({k: v for k, v in _settings(one) if nulls or v is not None} for one in (first, second))
-    keys = [key for key, value in ours.items() if key in theirs and not _are_same(value, theirs[key]) and only(key)]
-    shown = [f"{key} ({ours[key]!r:.90}, not {theirs[key]!r:.90})" for key in keys[:8]]
+    first_values, second_values = (
+        {k: v for k, v in _settings(config) if nulls or v is not None} for config in (first, second)
+    )
+    keys = [
+        key
+        for key, value in first_values.items()
+        if key in second_values and not _are_same(value, second_values[key]) and only(key)
+    ]
+    shown = [f"{key} ({first_values[key]!r:.90}, not {second_values[key]!r:.90})" for key in keys[:8]]
     return ", ".join(shown + ["..."] * (len(keys) > 8))
 
 
@@ -128,7 +140,10 @@ def _are_same(first: Any, second: Any) -> bool:
 
 
 def _settings(config: Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Releases of transformers spell the rotary embedding's settings in two ways."""
+    """Yields a config's settings under dotted keys, without its bookkeeping and in a form that can be compared.
+
+    Releases of transformers spell the rotary embedding's settings in two ways, which become one.
+    """
     flat = dict(config)
     rope = flat.pop("rope_parameters", None) or flat.get("rope_scaling") or {}
     if isinstance(rope, dict) and "full_attention" in rope:  # each kind of layer has its own

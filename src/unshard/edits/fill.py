@@ -48,7 +48,7 @@ def fill_from_base(
 
 
 def _refuse_replacing(catalog: Catalog, base: Mapping[str, Tensor], added: list[str]) -> None:
-    """The base must supply neither the scale of a trained weight, nor what a file beside the source has trained."""
+    """Refuses to take from the base the scale of a trained weight, or what a file beside the source has trained."""
     for name, scales in find_scales(base).items():
         if name in catalog.model and (foreign := [scale for scale in scales if scale not in catalog.model]):
             raise MismatchError(
@@ -58,7 +58,7 @@ def _refuse_replacing(catalog: Catalog, base: Mapping[str, Tensor], added: list[
     supplied = set(map(plain_name, added))
     for file, names in catalog.passed_over.items():
         # A file with all that is needed is a copy of the base, or an earlier result.
-        if (own := {plain_name(name) for name in names} - {None}) and own < supplied:
+        if (in_file := {plain_name(name) for name in names} - {None}) and in_file < supplied:
             raise AmbiguityError(
                 f"{file} holds {listed(sorted(names), 3)}, which would be taken from the base instead. Name each file "
                 "that holds trained weights as a source."
@@ -66,7 +66,10 @@ def _refuse_replacing(catalog: Catalog, base: Mapping[str, Tensor], added: list[
 
 
 def _refuse_losing_tokens(added: Mapping[str, Tensor], configs: Configs) -> None:
-    """An embedding that was resized and then frozen is not among the trained weights, and not in the base either."""
+    """Refuses to take an embedding or a head from a base that has fewer tokens than the source's model.
+
+    An embedding that was resized and then frozen is not among the trained weights, and not in the base either.
+    """
     if not (tables := list(filter(None, head_and_embedding(added)))):
         return
     size, before = (vocabulary_size(model_config(documents) or {}) for documents in (configs.own, configs.base))
@@ -116,6 +119,7 @@ def trim_padding(catalog: Catalog, edits: Edits) -> Catalog:
 
 
 def _unable_to_follow(catalog: Catalog) -> UnshardError | None:
+    """Returns the error for optimizer state that cannot be trimmed since it is keyed by position, or None."""
     if any(optimizer.by_position for optimizer in catalog.optimizers):
         return UnsupportedError(
             f"It is keyed by position, so {flag('trim_padding')} cannot cut it too. Convert only the model."

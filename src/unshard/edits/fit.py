@@ -34,6 +34,8 @@ class Outline(NamedTuple):
 
 
 class Fit(NamedTuple):
+    """How a catalog's names and shapes match those of a model."""
+
     catalog: Catalog  # with each further name that the model ties to one of the source's
     names: list[dict[str, str]]  # for each outline: from its names to the catalog's, for all that will be filled
     missing: list[str]  # wanted by the model, and not in the catalog
@@ -45,10 +47,11 @@ class Fit(NamedTuple):
         return MismatchError(message, missing=self.missing, unexpected=self.unexpected)
 
     def require_shapes(self, whose: str, edits: Edits) -> None:
+        """Raises `MismatchError` if a shape differs. `whose` names the model in the message."""
         if not self.misshapen:
             return
-        name, *others = self.misshapen
-        also = f" So do {listed(others, 3)}." if others else ""
+        name, *further = self.misshapen
+        also = f" So do {listed(further, 3)}." if further else ""
         raise self.error(
             f"The shape of {name!r} differs: {list(self.catalog.model[name].shape)} in the checkpoint and "
             f"{list(self.misshapen[name])} in {whose}.{also} {self._shape_advice(edits)}"
@@ -69,30 +72,37 @@ class Fit(NamedTuple):
 
 
 def fit(catalog: Catalog, outlines: Sequence[Outline], edits: Edits, *, trainable_only: bool = False) -> Fit:
-    """`outlines` are those of all the model's stages, in order."""
+    """Matches a catalog's names to a model's, and returns what is filled, missing, unexpected or misshapen.
+
+    `outlines` are those of all the model's stages, in order.
+    """
     names, missing, misshapen = [], dict[str, None](), dict[str, Shape]()
     known, frozen = set[str](), set[str]()
     for outline, spelling in zip(outlines, _spellings(outlines, catalog.model), strict=True):
         wanted = {
-            own: name
-            for own, name in spelling.items()
+            local: name
+            for local, name in spelling.items()
             if edits.selects(name)
             and not (
-                trainable_only and own in outline.frozen and not (own in outline.statistics and name in catalog.model)
+                trainable_only
+                and local in outline.frozen
+                and not (local in outline.statistics and name in catalog.model)
             )
         }
-        shapes = {name: outline.skeleton.shapes[own] for own, name in wanted.items()}
-        ties = {spelling[own]: spelling[first] for own, first in outline.skeleton.ties.items()}
+        shapes = {name: outline.skeleton.shapes[local] for local, name in wanted.items()}
+        ties = {spelling[local]: spelling[first] for local, first in outline.skeleton.ties.items()}
         catalog = _supply_counts(supply_ties(catalog, Skeleton(shapes, ties)), shapes)
-        names.append(found := {own: name for own, name in wanted.items() if name in catalog.model})
-        missing |= {name: None for own, name in wanted.items() if own not in found and own not in outline.optional}
-        misshapen |= {name: shapes[name] for name in found.values() if catalog.model[name].shape != shapes[name]}
+        names.append(filled := {local: name for local, name in wanted.items() if name in catalog.model})
+        missing |= {
+            name: None for local, name in wanted.items() if local not in filled and local not in outline.optional
+        }
+        misshapen |= {name: shapes[name] for name in filled.values() if catalog.model[name].shape != shapes[name]}
         known.update(spelling.values(), outline.others)
-        saved_statistics = {own for own in outline.statistics if spelling[own] in catalog.model}
-        frozen.update(spelling[own] for own in outline.frozen - saved_statistics)
+        saved_statistics = {local for local in outline.statistics if spelling[local] in catalog.model}
+        frozen.update(spelling[local] for local in outline.frozen - saved_statistics)
     unexpected = [name for name in catalog.model if name not in known and not matches(name, edits.options.exclude)]
     if unexpected:
-        used = {name for found in names for name in found.values()}
+        used = {name for stage_names in names for name in stage_names.values()}
         placed = {catalog.model[name] for name in used}  # a further name of one of these loses nothing
         unexpected = [name for name in unexpected if catalog.model[name] not in placed]
         require_scales_used(catalog.model, used, unexpected)
@@ -107,7 +117,10 @@ def supply_ties(catalog: Catalog, skeleton: Skeleton) -> Catalog:
 
 
 def _supply_counts(catalog: Catalog, wanted: Collection[str]) -> Catalog:
-    """Adds the counters that a sound checkpoint may lack. torch too loads a BatchNorm that is older than its own."""
+    """Adds the counters that a sound checkpoint may lack, of a BatchNorm or an AveragedModel.
+
+    torch too loads a BatchNorm that was saved before it had a counter.
+    """
     counts = {}
     for name in (name for name in wanted if name not in catalog.model):
         stem = name.removesuffix("num_batches_tracked")
@@ -125,10 +138,13 @@ def whole_model(outlines: Sequence[Outline]) -> Skeleton | None:
     """Returns the stages as one model. That is None where names repeat, as when each counts its layers from zero."""
     shapes = {name: shape for outline in outlines for name, shape in outline.skeleton.shapes.items()}
     repeats = len(shapes) < sum(len(outline.skeleton) for outline in outlines)
-    return None if repeats and not all(one.traced or one.has_global_names for one in outlines) else Skeleton(shapes)
+    return (
+        None if repeats and not all(stage.traced or stage.has_global_names for stage in outlines) else Skeleton(shapes)
+    )
 
 
 def _spellings(outlines: Sequence[Outline], plain: Collection[str]) -> list[dict[str, str]]:
+    """Maps each stage's names to the plain model's, which differ only where the stages' names repeat."""
     if whole_model(outlines) is not None:
         return [{name: name for name in outline.skeleton} for outline in outlines]
     return spell_stages([(None, outline.skeleton) for outline in outlines], plain, adapts_prefix=False)
@@ -138,10 +154,12 @@ def spell_stages(
     stages: Sequence[tuple[int | None, Collection[str]]], plain: Collection[str], *, adapts_prefix: bool
 ) -> list[dict[str, str]]:
     """Maps each stage's names to the plain model's. A stage is its number, if it has one, and its names."""
-    parts = [
+    stage_names = [
         Names(list(names), [], Origin(f"stage {place if number is None else number}", number))
         for place, (number, names) in enumerate(stages)
     ]
-    changes = align(parts, plain, adapts_prefix=adapts_prefix)
-    by_plain_name = (rename_keys({n: n for n in p.model}, change) for p, change in zip(parts, changes, strict=True))
-    return [{own: name for name, own in spelling.items()} for spelling in by_plain_name]
+    changes = align(stage_names, plain, adapts_prefix=adapts_prefix)
+    by_plain_name = (
+        rename_keys({n: n for n in p.model}, change) for p, change in zip(stage_names, changes, strict=True)
+    )
+    return [{local: name for name, local in spelling.items()} for spelling in by_plain_name]

@@ -24,7 +24,10 @@ def _shapes(parts: Sequence[Catalog]) -> dict[str, Shape]:
 
 
 def with_base_in_layout(parts: Sequence[Catalog], edits: Edits) -> Edits:
-    """In another layout the base would seem to have all that the source lacks, and would replace what was trained."""
+    """Returns the edits with the `fill_from` base translated to the source's layout.
+
+    In another layout the base would seem to have all that the source lacks, and would replace what was trained.
+    """
     if edits.base is None:
         return edits
     shapes = _shapes(parts if edits.options.merge_lora else apply_renames(parts, edits))
@@ -43,31 +46,35 @@ def with_base_in_layout(parts: Sequence[Catalog], edits: Edits) -> Edits:
 
 
 def _adapted_layers(shapes: Mapping[str, Shape], edits: Edits) -> Skeleton:
-    """Returns the plain names that an adapter speaks of. Their shapes are not known."""
+    """Returns the plain names of the weights that an adapter changes or holds. Their shapes are not known."""
     parameters = (edits.configs.find(ADAPTER) or {}).get("target_parameters") or ()
     leaves = {str(name).rpartition(".")[2] for name in parameters} - {"weight"}
     names = []
     for name in map(inside_shell, shapes):
-        part = PART.fullmatch(name)
-        is_stack = part and leaves and "experts" in part["module"].split(".")[-3:]
-        names += [f"{part['module']}.{leaf}" for leaf in (leaves if is_stack else ["weight"])] if part else [name]
+        match = PART.fullmatch(name)
+        is_stack = match and leaves and "experts" in match["module"].split(".")[-3:]
+        names += [f"{match['module']}.{leaf}" for leaf in (leaves if is_stack else ["weight"])] if match else [name]
     return Skeleton(dict.fromkeys(filter(None, map(plain_name, names)), ()))
 
 
 def _with_prefix(base: Mapping[str, Tensor], trained: Skeleton) -> Mapping[str, Tensor]:
-    """A model with a head may have been started from a folder of the bare base model, or the other way round."""
+    """Returns the base with its prefix changed to match the trained names.
+
+    A model with a head may have been started from a folder of the bare base model, or the other way round.
+    """
     strip, add = ("", "") if any(name in base for name in trained) else best_prefix(base, trained)
     return {add + name.removeprefix(strip): tensor for name, tensor in base.items() if name.startswith(strip)}
 
 
 def without_peft_reference(parts: Sequence[Catalog], edits: Edits) -> Edits:
-    """A plain source is fitted to the model inside a PEFT model."""
+    """Returns the edits with a PEFT reference replaced by the model inside it, if the source has no adapters."""
     if edits.reference is None or not has_adapters(edits.reference) or has_adapters(_shapes(parts)):
         return edits
     return replace(edits, reference=plain_skeleton(edits.reference))
 
 
 def route_to_reference(parts: Sequence[Catalog], edits: Edits) -> Route | None:
+    """Returns the route from the source's layout to the reference's, or None if none is needed or possible."""
     if edits.reference is None or has_adapters(edits.reference):
         return None
     shapes = _shapes(apply_renames(parts, edits))
@@ -79,14 +86,20 @@ def route_to_reference(parts: Sequence[Catalog], edits: Edits) -> Route | None:
 
 
 def guided_by(route: Route) -> Edits:
-    """Returns the edits for the source's layout. `include` speaks of the reference's, and so comes later."""
+    """Returns the edits with the reference translated to the source's layout.
+
+    `include` is left out, since it is about the reference's names and so comes later.
+    """
     edits = route.edits
     assert edits.reference is not None
     return replace(edits, reference=route.back(edits.reference), options=edits.options.but(include=()))
 
 
 def without_derived(edits: Edits) -> Edits:
-    """No other layout has the tables that torchtitan and Meta's code compute, and once saved."""
+    """Returns the edits with the rotary tables taken out of the reference.
+
+    torchtitan and Meta's code compute those and once saved them, and no other layout has them.
+    """
     reference = edits.reference
     assert reference is not None
     shapes = {name: shape for name, shape in reference.shapes.items() if name not in DERIVED}
@@ -94,7 +107,11 @@ def without_derived(edits: Edits) -> Edits:
 
 
 def route_to_result(catalog: Catalog, edits: Edits, taken: Route | None) -> Route | None:
-    """Only an `hf` folder and a recipe that the user named lead away from the layout of the source or the reference."""
+    """Returns the route to the result's layout, or None if the catalog stays in its own.
+
+    Only an `hf` or Megatron folder, or a recipe that the user named, leads away from the layout of the source or the
+    reference. `taken` is the route that has already led to the reference's.
+    """
     if edits.purpose is Purpose.MEGATRON:
         return route_to_megatron(catalog, edits, taken)
     asked = edits.options.recipe
@@ -107,14 +124,15 @@ def route_to_result(catalog: Catalog, edits: Edits, taken: Route | None) -> Rout
         if edits.purpose is not Purpose.HF:
             return None
     if taken:  # the catalog's settings are now the reference's
-        own = {**catalog.configs} if CONFIG in catalog.configs else edits.configs.own
-        edits = replace(edits, configs=replace(edits.configs, own=own))
+        documents = {**catalog.configs} if CONFIG in catalog.configs else edits.configs.own
+        edits = replace(edits, configs=replace(edits.configs, own=documents))
     # What unshard wrote may be in another layout, and so may a pytorch_model.bin.
     is_saved = edits.evidence.is_pretrained and Trait.OMITS_TIES in catalog.traits and not catalog.plain
     return route_to_output(catalog, edits, has_saved_layout=taken.target.name == "hf" if taken else is_saved)
 
 
 def route_to_megatron(catalog: Catalog, edits: Edits, taken: Route | None) -> Route | None:
+    """Returns the route to Megatron's layout, or None if the catalog has that already."""
     if edits.options.recipe not in (None, MEGATRON) or has_adapters(catalog.model):
         raise UsageError(
             f"A Megatron folder has the recipe {MEGATRON!r}, and no adapters. Convert to a Hugging Face folder first."
@@ -146,18 +164,24 @@ def in_one_layout(
     Each also gets a tied head that its folder left out, if another has that name.
     """
     if home is None:
-        home = next((place for place, own in enumerate(documents) if model_config(own)), len(catalogs) - 1)
+        home = next(
+            (place for place, source_documents in enumerate(documents) if model_config(source_documents)),
+            len(catalogs) - 1,
+        )
     target, names = Skeleton.of(catalogs[home].model), {name for catalog in catalogs for name in catalog.model}
     results = []
-    for catalog, own in zip(catalogs, documents, strict=True):
-        sides = replace(edits, configs=replace(edits.configs, own=own, reference=documents[home]))
-        are_transformers = model_config(own) is not None, model_config(documents[home]) is not None
+    for catalog, source_documents in zip(catalogs, documents, strict=True):
+        sides = replace(edits, configs=replace(edits.configs, own=source_documents, reference=documents[home]))
+        are_transformers = model_config(source_documents) is not None, model_config(documents[home]) is not None
         route = (
             None if catalog is catalogs[home] else route_between(_shapes([catalog]), target, sides, are_transformers)
         )
         results.append(route.run(catalog).catalog if route else catalog)
         names.update(results[-1].model)
-    for place, own in enumerate(documents):
-        stated = next((one for one in (own, documents[home]) if model_config(one)), edits.configs.given)
+    for place, source_documents in enumerate(documents):
+        stated = next(
+            (candidate for candidate in (source_documents, documents[home]) if model_config(candidate)),
+            edits.configs.given,
+        )
         results[place] = restore_ties(results[place], Edits(configs=Configs(own=stated)), names)
     return results

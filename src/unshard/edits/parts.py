@@ -13,7 +13,7 @@ from unshard.options import Part, flag
 
 
 def take_part(catalog: Catalog, part: Part) -> Catalog:
-    """Returns that part, with all of its values read."""
+    """Returns what `part=` selects of a catalog, with its lazily stored values read. It raises if that is absent."""
     if part == "model":
         if not catalog.model:
             has = f" It holds optimizer state: pass {flag('part')} optimizer." if catalog.optimizers else ""
@@ -32,6 +32,7 @@ def take_part(catalog: Catalog, part: Part) -> Catalog:
 
 
 def trusted_optimizers(catalog: Catalog) -> list[OptimizerState]:
+    """Returns the optimizers with their values read, and raises if their state cannot be trusted or read."""
     if catalog.optimizer_problem:
         raise reworded(
             catalog.optimizer_problem, f"The optimizer state cannot be used. {catalog.optimizer_problem.message}"
@@ -49,7 +50,7 @@ def trusted_optimizers(catalog: Catalog) -> list[OptimizerState]:
 
 
 def with_rest(optimizer: OptimizerState, stock: dict[str, Any]) -> Any:
-    """Returns the state dict that the optimizer's own class takes, from the part of it that has torch's form."""
+    """Returns the state dict that the optimizer's own class takes: `stock`, in torch's form, among its `rests`."""
     if len(optimizer.rests) > 1:
         raise UnsupportedError(
             "Each stage's optimizer has state of its own that goes by no name, so they do not make up one state dict. "
@@ -61,13 +62,13 @@ def with_rest(optimizer: OptimizerState, stock: dict[str, Any]) -> Any:
 
 
 def lacks_moments(optimizer: OptimizerState) -> bool:
-    """Says whether it has no state at all, although it is of a kind that keeps some. Plain SGD keeps none."""
+    """Says whether an optimizer has no state at all, although it is of a kind that keeps some. Plain SGD keeps none."""
     is_plain_sgd = bool(optimizer.groups) and not any(group.get("momentum", 1) for group in optimizer.groups)
     return not is_plain_sgd and not any(optimizer.state.values()) and not optimizer.rests
 
 
 def _regrouped(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Flattened state repeats the hyperparameters for each parameter."""
+    """Merges groups that have the same hyperparameters, which flattened state repeats for each parameter."""
     alike: dict[str, dict[str, Any]] = {}
     for group in groups:
         empty = {**group, "params": []}
@@ -76,6 +77,7 @@ def _regrouped(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def mention_left_out(catalog: Catalog, part: Part) -> None:
+    """Gives a notice that lists what the checkpoint holds beyond what `part=` selects."""
     if part == "all":
         return
     has_optimizer = bool(catalog.optimizers or catalog.optimizer_problem)
@@ -86,12 +88,15 @@ def mention_left_out(catalog: Catalog, part: Part) -> None:
         listed([*weighty, *(key for key in catalog.extra if key not in weighty)], 8 + len(weighty)): catalog.extra,
         f"each rank's own state ({listed(dict.fromkeys(chain(*catalog.per_rank)), 8)})": any(catalog.per_rank),
     }
-    if others := [what for what, is_there in present.items() if is_there]:
-        notice(f"Left out ({flag('part', 'all')} keeps them, in a torch file): {'; '.join(others)}.")
+    if left_out := [what for what, is_there in present.items() if is_there]:
+        notice(f"Left out ({flag('part', 'all')} keeps them, in a torch file): {'; '.join(left_out)}.")
 
 
 def without_stand_ins(catalog: Catalog) -> Catalog:
-    """Prepares for writing: objects that could not be rebuilt become None, and entries keyed by one go."""
+    """Returns a catalog that can be written: objects that could not be rebuilt become None.
+
+    Dict entries and set members that are keyed by such an object are left out.
+    """
     lost: list[str] = []
 
     def cleaned(tree: Any) -> Any:
@@ -106,10 +111,10 @@ def without_stand_ins(catalog: Catalog) -> Catalog:
         trees = map_leaves(trees, cleaned)
         waiting = [trees]
         while waiting:
-            for _, found in leaves(waiting.pop(), dict):
-                for key in [key for key in found if not _is_whole(key, lost)]:
-                    del found[key]
-                waiting.append(list(found.values()))
+            for _, mapping in leaves(waiting.pop(), dict):
+                for key in [key for key in mapping if not _is_whole(key, lost)]:
+                    del mapping[key]
+                waiting.append(list(mapping.values()))
         return trees
 
     catalog = catalog.map_trees(clean)
@@ -119,12 +124,16 @@ def without_stand_ins(catalog: Catalog) -> Catalog:
 
 
 def _is_whole(key: Any, lost: list[str]) -> bool:
-    stand_ins = [] if type(key) is str else [found.name for _, found in leaves(key, Placeholder)]
+    """Says whether a key or a set member can be written, and adds the names of its placeholders to `lost`."""
+    stand_ins = [] if type(key) is str else [placeholder.name for _, placeholder in leaves(key, Placeholder)]
     lost += stand_ins
     return not stand_ins and not isinstance(key, Tensor | Unreadable)
 
 
 def optimizer_tensors(catalog: Catalog) -> dict[str, Tensor]:
-    """Names the state `<parameter>.<state>`. Plain numbers, such as some optimizers' step counts, become tensors."""
+    """Returns the optimizer state as tensors named `<parameter>.<state>`.
+
+    Plain numbers, such as some optimizers' step counts, become tensors.
+    """
     numbers = map_leaves(catalog.optimizer_entries(), lambda v: constant(v) if isinstance(v, int | float) else v)
     return dict(leaves(numbers, Tensor))

@@ -21,6 +21,7 @@ _ASSIGNMENT = re.compile(
 
 
 def holds_secret(text: str) -> bool:
+    """Says whether a text has something that looks like a credential, or assigns a literal to a credential's name."""
     return bool(_SECRET_TEXT.search(text) or _ASSIGNMENT.search(text))
 
 

@@ -17,7 +17,7 @@ class Purpose(Enum):
     """What the result of the edits is for."""
 
     PLAIN = auto()  # a file or a dict, for the plain model's `load_state_dict`
-    HF = auto()  # a Hugging Face folder, or a stream that is laid out as one. Its config can undo a tie.
+    HF = auto()  # a Hugging Face folder, or a stream in its layout. Its config can undo a tie.
     MEGATRON = auto()  # a folder for Megatron's own loader
     AS_TRAINED = auto()  # a checkpoint to resume from, in which each stage keeps its copy of a tied weight
     REFERENCE = auto()  # the `like` or `fill_from` of another source, which needs all names of a tied weight
@@ -32,6 +32,8 @@ class Purpose(Enum):
 
 @dataclass(frozen=True, eq=False)
 class Edits:
+    """All that the edits go by: the options, the models and configs that they point to, and the result's purpose."""
+
     options: Options = field(default_factory=Options)
     reference: Skeleton | None = None  # the plain model in `like`
     base: Mapping[str, Tensor] | None = None  # the model in `fill_from`
@@ -52,6 +54,7 @@ class Edits:
         return None if self.options.dtype is None else dtype_named(self.options.dtype)
 
     def towards(self, purpose: Purpose) -> "Edits":
+        """Returns the same edits for another purpose."""
         return replace(self, purpose=purpose)
 
     def selects(self, *names: str) -> bool:

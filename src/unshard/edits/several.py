@@ -15,7 +15,10 @@ from unshard.options import flag
 
 
 def combined(catalogs: Mapping[str, Catalog], shared: Collection[Any]) -> Catalog:
-    """Joins the catalogs of several models. The first has what they share, with these keys in `extra`."""
+    """Joins the catalogs of several models into one.
+
+    The first supplies what they share, and `shared` has the keys of `extra` that belong to no one model.
+    """
     first = next(iter(catalogs.values()))
     result = Catalog(
         first.info, per_rank=first.per_rank, rng=first.rng, plain=True, models=tuple(catalogs), traits=first.traits
@@ -32,10 +35,12 @@ def combined(catalogs: Mapping[str, Catalog], shared: Collection[Any]) -> Catalo
 
 def one_model(catalog: Catalog, name: str) -> Catalog:
     """Returns one of the models as if it had been saved alone."""
-    start, others = f"{name}.", tuple(f"{other}/" for other in catalog.models)
-    optimizers = [one for one in catalog.optimizers if any(str(key).startswith(start) for key in one.parameters)]
+    start, prefixes = f"{name}.", tuple(f"{model_name}/" for model_name in catalog.models)
+    optimizers = [
+        candidate for candidate in catalog.optimizers if any(str(key).startswith(start) for key in candidate.parameters)
+    ]
     shared = {
-        key: value for key, value in catalog.extra.items() if not (isinstance(key, str) and key.startswith(others))
+        key: value for key, value in catalog.extra.items() if not (isinstance(key, str) and key.startswith(prefixes))
     }
     return replace(
         catalog,
@@ -55,6 +60,7 @@ def require_known(catalog: Catalog, key: str, entries: Collection[Any]) -> None:
 
 
 def require_one_model(catalog: Catalog, key: str | None) -> None:
+    """Refuses a checkpoint of several models where `key` chooses none."""
     if catalog.models and key is None:
         raise AmbiguityError(
             f"The checkpoint holds several models: {listed(catalog.models, 8)}. Choose one with {flag('key')}."
@@ -66,12 +72,15 @@ def _prefixed(entries: Mapping[str, Any], start: str) -> dict[str, Any]:
 
 
 def _under(entries: Mapping[Any, Any], start: str) -> dict[str, Any]:
+    """Returns the entries whose keys begin with `start`, without it."""
     return {
         key[len(start) :]: value for key, value in entries.items() if isinstance(key, str) and key.startswith(start)
     }
 
 
 def _renamed(optimizer: OptimizerState, old: str, new: str) -> OptimizerState:
+    """Returns an optimizer with the prefix `new` in place of `old` in its parameters' names."""
+
     def rename(name: object) -> str:
         return new + str(name).removeprefix(old)
 

@@ -26,6 +26,8 @@ Model = dict[str, Tensor]
 
 @dataclass
 class _Adapter:
+    """The LoRA tensors of one module, and the weight that they adapt."""
+
     module: str  # in the plain model
     path: str  # as the adapter's config calls it
     is_embedding: bool = False
@@ -38,19 +40,22 @@ class _Adapter:
         return f"{self.module}.{self.parameter}"
 
     def orientations(self, shape: Shape, *, is_stack: bool) -> list[bool]:
-        """Lists whether the weight can be [out, in], as False, and whether [in, out], as True."""
+        """Lists the ways in which a weight of this shape fits the factors: False for [out, in], True for [in, out]."""
         a, b = self.tensors["A"].shape, self.tensors["B"].shape
         if len(a) < 2 or b[1:] != (a[0], *(1,) * (len(a) - 2)) or (is_stack and a[0] % max(shape[0], 1)):
             return []
         if self.is_for_parameter and not is_stack:
             return [False] if shape == (b[0], a[1]) else []
-        own = shape[1:] if is_stack else shape
-        fits = {False: own == (b[0], *a[1:]) and not self.is_embedding, True: own == (a[1], b[0])}
+        matrix = shape[1:] if is_stack else shape
+        fits = {False: matrix == (b[0], *a[1:]) and not self.is_embedding, True: matrix == (a[1], b[0])}
         return [transposed for transposed, does in fits.items() if does]
 
 
 def merge_lora(catalog: Catalog, config: LoraConfig | None, edits: Edits, saved: Collection[str]) -> Catalog:
-    """Returns the plain model, under its own names. `saved` are the names that the source itself has."""
+    """Folds the adapters into their weights, and returns the plain model under its own names.
+
+    `saved` are the names that the source itself has, as against those from the base.
+    """
     adapters, config = _adapters(catalog.model), _usable(config)
     problem = catalog.optimizer_problem
     if catalog.optimizers:
@@ -59,10 +64,10 @@ def merge_lora(catalog: Catalog, config: LoraConfig | None, edits: Edits, saved:
         )
     catalog = replace(catalog, optimizers=[], optimizer_problem=problem)
     base = rename(catalog, lambda name: None if PART.fullmatch(name) else plain_name(name))
-    model, own = dict(base.model), set(map(plain_name, saved))
+    model, saved_names = dict(base.model), set(map(plain_name, saved))
     for adapter in adapters:
         _find_target(adapter, model, config, edits)
-        if config.changes_base and adapter.target not in own:
+        if config.changes_base and adapter.target not in saved_names:
             raise MismatchError(
                 f"The init_lora_weights in {ADAPTER} changed the base weights, so the adapter does not fit those in "
                 f"{flag('fill_from')}. Save it with path_initial_model_for_weight_conversion, or save the whole state "
@@ -81,10 +86,13 @@ def merge_lora(catalog: Catalog, config: LoraConfig | None, edits: Edits, saved:
         )
     else:
         notice(f"LoRA is merged into {counted(len(adapters), 'layer')}.")
-    return replace(base, model=model, configs={name: one for name, one in base.configs.items() if name != ADAPTER})
+    return replace(
+        base, model=model, configs={name: document for name, document in base.configs.items() if name != ADAPTER}
+    )
 
 
 def _usable(config: LoraConfig | None) -> LoraConfig:
+    """Returns the adapter's config, and refuses one that is absent or has a scale of zero."""
     if config is None:
         raise AmbiguityError(
             f"{flag('merge_lora')} needs the adapter's {ADAPTER}, for its scale: beside the source, or in the folder "
@@ -99,41 +107,45 @@ def _usable(config: LoraConfig | None) -> LoraConfig:
 
 
 def _adapters(model: Model) -> list[_Adapter]:
+    """Groups a model's LoRA tensors by module. It refuses unknown kinds, several adapters and incomplete ones."""
     if not has_adapters(model):
         raise UsageError(
             f"{flag('merge_lora')} finds no lora_A or lora_B among {listed(model, 3)}. If the adapter is in a folder "
             "of its own, give that as the source. If it has been merged already, leave the option out."
         )
-    parts = {name: part for name in model if (part := PART.fullmatch(name))}
-    if strange := [name for name in model if name not in parts and (".lora_" in name or ".trainable_" in name)]:
+    matches = {name: match for name in model if (match := PART.fullmatch(name))}
+    if strange := [name for name in model if name not in matches and (".lora_" in name or ".trainable_" in name)]:
         raise UnsupportedError(
             f"{listed(strange, 3)} belong to a kind of adapter that {flag('merge_lora')} does not know. "
             "Merge it with PEFT's merge_and_unload."
         )
-    if len(names := adapter_names(parts)) > 1:
+    if len(names := adapter_names(matches)) > 1:
         raise AmbiguityError(
             f"The checkpoint holds the adapters {listed(names)}, and does not say which are active. "
             "Merge them with PEFT's merge_and_unload, or save one alone with save_pretrained."
         )
     adapters: dict[str, _Adapter] = {}
-    for name, part in parts.items():
-        module, path = (str(plain_name(f"{one}."))[:-1] for one in (part["module"], inside_shell(part["module"])))
-        adapter = adapters.setdefault(part["module"], _Adapter(module, path))
-        adapter.is_embedding = adapter.is_embedding or "embedding" in part["part"]
-        role = part["part"] if part["part"] in (TOKENS, MAGNITUDES) else part["part"][-1]
-        adapter.tensors["bias" if part["kind"] == "bias" else role] = model[name]
-    whole = [set(one.tensors) == {TOKENS} or {"A", "B"} <= set(one.tensors) for one in adapters.values()]
+    for name, match in matches.items():
+        module, path = (str(plain_name(f"{stem}."))[:-1] for stem in (match["module"], inside_shell(match["module"])))
+        adapter = adapters.setdefault(match["module"], _Adapter(module, path))
+        adapter.is_embedding = adapter.is_embedding or "embedding" in match["part"]
+        role = match["part"] if match["part"] in (TOKENS, MAGNITUDES) else match["part"][-1]
+        adapter.tensors["bias" if match["kind"] == "bias" else role] = model[name]
+    whole = [set(entry.tensors) == {TOKENS} or {"A", "B"} <= set(entry.tensors) for entry in adapters.values()]
     if halves := [module for module, is_whole in zip(adapters, whole, strict=True) if not is_whole]:
         raise MismatchError(f"{listed(halves, 3)} have only one of lora_A and lora_B. Give the whole adapter.")
     return list(adapters.values())
 
 
 def _find_target(adapter: _Adapter, model: Model, config: LoraConfig, edits: Edits) -> None:
-    """No name says which of a module's parameters an adapter is for, such as which stack of experts. The shapes do."""
+    """Sets which of its module's parameters an adapter is for, and checks that it is there and not quantized.
+
+    No name says which it is, such as which stack of experts, so the shapes decide.
+    """
     if config.parameters and "A" in adapter.tensors:
         leaves = {name.rpartition(".")[2] for name in config.parameters}
-        own = [leaf for leaf in leaves if config.targets_parameter(f"{adapter.path}.{leaf}")]
-        shapes = {leaf: model[name].shape for leaf in own if (name := f"{adapter.module}.{leaf}") in model}
+        targeted = [leaf for leaf in leaves if config.targets_parameter(f"{adapter.path}.{leaf}")]
+        shapes = {leaf: model[name].shape for leaf in targeted if (name := f"{adapter.module}.{leaf}") in model}
         fitting = [leaf for leaf, shape in shapes.items() if adapter.orientations(shape, is_stack=len(shape) == 3)]
         if len(fitting) > 1:
             raise AmbiguityError(
@@ -157,6 +169,7 @@ def _find_target(adapter: _Adapter, model: Model, config: LoraConfig, edits: Edi
 
 
 def _is_stack(adapter: _Adapter, model: Model) -> bool:
+    """Says whether the adapter is for a stack of experts."""
     return len(model[adapter.target].shape) == 3 and len(adapter.tensors["A"].shape) == 2
 
 
@@ -181,6 +194,7 @@ def _orientations(adapters: list[_Adapter], model: Model, config: LoraConfig) ->
 
 
 def _square_orientation(module: str, model: Model, seen: set[bool]) -> bool:
+    """Says whether a square weight is stored as [in, out], going by its `c_attn` or by the orientations `seen`."""
     # In GPT-2 and its kin, the oblong c_attn beside a layer shows whether the block is made of Conv1D.
     sibling = f"{module.rpartition('.')[0]}.c_attn"
     fused = model.get(f"{sibling}.weight")
@@ -195,6 +209,7 @@ def _square_orientation(module: str, model: Model, seen: set[bool]) -> bool:
 
 
 def _fold(adapter: _Adapter, model: Model, config: LoraConfig, transposed: bool) -> Model:
+    """Returns the weight, and any bias, with one adapter merged in, by name."""
     a, b, weight = adapter.tensors["A"], adapter.tensors["B"], model[adapter.target]
     experts = weight.shape[0] if _is_stack(adapter, model) else 1
     rank = a.shape[0] // experts
@@ -207,7 +222,7 @@ def _fold(adapter: _Adapter, model: Model, config: LoraConfig, transposed: bool)
     if _is_stack(adapter, model):  # A has the experts one after another, and B has them innermost
         downs = reshaped(a, (experts, rank, a.shape[1]))
         ups = permuted(reshaped(b, (b.shape[0], rank, experts)), (2, 0, 1))
-        merged = stacked([adapted(*(unstacked(one, n) for one in (weight, downs, ups))) for n in range(experts)])
+        merged = stacked([adapted(*(unstacked(stack, n) for stack in (weight, downs, ups))) for n in range(experts)])
     else:
         merged = adapted(weight, a, b)
     result = {adapter.target: _rescaled(merged, magnitudes, int(transposed), weight) if magnitudes else merged}
@@ -219,7 +234,7 @@ def _fold(adapter: _Adapter, model: Model, config: LoraConfig, transposed: bool)
 
 
 def _rescaled(merged: Tensor, magnitudes: Tensor, axis: int, weight: Tensor) -> Tensor:
-    """DoRA gives the weights of each output the length that it has learned."""
+    """Scales the weights of each output to the length that DoRA has learned for it."""
     if magnitudes.box.size != (outputs := weight.shape[axis]):
         raise MismatchError(f"DoRA's magnitudes are {magnitudes}, for {outputs} outputs. Check the adapter's model.")
     shape = tuple(outputs if dim == axis else 1 for dim in range(len(weight.shape)))
@@ -229,24 +244,28 @@ def _rescaled(merged: Tensor, magnitudes: Tensor, axis: int, weight: Tensor) -> 
 
 
 def _with_tokens(adapters: list[_Adapter], model: Model, config: LoraConfig, edits: Edits) -> Model:
-    """Puts the trained rows in place. A tied head gets the embedding's, unless it has its own; never the reverse."""
+    """Returns the embeddings and heads with their trained token rows put in place, by name.
+
+    A tied head gets the embedding's rows, unless it has its own; never the reverse.
+    """
     head, embedding = head_and_embedding(model)
     tables: dict[tuple[Tensor, Tensor], Tensor] = {}
-    own, shared = Model(), Model()
+    trained, shared = Model(), Model()
     for adapter in adapters:
         table = model[adapter.target]
         merged = _with_rows(adapter, table, config, str(embedding).removesuffix(".weight"))
-        own[adapter.target] = merged = tables.setdefault((table, adapter.tensors[TOKENS]), merged)
+        trained[adapter.target] = merged = tables.setdefault((table, adapter.tensors[TOKENS]), merged)
         if adapter.target != head:
-            shared |= {name: merged for name, other in model.items() if other is table}
+            shared |= {name: merged for name, tensor in model.items() if tensor is table}
         if head and adapter.target == embedding and edits.comparisons.are_equal(head, [(model[head], table)]):
             shared[head] = merged
-    return shared | own
+    return shared | trained
 
 
 def _with_rows(adapter: _Adapter, table: Tensor, config: LoraConfig, embedding: str) -> Tensor:
+    """Returns `table` with the adapter's rows in place of those of the tokens that it trained."""
     rows, ends = adapter.tensors[TOKENS], [adapter.path, embedding]
-    tokens = next((own for path in ends for end, own in config.tokens.items() if path.endswith(end)), ())
+    tokens = next((indices for path in ends for end, indices in config.tokens.items() if path.endswith(end)), ())
     if rows.shape != (len(tokens), *table.shape[1:]) or not all(0 <= token < table.shape[0] for token in tokens):
         raise MismatchError(
             f"The trained tokens of {adapter.module!r} are {rows}, and {ADAPTER} lists {listed(tokens)} of a table "
@@ -257,4 +276,4 @@ def _with_rows(adapter: _Adapter, table: Tensor, config: LoraConfig, embedding: 
     runs = [
         (rows, places[start], 1) if start in places else (table, start, stop - start) for start, stop in pairwise(edges)
     ]
-    return concatenated([window(one, one.box.along(0, start, count)) for one, start, count in runs])
+    return concatenated([window(source, source.box.along(0, start, count)) for source, start, count in runs])

@@ -32,6 +32,10 @@ class LoraConfig:
 
     @staticmethod
     def parse(config: Any, where: object) -> "LoraConfig":
+        """Reads an adapter_config.json, and refuses variants other than LoRA, rsLoRA and DoRA.
+
+        `where` is for messages.
+        """
         with parsing(where):
             expect(config, {"peft_type": object})
             start = str(config.get("init_lora_weights", True)).lower()
@@ -63,7 +67,10 @@ class LoraConfig:
         return any(f".{name}".endswith(f".{ending}") for ending in self.parameters)
 
     def scale(self, path: str, rank: int) -> float:
-        """`rank` is that of the factors of this module or parameter, which shows whether this config is theirs."""
+        """Returns the factor of `B @ A` for a module or parameter.
+
+        It raises if `rank`, which its factors have, is not the config's, since the config is then another adapter's.
+        """
         expected = _setting(self.rank_pattern, path, self.rank)
         if rank != expected or not rank:
             raise MismatchError(
@@ -74,7 +81,7 @@ class LoraConfig:
 
 
 def _setting(patterns: Mapping[str, float], path: str, default: float) -> float:
-    """The first pattern that matches the end of the path counts."""
+    """Returns the value of the first pattern that matches the end of the path, or else `default`."""
     try:
         return next((value for key, value in patterns.items() if re.match(rf"(.*\.)?({key})$", path)), default)
     except re.error as error:

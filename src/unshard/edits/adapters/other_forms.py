@@ -26,7 +26,10 @@ _FORMS = {
 
 
 def in_pefts_form(parts: list[Catalog], edits: Edits) -> tuple[list[Catalog], Edits]:
-    """Takes from a pipeline's LoRA the component that the base is, with the settings in the file's header."""
+    """Gives a diffusers LoRA PEFT's names, and returns it with edits that have the settings from its file's header.
+
+    Of a pipeline's LoRA, only the component that the base is stays.
+    """
     if any(map(_DOWN_AND_UP.search, all_names(parts))):
         parts = [rename(part, _as_factor) for part in parts]
     names = all_names(parts)
@@ -37,20 +40,25 @@ def in_pefts_form(parts: list[Catalog], edits: Edits) -> tuple[list[Catalog], Ed
     if _SETTINGS in header:
         with parsing(f"The header's {_SETTINGS}"):
             settings = decode_json(header[_SETTINGS], dict)
-        own = {key.removeprefix(component): value for key, value in settings.items() if key.startswith(component)}
-        documents: Any = ChainMap({ADAPTER: _as_config(own)}, edits.configs.own)  # type: ignore[arg-type]
-        edits = replace(edits, configs=replace(edits.configs, own=documents)) if "r" in own else edits
+        lora_settings = {
+            key.removeprefix(component): value for key, value in settings.items() if key.startswith(component)
+        }
+        documents: Any = ChainMap({ADAPTER: _as_config(lora_settings)}, edits.configs.own)  # type: ignore[arg-type]
+        edits = replace(edits, configs=replace(edits.configs, own=documents)) if "r" in lora_settings else edits
         parts = [without_header_entries(part, _SETTINGS) for part in parts]
     if not component:
         return parts, edits
-    if others := sorted({name.partition(".")[0] for name in names if not name.startswith(component)}):
-        notice(f"The base is the component {component[:-1]!r}. Merge into {listed(others)} too, which it also adapts.")
-    own_names = {name: name.removeprefix(component) for name in names if name.startswith(component)}
-    return [rename(part, own_names.get) for part in parts], edits
+    if left_out := sorted({name.partition(".")[0] for name in names if not name.startswith(component)}):
+        notice(
+            f"The base is the component {component[:-1]!r}. Merge into {listed(left_out)} too, which it also adapts."
+        )
+    new_names = {name: name.removeprefix(component) for name in names if name.startswith(component)}
+    return [rename(part, new_names.get) for part in parts], edits
 
 
 def _as_factor(name: str) -> str:
-    return _DOWN_AND_UP.sub(lambda found: f".lora_{'A' if found[1] == 'down' else 'B'}.weight", name)
+    """Respells diffusers' `lora.down` and `lora.up` as `lora_A` and `lora_B`."""
+    return _DOWN_AND_UP.sub(lambda match: f".lora_{'A' if match[1] == 'down' else 'B'}.weight", name)
 
 
 def _as_config(settings: Config) -> Config:
@@ -58,13 +66,14 @@ def _as_config(settings: Config) -> Config:
 
 
 def _refuse_other_forms(names: list[str]) -> None:
-    factored = {part["module"] for part in map(PART.fullmatch, names) if part}
-    found = [(form, name) for form, mark in _FORMS.items() for name in names if mark.search(name)]
-    found += [
-        ("a LoRA with an alpha for each layer", f"{one}.alpha")
-        for one in factored & {n[:-6] for n in names if n.endswith(".alpha")}
+    """Refuses adapters that cannot be merged, such as kohya's and LyCORIS, and says which kind they are."""
+    factored = {match["module"] for match in map(PART.fullmatch, names) if match}
+    unsupported = [(form, name) for form, mark in _FORMS.items() for name in names if mark.search(name)]
+    unsupported += [
+        ("a LoRA with an alpha for each layer", f"{module}.alpha")
+        for module in factored & {n[:-6] for n in names if n.endswith(".alpha")}
     ]
-    for form, name in found:
+    for form, name in unsupported:
         raise UnsupportedError(
             f"The source is {form} ({name!r}), and {flag('merge_lora')} knows only those of PEFT and of today's "
             "diffusers. Merge it with a pipeline's load_lora_weights and fuse_lora."
@@ -72,14 +81,14 @@ def _refuse_other_forms(names: list[str]) -> None:
 
 
 def _component(model: Mapping[str, Tensor], edits: Edits) -> str:
-    """Returns the first word of the adapters that are for the base, with its dot; or nothing, if they have none."""
+    """Returns the prefix of the pipeline component whose adapters fit the base, such as `unet.`, or "" for none."""
     base = edits.base or {}
-    factors = {name: part for name in model if (part := PART.fullmatch(name)) and part["part"] == "lora_A"}
-    if any(f"{part['module']}.weight" in base for part in factors.values()):
+    factors = {name: match for name in model if (match := PART.fullmatch(name)) and match["part"] == "lora_A"}
+    if any(f"{match['module']}.weight" in base for match in factors.values()):
         return ""
     fits: dict[str, bool] = {}
-    for name, part in factors.items():
-        word, _, module = part["module"].partition(".")
+    for name, match in factors.items():
+        word, _, module = match["module"].partition(".")
         weight = base.get(f"{module}.weight")
         fits[word] = fits.get(word, True) and weight is not None and model[name].shape[1] in weight.shape
     fitting = [word for word, does in fits.items() if does]

@@ -36,29 +36,31 @@ def has_adapters(names: Collection[str]) -> bool:
 
 
 def is_adapter_folder(names: Collection[str]) -> bool:
-    """Says whether the names are as `save_pretrained` gives them, without the adapter's own."""
-    return any(part and not part["adapter"] for part in map(PART.fullmatch, names))
+    """Says whether the names are as PEFT's `save_pretrained` gives them, without the adapter's name in them."""
+    return any(match and not match["adapter"] for match in map(PART.fullmatch, names))
 
 
 def plain_name(name: str) -> str | None:
-    """Returns None for the untrained original of a module that was trained in full."""
+    """Returns a PEFT name as the plain model has it, or None for the original of a module that was trained in full."""
     return None if _ORIGINAL in name else _WRAPPED.sub("", _TRAINED_COPY.sub("", _SHELL.sub("", name, count=1)))
 
 
 def inside_shell(name: str) -> str:
+    """Returns what follows `base_model.model.` in a name, or the whole name if it lacks that."""
     return _SHELL.split(name, maxsplit=1)[-1]
 
 
 def _saved_name(name: str) -> str:
     """Returns what an adapter folder calls the tensor."""
-    if part := PART.fullmatch(name):
-        kind = f".{part['kind']}" if part["kind"] and part["part"] != MAGNITUDES else ""
-        name = f"{part['module']}.{part['part']}{kind}"
+    if match := PART.fullmatch(name):
+        kind = f".{match['kind']}" if match["kind"] and match["part"] != MAGNITUDES else ""
+        name = f"{match['module']}.{match['part']}{kind}"
     return f"base_model.model.{_TRAINED_COPY.sub('', inside_shell(name))}"
 
 
 def adapter_names(names: Collection[str]) -> list[str]:
-    return sorted({str(part["adapter"]) for part in map(PART.fullmatch, names) if part})
+    """Lists the names of the adapters that the tensors belong to, such as `default`."""
+    return sorted({str(match["adapter"]) for match in map(PART.fullmatch, names) if match})
 
 
 def plain_skeleton(skeleton: Skeleton) -> Skeleton:
@@ -71,8 +73,11 @@ def plain_skeleton(skeleton: Skeleton) -> Skeleton:
 def in_peft_names(base: Collection[str], source: Collection[str]) -> dict[str, str]:
     """Returns, for each name of the plain model, what the PEFT model in `source` calls that weight."""
     prefix = next((name[: shell.end()] for name in source if (shell := _SHELL.search(name))), "")
-    parts = filter(None, map(PART.fullmatch, source))
-    homes = {part["module"]: "token_adapter.base_layer" if part["part"] == TOKENS else "base_layer" for part in parts}
+    adapter_matches = filter(None, map(PART.fullmatch, source))
+    homes = {
+        match["module"]: "token_adapter.base_layer" if match["part"] == TOKENS else "base_layer"
+        for match in adapter_matches
+    }
     homes |= {name[: copy.start()]: "original_module" for name in source if (copy := _TRAINED_COPY.search(name))}
 
     def spelled(name: str) -> str:
@@ -87,7 +92,10 @@ def in_peft_names(base: Collection[str], source: Collection[str]) -> dict[str, s
 
 
 def without_repeats(catalog: Catalog, edits: Edits) -> Catalog:
-    """Where tokens were added, PEFT saves an embedding that it trained in full twice: also as `modules_to_save`."""
+    """Drops each `modules_to_save` tensor that equals the one saved under its module's own name.
+
+    Where tokens were added, PEFT saves an embedding that it trained in full under both.
+    """
     model = catalog.model
     twins = {name: _REPEAT.sub("", name) for name in model if _REPEAT.search(name)}
     pairs = {name: (model[name], model[twin]) for name, twin in twins.items() if twin in model}
@@ -109,8 +117,8 @@ def into_peft_model(catalog: Catalog, edits: Edits) -> Catalog:
         return _saved_name(name) if PART.fullmatch(name) else plain_name(name)
 
     catalog = without_repeats(catalog, edits)
-    own = {key(name): name for name in catalog.model if _ORIGINAL not in name}
-    spelling = {own[key(name)]: name for name in reference if key(name) in own}
+    name_by_key = {key(name): name for name in catalog.model if _ORIGINAL not in name}
+    spelling = {name_by_key[key(name)]: name for name in reference if key(name) in name_by_key}
     # A module that is trained in full starts as a copy of its original.
     untrained = (edits.base or {}) if is_adapted else catalog.model
     originals = {name: plain_name(name.replace(_ORIGINAL, ".")) for name in reference if _ORIGINAL in name}
@@ -120,9 +128,12 @@ def into_peft_model(catalog: Catalog, edits: Edits) -> Catalog:
 
 
 def _compare_scaling(edits: Edits) -> None:
-    """The scale is in no tensor, so the model applies its own to whatever it is given."""
-    theirs, ours = edits.configs.reference.get(ADAPTER, {}), edits.configs.own.get(ADAPTER, {})
-    if changed := differences({key: theirs.get(key) for key in _SCALING}, ours):
+    """Refuses a model whose adapter is scaled otherwise than the checkpoint's was.
+
+    The scale is in no tensor, so the model applies its own to whatever it is given.
+    """
+    in_model, in_checkpoint = edits.configs.reference.get(ADAPTER, {}), edits.configs.own.get(ADAPTER, {})
+    if changed := differences({key: in_model.get(key) for key in _SCALING}, in_checkpoint):
         raise MismatchError(
             f"The model's adapter has other settings than the checkpoint's was trained with: {changed}. Build it from "
             f"the {ADAPTER} of the checkpoint. If the change is meant, pass {flag('same_config')}."
@@ -137,7 +148,7 @@ def as_adapter_folder(catalog: Catalog, config: Config | None) -> Catalog:
         if not PART.fullmatch(name) and not name.endswith(".bias")
     }
     is_whole = not is_adapter_folder(catalog.model) and any(
-        part and part["module"] in wrapped for part in map(PART.fullmatch, catalog.model)
+        match and match["module"] in wrapped for match in map(PART.fullmatch, catalog.model)
     )
     if is_whole or len(adapter_names(catalog.model)) > 1:
         raise MismatchError(

@@ -28,19 +28,20 @@ _OF_A_TASK = ("id2label", "label2id", "problem_type")
 
 def stated_config(configs: Configs) -> Config | None:
     """Returns the checkpoint's own config, with what it lacks from the given one; or else the first that there is."""
-    own, given, holder = model_config(configs.own), model_config(configs.given), configs.holder()
+    saved, given, holder = model_config(configs.own), model_config(configs.given), configs.holder()
     config = holder[CONFIG] if holder else None
-    if own and given and configs.given_wins:
-        config = {**given, **{key: own[key] for key in _OF_A_TASK if given.get(key) is None and key in own}}
-        config |= {key: own[key] for key in TOKEN_IDS if own.get(key) is not None}  # they go with the tokenizer
-    elif own and given:
-        config = _completed(own, given)
+    if saved and given and configs.given_wins:
+        config = {**given, **{key: saved[key] for key in _OF_A_TASK if given.get(key) is None and key in saved}}
+        config |= {key: saved[key] for key in TOKEN_IDS if saved.get(key) is not None}  # they go with the tokenizer
+    elif saved and given:
+        config = _completed(saved, given)
     if config and config.get("architectures"):  # fully_shard renames a model's class, and the Trainer saves that name
         return {**config, "architectures": [str(name).removeprefix("FSDP") for name in config["architectures"]]}
     return config
 
 
 def _completed(own: Config, given: Config) -> Config:
+    """Returns the checkpoint's own config with what it lacks from the given one, which must have its model type."""
     if own.get("model_type") != given.get("model_type"):
         raise MismatchError(
             f"The config in {flag('config')} is for {given.get('model_type')!r}, and the checkpoint's own for "
@@ -74,7 +75,10 @@ def _as_list(ids: Any) -> list[Any]:
 
 
 def generation_config(config: Config, configs: Configs) -> Config | None:
-    """Returns the first that says more than its model's config does. It keeps a token that training has changed."""
+    """Returns the generation config for the result, with any special tokens that training changed.
+
+    It prefers the first that says more than its model's config does.
+    """
     holders = [documents for documents in configs if GENERATION in documents]
     holder = next((documents for documents in holders if _is_stated(documents[GENERATION], documents)), None)
     if (holder := holder or next(iter(holders), None)) is None:
@@ -88,14 +92,14 @@ def generation_config(config: Config, configs: Configs) -> Config | None:
 
 
 def _is_stated(generation: Config, documents: Mapping[str, Config]) -> bool:
-    """transformers derives a generation config from the config of a model that has none."""
+    """Says whether a generation config has settings of its own, and is not only derived from the model's config."""
     config = documents.get(CONFIG, {})
-    own = (key for key in generation if not key.startswith(("_", "output_", "use_cache", "transformers_version")))
-    return not generation.get("_from_model_config") or any(generation[key] != config.get(key) for key in own)
+    keys = (key for key in generation if not key.startswith(("_", "output_", "use_cache", "transformers_version")))
+    return not generation.get("_from_model_config") or any(generation[key] != config.get(key) for key in keys)
 
 
 def with_vocabulary(config: Config, model: Mapping[str, Tensor], edits: Edits) -> Config:
-    """Gives the config the rows that training added. It loses rows only where the user has had them cut."""
+    """Returns the config with the embedding's rows as its `vocab_size`. It shrinks only under `trim_padding`."""
     head, embedding = head_and_embedding(model)
     size, text = vocabulary_size(config), config.get("text_config")
     # Some models have more embeddings than words, and then another table has the vocabulary's size.
@@ -113,6 +117,7 @@ def with_vocabulary(config: Config, model: Mapping[str, Tensor], edits: Edits) -
 
 
 def with_dtype(config: Config, model: Mapping[str, Tensor]) -> Config:
+    """Returns the config with the floating-point dtype that most of the model's elements have."""
     sizes: Counter[str] = Counter()
     for tensor in model.values():
         if tensor.dtype.is_floating and tensor.dtype.itemsize > 1:

@@ -27,6 +27,8 @@ Model = Mapping[str, Tensor]
 
 
 class Expectation(NamedTuple):
+    """The tensors that the consumer of a folder expects, and how lenient it is."""
+
     skeleton: Skeleton  # as `save_pretrained` writes it, and with the further names of tied weights
     may_lack: Callable[[str], bool] = lambda _: False  # says whether the consumer does without a tensor
     computes: Callable[[str], bool] = lambda _: False  # says whether it ignores one that it computes itself
@@ -36,6 +38,7 @@ class Expectation(NamedTuple):
 
 
 def class_of(config: Config) -> str:
+    """Returns the name of the class that a config names, or "" if it names none."""
     return str(config.get("_class_name" if is_diffusers(config) else "") or (config.get("architectures") or [""])[0])
 
 
@@ -70,6 +73,7 @@ def require_sane_size(config: Config) -> None:
 
 
 def _from_table(config: Config) -> Expectation | None:
+    """Returns the expectation from unshard's own tables of architectures, or None if they do not cover the config."""
     if causal_class := CLASSES.get(str(config.get("model_type"))):
         with suppress(MismatchError):  # a setting is left to the class's default
             if skeleton := _with_head(causal_skeleton(config), causal_class, config):
@@ -78,6 +82,7 @@ def _from_table(config: Config) -> Expectation | None:
 
 
 def _from_installed_class(config: Config, edits: Edits) -> Expectation | None:
+    """Returns the expectation from the class itself, built on the meta device, or None if it cannot be built."""
     model: Any
     if is_diffusers(config):
         model = installed_diffusers(config, edits.configs.running)
@@ -89,17 +94,19 @@ def _from_installed_class(config: Config, edits: Edits) -> Expectation | None:
 
 
 def _from_weights(config: Config, edits: Edits) -> Iterator[Expectation]:
-    for theirs, skeleton in edits.evidence.models_beside():
-        shaping = [{k: v for k, v in one.items() if not _OF_NO_SHAPE.fullmatch(k)} for one in (config, theirs)]
+    """Yields an expectation from each model near the source whose config differs in nothing that sets a shape."""
+    for its_config, skeleton in edits.evidence.models_beside():
+        shaping = [{k: v for k, v in side.items() if not _OF_NO_SHAPE.fullmatch(k)} for side in (config, its_config)]
         if computed_differences(*shaping):
             continue
-        resized = _with_vocabulary(skeleton, vocabulary_size(theirs), vocabulary_size(config))
-        if headed := _with_head(resized, class_of(theirs) or class_of(config), config):
-            untied = config.get("tie_word_embeddings") is False and theirs.get("tie_word_embeddings") is not False
+        resized = _with_vocabulary(skeleton, vocabulary_size(its_config), vocabulary_size(config))
+        if headed := _with_head(resized, class_of(its_config) or class_of(config), config):
+            untied = config.get("tie_word_embeddings") is False and its_config.get("tie_word_embeddings") is not False
             yield Expectation(Skeleton(headed.shapes) if untied else headed, is_a_sample=True)
 
 
 def _with_vocabulary(skeleton: Skeleton, before: int | None, after: int | None) -> Skeleton:
+    """Returns the skeleton with `after` rows in each tensor that has `before`."""
     if not before or not after:
         return skeleton
     shapes = {name: (after, *shape[1:]) if shape[:1] == (before,) else shape for name, shape in skeleton.shapes.items()}
@@ -107,7 +114,10 @@ def _with_vocabulary(skeleton: Skeleton, before: int | None, after: int | None) 
 
 
 def _with_head(skeleton: Skeleton, its_class: str, config: Config) -> Skeleton | None:
-    """Returns a model as the config's class has it. transformers gives all causal models the same other heads."""
+    """Returns the skeleton of `its_class` with the head of the config's class, or None if that head is unknown.
+
+    transformers gives all causal models the same other heads.
+    """
     wanted, stem = class_of(config), its_class.removesuffix(CAUSAL)
     if wanted == its_class:
         return skeleton

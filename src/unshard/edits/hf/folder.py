@@ -29,13 +29,15 @@ from unshard.options import flag
 
 def is_adapter(catalog: Catalog, edits: Edits) -> bool:
     """Says whether the folder is to be PEFT's. Its other methods than LoRA show only in their config."""
-    own = edits.configs.own
-    is_alone = ADAPTER in own and not model_config(own) and not edits.options.merge_lora and edits.base is None
+    documents = edits.configs.own
+    is_alone = (
+        ADAPTER in documents and not model_config(documents) and not edits.options.merge_lora and edits.base is None
+    )
     return has_adapters(catalog.model) or (is_alone and edits.evidence.is_pretrained)
 
 
 def unwrapped(catalog: Catalog, edits: Edits) -> Catalog:
-    """Readies a catalog for the recipe that leads to the folder's layout."""
+    """Takes a trainer's prefix off the names, so that the recipe to the folder's layout finds them."""
     with held_notices():
         config = stated_config(edits.configs)
     if config:
@@ -47,7 +49,7 @@ def unwrapped(catalog: Catalog, edits: Edits) -> Catalog:
 
 def as_hf_folder(catalog: Catalog, edits: Edits, translated: Config | None, from_base: Collection[str]) -> Catalog:
     """Gives the catalog its documents, and proves that they fit. `translated` is the config that a recipe ran with."""
-    configs, documents = edits.configs, {name: one for name, one in catalog.configs.items() if name == HEADER}
+    configs, documents = edits.configs, {name: document for name, document in catalog.configs.items() if name == HEADER}
     if is_adapter(catalog, edits):
         folder = as_adapter_folder(catalog, configs.find(ADAPTER))
         return replace(folder, configs=documents | folder.configs)
@@ -67,7 +69,10 @@ def as_hf_folder(catalog: Catalog, edits: Edits, translated: Config | None, from
     if edits.options.recipe != "none":
         catalog, config = _proven(catalog, with_vocabulary(config, catalog.model, edits), edits, from_base)
     optional = {GENERATION: generation_config(config, configs), CODE: configs.own.get(CODE)}
-    return replace(catalog, configs=documents | {CONFIG: config} | {name: one for name, one in optional.items() if one})
+    return replace(
+        catalog,
+        configs=documents | {CONFIG: config} | {name: document for name, document in optional.items() if document},
+    )
 
 
 def with_final_dtype(catalog: Catalog) -> Catalog:
@@ -91,7 +96,11 @@ def without_unused_base(catalog: Catalog, edits: Edits, from_base: Collection[st
 
 
 def _proven(catalog: Catalog, config: Config, edits: Edits, from_base: Collection[str]) -> tuple[Catalog, Config]:
-    """Leaves one name of each weight that the class ties, or unties the config if training has parted them."""
+    """Proves the model against its class, and returns the catalog and the config to write.
+
+    Of each weight that the class ties, one name is marked to be saved. If training made them differ, the config is
+    untied instead.
+    """
     config, ties, dropped = prove(catalog.model, config, edits, from_base)
     catalog = rename(catalog, lambda name: None if name in dropped else name)
     head, embedding = head_and_embedding(catalog.model)

@@ -1,6 +1,6 @@
 """The one proof that a Hugging Face folder gives the trained model.
 
-The tensors are held against the class that the config names. Where the evidence says how, a misfit is put right: by
+The tensors are checked against the class that the config names. Where the evidence says how, a misfit is put right: by
 taking off a wrapper's prefix, or by naming the class that has the trained head. Anything else is refused.
 """
 
@@ -41,6 +41,8 @@ _MOST_LABEL_COUNTS = 3
 
 
 class Proven(NamedTuple):
+    """The config under which a model loads, and what that means for its tensors."""
+
     config: Config
     ties: dict[str, str]  # as in `Verdict`
     dropped: Collection[str] = ()  # the base's tensors that the trained class has no use for
@@ -74,6 +76,7 @@ def _side(names: Collection[str], documents: Documents) -> Side:
 
 
 def _in_both_layouts(saved: Skeleton, config: Config, catalog: Catalog, edits: Edits) -> set[str]:
+    """Returns a class's names in its folder together with those that it has in memory."""
     with tolerating_errors():
         if memory := (None if is_diffusers(config) else in_memory(config, edits.configs.running, catalog.model)):
             return {*saved, *translate_skeleton(saved, lambda weights: memory.recipe.from_hf(weights, {}))}
@@ -97,7 +100,7 @@ def prove(model: Model, config: Config, edits: Edits, from_base: Collection[str]
     ):
         return Proven(config, {})
     verdict = verdict or min(_other_verdicts(judge, model, config, edits), key=_distance, default=None)
-    # A type that has no known class is held against the weights beside its config.
+    # A type that has no known class is checked against the weights beside its config.
     if verdict is None and (verdict := _verdict(judge, model, config, edits)) and verdict.fits:
         return Proven(config, verdict.ties)
     raise _misfit(verdict, model, config, edits) if verdict else _no_evidence(config)
@@ -141,8 +144,8 @@ def _other_classes(config: Config, edits: Edits) -> Iterator[Config]:
     """Gives the config with each class of its model type that is known. The installed release is asked last."""
     if is_diffusers(config):
         return
-    others = (documents[CONFIG] for documents in edits.configs if CONFIG in documents)
-    named = [class_of(other) for other in others if other.get("model_type") == config["model_type"]]
+    stated_configs = (documents[CONFIG] for documents in edits.configs if CONFIG in documents)
+    named = [class_of(stated) for stated in stated_configs if stated.get("model_type") == config["model_type"]]
     causal = [name for name in (CLASSES.get(config["model_type"], ""), *named) if name.endswith(CAUSAL)]
     endings = (CAUSAL, SEQUENCES, TOKENS, BARE)
     known = dict.fromkeys(
@@ -153,29 +156,34 @@ def _other_classes(config: Config, edits: Edits) -> Iterator[Config]:
 
 
 def _other_verdicts(judge: Judge, model: Model, config: Config, edits: Edits) -> list[Verdict]:
-    others = () if class_of(config) else _other_classes(config, edits)
-    return [verdict for other in others if (verdict := _verdict(judge, model, other, edits))]
+    """Returns a verdict for each known class of the model type, if the config names no class itself."""
+    candidates = () if class_of(config) else _other_classes(config, edits)
+    return [verdict for candidate in candidates if (verdict := _verdict(judge, model, candidate, edits))]
 
 
 def _with_other_class(judge: Judge, model: Model, config: Config, edits: Edits, named: Verdict | None) -> Proven | None:
+    """Returns the proof for the one class of the model type that the tensors fit, or None.
+
+    It raises if several do. `named` is the verdict on the class that the config names.
+    """
     task = _TASKS.get(str((edits.configs.find(ADAPTER) or {}).get("task_type")), "") if edits.options.merge_lora else ""
     judge, fitting = judge._replace(carried=(), is_whole=False), list[tuple[Config, Verdict]]()
-    for other in (one for one in _other_classes(config, edits) if class_of(one).endswith(task)):
-        expected = next(expectations(other, edits), None)
-        if expected and (found := _fit_with_labels(judge, model, other, edits, expected)):
-            fitting.append(found)
+    for candidate in (tried for tried in _other_classes(config, edits) if class_of(tried).endswith(task)):
+        expected = next(expectations(candidate, edits), None)
+        if expected and (match := _fit_with_labels(judge, model, candidate, edits, expected)):
+            fitting.append(match)
             if not expected.as_loaded:  # the heads that need no installed release are all unlike each other
                 break
     # The heads for multiple choice and for regression are the same tensors, and the former is rare.
-    fitting = [found for found in fitting if not class_of(found[0]).endswith("ForMultipleChoice")] or fitting
-    fitting = [found for found in fitting if class_of(found[0]) == class_of(config)] or fitting
+    fitting = [pair for pair in fitting if not class_of(pair[0]).endswith("ForMultipleChoice")] or fitting
+    fitting = [pair for pair in fitting if class_of(pair[0]) == class_of(config)] or fitting
     least = min((len(verdict.unused) for _, verdict in fitting), default=0)
-    fitting = [(one, verdict) for one, verdict in fitting if task or len(verdict.unused) == least]
+    fitting = [(tried, verdict) for tried, verdict in fitting if task or len(verdict.unused) == least]
     if not fitting:
         return None
     if len(fitting) > 1:
         raise AmbiguityError(
-            f"The tensors fit the classes {listed(class_of(one) for one, _ in fitting)} alike. Pass {flag('config')} "
+            f"The tensors fit the classes {listed(class_of(fit) for fit, _ in fitting)} alike. Pass {flag('config')} "
             f"with a {CONFIG} whose `architectures` names the one that was trained."
         )
     chosen, verdict = fitting[0]
@@ -192,7 +200,10 @@ def _with_other_class(judge: Judge, model: Model, config: Config, edits: Edits, 
 def _fit_with_labels(
     judge: Judge, model: Model, config: Config, edits: Edits, expected: Expectation
 ) -> tuple[Config, Verdict] | None:
-    """Tries a class with the config's labels, and then with as many as the tensors that do not fit have rows."""
+    """Returns the config and the verdict with which a class fits, or None.
+
+    It tries the config's labels, and then as many labels as the tensors that do not fit have rows.
+    """
     # A loader adds or drops the base model's prefix, so only the names as they are can tell the classes apart.
     verdict = judge.judge(model, config, expected._replace(as_loaded=expected.as_loaded if judge.from_base else None))
     if verdict.fits or verdict.missing or verdict.ignored:
@@ -200,12 +211,12 @@ def _fit_with_labels(
     counts = dict.fromkeys(model[name].shape[0] for name in verdict.misshapen if model[name].shape)
     for count in list(counts)[:_MOST_LABEL_COUNTS]:
         labels = {str(number): f"LABEL_{number}" for number in range(count)}
-        other = {**config, "id2label": labels, "label2id": {name: int(number) for number, name in labels.items()}}
-        other.pop("num_labels", None)
+        relabelled = {**config, "id2label": labels, "label2id": {name: int(number) for number, name in labels.items()}}
+        relabelled.pop("num_labels", None)
         if class_of(config).endswith("ForCTC"):  # its labels are its vocabulary
-            other = {**config, "vocab_size": count}
-        if (again := _verdict(judge, model, other, edits)) and again.fits:
-            return other, again
+            relabelled = {**config, "vocab_size": count}
+        if (again := _verdict(judge, model, relabelled, edits)) and again.fits:
+            return relabelled, again
     return None
 
 

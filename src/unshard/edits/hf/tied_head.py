@@ -29,11 +29,12 @@ def is_table(name: str) -> bool:
 
 
 def needs_head(config: Config) -> bool:
+    """Says whether the config names a language model, which has an output head."""
     return any(str(name).endswith(_LANGUAGE_MODELS) for name in config.get("architectures") or ())
 
 
 def omitted_ties(model: Mapping[str, Tensor], config: Config | None) -> dict[str, str]:
-    """`save_pretrained` keeps one name of a tied weight. Returns the others, each with the name that it kept."""
+    """Returns the tied names that `save_pretrained` left out, each with the name that it kept."""
     head, embedding = head_and_embedding(model)
     if not embedding or config is None:
         return {}
@@ -51,11 +52,11 @@ def omitted_ties(model: Mapping[str, Tensor], config: Config | None) -> dict[str
 
 
 def _is_masked_head(stem: str, model: Mapping[str, Tensor]) -> bool:
-    """BERT's and RoBERTa's heads have a dense layer and a bias of their own, around the tied `decoder`."""
+    """Says whether `stem` is a head like BERT's or RoBERTa's: a dense layer and a bias, around a tied `decoder`."""
     return f"{stem}.bias" in model and any(f"{stem}.{dense}.weight" in model for dense in ("dense", "transform.dense"))
 
 
 def says_tied(config: Config) -> bool:
-    """transformers 4 left the setting out where it was true."""
+    """Says whether the config ties the head to the embedding. transformers 4 left the setting out where it was true."""
     text = config.get("text_config")
     return bool(config.get(TIE, text.get(TIE, True) if isinstance(text, dict) else True))

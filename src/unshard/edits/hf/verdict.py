@@ -1,4 +1,4 @@
-"""Holding a model's names and shapes against what its consumer expects."""
+"""Checking a model's names and shapes against what its consumer expects."""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -14,6 +14,8 @@ from unshard.options import Options
 
 
 class Verdict(NamedTuple):
+    """How a model's tensors differ from those that its consumer, such as `from_pretrained`, expects."""
+
     missing: list[str]  # the consumer would make these at random
     ignored: list[str]  # it would not load these, which training may have changed
     misshapen: dict[str, Shape]  # as it wants them
@@ -26,7 +28,7 @@ class Verdict(NamedTuple):
 
 
 class Judge(NamedTuple):
-    """Knows what may be missing from one model, or left over."""
+    """Compares a model with an expectation, knowing which of its tensors may be missing or left over."""
 
     options: Options
     from_base: Collection[str]  # the names that `fill_from` has supplied
@@ -35,6 +37,7 @@ class Judge(NamedTuple):
     is_whole: bool  # whatever wrote the config wrote these tensors with it
 
     def judge(self, model: Model, config: Config, expected: Expectation) -> Verdict:
+        """Returns the verdict on a model's names as they are, or as the consumer converts them if only those fit."""
         verdict = self._compare(model, config, expected, expected.skeleton)
         if not verdict.fits and expected.as_loaded:
             with tolerating_errors():
@@ -47,14 +50,15 @@ class Judge(NamedTuple):
         return verdict
 
     def _respelled(self, origins: dict[str, str]) -> "Judge":
+        """Returns this judge for converted names. `origins` gives the name that each had before."""
         from_base = {name for name, origin in origins.items() if origin in self.from_base}
         carried = {name for name, origin in origins.items() if origin in self.carried}
         return self._replace(from_base=from_base, carried=carried)
 
     def _compare(self, model: Model, config: Config, expected: Expectation, skeleton: Skeleton) -> Verdict:
         held, modules = {skeleton.first_name(name) for name in model}, set(map(module_of, skeleton))
-        others = [name for name in model if name not in skeleton]
-        kinds = {NUMBER.sub("#", module) for module in modules} if others else set()
+        unknown = [name for name in model if name not in skeleton]
+        kinds = {NUMBER.sub("#", module) for module in modules} if unknown else set()
         stacks = {kind.partition("#")[0] for kind in kinds if "#" in kind}
         packed = _quantized_modules(model, skeleton, modules) if self.is_quantized else {}
 
@@ -75,13 +79,13 @@ class Judge(NamedTuple):
             is_optional = name.startswith("pooler.") or (is_vector and bool(self.carried))
             return expected.may_lack(name) or (self.is_whole and is_optional)
 
-        quantized, unused = set(packed.values()), set(filter(is_harmless, others))
+        quantized, unused = set(packed.values()), set(filter(is_harmless, unknown))
         shapes = {name: shape for name, shape in skeleton.shapes.items() if module_of(name) not in quantized}
         return Verdict(
             [name for name in skeleton if skeleton.first_name(name) not in held and not may_lack(name)],
-            [name for name in others if name not in unused],
+            [name for name in unknown if name not in unused],
             {name: shape for name, shape in shapes.items() if name in model and model[name].shape != shape},
-            [name for name in others if name in unused],
+            [name for name in unknown if name in unused],
             dict(skeleton.ties),
         )
 
@@ -97,6 +101,6 @@ def _quantized_modules(model: Model, skeleton: Skeleton, modules: set[str]) -> d
             module = module_of(name)
             while module and module not in modules and not module.rpartition(".")[2].isdecimal():
                 module = module_of(module)
-            is_in_a_layer = module and (module in modules or any(one.startswith(f"{module}.") for one in modules))
+            is_in_a_layer = module and (module in modules or any(known.startswith(f"{module}.") for known in modules))
             homes |= {name: module} if is_in_a_layer else {}
     return homes

@@ -1,7 +1,7 @@
 """Tensors that a job cut by hand, so that only the shapes of a reference show how the shards join.
 
-No shape shows whether a shard is one run of the whole, or a slice of each of several fused parts. So a tensor that
-looks fused is refused until the user says which, and every other join is reported.
+No shape shows whether a shard is one run of the whole, or a slice of each of several fused sections. So a tensor
+that looks fused is refused until the user says which, and every other join is reported.
 """
 
 import re
@@ -52,6 +52,7 @@ def split_dim(copies: Copies, shape: Shape | None, edits: Edits) -> int | None:
 
 
 def _are_in_a_row(copies: Copies) -> bool:
+    """Says whether the copies' labels differ in only one number, as the files of one parallel dimension do."""
     numbers = zip(*(re.findall("[0-9]+", origin.label) for origin, _ in copies), strict=False)
     return sum(len(set(column)) > 1 for column in numbers) == 1
 
@@ -61,19 +62,19 @@ def review_hand_splits(copies: Mapping[str, Copies], shapes: Mapping[str, Shape]
     splits = {}
     for name, held in copies.items():
         if (dim := split_dim(held, shapes.get(name), edits)) is not None:
-            others = shapes[name][:dim] + shapes[name][dim + 1 :]
-            splits[name] = _Split(dim, sum(tensor.shape[dim] for _, tensor in held), prod(others))
+            other_lengths = shapes[name][:dim] + shapes[name][dim + 1 :]
+            splits[name] = _Split(dim, sum(tensor.shape[dim] for _, tensor in held), prod(other_lengths))
     surplus = _find_surplus(splits)
     plain: dict[int, list[str]] = {}
-    in_parts: list[str] = []
+    in_sections: list[str] = []
     for name, split in splits.items():
         sizes = _rule_for(name, edits)
         count = _count_parts(split, surplus.get(name))
         if sizes is None and (name in surplus or _CALLED_FUSED.search(name)):
             raise _looks_fused(name, split, count)
-        (in_parts if sizes and len(sizes) > 1 else plain.setdefault(split.dim, [])).append(name)
-    if in_parts:
-        notice(f"Hand-split shards are joined part by part, as the given sizes say: {_kinds(in_parts)}.")
+        (in_sections if sizes and len(sizes) > 1 else plain.setdefault(split.dim, [])).append(name)
+    if in_sections:
+        notice(f"Hand-split shards are joined part by part, as the given sizes say: {_kinds(in_sections)}.")
     if plain:
         how = "; ".join(f"along dimension {dim}, {_kinds(names)}" for dim, names in sorted(plain.items()))
         way_out = "its sizes must be given too" if edits.options.fused else f"give their sizes with {flag('fused')}"
@@ -84,6 +85,7 @@ def review_hand_splits(copies: Mapping[str, Copies], shapes: Mapping[str, Shape]
 
 
 def _kinds(names: list[str]) -> str:
+    """Lists names for a message, with `*` in place of their numbers."""
     return listed(dict.fromkeys(NUMBER.sub("*", name) for name in names), 30)
 
 
@@ -100,22 +102,22 @@ def _find_surplus(splits: Mapping[str, _Split]) -> dict[str, int]:
             layer = max((number.end() for number in NUMBER.finditer(name)), default=0)
             modules.setdefault(".".join(name.split(".")[:-2]), {})[name] = split
             layers.setdefault(name[:layer], {})[name] = split
-    found: dict[str, int] = {}
+    surplus: dict[str, int] = {}
     paired: set[str] = set()
-    for own in (*modules.values(), *layers.values()):  # what a module shows, its layer does not overrule
-        kinds = set(own.values())
-        lone = {one for one in kinds if not any(other.dim != one.dim and other[1:] == one[1:] for other in kinds)}
-        paired.update(name for name, split in own.items() if split not in lone)
-        for name, split in ((name, split) for name, split in own.items() if name not in paired):
-            lengths = [other.length for other in lone if other.dim != split.dim and other.width == split.width]
+    for members in (*modules.values(), *layers.values()):  # what a module shows, its layer does not overrule
+        kinds = set(members.values())
+        lone = {cut for cut in kinds if not any(peer.dim != cut.dim and peer[1:] == cut[1:] for peer in kinds)}
+        paired.update(name for name, split in members.items() if split not in lone)
+        for name, split in ((name, split) for name, split in members.items() if name not in paired):
+            lengths = [peer.length for peer in lone if peer.dim != split.dim and peer.width == split.width]
             if shorter := [length for length in lengths if length < split.length]:
-                found.setdefault(name, max(shorter, key=lambda length: (_count_parts(split, length), length)))
-    biases = {f"{name.removesuffix('weight')}bias": name for name in found if name.endswith("weight")}
-    return found | {bias: found[name] for bias, name in biases.items() if bias in splits}
+                surplus.setdefault(name, max(shorter, key=lambda length: (_count_parts(split, length), length)))
+    biases = {f"{name.removesuffix('weight')}bias": name for name in surplus if name.endswith("weight")}
+    return surplus | {bias: surplus[name] for bias, name in biases.items() if bias in splits}
 
 
 def _count_parts(split: _Split, taken_in: int | None) -> int:
-    """Returns 2 for a gate and its up, 3 for Q, K and V of one size, and otherwise 0."""
+    """Returns how many equal sections a fused matrix seems to have: 2 for gate and up, 3 for Q, K and V, or else 0."""
     return next((count for count in (2, 3) if taken_in and split.length == count * taken_in), 0)
 
 
@@ -130,10 +132,12 @@ def _looks_fused(name: str, split: _Split, count: int) -> AmbiguityError:
 
 
 def _rule_for(name: str, edits: Edits) -> Sequence[int] | None:
+    """Returns the sizes that `fused` gives for a name, or None."""
     return next((sizes for glob, sizes in edits.options.fused if matches(name, [glob])), None)
 
 
 def join_hand_split(name: str, shards: list[Tensor], dim: int, edits: Edits) -> Tensor:
+    """Joins shards along `dim`: end to end, or section by section where `fused` gives the tensor's sizes."""
     total = sum(shard.shape[dim] for shard in shards)
     sizes = _rule_for(name, edits)
     if sizes is None and _CALLED_FUSED.search(name):  # in optimizer state, where there is no model to review
@@ -145,5 +149,5 @@ def join_hand_split(name: str, shards: list[Tensor], dim: int, edits: Edits) -> 
     if any(size % len(shards) for size in sizes) or len({shard.shape for shard in shards}) > 1:
         raise MismatchError(f"The parts of {name!r}, {list(sizes)}, do not divide evenly over {len(shards)} shards.")
     lengths = [size // len(shards) for size in sizes]
-    parts = zip(accumulate(lengths, initial=0), lengths, strict=False)
-    return concatenated([window(s, s.box.along(dim, start, n)) for start, n in parts for s in shards], dim)
+    sections = zip(accumulate(lengths, initial=0), lengths, strict=False)
+    return concatenated([window(s, s.box.along(dim, start, n)) for start, n in sections for s in shards], dim)

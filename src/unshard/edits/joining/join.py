@@ -15,6 +15,8 @@ from unshard.options import flag
 
 
 class Copy(NamedTuple):
+    """What one rank or stage holds under a name: a shard or a replica."""
+
     origin: Origin
     tensor: Tensor
 
@@ -27,7 +29,10 @@ def join(
     state: str = "",
     make_error: MakeError | None = None,
 ) -> Tensor:
-    """`shape` is the reference's, if there is one. `state` names the optimizer state, for parameter `name`."""
+    """Returns one tensor from the shards and replicas that ranks or stages hold under a name.
+
+    `shape` is the reference's, if there is one. For optimizer state, `name` is the parameter and `state` the kind.
+    """
     label = f"{name}.{state}" if state else name
 
     def settle(replicas: Sequence[Tensor], labels: Sequence[str]) -> Tensor:
@@ -38,7 +43,7 @@ def join(
 
     if len(copies) == 1 and isinstance(pooled := copies[0].tensor, Pooled) and not pooled.is_overfull:
         return pooled.joined(settle)
-    first, *others = copies = [one for copy in copies for one in _by_rank(copy)]
+    first, *others = copies = [rank_copy for copy in copies for rank_copy in _by_rank(copy)]
     if not others:
         return first.tensor
     shards = [copy.tensor for copy in copies]
@@ -77,12 +82,14 @@ def join(
 
 
 def _by_rank(copy: Copy) -> list[Copy]:
+    """Returns a pooled copy as one copy for each rank, and any other as it is."""
     if not isinstance(copy.tensor, Pooled):
         return [copy]
     return [Copy(copy.origin._replace(label=label), tensor) for label, tensor in copy.tensor.by_rank()]
 
 
 def _wholes(copies: Sequence[Copy], name: str, edits: Edits) -> list[Copy]:
+    """Returns one joined tensor for each stage and each copy that is whole already, or [] if that makes only one."""
     stages: dict[object, list[Copy]] = {}
     for number, copy in enumerate(copies):
         stages.setdefault((copy.origin.stage,) if copy.tensor.is_partial else number, []).append(copy)

@@ -20,7 +20,10 @@ Shapes = Mapping[str, Shape]
 
 
 def merge_parts(parts: Sequence[Catalog], edits: Edits) -> Catalog:
-    """`parts` are in order of stage and rank."""
+    """Joins parts, which are in order of stage and rank, into one catalog.
+
+    A failure to join the optimizers becomes its `optimizer_problem`.
+    """
     shapes = edits.reference.shapes if edits.reference else {}
     result = replace(parts[0], model=_merge_model(parts, edits, shapes), optimizers=[], origin=Origin())
     result.model_values = {name: value for part in reversed(parts) for name, value in part.model_values.items()}
@@ -46,9 +49,9 @@ def _merge_model(parts: Sequence[Catalog], edits: Edits, shapes: Shapes) -> dict
     scales = find_scales({name: held[0].tensor for name, held in copies.items()}) if shapes else {}
     of_shards = {
         scale
-        for name, own in scales.items()
+        for name, weight_scales in scales.items()
         if split_dim(copies[name], shapes.get(name), edits) is not None
-        for scale in own
+        for scale in weight_scales
     }
     # Names stay tied where they are tied in every part.
     joined: dict[tuple[Tensor, ...], Tensor] = {}
@@ -70,7 +73,10 @@ def _scales_differ(name: str, first: str, other: str, gap: Gap) -> UnshardError:
 
 
 def _merge_extra(parts: Sequence[Catalog], edits: Edits) -> dict[Any, Any]:
-    """Takes the first part's values. Sharded tensors among them, such as those of an EMA model, are joined."""
+    """Merges the parts' `extra`, taking each value from the first that has it.
+
+    Sharded tensors among them, such as those of an EMA model, are joined.
+    """
     extra: dict[Any, Any] = {}
     shards: dict[str, list[Copy]] = {}
     for part in parts:
@@ -85,6 +91,7 @@ def _merge_extra(parts: Sequence[Catalog], edits: Edits) -> dict[Any, Any]:
 def _merge_optimizers(
     holders: Sequence[Catalog], parts: Sequence[Catalog], edits: Edits, shapes: Shapes
 ) -> list[OptimizerState]:
+    """Joins the first optimizers of all `holders`, then the second ones, and so on."""
     staged = len({frozenset(part.model) for part in parts if part.model}) > 1
     if staged and any(optimizer.by_position for part in holders for optimizer in part.optimizers):
         raise UnsupportedError(
@@ -99,14 +106,15 @@ def _merge_optimizers(
 
 
 def _merge_optimizer(held: Sequence[tuple[Origin, OptimizerState]], edits: Edits, shapes: Shapes) -> OptimizerState:
-    found: dict[Parameter, dict[str, list[tuple[Origin, Any]]]] = {}
+    """Joins what several ranks or stages hold of one optimizer."""
+    collected: dict[Parameter, dict[str, list[tuple[Origin, Any]]]] = {}
     stepped = {key for _, optimizer in held for key in optimizer.state if key not in optimizer.unchanged}
     for origin, optimizer in held:
-        for key, own in optimizer.state.items():
+        for key, parameter_state in optimizer.state.items():
             if key in optimizer.unchanged and key in stepped:  # its owner is another rank
                 continue
-            entries = found.setdefault(key, {})
-            for kind, value in own.items():
+            entries = collected.setdefault(key, {})
+            for kind, value in parameter_state.items():
                 entries.setdefault(kind, []).append((origin, value))
 
     def merge_value(key: Parameter, kind: str, values: list[tuple[Origin, Any]]) -> Any:
@@ -121,7 +129,7 @@ def _merge_optimizer(held: Sequence[tuple[Origin, OptimizerState]], edits: Edits
         return values[0][1]
 
     state: dict[Parameter, dict[str, Any]] = {
-        key: {kind: merge_value(key, kind, v) for kind, v in entries.items()} for key, entries in found.items()
+        key: {kind: merge_value(key, kind, v) for kind, v in entries.items()} for key, entries in collected.items()
     }
     optimizers = [optimizer for _, optimizer in held]
     members = {tuple(tuple(group["params"]) for group in optimizer.groups) for optimizer in optimizers}
@@ -133,7 +141,7 @@ def _merge_optimizer(held: Sequence[tuple[Origin, OptimizerState]], edits: Edits
 
 
 def _merge_rests(held: Sequence[tuple[Origin, OptimizerState]], edits: Edits) -> list[dict[str, Any]]:
-    """Joins those of the ranks that step the same parameters. Such ranks must agree in all that is not sharded."""
+    """Joins the `rests` of the ranks that step the same parameters, which must agree in all that is not sharded."""
     alike: dict[str, list[tuple[Origin, dict[str, Any]]]] = {}
     for origin, optimizer in held:
         for rest in optimizer.rests:
@@ -165,7 +173,7 @@ def _join_trees(label: str, trees: Sequence[tuple[Origin, Any]], edits: Edits) -
 
 
 def _merge_groups(optimizers: Iterable[OptimizerState]) -> list[dict[str, Any]]:
-    """Stages' groups become one where they have the same number and the same hyperparameters."""
+    """Merges the stages' parameter groups that have the same number and the same hyperparameters."""
     groups: dict[tuple[int, str], dict[str, Any]] = {}
     seen: set[Parameter] = set()
     for optimizer in optimizers:

@@ -16,6 +16,7 @@ from unshard.errors import DamageError
 
 
 def check_optimizer_order(catalog: Catalog, edits: Edits) -> Catalog:
+    """Marks as unordered each optimizer whose single group departs from the model's order."""
     if catalog.plain or Trait.SORTED in catalog.traits:
         return catalog
     optimizers = [replace(o, ordered=False) if _departs(o, catalog.model) else o for o in catalog.optimizers]
@@ -35,7 +36,10 @@ def order_like_reference(catalog: Catalog, edits: Edits) -> Catalog:
 
 
 def _can_be_ordered(optimizer: OptimizerState, catalog: Catalog, reference: Skeleton, edits: Edits) -> bool:
-    """Each group must follow its stages' own order. One that was sorted, say, is in another order in the plain job."""
+    """Says whether an optimizer's groups can be put in the reference's order.
+
+    Each group must follow its stages' own order: one that was sorted, say, is in another order in the plain job.
+    """
     groups = [group["params"] for group in optimizer.groups]
     names = [name for group in groups for name in group]
     if optimizer.ordered or optimizer.by_position or not names or not set(names).issuperset(optimizer.state):
@@ -55,7 +59,10 @@ def _can_be_ordered(optimizer: OptimizerState, catalog: Catalog, reference: Skel
 
 
 def _reordered(optimizer: OptimizerState, reference: Skeleton, edits: Edits) -> OptimizerState:
-    """A tied weight is listed once, by its first name. What the reference lacks is left out."""
+    """Returns the optimizer with its groups in the reference's order.
+
+    A tied weight is listed once, by its first name. What the reference lacks is left out.
+    """
     copies: dict[str, dict[str, dict[str, Any]]] = {}
     for name, state in optimizer.state.items():
         if state and name in reference:
@@ -69,16 +76,18 @@ def _reordered(optimizer: OptimizerState, reference: Skeleton, edits: Edits) -> 
 
 
 def _one_state(states: dict[str, dict[str, Any]], edits: Edits) -> dict[str, Any]:
+    """Returns one state for a tied weight. Its names' state tensors must be equal, unless `replicas` chooses."""
     state = dict(next(iter(states.values())))
     for kind, value in state.items():
         if len(states) > 1 and isinstance(value, Tensor):
-            copies = {f"{name}.{kind}": own[kind] for name, own in states.items() if kind in own}
+            copies = {f"{name}.{kind}": entries[kind] for name, entries in states.items() if kind in entries}
             choice = edits.replica_choice(*states, *copies)
             state[kind] = one_of(next(iter(copies)), [*copies.values()], [*copies], choice, make_error=tie_is_broken)
     return state
 
 
 def _departs(optimizer: OptimizerState, model: dict[str, Tensor]) -> bool:
+    """Says whether an optimizer that claims to be ordered has one group, in another order than the model's."""
     places = {name: place for place, name in enumerate(model)}
     names = [key for key in optimizer.parameters if isinstance(key, str) and key in places]
     if not optimizer.ordered or len(optimizer.groups) != 1 or names == sorted(names, key=places.__getitem__):
@@ -91,6 +100,7 @@ def _departs(optimizer: OptimizerState, model: dict[str, Tensor]) -> bool:
 
 
 def _first_file(tensor: Tensor) -> object:
+    """Returns the file of a tensor's first piece if that is a `Deferred`, as in DCP, or else None."""
     source = next(tensor.sources(), None)
     with suppress(DamageError):  # a missing file is reported by its reader
         return source.around.file if isinstance(source, Deferred) else None

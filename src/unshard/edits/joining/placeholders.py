@@ -14,7 +14,10 @@ _MATRIX = re.compile(r"(embed_tokens|word_embeddings|wte|lm_head|_proj|lora_[AB]
 
 
 def refuse_placeholders(parts: list[Catalog], edits: Edits) -> list[Catalog]:
-    """A model may have an empty tensor of its own, so one that nothing contradicts gets only a notice."""
+    """Refuses empty or flattened tensors that stand in for parameters which were not gathered.
+
+    A model may have an empty tensor of its own, so one that nothing contradicts gets only a notice.
+    """
     _refuse_flattened(parts, edits)
     empty = [name for part in parts for name, tensor in part.model.items() if tensor.shape == (0,)]
     if not empty:
@@ -42,7 +45,10 @@ def refuse_placeholders(parts: list[Catalog], edits: Edits) -> list[Catalog]:
 
 
 def _refuse_flattened(parts: list[Catalog], edits: Edits) -> None:
-    """Under FSDP's use_orig_params, a parameter that is not empty is a flat slice of itself."""
+    """Refuses weights that look like flattened matrices.
+
+    Under FSDP's use_orig_params, a parameter that is not empty is a flat slice of itself.
+    """
     flat = {
         name: None
         for part in parts
@@ -60,11 +66,13 @@ def _refuse_flattened(parts: list[Catalog], edits: Edits) -> None:
 
 
 def _outgrows_bias(name: str, model: Mapping[str, Tensor]) -> bool:
+    """Says whether a weight has more elements than its bias, as a matrix has and a norm has not."""
     bias = model.get(f"{name.removesuffix('weight')}bias")
     return bias is not None and 0 < bias.box.size < model[name].box.size
 
 
 def _is_contradicted(name: str, shapes: Mapping[str, Shape], expected: Mapping[str, Shape]) -> bool:
+    """Says whether an empty tensor should have elements: by the expected shapes, by its bias, or as PEFT wraps it."""
     plain = plain_name(name)
     if plain is not None and plain in expected:
         return expected[plain] != (0,)

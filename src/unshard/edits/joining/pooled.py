@@ -31,13 +31,17 @@ class Cut:
 
 @dataclass(eq=False)
 class Pooled(Tensor):
-    """Its own `pieces` are those of the first rank, in whose part it stands."""
+    """What many ranks hold under one name, before it is joined.
+
+    Its `pieces` are those of the first rank, in whose part it stands.
+    """
 
     cut: Cut
     keys: Sequence[int]  # for each of the cut's boxes
 
     @property
     def is_overfull(self) -> bool:
+        """Whether the distinct boxes have more elements than the tensor, so that some must overlap."""
         return self.cut.tiling.size > self.box.size
 
     def by_rank(self) -> list[tuple[str, Tensor]]:
@@ -45,10 +49,12 @@ class Pooled(Tensor):
         pieces: dict[int, list[Piece]] = {rank: [] for rank in self.cut.labels}
         for box, rank, key in zip(self.cut.boxes, self.cut.ranks, self.keys, strict=True):
             pieces[rank].append(Piece(box, Held(rank, key)))
-        return [(self.cut.labels[rank], Tensor(self.shape, self.dtype, own)) for rank, own in pieces.items()]
+        return [
+            (self.cut.labels[rank], Tensor(self.shape, self.dtype, rank_pieces)) for rank, rank_pieces in pieces.items()
+        ]
 
     def joined(self, settle: Callable[[Sequence[Tensor], Sequence[str]], Tensor]) -> Tensor:
-        """`settle` makes one tensor of the copies of a box, given their labels."""
+        """Returns the whole tensor. `settle` chooses among the replicas of a box, given them and their labels."""
         if len(self.cut.holders) == len(self.cut.boxes):
             return Tensor(self.shape, self.dtype, HeldPieces(self.cut.tiling, self.cut.ranks, self.keys))
         pieces = []

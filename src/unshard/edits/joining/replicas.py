@@ -1,4 +1,4 @@
-"""One tensor out of copies that should be equal. Files, running jobs, tied names and gradients all settle them here.
+"""One tensor out of copies that should be equal, for files, running jobs, tied names and gradients alike.
 
 `one_of` applies the user's choice, or else makes the copies a `Replicas`, which the engine compares as it reads them.
 In a running job that would send every copy, so a `ReplicaChooser` compares their checksums instead, and keeps one copy.
@@ -26,7 +26,10 @@ def one_of(
     may_differ: bool = False,
     make_error: MakeError = copies_differ,
 ) -> Tensor:
-    """The copies are whole. `labels` say where each is."""
+    """Returns one tensor for whole copies: the user's `choice`, or else the first, checked against the rest when read.
+
+    `labels` say where each copy is.
+    """
     shape, dtype = copies[0].shape, copies[0].dtype
     if len(copies) == 1 or choice == "first":
         return copies[0]
@@ -38,6 +41,7 @@ def one_of(
 
 
 def error_maker_for(edits: Edits) -> MakeError:
+    """Returns what makes the error for differing copies, whose advice depends on whether there is a reference."""
     return copies_differ if edits.reference is None else _differ_despite_reference
 
 
@@ -55,6 +59,7 @@ def keys_to_compare(tensors: Iterable[Tensor], ranks: int) -> list[list[int]]:
 
 
 def _replicated(tensor: Tensor) -> Iterator[HeldCopies]:
+    """Yields each set of replicas in ranks' memory that a tensor is made from."""
     for _, source in tensor.pieces if tensor.is_computed else ():
         if copies := _comparable(source):
             yield copies
@@ -70,11 +75,11 @@ def _comparable(source: PieceSource) -> HeldCopies | None:
     if isinstance(source.inputs, HeldCopies):
         return source.inputs
     sources = [piece.source for copy in source.inputs for piece in copy.pieces]
-    held = [one for one in sources if isinstance(one, Held) and not one.corner]
+    held = [origin for origin in sources if isinstance(origin, Held) and not origin.corner]
     if not len(held) == len(sources) == len(source.inputs):
         return None
     first = source.inputs[0]
-    return HeldCopies(first.shape, first.dtype, [one.rank for one in held], [one.key for one in held])
+    return HeldCopies(first.shape, first.dtype, [memory.rank for memory in held], [memory.key for memory in held])
 
 
 # Takes the replicas, their copies, and the places of those that differ from the first. It chooses, or raises.
@@ -82,7 +87,10 @@ WhenDifferent = Callable[[Replicas, list[Held], list[int]], Choice]
 
 
 class ReplicaChooser:
-    """Of equal copies it keeps the first; or, to `spread` the work, that of the rank with the least to write so far."""
+    """Chooses among replicas in a running job by their checksums, so that only one copy is read.
+
+    Of equal copies it keeps the first; or, to `spread` the work, that of the rank with the least to write so far.
+    """
 
     def __init__(self, checksums: Sequence[Mapping[int, int]], when_different: WhenDifferent, *, spread: bool) -> None:
         self._checksums, self._when_different, self._spread = checksums, when_different, spread
@@ -103,6 +111,7 @@ class ReplicaChooser:
                     self.count_load(operand)
 
     def choose(self, tensor: Tensor) -> Tensor:
+        """Returns the tensor with each set of replicas in ranks' memory replaced by what is chosen from them."""
         if not tensor.is_computed:
             return tensor
         return Tensor(tensor.shape, tensor.dtype, [Piece(box, self._source(source)) for box, source in tensor.pieces])

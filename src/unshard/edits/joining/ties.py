@@ -26,7 +26,10 @@ Stage = list[int]  # the places of the parts that have the same names
 
 
 def drop_unused_copies(parts: list[Catalog], edits: Edits) -> list[Catalog]:
-    """Finds the tracer's copies in stage files. A running job has its graphs to go by, and has dropped them already."""
+    """Removes the tracer's untrained copies of tied weights from stage files.
+
+    A running job has its graphs to go by, and has dropped them already.
+    """
     if len(parts) == 1 or Trait.RUNNING in parts[0].traits:
         return parts
     stages: dict[frozenset[str], Stage] = {}
@@ -47,31 +50,39 @@ def drop_unused_copies(parts: list[Catalog], edits: Edits) -> list[Catalog]:
 
 
 def _drop_by_reference(parts: list[Catalog], name: str, stages: list[Stage], tied: list[str]) -> None:
-    """A stage loses the name only if it has the same weight under another."""
-    doubled = [stage for stage in stages if any(other in parts[stage[0]].model for other in tied if other != name)]
+    """Removes `name` from the stages that have the same weight under another of the `tied` names.
+
+    At least one stage keeps it. `parts` is changed in place.
+    """
+    doubled = [stage for stage in stages if any(alias in parts[stage[0]].model for alias in tied if alias != name)]
     for place in (place for stage in doubled[: len(stages) - 1] for place in stage):
         parts[place] = without_copy(parts[place], name)
         notice(_UNUSED.format(repr(name)))
 
 
 def _drop_by_values(parts: list[Catalog], name: str, stages: list[Stage], edits: Edits) -> None:
-    """Without a reference the tie shows in the values: the last stage's copy equals a weight of the first stage."""
+    """Keeps only the last stage's copy of `name` in `parts`, if it may be tied to a weight of the first stage.
+
+    Without a reference the tie shows only in the values, so a `TrainedCopy` checks it as they are read.
+    """
     *earlier, last = stages
     used, places = parts[last[0]].model[name], [place for stage in earlier for place in stage]
     copies = [parts[place].model[name] for place in (*last, *places)]
     is_shard = edits.reference is not None and edits.reference.shapes.get(name) != used.shape
     if is_shard or len(used.shape) != 2 or any(str(copy) != str(used) or copy.is_partial for copy in copies):
         return
-    own = parts[last[0]].model
-    twins = [t for n, t in parts[places[0]].model.items() if n not in own and str(t) == str(used) and not t.is_partial]
+    last_model = parts[last[0]].model
+    twins = [
+        t for n, t in parts[places[0]].model.items() if n not in last_model and str(t) == str(used) and not t.is_partial
+    ]
     if not twins:
         return
     labels = [parts[place].origin.label for place in (last[0], *places)]
     inputs = (used, *copies[len(last) :], *twins)
     trained = TrainedCopy(inputs, name, labels, make_error=_untrained_copy, warning=_UNUSED)
-    parts[last[0]] = replace(parts[last[0]], model=own | {name: Tensor.of(used.shape, used.dtype, trained)})
+    parts[last[0]] = replace(parts[last[0]], model=last_model | {name: Tensor.of(used.shape, used.dtype, trained)})
     for place in places:
-        model = {other: tensor for other, tensor in parts[place].model.items() if other != name}
+        model = {key: tensor for key, tensor in parts[place].model.items() if key != name}
         parts[place] = replace(parts[place], model=model)
 
 
@@ -84,8 +95,8 @@ def _untrained_copy(name: str, last: str, earlier: str, gap: Gap) -> UnshardErro
 
 
 def without_copy(part: Catalog, name: str) -> Catalog:
-    """Takes the tracer's copy from a stage. Where it is a further name of a tensor, that keeps the optimizer state."""
-    alias = next((other for other, tensor in part.model.items() if tensor is part.model[name] and other != name), None)
+    """Removes the tracer's copy `name` from a stage. If the tensor has another name, that gets its optimizer state."""
+    alias = next((key for key, tensor in part.model.items() if tensor is part.model[name] and key != name), None)
     return rename(part, lambda n: None if n == name else n, lambda n: alias if n == name else n)
 
 
@@ -108,7 +119,10 @@ def restore_ties(catalog: Catalog, edits: Edits, wanted: Collection[str] | None 
 
 
 def check_ties(catalog: Catalog, edits: Edits) -> Catalog:
-    """Compares what the reference ties: loaded into that model, the last name would overwrite the others."""
+    """Makes one tensor of the names that the reference ties.
+
+    Their copies must be equal, unless `replicas` chooses: loaded into that model, the last would overwrite the others.
+    """
     if edits.reference is None or edits.purpose is not Purpose.PLAIN:
         return catalog
     model = dict(catalog.model)
@@ -135,11 +149,15 @@ def distinct_copies(names: Sequence[str], model: Mapping[str, Tensor]) -> dict[T
 
 
 def tie_complaint(catalog: Catalog) -> MakeError:
+    """Returns what makes the error for tied weights that differ, with the advice that suits the catalog's format."""
     return _tie_is_broken_in_dcp if Trait.POOLS_STAGES in catalog.traits else tie_is_broken
 
 
 def _tie_is_broken_in_dcp(name: str, first: str, other: str, gap: Gap) -> UnshardError:
-    """DCP takes two stages' tensors of one name for replicas, and writes whichever evens out the files."""
+    """Returns the error of `tie_is_broken`, with a warning that DCP may have kept the tracer's untrained copy.
+
+    DCP takes two stages' tensors of one name for replicas, and writes whichever evens out the files.
+    """
     error = tie_is_broken(name, first, other, gap)
     if gap.is_rounding:
         return error
@@ -151,7 +169,11 @@ def _tie_is_broken_in_dcp(name: str, first: str, other: str, gap: Gap) -> Unshar
 
 
 def tie_is_broken(name: str, first: str, other: str, gap: Gap) -> UnshardError:
-    """No choice among copies that were trained apart gives the model that was trained."""
+    """Returns the error for tied weights whose values differ.
+
+    It advises a choice only for rounding, since no choice among copies that were trained apart gives the model that was
+    trained.
+    """
     if gap.is_rounding:
         advice = f"That is only rounding: choose with {flag('replicas', f'{other}=first')}."
     else:

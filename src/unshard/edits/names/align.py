@@ -31,20 +31,23 @@ def align(parts: Sequence[Names], wanted: Collection[str], *, adapts_prefix: boo
 
 
 def _weight_norm_change(names: Collection[str], wanted: Collection[str]) -> Respelling:
-    """torch's parametrized `weight_norm` loads the `weight_g` and `weight_v` of the old one."""
+    """Returns the change from the old `weight_g` and `weight_v` to the reference's parametrized `weight_norm`.
+
+    torch loads the old names in the same way.
+    """
     parametrized = {_pattern(name) for name in wanted if name.endswith((".original0", ".original1"))}
     changes = {}
     for name in names if parametrized else ():
         if (old := _OLD_WEIGHT_NORM.fullmatch(name)) and all(name[:-1] + end in names for end in "gv"):
             new = f"{old[1] or ''}parametrizations.{old[2]}.original{'gv'.index(old[3])}"
             pattern = _pattern(new)  # the prefix may have yet to change
-            if name not in wanted and any(pattern.endswith(one) or one.endswith(pattern) for one in parametrized):
+            if name not in wanted and any(pattern.endswith(known) or known.endswith(pattern) for known in parametrized):
                 changes[name] = new
     return lambda name: changes.get(name, name)
 
 
 def _pattern(name: str) -> str:
-    """Returns what stays the same under wrapping and renumbering."""
+    """Returns a name without `module` words and with `#` for numbers, which wrapping and renumbering do not change."""
     return NUMBER.sub("#", _without_module(name))
 
 
@@ -53,6 +56,7 @@ def _without_module(name: str) -> str:
 
 
 def _prefix_change(names: Collection[str], wanted: Collection[str]) -> Respelling | None:
+    """Returns the change that removes or adds the prefix which best matches the reference, or None for none."""
     strip, add = best_prefix(names, wanted)
     if not strip and not add:
         return None
@@ -69,15 +73,15 @@ def _prefix_change(names: Collection[str], wanted: Collection[str]) -> Respellin
 
 
 def _module_words_change(names: Collection[str], wanted: Collection[str]) -> Respelling:
-    """Puts `module` where the reference has it. Numbers stay, since they may still have to change."""
-    forms: dict[str, set[str]] = {}
+    """Returns the change that puts `module` where the reference has it. Numbers stay, as they may yet change."""
+    spellings: dict[str, set[str]] = {}
     for name in wanted:
-        forms.setdefault(_pattern(name), set()).add(NUMBER.sub("#", name))
-    settled = {_without_module(name) for name in names if name in wanted}
+        spellings.setdefault(_pattern(name), set()).add(NUMBER.sub("#", name))
+    matched = {_without_module(name) for name in names if name in wanted}
 
     def naming(name: str) -> str:
-        choices = forms.get(_pattern(name), set())
-        if len(choices) != 1 or _without_module(name) in settled:
+        choices = spellings.get(_pattern(name), set())
+        if len(choices) != 1 or _without_module(name) in matched:
             return name
         numbers = iter(NUMBER.findall(name))
         return ".".join(next(numbers, word) if word == "#" else word for word in next(iter(choices)).split("."))
@@ -95,7 +99,10 @@ def best_prefix(names: Collection[str], wanted: Collection[str]) -> tuple[str, s
         return "", ""
 
     def explains_all(strip: str, add: str) -> bool:
-        """Anything less may be two models that share a few layers."""
+        """Says whether the prefix matches all names of a side, or all under it.
+
+        Less may be two models that share a few layers.
+        """
         under_prefix = sum(name.startswith(strip or add) for name in (have if strip else want))
         return best in (len(want), len(have), under_prefix)
 

@@ -41,6 +41,10 @@ def all_names(parts: Iterable[Catalog]) -> list[str]:
 
 
 def rename(catalog: Catalog, naming: Naming, parameter_naming: Naming | None = None) -> Catalog:
+    """Returns a catalog with `naming` applied to its model's names and its optimizers' parameters.
+
+    A name that becomes None is dropped. `parameter_naming`, if given, applies to the optimizers instead.
+    """
     model = rename_keys(catalog.model, naming)
     problem = catalog.optimizer_problem
     if len(model) < len(catalog.model) and any(optimizer.by_position for optimizer in catalog.optimizers):
@@ -56,6 +60,7 @@ def rename(catalog: Catalog, naming: Naming, parameter_naming: Naming | None = N
 
 
 def rename_keys(entries: dict[Any, Any], naming: Naming) -> dict[Any, Any]:
+    """Returns the entries with `naming` applied to their string keys. It raises if two different ones collide."""
     result: dict[Any, Any] = {}
     before: dict[Any, Any] = {}
     for key, value in entries.items():
@@ -79,7 +84,7 @@ def _rename_optimizer(optimizer: OptimizerState, naming: Naming) -> OptimizerSta
 
 
 def strip_wrappers(parts: Sequence[Catalog], edits: Edits) -> list[Catalog]:
-    """Wrapper names go at any depth, and one leading `module.` goes where every name of a part has it."""
+    """Removes wrapper names at any depth, and one leading `module.` where every name of every part has it."""
     if edits.options.keep_names or all(part.plain for part in parts):
         return list(parts)
     wrapped_parts = [_is_wrapped(all_names([part])) for part in parts if part.model]
@@ -101,6 +106,7 @@ def strip_wrappers(parts: Sequence[Catalog], edits: Edits) -> list[Catalog]:
 
 
 def _outside(wrappers: frozenset[str], name: str) -> str:
+    """Returns a name without the children that wrappers added, whose paths are `wrappers`."""
     words = name.split(".")
     return without_wrappers(".".join(word for n, word in enumerate(words) if ".".join(words[: n + 1]) not in wrappers))
 
@@ -115,6 +121,7 @@ def _plain(name: str, wrapped: bool) -> str:
 
 
 def apply_renames(parts: Sequence[Catalog], edits: Edits) -> list[Catalog]:
+    """Applies the user's `rename` rules to each part, in their order."""
     if not edits.options.rename:
         return list(parts)
 
@@ -131,6 +138,7 @@ def apply_renames(parts: Sequence[Catalog], edits: Edits) -> list[Catalog]:
 
 
 def select(parts: Sequence[Catalog], edits: Edits) -> list[Catalog]:
+    """Keeps the names that `include` and `exclude` select. It raises if an `include` matches none, or none is left."""
     if not edits.options.include and not edits.options.exclude:
         return list(parts)
     names = all_names(parts)
@@ -143,7 +151,7 @@ def select(parts: Sequence[Catalog], edits: Edits) -> list[Catalog]:
 
 
 class Spelling:
-    """The names of some parts while they are changed step by step, and the changes so far."""
+    """The names of some parts while one change after another is applied, and the changes so far."""
 
     def __init__(self, parts: Sequence[Names]) -> None:
         self.parts = list(parts)
@@ -154,10 +162,11 @@ class Spelling:
         return names_in(self.parts)
 
     def apply(self, changes: Sequence[Respelling]) -> None:
-        """Takes one change for each part."""
+        """Applies one change to each part's names, and records it."""
         for index, (part, change) in enumerate(zip(self.parts, changes, strict=True)):
             self.parts[index] = Names(list(map(change, part.model)), list(map(change, part.parameters)), part.origin)
             self._changes[index].append(change)
 
     def functions(self) -> list[Respelling]:
+        """Returns, for each part, one function that makes all of its changes so far."""
         return [partial(reduce, lambda name, change: change(name), changes) for changes in self._changes]

@@ -9,11 +9,14 @@ from unshard.messages import listed, notice
 
 NUMBER = re.compile(r"(?<![^.])[0-9]{1,9}(?![^.])")  # a whole word of a name
 
-Containers = dict[str, list[int]]  # for each part of a name before a number, such as `layers.`, the numbers after it
+Containers = dict[str, list[int]]  # for each start of a name before a number, such as `layers.`, the numbers after it
 
 
 def renumber(spelling: Spelling, wanted: Collection[str]) -> None:
-    """Where the stages together have as many children as the reference, but not its numbers, they follow in order."""
+    """Renumbers the stages' layers to follow each other, so that they get the reference's numbers.
+
+    It does so where the stages together have as many children of a container as the reference, but not its numbers.
+    """
     stages = _stages(spelling.parts)
     if len(stages) < 2:
         return
@@ -23,7 +26,7 @@ def renumber(spelling: Spelling, wanted: Collection[str]) -> None:
         level = {container: numbers for container, numbers in expected.items() if container.count(".") == depth}
         moves = _moves([_containers(names_in(spelling.parts[index] for index in stage)) for stage in stages], level)
         if any(moves):
-            by_part = {index: own for stage, own in zip(stages, moves, strict=True) for index in stage}
+            by_part = {index: stage_moves for stage, stage_moves in zip(stages, moves, strict=True) for index in stage}
             spelling.apply([partial(_move, by_part[index], depth + 1) for index in sorted(by_part)])
             labels = listed([spelling.parts[stage[0]].origin.label for stage in stages], 4)
             notice(f"Layers are renumbered to follow each other in the order {labels}.")
@@ -40,11 +43,11 @@ def _stages(parts: Sequence[Names]) -> list[list[int]]:
 
 
 def _containers(names: Collection[str]) -> Containers:
-    found: dict[str, set[int]] = {}
+    children: dict[str, set[int]] = {}
     for name in names:
         for match in NUMBER.finditer(name):
-            found.setdefault(name[: match.start()], set()).add(int(match[0]))
-    return {container: sorted(numbers) for container, numbers in found.items()}
+            children.setdefault(name[: match.start()], set()).add(int(match[0]))
+    return {container: sorted(numbers) for container, numbers in children.items()}
 
 
 def _moves(stages: list[Containers], expected: Containers) -> list[dict[str, str]]:
@@ -54,11 +57,12 @@ def _moves(stages: list[Containers], expected: Containers) -> list[dict[str, str
         held = [stage.get(container, []) for stage in stages]
         if sum(map(len, held)) == len(numbers) and set().union(*held) != set(numbers):
             following = iter(numbers)
-            for own, children in zip(moves, held, strict=True):
-                own |= {f"{container}{number}": f"{container}{next(following)}" for number in children}
+            for stage_moves, children in zip(moves, held, strict=True):
+                stage_moves |= {f"{container}{number}": f"{container}{next(following)}" for number in children}
     return moves
 
 
 def _move(moves: dict[str, str], words: int, name: str) -> str:
+    """Renames the child that the first `words` words of a name stand for, if it is among `moves`."""
     head = ".".join(name.split(".")[:words])
     return moves.get(head, head) + name[len(head) :]

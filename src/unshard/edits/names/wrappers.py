@@ -46,7 +46,10 @@ def _without_prefix(part: Catalog, prefix: str) -> Catalog:
 
 
 def _set_count_aside(part: Catalog) -> Catalog:
-    """Among the other entries it is still saved, and `fit` finds it there for a model that wants it."""
+    """Moves AveragedModel's counter from the model to `extra`.
+
+    There it is still saved, and `fit` finds it for a model that wants it.
+    """
     model = dict(part.model)
     count = {AVERAGED_COUNT: model.pop(AVERAGED_COUNT)} if AVERAGED_COUNT in model else {}
     return replace(part, model=model, extra=count | part.extra)

@@ -67,11 +67,12 @@ def apply_scales(catalog: Catalog, edits: Edits) -> Catalog:
 
 
 def _as_factors(scale: Tensor) -> Tensor:
-    """A byte stands for a power of two."""
+    """Returns scales as floating-point numbers. A uint8 scale is the exponent of a power of two."""
     return replace(scale, dtype=DTYPES["float8_e8m0fnu"]) if scale.dtype.name == "uint8" else scale
 
 
 def _from_mxfp4(blocks: Tensor, scale: Tensor, dtype: DType) -> Tensor:
+    """Returns gpt-oss's MXFP4 experts dequantized to `dtype`, in the shape that the unquantized model has."""
     experts, rows, count, size = blocks.shape
     numbers = unpacked_float4(reshaped(blocks, (experts, rows, count * size)))
     scaled = Tensor.of(numbers.shape, dtype, Scaled((numbers, scale), (1, 1, MXFP4_BLOCK), dtype))
@@ -79,7 +80,10 @@ def _from_mxfp4(blocks: Tensor, scale: Tensor, dtype: DType) -> Tensor:
 
 
 def _stated_block(settings: Config) -> Shape:
-    """The shapes alone cannot tell how large a block is where the last one is partial."""
+    """Returns the block size that a quantization config states, or () for none.
+
+    The shapes alone cannot tell it where the last block is partial.
+    """
     groups = settings["config_groups"].values() if isinstance(settings.get("config_groups"), dict) else ()
     sizes = [
         settings.get("weight_block_size"),
@@ -109,6 +113,7 @@ def _block_of(weight: Tensor, scale: Tensor, names: list[str], stated: Shape) ->
 
 
 def _block_length(length: int, count: int) -> int:
+    """Returns the length of a block where `count` scales cover `length` elements, or 0 if that is unclear."""
     if count in (1, length):
         return length // max(count, 1)
     if count == -(-length // _USUAL_BLOCK):

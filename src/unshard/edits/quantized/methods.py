@@ -35,6 +35,7 @@ def is_only_scaled(settings: Config | None) -> bool:
 
 
 def is_described(config: Config, configs: Configs) -> bool:
+    """Says whether the config, or a quantizer's file beside the source, describes a quantization."""
     return KEY in config or "quantization" in config or any(name in configs.own for name in QUANTIZERS)
 
 
@@ -67,9 +68,10 @@ def _is_of_a_quantizer(name: str, tensor: Tensor) -> bool:
 
 
 def _method(settings: Config) -> Any:
+    """Returns the `quant_method` of a quantization config, or the one that its other settings imply."""
     return settings.get("quant_method", "bitsandbytes" if "load_in_8bit" in settings else "fp8")
 
 
 def _transforms(settings: Config) -> bool:
-    """compressed-tensors may rotate activations at run time, to match weights that were rotated."""
+    """Says whether activations are rotated at run time to match rotated weights, as compressed-tensors may do."""
     return bool(settings.get("transform_config"))

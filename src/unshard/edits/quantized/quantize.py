@@ -38,7 +38,7 @@ def quantized(catalog: Catalog, uncast: Model, edits: Edits) -> Catalog:
     method = str(edits.options.quantize)
     _require_plain_weights(catalog, edits)
     documents = (edits.configs.given, edits.configs.reference, edits.configs.base, edits.configs.own)
-    stated = next((one for one in map(settings_of, documents) if one and one.get("quant_method") == method), None)
+    stated = next((form for form in map(settings_of, documents) if form and form.get("quant_method") == method), None)
     tied = {name for pair in catalog.ties.items() for name in pair}
     weights = {name: tensor for name, tensor in uncast.items() if tensor.dtype.is_floating and tensor.box.size}
     is_free = {name: name not in tied and not matches(name, edits.options.keep_dtype) for name in weights}
@@ -49,13 +49,16 @@ def quantized(catalog: Catalog, uncast: Model, edits: Edits) -> Catalog:
         results, settings = _in_mxfp4(weights, free, stated)
     notice(f"Quantized to {method}: {counted(len(results), 'weight')}, {listed(results, 3)}.")
     model = {
-        new: one for name, tensor in catalog.model.items() for new, one in results.get(name, {name: tensor}).items()
+        new: stored
+        for name, tensor in catalog.model.items()
+        for new, stored in results.get(name, {name: tensor}).items()
     }
     described = {CONFIG: {**config, KEY: settings}} if (config := model_config(catalog.configs)) else {}
     return replace(catalog, model=model, configs=catalog.configs | described)
 
 
 def _require_plain_weights(catalog: Catalog, edits: Edits) -> None:
+    """Refuses to quantize a result that is for training, has adapters, or is quantized already."""
     option = flag("quantize")
     is_resumable = Trait.RUNNING in catalog.traits and catalog.optimizers
     if is_resumable or edits.options.part != "model" or edits.purpose is Purpose.MEGATRON:
@@ -74,6 +77,10 @@ def _require_plain_weights(catalog: Catalog, edits: Edits) -> None:
 def _in_fp8(
     weights: Model, free: Model, stated: Config | None, config: Config | None, edits: Edits
 ) -> tuple[dict[str, Model], Config]:
+    """Returns the FP8 codes and scales that replace each chosen weight, and the `quantization_config` for them.
+
+    `free` are the weights that may be quantized, and `stated` is the base's `quantization_config`, if it has one.
+    """
     settings = {**_FP8, **(stated or {})}
     block = _require_block(settings)
     matrices = {module_of(name): t for name, t in weights.items() if len(t.shape) == 2 and leaf_of(name) == "weight"}
@@ -83,14 +90,14 @@ def _in_fp8(
         chosen, expected = candidates & in_base, in_base
     else:
         chosen = _linear_layers(candidates, config, is_stated=stated is not None)
-        expected = {one for one in matrices if not _is_skipped(one, skips) and not _NEVER.fullmatch(one)}
+        expected = {layer for layer in matrices if not _is_skipped(layer, skips) and not _NEVER.fullmatch(layer)}
     if config and not stated:  # transformers takes a block's size from the number of scales
         ragged = {
-            _unit(one)
-            for one in chosen
-            if any(n > size and n % size for n, size in zip(matrices[one].shape, block, strict=True))
+            _unit(layer)
+            for layer in chosen
+            if any(n > size and n % size for n, size in zip(matrices[layer].shape, block, strict=True))
         }
-        if left := sorted(one for one in chosen if _unit(one) in ragged):
+        if left := sorted(layer for layer in chosen if _unit(layer) in ragged):
             notice(f"Not quantized, since their layers are not made of whole blocks: {listed(left, 3)}.")
         chosen.difference_update(left)
     _require_whole_experts(chosen, matrices)
@@ -99,11 +106,13 @@ def _in_fp8(
     stacks = [module_of(name) for name, t in weights.items() if len(t.shape) == 3 and ".experts." in name]
     if not stated or stacks or (expected & matrices.keys()) - chosen:
         left = [
-            one.partition(".experts.")[0] + ".experts" * (".experts." in one) for one in matrices if one not in chosen
+            layer.partition(".experts.")[0] + ".experts" * (".experts." in layer)
+            for layer in matrices
+            if layer not in chosen
         ]
         stated = settings | {_SKIPPED: list(dict.fromkeys([*skips, *left, *stacks, "lm_head"]))}
     results: dict[str, Model] = {}
-    for module in (one for one in matrices if one in chosen):
+    for module in (layer for layer in matrices if layer in chosen):
         name, is_exact = f"{module}.weight", settings.get("scale_fmt") == "ue8m0"
         pair = in_float8(name, matrices[module], block, powers_of_two=is_exact)
         results[name] = dict(zip((name, f"{name}_scale_inv"), pair, strict=True))
@@ -126,7 +135,7 @@ def _require_block(settings: Config) -> tuple[int, int]:
 
 
 def _is_skipped(module: str, skips: Collection[str]) -> bool:
-    """Reads a list of modules as transformers does: each is a pattern for a name's start, or is its end."""
+    """Says whether `skips` lists a module. As in transformers, each is a pattern for a name's start, or its end."""
     for words in skips:
         with suppress(re.error):
             if module.endswith(words) or re.match(rf"(?:{words})(?:(?<=\.)|(?=\.|$))", module):
@@ -144,14 +153,16 @@ def _scaled_in_base(edits: Edits) -> set[str] | None:
 
 
 def _linear_layers(modules: Collection[str], config: Config | None, *, is_stated: bool) -> set[str]:
-    """Leaves out what a loader would not give its scales to."""
-    kind, others = (config or {}).get("model_type"), set[str]()
+    """Returns those of the modules that a loader would give scales to: linear ones in numbered layers."""
+    kind, not_linear = (config or {}).get("model_type"), set[str]()
     if kind == "gpt2":  # whose matrices are transposed
         return set()
     if config and kind not in CLASSES and (installed := installed_model(config, ())):
-        others = installed.other_matrices()
-    layers = {one for one in modules if NUMBER.search(f"{one}.") and leaf_of(one) not in others}
-    return {one for one in layers if not _NEVER.fullmatch(one) and (is_stated or not _SELDOM.fullmatch(one))}
+        not_linear = installed.other_matrices()
+    layers = {module for module in modules if NUMBER.search(f"{module}.") and leaf_of(module) not in not_linear}
+    return {
+        module for module in layers if not _NEVER.fullmatch(module) and (is_stated or not _SELDOM.fullmatch(module))
+    }
 
 
 def _unit(module: str) -> str:
@@ -160,8 +171,9 @@ def _unit(module: str) -> str:
 
 
 def _require_whole_experts(chosen: Collection[str], matrices: Collection[str]) -> None:
-    units = {_unit(one) for one in chosen if ".experts." in one}
-    if left := [one for one in matrices if one not in chosen and _unit(one) in units]:
+    """Refuses a choice that quantizes only some of a layer's experts."""
+    units = {_unit(module) for module in chosen if ".experts." in module}
+    if left := [module for module in matrices if module not in chosen and _unit(module) in units]:
         raise UsageError(
             f"{listed(left, 3)} would stay plain beside quantized experts, and loaders stack them. Leave out all of a "
             "layer's experts, or none."
@@ -169,14 +181,19 @@ def _require_whole_experts(chosen: Collection[str], matrices: Collection[str]) -
 
 
 def _in_mxfp4(weights: Model, free: Model, stated: Config | None) -> tuple[dict[str, Model], Config]:
-    """gpt-oss has each expert's matrix transposed, and its quantized form does not."""
+    """Returns the MXFP4 blocks and scales that replace each stack of gpt-oss's experts, and their config.
+
+    gpt-oss has each expert's matrix transposed, and its quantized form does not.
+    """
     experts = [name for name in weights if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]
     experts = [name for name in experts if f"{name}_bias" in weights and len(weights[name].shape) == 3]
     settings = dict(stated or _MXFP4)
     skips = list(settings.get(_SKIPPED) or ())
     kept = {module_of(name) for name in experts if name not in free}
     results: dict[str, Model] = {}
-    for name in (one for one in experts if module_of(one) not in kept and not _is_skipped(module_of(one), skips)):
+    for name in (
+        stack for stack in experts if module_of(stack) not in kept and not _is_skipped(module_of(stack), skips)
+    ):
         total, inputs, rows = weights[name].shape
         if inputs % MXFP4_BLOCK:
             raise UnsupportedError(f"{name!r} has {inputs} inputs, and MXFP4 takes blocks of {MXFP4_BLOCK}. Use fp8.")

@@ -23,30 +23,33 @@ def find_scales(model: Mapping[str, Tensor]) -> dict[str, list[str]]:
         modules.get(module_of(name), []).append(name)
         if module_of(name) in model:  # bitsandbytes hangs them on the weight: `weight.absmax`
             modules.get(module_of(module_of(name)), []).append(name)
-    found = {}
+    result = {}
     for name in narrow:
-        siblings = [other for other in modules[module_of(name)] if other != name]
+        siblings = [sibling for sibling in modules[module_of(name)] if sibling != name]
         if _SCALE.search(leaf_of(name)):
             continue
         if scale := scale_of_mxfp4(name, model):
-            found[name] = [scale]
+            result[name] = [scale]
             continue
         is_float8 = model[name].dtype.is_floating
-        own = [
-            other for other in siblings if other.startswith((f"{name}_", f"{name}.")) and "bias" not in leaf_of(other)
+        scales = [
+            sibling
+            for sibling in siblings
+            if sibling.startswith((f"{name}_", f"{name}.")) and "bias" not in leaf_of(sibling)
         ]
-        if not is_float8 and not any(_SCALE.search(leaf_of(other)) for other in own):
-            own = []
-        if not own and (is_float8 or _HOLDS_WEIGHTS.search(leaf_of(name))):
-            own = [other for other in siblings if _SCALE.search(leaf_of(other))]
-            own = [other for other in own if not _OF_ACTIVATIONS.search(leaf_of(other))]
+        if not is_float8 and not any(_SCALE.search(leaf_of(sibling)) for sibling in scales):
+            scales = []
+        if not scales and (is_float8 or _HOLDS_WEIGHTS.search(leaf_of(name))):
+            scales = [sibling for sibling in siblings if _SCALE.search(leaf_of(sibling))]
+            scales = [sibling for sibling in scales if not _OF_ACTIVATIONS.search(leaf_of(sibling))]
         # A model that was cast to float8 as a whole has no scales, whatever its tensors are called.
-        if own := [other for other in own if not is_float8 or model[other].dtype != model[name].dtype]:
-            found[name] = own
-    return found
+        if scales := [sibling for sibling in scales if not is_float8 or model[sibling].dtype != model[name].dtype]:
+            result[name] = scales
+    return result
 
 
 def may_be_quantized(tensor: Tensor) -> bool:
+    """Says whether a tensor has a dtype that quantizers store codes in: one byte wide, or 32-bit integers."""
     return (tensor.dtype.itemsize == 1 and tensor.dtype.name != "bool") or tensor.dtype.name in ("int32", "uint32")
 
 
@@ -59,7 +62,10 @@ def leaf_of(name: str) -> str:
 
 
 def require_scales_kept(before: Sequence[Catalog], after: Sequence[Catalog], edits: Edits) -> None:
-    """Checks the parts after a choice of names. A scale under a name that hides it would be lost by a later step."""
+    """Refuses a selection or renaming that keeps a quantized weight and loses its scales.
+
+    A scale under a name that hides it counts as lost, since a later edit would miss it.
+    """
     for old, new in zip(before, after, strict=True):
         if not (pairs := find_scales(old.model)):
             continue
@@ -76,7 +82,7 @@ def require_scales_kept(before: Sequence[Catalog], after: Sequence[Catalog], edi
 
 
 def require_scales_used(model: Mapping[str, Tensor], used: Collection[str], unused: Collection[str]) -> None:
-    """Checks what a reference or a model takes of the checkpoint."""
+    """Refuses a reference or a model that takes a quantized weight of the checkpoint and leaves its scales unused."""
     left = set(unused)
     for name, scales in find_scales(model).items() if left else ():
         if name in used and (lost := [scale for scale in scales if scale in left]):
@@ -88,19 +94,24 @@ def require_scales_used(model: Mapping[str, Tensor], used: Collection[str], unus
 
 
 def scale_of_mxfp4(name: str, model: Mapping[str, Tensor]) -> str | None:
-    """gpt-oss keeps each expert's rows in blocks of 32 numbers, two to a byte."""
+    """Returns the name of a tensor's scales if it is gpt-oss's MXFP4 blocks, or else None.
+
+    Those hold each expert's rows in blocks of 32 numbers, two to a byte.
+    """
     blocks, scale = model[name], f"{name.removesuffix('_blocks')}_scales"
     is_packed = name.endswith("_blocks") and blocks.dtype.name == "uint8" and blocks.shape[3:] == (MXFP4_BLOCK // 2,)
     return scale if is_packed and scale in model and str(model[scale]) == f"uint8 {list(blocks.shape[:3])}" else None
 
 
 def is_activation_scale(name: str, wanted: Iterable[str]) -> bool:
+    """Says whether a name is that of a scale for activations or a KV cache, and is not among the `wanted`."""
     return bool(_SCALE.search(leaf_of(name)) and _OF_ACTIVATIONS.search(leaf_of(name))) and name not in wanted
 
 
 def is_dequantized(tensor: Tensor) -> bool:
+    """Says whether a tensor is computed by multiplying a weight by its scales."""
     operations = [source for _, source in tensor.pieces if isinstance(source, Operation)] if tensor.is_computed else []
-    return any(isinstance(one, Scaled) or any(map(is_dequantized, one.inputs)) for one in operations)
+    return any(isinstance(operation, Scaled) or any(map(is_dequantized, operation.inputs)) for operation in operations)
 
 
 def find_uncastable(model: Mapping[str, Tensor], *, is_described: bool) -> set[str]:
@@ -130,4 +141,5 @@ def find_uncastable(model: Mapping[str, Tensor], *, is_described: bool) -> set[s
 
 
 def _holds_numbers(tensor: Tensor | None) -> bool:
+    """Says whether a tensor has a floating-point dtype of more than one byte."""
     return tensor is not None and tensor.dtype.is_floating and tensor.dtype.itemsize > 1

@@ -58,7 +58,7 @@ def embedding_of(config: Config) -> str:
 
 
 def causal_skeleton(config: Config) -> Skeleton:
-    """Returns what `save_pretrained` writes for the class in `CLASSES`, and a tied head."""
+    """Returns the skeleton that `save_pretrained` writes for the config's class in `CLASSES`, plus a tied head."""
     if (kind := config["model_type"]) == "gpt2":
         return _gpt2(config)
     text, embedding = {"model_type": f"{kind}_text", **text_settings(config)}, embedding_of(config)
@@ -102,6 +102,7 @@ def _layer(config: Config, number: int) -> Shapes:
 
 
 def _is_linear(config: Config, number: int) -> bool:
+    """Says whether layer `number` has linear attention."""
     if kinds := config.get("layer_types"):
         return "linear_attention" in kinds[number : number + 1]
     return bool((number + 1) % count(config, "full_attention_interval", 4))
@@ -143,6 +144,7 @@ def block_pattern(config: Config, prefix: str = "") -> str:
 
 
 def _hybrid_layer(config: Config, letter: str) -> Shapes:
+    """Returns the shapes of a Nemotron-H layer, whose kind is a letter of `BLOCK_TYPES`."""
     width, bias, ups = config["hidden_size"], config.get("mlp_bias"), ("up_proj",)
     if letter == "E":
         total, latent = count(config, "n_routed_experts"), count(config, "moe_latent_size", 0)
@@ -166,9 +168,10 @@ def causal_config(model_type: str, **settings: Any) -> dict[str, Any]:
 
 
 def llama3_scaling(factor: float, low: float = 1.0, high: float = 4.0, context: int = 8192) -> dict[str, Any]:
+    """Returns a config's `rope_scaling` for Llama 3's scaling of the rotary embedding."""
     frequencies = {"factor": float(factor), "low_freq_factor": float(low), "high_freq_factor": float(high)}
     return {"rope_type": "llama3", **frequencies, "original_max_position_embeddings": context}
 
 
 def layer_types(is_sliding: list[bool]) -> list[str]:
-    return ["sliding_attention" if one else "full_attention" for one in is_sliding]
+    return ["sliding_attention" if slides else "full_attention" for slides in is_sliding]

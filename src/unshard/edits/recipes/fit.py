@@ -1,4 +1,4 @@
-"""Holding what a recipe gives or takes against the model of the config."""
+"""Checking the tensors that a recipe gives or takes against the model that the config describes."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -13,13 +13,18 @@ from unshard.messages import counted, listed
 
 
 class Misfit(NamedTuple):
+    """How a model's tensors differ from those of the config's class."""
+
     left_over: list[str]
     misshapen: dict[str, Shape]  # as the model has them
-    unfilled: list[str]  # no fault by itself, since a source may be a part of the model
+    unfilled: list[str]  # no fault by itself, since a source may hold only some of the model
 
 
 def find_misfit(model: Mapping[str, Tensor], config: Config, edits: Edits) -> Misfit | None:
-    """Returns None if each tensor has its place, or if nothing is known of the class. Any vocabulary fits."""
+    """Returns how the tensors fail to fit the config's class, or None if they fit or the class is unknown.
+
+    A vocabulary of any size fits.
+    """
     judge, rows, first = Judge(edits.options, (), (), False, False), vocabulary_size(config), None
     for expected in expectations(config, edits) if class_of(config) else ():
         verdict = judge.judge(model, config, expected)
@@ -35,6 +40,7 @@ def find_misfit(model: Mapping[str, Tensor], config: Config, edits: Edits) -> Mi
 
 
 def require_fit(model: Mapping[str, Tensor], config: Config, edits: Edits, recipe: str) -> None:
+    """Raises `MismatchError` if the config's class has no place or another shape for one of the tensors."""
     if (misfit := find_misfit(model, config, edits)) is None:
         return
     advice = f"Check that the config is this model's, and that the recipe {recipe!r} is for it."

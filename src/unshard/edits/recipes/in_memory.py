@@ -18,6 +18,8 @@ NAME = "transformers"
 
 
 class InMemory(NamedTuple):
+    """How a transformers model in memory differs from its folder."""
+
     recipe: Recipe
     recognises: Callable[[Collection[str]], bool]  # says whether names are those in memory
     float32: Callable[[str], Collection[str]]  # gives globs for what a cast to this dtype leaves alone
@@ -25,7 +27,11 @@ class InMemory(NamedTuple):
 
 
 def in_memory(config: Config | None, running: Running | None, names: Collection[str]) -> InMemory | None:
-    """A running model is asked itself, since it also knows the old names of published folders."""
+    """Returns the recipe between a model's names in memory and its folder's, or None if there is none.
+
+    A running model is asked first, since it also knows the old names of published folders. Then come unshard's tables,
+    and then the installed transformers.
+    """
     if is_diffusers(running.config if running else config or {}):  # its folder has the names that it has in memory
         return None
     model = running_model(running) if running else None
@@ -37,6 +43,7 @@ def in_memory(config: Config | None, running: Running | None, names: Collection[
 
 
 def running_model(running: Running) -> "InstalledModel | None":
+    """Builds a running model's class again on the meta device, or returns None if that fails."""
     return _build(running.model_class, json.dumps(running.config), running.conversions)
 
 
@@ -53,10 +60,11 @@ def installed_classes(config: Config) -> list[str]:
         return []
     from unshard.edits.recipes.installed.model import classes_for
 
-    return [one.__name__ for one in classes_for({"model_type": config["model_type"]})]
+    return [model_class.__name__ for model_class in classes_for({"model_type": config["model_type"]})]
 
 
 def installed_diffusers(config: Config, running: Running | None) -> "InstalledDiffusers | None":
+    """Builds the config's diffusers model on the meta device, or returns None if that is not possible."""
     if not _is_installed("diffusers"):
         return None
     from unshard.edits.recipes.installed.diffusers import InstalledDiffusers
@@ -68,7 +76,10 @@ def installed_diffusers(config: Config, running: Running | None) -> "InstalledDi
 
 
 def installed_model(config: Config, names: Collection[str]) -> "InstalledModel | None":
-    """Where the config names no class, the one that has most nearly these names is taken."""
+    """Builds the config's transformers model on the meta device, or returns None if that is not possible.
+
+    Where the config names no class, it takes the one whose names are nearest to `names`.
+    """
     if "model_type" not in config or not _is_installed("transformers"):
         return None
     from unshard.edits.recipes.installed.model import classes_for
@@ -76,12 +87,13 @@ def installed_model(config: Config, names: Collection[str]) -> "InstalledModel |
     def distance(model: "InstalledModel") -> int:
         return min(len(set(skeleton) ^ set(names)) for skeleton in (model.in_memory, model.saved))
 
-    models = [model for one in classes_for(config) if (model := _build(one, json.dumps(config), None))]
+    models = [model for model_class in classes_for(config) if (model := _build(model_class, json.dumps(config), None))]
     return min(models, key=distance) if len(models) > 1 else next(iter(models), None)
 
 
 @lru_cache(maxsize=16)  # a job that hands its weights over does so at every step
 def _build(model_class: Any, config: str, conversions: tuple[Any, ...] | None) -> "InstalledModel | None":
+    """Builds a class from a config in JSON. Returns None if that fails, or if transformers is older than release 5."""
     from unshard.edits.recipes.installed.model import InstalledModel, converts_weights
 
     if not converts_weights():
@@ -95,5 +107,5 @@ def _build(model_class: Any, config: str, conversions: tuple[Any, ...] | None) -
 
 
 def _special_float(value: dict[str, Any]) -> Any:
-    """JSON has no infinity, so transformers spells it as an object."""
+    """Decodes an infinity or a NaN, which transformers spells as an object since JSON has neither."""
     return float(value["__float__"]) if value.keys() == {"__float__"} else value

@@ -1,4 +1,4 @@
-"""The tensors of each kind of layer, by a Hugging Face config. The names are relative to the layer's module."""
+"""The names and shapes of each kind of layer's tensors, by a Hugging Face config. Names are relative to the layer."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -24,7 +24,16 @@ def count(config: Config, key: str, default: Any = None) -> int:
 
 
 class Heads(NamedTuple):
-    """The attention heads of a model: how many there are of each kind, and the rows of one."""
+    """The attention heads of a model, from which a recipe gets the row counts for `Split`, `Join` and `Reorder`.
+
+        heads = Heads.of(config)
+        Split("qkv", ("q_proj", "k_proj", "v_proj"), heads.rows)
+
+    Attributes:
+        queries: The number of query heads.
+        keys: The number of key heads, which is also that of value heads.
+        size: The number of rows in one head.
+    """
 
     queries: int
     keys: int  # and as many values
@@ -32,24 +41,33 @@ class Heads(NamedTuple):
 
     @staticmethod
     def of(config: Config) -> "Heads":
-        """Reads them from a Hugging Face config."""
+        """Reads the heads from a Hugging Face config.
+
+        Args:
+            config: The config as a dict, with `num_attention_heads`. Without `num_key_value_heads` there are as many
+                keys as queries. Without `head_dim` the size is the model type's default, or else `hidden_size` divided
+                among the queries. For a multimodal model, pass its `text_config`.
+
+        Raises:
+            MismatchError: A size is absent, or is not a positive whole number.
+        """
         queries = count(config, "num_attention_heads")
         default = _HEAD_SIZES.get(str(config.get("model_type"))) or count(config, "hidden_size") // queries
         return Heads(queries, count(config, "num_key_value_heads", queries), count(config, "head_dim", default))
 
     @property
     def rows(self) -> tuple[int, int, int]:
-        """The rows of all queries, of all keys and of all values."""
+        """The rows of all queries, of all keys and of all values: the `rows` of a QKV that has them in that order."""
         return self.queries * self.size, self.keys * self.size, self.keys * self.size
 
     @property
     def group(self) -> tuple[int, int, int]:
-        """The rows of queries, key and value that a grouped projection has for each key."""
+        """The rows of queries, key and value for each key head: the `rows` of a QKV with `groups=heads.keys`."""
         return self.queries // self.keys * self.size, self.size, self.size
 
 
 def delta_net_rows(config: Config) -> dict[str, int]:
-    """Returns the parts of a gated delta net's input projection. Its convolution has the first three."""
+    """Returns the rows of each section of a gated delta net's input projection. Its convolution has the first three."""
     keys = count(config, "linear_num_key_heads") * count(config, "linear_key_head_dim")
     heads = count(config, "linear_num_value_heads")
     values = heads * count(config, "linear_value_head_dim")
@@ -57,13 +75,14 @@ def delta_net_rows(config: Config) -> dict[str, int]:
 
 
 def mamba_rows(config: Config) -> dict[str, int]:
-    """Returns the parts of a Mamba layer's input projection. Its convolution has the middle three."""
+    """Returns the rows of each section of a Mamba layer's input projection. Its convolution has the middle three."""
     heads, state = count(config, "mamba_num_heads"), count(config, "n_groups") * count(config, "ssm_state_size")
     inner = heads * count(config, "mamba_head_dim")
     return {"z": inner, "x": inner, "B": state, "C": state, "dt": heads}
 
 
 def under(module: str, shapes: Shapes) -> Shapes:
+    """Returns the shapes with a module's name in front of each name."""
     return {f"{module}.{name}": shape for name, shape in shapes.items()}
 
 
@@ -89,7 +108,7 @@ def attention(config: Config) -> Shapes:
 
 def latent_attention(config: Config) -> Shapes:
     width, heads, rank = config["hidden_size"], count(config, "num_attention_heads"), count(config, "kv_lora_rank")
-    plain, rotary, value = (count(config, f"{part}_head_dim") for part in ("qk_nope", "qk_rope", "v"))
+    plain, rotary, value = (count(config, f"{kind}_head_dim") for kind in ("qk_nope", "qk_rope", "v"))
     bias = config.get("attention_bias")
     shapes = linear("kv_a_proj_with_mqa", rank + rotary, width, bias) | {"kv_a_layernorm.weight": (rank,)}
     shapes |= linear("kv_b_proj", heads * (plain + value), rank) | linear("o_proj", width, heads * value, bias)
@@ -104,7 +123,7 @@ def delta_net(config: Config) -> Shapes:
     rows = {"qkv": query + key + value, "z": z, "b": beta, "a": alpha}
     if config["model_type"] == "qwen3_next":
         rows = {"qkvz": rows["qkv"] + z, "ba": beta + alpha}
-    shapes: Shapes = {f"in_proj_{part}.weight": (length, width) for part, length in rows.items()}
+    shapes: Shapes = {f"in_proj_{section}.weight": (length, width) for section, length in rows.items()}
     shapes["conv1d.weight"] = (query + key + value, 1, count(config, "linear_conv_kernel_dim"))
     shapes |= {"A_log": (beta,), "dt_bias": (beta,), "norm.weight": (value // beta,)}
     return shapes | linear("out_proj", width, value)
@@ -130,11 +149,12 @@ def numbered(module: str, total: int, shapes_of: Callable[[int], Shapes]) -> Sha
 
 
 def experts(width: int, total: int, expert: Shapes) -> Shapes:
+    """Returns the shapes of a router and of `total` numbered experts that each have the shapes `expert`."""
     return linear("gate", total, width) | numbered("experts", total, lambda _: expert)
 
 
 def stacked_experts(config: Config) -> Shapes:
-    """Returns gpt-oss's, whose matrices are transposed."""
+    """Returns the shapes of gpt-oss's router and stacked experts, whose matrices are transposed."""
     width, total, inner = config["hidden_size"], count(config, "num_local_experts"), count(config, "intermediate_size")
     shapes: Shapes = {"gate_up_proj": (total, width, 2 * inner), "down_proj": (total, inner, width)}
     shapes |= {"gate_up_proj_bias": (total, 2 * inner), "down_proj_bias": (total, width)}

@@ -32,6 +32,7 @@ class Recipe:
 
 
 def as_weights(tensors: Mapping[str, Tensor], state: str = "") -> Weights:
+    """Wraps tensors as a recipe's input. `state` names their kind, if they are optimizer state."""
     return {name: Weight(tensor, (name,), state) for name, tensor in tensors.items()}
 
 
@@ -42,6 +43,7 @@ def stand_ins(skeleton: Skeleton) -> Weights:
 
 
 def translate_skeleton(skeleton: Skeleton, translate: Translate) -> Skeleton:
+    """Returns the names, shapes and ties that `translate` makes of a skeleton's."""
     with held_notices():
         return Skeleton.of({name: weight.tensor for name, weight in translate(stand_ins(skeleton)).items()})
 
@@ -52,19 +54,26 @@ class Translation(NamedTuple):
 
 
 def translate_catalog(catalog: Catalog, translate: Translate) -> Translation:
+    """Runs `translate` on a catalog's model and optimizer state.
+
+    State that cannot follow is dropped, and becomes the catalog's `optimizer_problem`.
+    """
     weights = translate(as_weights(catalog.model))
     model = {name: weight.tensor for name, weight in weights.items()}
     _require_quantized_unmoved(catalog.model, model)
     result = replace(catalog, model=model)
     try:
         with held_notices():
-            result.optimizers = [_follow(one, catalog.model, weights, translate) for one in catalog.optimizers]
+            result.optimizers = [
+                _follow(optimizer, catalog.model, weights, translate) for optimizer in catalog.optimizers
+            ]
     except UnshardError as error:
         result.optimizers, result.optimizer_problem = [], catalog.optimizer_problem or error
     return Translation(result, {name: weight.origins for name, weight in weights.items()})
 
 
 def _require_quantized_unmoved(before: Mapping[str, Tensor], after: Mapping[str, Tensor]) -> None:
+    """Refuses a translation that changed a quantized weight, or separated it from its scales."""
     if not (scales := find_scales(before)):
         return
     paired = {after[name] for name in find_scales(after)}
@@ -78,7 +87,10 @@ def _require_quantized_unmoved(before: Mapping[str, Tensor], after: Mapping[str,
 def _follow(
     optimizer: OptimizerState, model: Mapping[str, Tensor], weights: Weights, translate: Translate
 ) -> OptimizerState:
-    """State with a value for each element takes its parameter's steps. Any other is copied, where that is sound."""
+    """Returns an optimizer's state in the layout that `translate` gave its model, which is now `weights`.
+
+    State with a value for each element goes through its parameter's steps. Any other is copied, where that is sound.
+    """
     unmoved = set(model.values())
     if optimizer.by_position:
         if [weight.tensor for weight in weights.values()] != list(model.values()):
@@ -86,8 +98,8 @@ def _follow(
         return optimizer
     old: dict[Any, dict[str, Any]] = optimizer.state
     kinds: dict[str, dict[str, Tensor]] = {}
-    for name, own in old.items():
-        for kind, value in own.items():
+    for name, entries in old.items():
+        for kind, value in entries.items():
             if isinstance(value, Tensor) and value.shape and value.shape == model.get(name, value).shape:
                 kinds.setdefault(kind, {})[name] = value
     state: dict[Any, dict[str, Any]] = {}
@@ -104,7 +116,7 @@ def _follow(
             if kind not in state.setdefault(name, {}):
                 is_renamed = name in weights and weights[name].tensor in unmoved
                 state[name][kind] = _shared_value(
-                    kind, {one: old.get(one, {}).get(kind) for one in sources}, is_renamed
+                    kind, {origin: old.get(origin, {}).get(kind) for origin in sources}, is_renamed
                 )
     groups = [
         {**group, "params": list(dict.fromkeys(new for name in group["params"] for new in successors.get(name, ())))}
@@ -115,12 +127,18 @@ def _follow(
 
 
 def _shared_value(kind: str, values: dict[str, Any], is_renamed: bool) -> Any:
+    """Returns the state `kind` of a new parameter, from the values that its source parameters have.
+
+    It is for state that has no value for each element, such as a step count, and raises if that cannot be carried over.
+    """
     first, *others = values.values()
     if is_renamed:
         return first
     if all(isinstance(value, Tensor) and not value.shape for value in values.values()):
         return replace(first)  # a step count each, or they would be tied
-    if isinstance(first, Tensor) or any(isinstance(other, Tensor) or other != first for other in others):
+    if isinstance(first, Tensor) or any(
+        isinstance(other_value, Tensor) or other_value != first for other_value in others
+    ):
         raise UnsupportedError(
             f"The other layout cuts or joins {listed(values, 2)}, and their {kind!r} cannot be cut or joined alike."
         )
@@ -128,7 +146,10 @@ def _shared_value(kind: str, values: dict[str, Any], is_renamed: bool) -> Any:
 
 
 def _require_groups_agree(groups: list[dict[str, Any]]) -> None:
-    """Flattened state has a group for each parameter, so a fused one may be listed several times."""
+    """Leaves each parameter in only its first group, and raises if its groups have different hyperparameters.
+
+    Flattened state has a group for each parameter, so a fused one may be listed several times.
+    """
     homes: dict[str, dict[str, Any]] = {}
     for group in groups:
         for name in list(group["params"]):

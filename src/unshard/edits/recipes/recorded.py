@@ -27,7 +27,10 @@ _ALIKE = ({"llama", "mistral", "phi3"}, {*DEEPSEEK}, {"qwen3_next", "qwen3_5_moe
 
 
 def choose_config(framework: Framework, source: Side | None, configs: Configs) -> Config:
-    """Returns the source's config. `source` is None where only the target is in the framework's layout."""
+    """Returns the config that a recipe runs with, from the framework's recorded settings and the stated config.
+
+    `source` is None where only the target is in the framework's layout.
+    """
     holder = configs.holder()
     stated = holder[CONFIG] if holder else None
     is_outranked = holder is configs.given or holder is configs.own
@@ -60,6 +63,7 @@ def _recorded(framework: Framework, side: Side) -> Config | None:
 
 
 def _require_known_settings(side: Side) -> None:
+    """Refuses Megatron settings that unshard does not know, since they may change what the model computes."""
     if unknown := side.documents.get(MEGATRON, {}).get(UNKNOWN):
         shown = ", ".join(f"{key}={value}" for key, value in list(unknown.items())[:8])
         raise UnsupportedError(
@@ -70,6 +74,7 @@ def _require_known_settings(side: Side) -> None:
 
 
 def _are_alike(stated: Config, recorded: Config) -> bool:
+    """Says whether two configs have model types that a framework builds as one model."""
     kinds = {text_settings(stated).get("model_type"), recorded.get("model_type")} - {None}
     return len(kinds) < 2 or any(kinds <= group for group in _ALIKE)
 
@@ -104,7 +109,10 @@ def _with_recorded(stated: Config, recorded: Config, framework: Framework) -> Co
 
 
 def _with_sections(rotary: dict[str, object], stated: Config) -> dict[str, object]:
-    """Keeps how a multimodal model divides its rotary frequencies, which makes no difference to text."""
+    """Returns the rotary settings with the stated `mrope_` entries kept.
+
+    Those say how a multimodal model divides its rotary frequencies, which makes no difference to text.
+    """
     before = stated.get("rope_parameters") or stated.get("rope_scaling") or {}
     sections = {key: value for key, value in before.items() if key.startswith("mrope_")}
     scaling = rotary.get("rope_scaling")
@@ -113,7 +121,10 @@ def _with_sections(rotary: dict[str, object], stated: Config) -> dict[str, objec
 
 
 def _require_same_heads(stated: Config, recorded: Config) -> None:
-    """Other heads may give the same shapes, and would mix the rows of different ones."""
+    """Refuses a config with other numbers of heads than the checkpoint recorded.
+
+    Those may give the same shapes, and would mix the rows of different heads.
+    """
     keys = ("num_attention_heads", "num_key_value_heads")
     if changed := differences({key: stated.get(key) for key in keys}, recorded):
         raise UnsupportedError(f"The config is not this model's. Against the checkpoint's settings it has {changed}.")
@@ -132,10 +143,10 @@ def _with_reference(recorded: Config, other: Config | None, framework: Framework
 
 def require_same_settings(config: Config, framework: Framework | None, target: Side) -> None:
     """Refuses a model that would compute something else with the source's weights."""
-    theirs = model_config(target.documents)
+    target_config = model_config(target.documents)
     with suppress(AmbiguityError):
-        theirs = theirs or (_recorded(framework, target) if framework else None)
-    settings = {key: value for key, value in text_settings(theirs or {}).items() if key not in _LOOSELY_RECORDED}
+        target_config = target_config or (_recorded(framework, target) if framework else None)
+    settings = {key: value for key, value in text_settings(target_config or {}).items() if key not in _LOOSELY_RECORDED}
     settings.pop("num_nextn_predict_layers", None)  # which the names show
     if changed := computed_differences(settings, text_settings(config)):
         raise MismatchError(

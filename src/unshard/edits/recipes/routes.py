@@ -53,6 +53,8 @@ class Layout:
 
 @dataclass(frozen=True)
 class Route:
+    """The translation from one layout to another, by way of `save_pretrained`'s."""
+
     source: Layout
     target: Layout
     edits: Edits
@@ -63,13 +65,17 @@ class Route:
         return translate_skeleton(skeleton, lambda weights: self.source.from_hf(self.target.to_hf(weights)))
 
     def run(self, catalog: Catalog) -> Translation:
+        """Translates a catalog from the source's layout to the target's, and gives a notice for each recipe used."""
         middle = translate_catalog(catalog, self.source.to_hf)
         end = translate_catalog(self._cross(middle.catalog), self.target.from_hf)
         if end.catalog.model != catalog.model:
             ways = ((self.source.name, "into"), (self.target.name, "out of"))
             for name, way in (pair for pair in ways if pair[0] != HF):
                 notice(f"The recipe {name!r} translates the model {way} the layout of save_pretrained.")
-        origins = {name: sum((middle.origins.get(one, ()) for one in own), ()) for name, own in end.origins.items()}
+        origins = {
+            name: sum((middle.origins.get(middle_name, ()) for middle_name in middle_names), ())
+            for name, middle_names in end.origins.items()
+        }
         return Translation(end.catalog, origins)
 
     def _cross(self, catalog: Catalog) -> Catalog:
@@ -82,7 +88,7 @@ class Route:
             notice(assumption)
         if self.target.side.shapes and self.edits.purpose is not Purpose.HF and self.edits.options.same_config:
             require_same_settings(config, into, self.target.side)
-        records = {one.document for one in frameworks().values()}
+        records = {known.document for known in frameworks().values()}
         kept = {name: document for name, document in catalog.configs.items() if name not in records}
         if into and into.document and into.document in self.target.side.documents:
             kept[into.document] = self.target.side.documents[into.document]
@@ -92,14 +98,17 @@ class Route:
 
 
 def _with_class(config: Config, framework: Framework) -> Config:
-    """Names the class that a recipe leads to. Only a user's own may lead to another than the language model."""
+    """Returns the config with the class that a recipe leads to in `architectures`.
+
+    That is the language model, unless the recipe is a user's own and the config names a class.
+    """
     is_chosen = config.get("architectures") and framework.model_types is None
     name = None if is_chosen else CLASSES.get(config.get("model_type", ""))
     return {**config, "architectures": [name]} if name else config
 
 
 def _with_head(catalog: Catalog, config: Config, framework: Framework, side: Side) -> Catalog:
-    """Lists a tied head, or leaves it out, as the framework does."""
+    """Returns the catalog with a tied head added or left out, as the framework has it."""
     model, embedding = dict(catalog.model), embedding_of(config)
     is_tied = bool(config.get("tie_word_embeddings", "gemma" in config["model_type"]))
     has_head = framework.has_head(is_tied, side)
@@ -115,7 +124,7 @@ def _with_head(catalog: Catalog, config: Config, framework: Framework, side: Sid
 def route_between(
     shapes: Shapes, reference: Skeleton, edits: Edits, are_transformers: tuple[bool, bool] | None = None
 ) -> Route | None:
-    """Returns None where the two are in one layout, or in layouts that no recipe connects.
+    """Returns the route from a source's layout to the reference's, or None if they are alike or no recipe joins them.
 
     `are_transformers` says of each side whether it is known to be a transformers model or its folder.
     """
@@ -171,12 +180,12 @@ def route_to_output(catalog: Catalog, edits: Edits, *, has_saved_layout: bool) -
 
 def _custom(edits: Edits) -> Framework | None:
     """Returns the user's own recipe, if `recipe` names none of ours."""
-    asked, ours = edits.options.recipe, ("none", HF, IN_MEMORY, *frameworks())
-    if asked is None or asked in ours:
+    asked, built_in = edits.options.recipe, ("none", HF, IN_MEMORY, *frameworks())
+    if asked is None or asked in built_in:
         return None
     if framework := custom_framework(asked):
         return framework
-    known = listed((*ours, *installed_names()), 30)
+    known = listed((*built_in, *installed_names()), 30)
     raise UsageError(f"{flag('recipe')} takes a .py file or one of {known}, and got {asked!r}.")
 
 
@@ -191,7 +200,10 @@ def _is_transformers(edits: Edits) -> bool:
 
 
 def _framework_of(side: Side, is_transformers: bool, custom: Framework | None, edits: Edits) -> Framework | None:
-    """Tells a side's layout. It has the user's own, unless it fits another as it is and that recipe does not help."""
+    """Returns the framework whose layout a side has, or None for one of transformers' layouts.
+
+    Given a user's own recipe, it takes that, unless the side fits another layout as it is and the recipe does not help.
+    """
     built_in = framework_of(side)
     if custom is None:
         return built_in
@@ -201,7 +213,7 @@ def _framework_of(side: Side, is_transformers: bool, custom: Framework | None, e
 
     def fits(translate: Translate) -> bool:
         with suppress(MismatchError, UnsupportedError), held_notices():
-            return not find_misfit({name: one.tensor for name, one in translate(weights).items()}, config, edits)
+            return not find_misfit({name: weight.tensor for name, weight in translate(weights).items()}, config, edits)
         return False
 
     memory = in_memory(config, edits.configs.running, side.shapes)
@@ -212,6 +224,7 @@ def _framework_of(side: Side, is_transformers: bool, custom: Framework | None, e
 
 
 def _mention_unknown_layout(config: Config | None, edits: Edits) -> None:
+    """Gives a notice that the model type has no recipe, or raises if the user asked for one."""
     if config is None and edits.options.recipe:
         raise UsageError(f"{flag('recipe', edits.options.recipe)} goes by the model's type. Pass {flag('config')}.")
     if config is None or "model_type" not in config or "auto_map" in config:
@@ -230,6 +243,7 @@ def _stated_config(edits: Edits) -> Config | None:
 
 
 def _layout(framework: Framework | None, config: Config | None, memory: InMemory | None, side: Side) -> Layout:
+    """Returns a side's layout: the framework's, or else transformers' in memory, or else `save_pretrained`'s."""
     if not (framework and config):
         return Layout.of(memory.recipe, side) if memory and memory.recognises(side.shapes) else Layout(side=side)
     if framework.model_types is not None and (kind := config.get("model_type")) not in framework.model_types:
@@ -241,13 +255,19 @@ def _layout(framework: Framework | None, config: Config | None, memory: InMemory
 
 
 def _spelled_as(reference: Skeleton, side: Side, recipe: Recipe) -> Layout:
-    """A published folder may have older names than `save_pretrained` gives now, and the result is to have its own."""
+    """Returns `save_pretrained`'s layout with the reference's own names.
+
+    A published folder may have older names than `save_pretrained` gives now, and the result is to have those.
+    """
     current = recipe.to_hf(recipe.from_hf(stand_ins(reference), {}))
-    old = {new: one.origins[0] for new, one in current.items() if new not in reference and len(one.origins) == 1}
+    old = {
+        new: weight.origins[0] for new, weight in current.items() if new not in reference and len(weight.origins) == 1
+    }
     return _respelled(old, side) if old else Layout(side=side)
 
 
 def _respelled(names: Mapping[str, str], target: Side) -> Layout:
+    """Returns a layout that only renames. `names` gives the target's name for each that it spells otherwise."""
     return Layout(HF, partial(_respell, {a: b for b, a in names.items()}), partial(_respell, names), target)
 
 
@@ -265,4 +285,5 @@ def _covers(source: Shapes, target: Skeleton) -> bool:
 
 
 def _may_be_hf(names: Collection[str]) -> bool:
+    """Says whether the names have an output projection that is spelled as in a Hugging Face language model."""
     return has_any(names, "self_attn.o_proj", "self_attn.o_a_proj", "attn.wo_a", "mixer.o_proj", "mixer.out_proj")

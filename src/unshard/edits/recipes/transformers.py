@@ -1,4 +1,4 @@
-"""transformers' layouts in memory, which a `state_dict()` has. It fuses and renames when it loads a folder.
+"""The layouts that transformers models have in memory and in a `state_dict()`, after loading has fused and renamed.
 
 These tables need no torch. For any other model type, `installed` asks transformers itself.
 """
@@ -12,6 +12,8 @@ from unshard.edits.recipes.steps.weights import has_any
 
 
 class Table(NamedTuple):
+    """The steps from one model type's layout in memory to its folder's, and what it keeps in float32."""
+
     steps: list[Step]
     marks: tuple[str, ...] = ()  # words that only the names in memory have
     class_ending: str | tuple[str, ...] = ""  # where the steps hold for only some of the type's classes
@@ -27,6 +29,7 @@ class Table(NamedTuple):
 
 
 def _experts(gate: str, up: str, down: str) -> list[Step]:
+    """Returns the steps from stacked, fused experts to one module for each, whose matrices get these names."""
     return [
         Unstack("experts.gate_up_proj", "experts.*.gate_up_proj.weight"),
         Split("experts.*.gate_up_proj", (f"experts.*.{gate}", f"experts.*.{up}")),
@@ -91,6 +94,7 @@ _UNCHANGED = (
 
 
 def table_for(config: Config) -> Table | None:
+    """Returns the table for a config's model type, or None if none covers its classes and its inner models."""
     kind = config.get("model_type")
     inner = {value.get("model_type") for value in config.values() if isinstance(value, dict)} - {None, kind}
     inner -= {f"{kind}_text"}

@@ -22,7 +22,7 @@ def framework_of(side: Side) -> Framework | None:
     """Returns the framework whose names a checkpoint has, unless its own config names a class that may have them."""
     if config := model_config(side.documents):
         kind = config.get("model_type")
-        is_known = any(kind in (one.model_types or ()) for one in frameworks().values())
+        is_known = any(kind in (framework.model_types or ()) for framework in frameworks().values())
         if not is_known or ("auto_map" in config and kind not in _WITH_CODE):
             return None
-    return next((one for one in frameworks().values() if one.recognises(side)), None)
+    return next((framework for framework in frameworks().values() if framework.recognises(side)), None)

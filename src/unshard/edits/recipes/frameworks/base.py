@@ -21,11 +21,13 @@ class Side(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Framework:
+    """A training framework's layout: how it is recognised, its recipe, and the settings that its checkpoints record."""
+
     name: str  # as `recipe` takes it
     recognises: Callable[[Side], bool] = lambda _: False
     model_types: Collection[str] | None = None  # None where the steps decide
     steps: Callable[[Config, Side], Sequence[Step]]
-    # Makes a Hugging Face config of the settings that a checkpoint records. One without a `model_type` is only a part.
+    # Makes a Hugging Face config of the settings that a checkpoint records. Without `model_type` it is incomplete.
     recorded: Callable[[Side], Config | None] = lambda _: None
     guessed: Collection[str] = ()  # the keys of that config which the files do not state
     document: str | None = None  # the name of those settings among a catalog's documents
@@ -40,14 +42,20 @@ class Framework:
 
 
 def further_layers(config: Config, own: Collection[str], module: str) -> dict[int, int]:
-    """Numbers DeepSeek's heads for multi-token prediction as layers after the last. `module` lists them in `own`."""
+    """Maps the number of each head for multi-token prediction to a layer number after the last, as DeepSeek has it.
+
+    `own` has the framework's names, among which the heads are numbered under `module`.
+    """
     present = {name.removeprefix(f"{module}.").partition(".")[0] for name in own if name.startswith(f"{module}.")}
     total = max(len(present), config.get("num_nextn_predict_layers") or 0)
     return {number: config["num_hidden_layers"] + number for number in range(total)}
 
 
 def shared_copies(numbers: Mapping[int, int], own: Collection[str], module: str) -> list[Step]:
-    """Gives each such head its copies of the embedding and the output layer, unless the framework's side lacks it."""
+    """Returns the steps that give each head for multi-token prediction its copies of the embedding and output layer.
+
+    A head that the framework's names in `own` lack gets none.
+    """
     layers = [new for old, new in numbers.items() if not own or any(n.startswith(f"{module}.{old}.") for n in own)]
     copies = {"^model.embed_tokens": "embed_tokens", "^lm_head": "shared_head.head"}
     return [Copy(words, f"^model.layers.{layer}.{copy}") for layer in layers for words, copy in copies.items()]

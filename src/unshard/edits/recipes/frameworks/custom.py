@@ -20,11 +20,12 @@ _GROUP = "unshard.recipes"
 
 
 def installed_names() -> list[str]:
+    """Lists the recipes that installed packages have registered as entry points."""
     return sorted(entry_points(group=_GROUP).names)
 
 
 def custom_framework(recipe: Any) -> Framework | None:
-    """Returns None for a name that is no file's, and that no package has registered."""
+    """Returns the framework for a function, a .py file or an entry point's name, or None for any other name."""
     if callable(recipe):
         name, function = getattr(recipe, "__name__", type(recipe).__name__), recipe
     elif (name := os.fspath(recipe)).endswith(".py"):
@@ -41,6 +42,7 @@ def custom_framework(recipe: Any) -> Framework | None:
 
 @lru_cache(maxsize=4)
 def _function_in(path: str, modified: int) -> Callable[[Config], Any]:
+    """Runs a recipe's file and returns its `steps`. `modified` is there so that the cache misses after an edit."""
     with _blaming(path):
         function = runpy.run_path(path).get("steps")
     if not callable(function):
@@ -49,6 +51,7 @@ def _function_in(path: str, modified: int) -> Callable[[Config], Any]:
 
 
 def _steps(name: str, function: Callable[[Config], Any], config: Config, side: Side) -> list[Step]:
+    """Calls a user's recipe with a copy of the config, and returns its steps as a flat, checked list."""
     with _blaming(name):
         steps = list(_flattened(function(deepcopy(dict(config)))))
     for step in steps:

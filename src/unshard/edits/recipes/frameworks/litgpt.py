@@ -31,12 +31,12 @@ _FIXED = {"norm_class_name": "RMSNorm", "parallel_residual": False, "rope_interl
 
 
 def _steps(config: Config, side: Side) -> list[Step]:
-    kind, heads, parts = config["model_type"], Heads.of(config), ("attn.q_proj", "attn.k_proj", "attn.v_proj")
+    kind, heads, qkv = config["model_type"], Heads.of(config), ("attn.q_proj", "attn.k_proj", "attn.v_proj")
     is_grouped = has_any(side.shapes, "attn.attn")  # as earlier releases saved it
-    fused: list[Step] = [Join(parts, "attn.qkv_proj", heads.rows), Join(("fc_1", "fc_2"), "gate_up_proj")]
+    fused: list[Step] = [Join(qkv, "attn.qkv_proj", heads.rows), Join(("fc_1", "fc_2"), "gate_up_proj")]
     return [
         Trim((_EMBEDDING, "lm_head.weight"), None),
-        Split("attn.attn", parts, heads.group, heads.keys) if is_grouped else Split("attn.qkv", parts, heads.rows),
+        Split("attn.attn", qkv, heads.group, heads.keys) if is_grouped else Split("attn.qkv", qkv, heads.rows),
         *(fused if kind == "phi3" else []),
         *renames(_NAMES | (_FOUR_NORMS if kind in ("gemma2", "gemma3_text", "olmo2") else _TWO_NORMS)),
         *renames(_MIXTRAL if kind == "mixtral" else _MLP),
@@ -44,6 +44,7 @@ def _steps(config: Config, side: Side) -> list[Step]:
 
 
 def _recorded(side: Side) -> Config | None:
+    """Returns the Hugging Face config that model_config.yaml stands for, or None without that file."""
     if LITGPT not in side.documents:
         return None
     settings = side.documents[LITGPT]
@@ -65,12 +66,13 @@ def _recorded(side: Side) -> Config | None:
     # Gemma's norms depend on the model's name, so its config must come from elsewhere.
     if settings["mlp_class_name"] not in ("LLaMAMLP", "LLaMAMoE") or settings["rotary_percentage"] != 1:
         return common
-    kind, own = _architecture(settings)
+    kind, entries = _architecture(settings)
     sizes = {"vocab_size": settings["padded_vocab_size"], "max_position_embeddings": settings["block_size"]}
-    return causal_config(kind, **common, **sizes, **own)
+    return causal_config(kind, **common, **sizes, **entries)
 
 
 def _architecture(settings: Config) -> tuple[str, dict[str, Any]]:
+    """Returns the model type that the settings describe, and the config entries that are particular to it."""
     window, has_norms = settings.get("sliding_window_size"), settings.get("norm_qk")
     changes = ("scale_embeddings", "attention_scores_scalar", "attention_logit_softcapping", "final_logit_softcapping")
     odd = [key for key in (*changes, "n_shared_expert", "n_expert_groups") if settings.get(key)]

@@ -62,19 +62,19 @@ _QWEN_HEAD = {
 
 
 def _steps(config: Config, side: Side) -> list[Step]:
-    kind, text, own, body = config["model_type"], text_settings(config), side.shapes, body_of(config)
+    kind, text, shapes, body = config["model_type"], text_settings(config), side.shapes, body_of(config)
     require_expressible(settings := side.documents.get(MEGATRON, {}), kind)
-    is_hybrid = kind == "nemotron_h" or (kind in QWEN3_5 and (not own or _has_half_layers(own)))
-    inner = next((name for name in _INNER_LAYERS if has_any(own, name)), _INNER_LAYERS[is_hybrid])
+    is_hybrid = kind == "nemotron_h" or (kind in QWEN3_5 and (not shapes or _has_half_layers(shapes)))
+    inner = next((name for name in _INNER_LAYERS if has_any(shapes, name)), _INNER_LAYERS[is_hybrid])
     final_norms = ("^decoder.final_layernorm", "^decoder.final_norm")
-    final_norm = next((name for name in final_norms if has_any(own, name)), final_norms[is_hybrid])
+    final_norm = next((name for name in final_norms if has_any(shapes, name)), final_norms[is_hybrid])
     # A config that is older than some added tokens must not cut them off.
     rows = max(text.get("vocab_size") or 0, settings.get("tokens") or 0)
     result: list[Step] = [Drop("_extra_state"), Trim((EMBEDDING, HEAD), rows)]
     result += [Rename(name, name, fused) for name, fused in FUSED_NORMS.items() if name != "norm.weight"]
-    further = further_layers(config, own, "mtp.layers") if kind in (*DEEPSEEK, "glm4_moe") else {}
+    further = further_layers(config, shapes, "mtp.layers") if kind in (*DEEPSEEK, "glm4_moe") else {}
     if kind == "nemotron_h":
-        result += _nemotron(config, own, inner)
+        result += _nemotron(config, shapes, inner)
     else:
         result += _whole_layers(count(text, "num_hidden_layers"), inner) if is_hybrid else []
         result += _qwen_head(inner) if kind in ("qwen3_next", *QWEN3_5) else _deepseek_heads(further, inner)
@@ -82,7 +82,7 @@ def _steps(config: Config, side: Side) -> list[Step]:
         result += [Within("^decoder.layers", layer), Within("^mtp.layers", layer)]
     names = {f"^{EMBEDDING}": f"^{embedding_of(config)}", "^output_layer": "^lm_head"}
     names |= {"^decoder.layers": f"^{body}.layers", final_norm: f"^{body}.{'norm_f' if body == 'backbone' else 'norm'}"}
-    return result + renames(names) + shared_copies(further, own, "mtp.layers")
+    return result + renames(names) + shared_copies(further, shapes, "mtp.layers")
 
 
 def _attention(kind: str, config: Config, settings: Config) -> list[Step]:
@@ -109,17 +109,24 @@ def _attention(kind: str, config: Config, settings: Config) -> list[Step]:
 
 
 def _delta_net(config: Config, *, is_grouped: bool) -> list[Step]:
-    """Qwen3-Next groups the rows of its projections by key head, and Qwen3.5 does not."""
+    """Returns the steps for a gated delta net.
+
+    Qwen3-Next groups its projections' rows by key head; Qwen3.5 does not.
+    """
     kept = ("in_proj", "conv1d", "A_log", "dt_bias", "out_proj")
     steps: list[Step] = [AddOne("out_norm"), Rename("self_attention.out_norm", "linear_attn.norm")]
     steps += renames({f"self_attention.{name}": f"linear_attn.{name}" for name in kept})
-    parts, rows = [f"in_proj_{part}" for part in "qkvzba"], list(delta_net_rows(config).values())
-    steps.append(Split("in_proj", parts, rows))
+    projections, rows = [f"in_proj_{letter}" for letter in "qkvzba"], list(delta_net_rows(config).values())
+    steps.append(Split("in_proj", projections, rows))
     if not is_grouped:
-        return [*steps, Join(parts[:3], "in_proj_qkv", rows[:3])]
+        return [*steps, Join(projections[:3], "in_proj_qkv", rows[:3])]
     groups = count(config, "linear_num_key_heads")
     shares = [length // groups for length in rows]
-    return [*steps, Join(parts[:4], "in_proj_qkvz", shares[:4], groups), Join(parts[4:], "in_proj_ba", (), groups)]
+    return [
+        *steps,
+        Join(projections[:4], "in_proj_qkvz", shares[:4], groups),
+        Join(projections[4:], "in_proj_ba", (), groups),
+    ]
 
 
 def _feed_forward(kind: str) -> list[Step]:
@@ -129,8 +136,10 @@ def _feed_forward(kind: str) -> list[Step]:
         return [
             Interleave("linear_fc1"),
             *(Transpose(name) for name in ("linear_fc1", "linear_fc2")),
-            *(Stack(f"experts.local_experts.*.{own}", f"experts.{hf}") for own, hf in names.items()),
-            *renames({own: _LAYER[own] for own in ("linear_proj", "self_attention", "pre_mlp_layernorm")}),
+            *(Stack(f"experts.local_experts.*.{megatron}", f"experts.{hf}") for megatron, hf in names.items()),
+            *renames(
+                {megatron: _LAYER[megatron] for megatron in ("linear_proj", "self_attention", "pre_mlp_layernorm")}
+            ),
         ]
     result = [Split("linear_fc1", ("gate_proj", "up_proj")), *renames(_LAYER)]
     if kind in ("qwen3_next", *QWEN3_5):
@@ -141,25 +150,27 @@ def _feed_forward(kind: str) -> list[Step]:
 
 
 def _deepseek_heads(numbers: dict[int, int], inner: str) -> list[Step]:
-    """Turns each head for multi-token prediction into a further layer."""
+    """Returns the steps that turn each head for multi-token prediction into a further layer."""
     names = {"enorm": "enorm", "hnorm": "hnorm", "eh_proj": "eh_proj", "final_layernorm": "shared_head.norm"}
     return [
         Renumber(f"^mtp.layers.*.{inner}", "^decoder.layers.*", numbers),
-        *(Renumber(f"^mtp.layers.*.{own}", f"^decoder.layers.*.{hf}", numbers) for own, hf in names.items()),
+        *(Renumber(f"^mtp.layers.*.{megatron}", f"^decoder.layers.*.{hf}", numbers) for megatron, hf in names.items()),
     ]
 
 
 def _qwen_head(inner: str) -> list[Step]:
-    names = {f"^mtp.layers.0.{own}": f"^mtp.{hf}" for own, hf in _QWEN_HEAD.items()}
+    """Returns the steps for Qwen's one head for multi-token prediction."""
+    names = {f"^mtp.layers.0.{megatron}": f"^mtp.{hf}" for megatron, hf in _QWEN_HEAD.items()}
     return renames(names | {f"^mtp.layers.0.{inner}": "^mtp.layers.0"})
 
 
 def _has_half_layers(names: Collection[str]) -> bool:
+    """Says whether attention and MLP are numbered as separate layers, as in a hybrid model."""
     return has_any(names, "^decoder.layers.1.mlp") and not has_any(names, "^decoder.layers.1.self_attention")
 
 
 def _whole_layers(layers: int, inner: str) -> list[Step]:
-    """A hybrid model counts a layer's attention and its MLP as two layers."""
+    """Returns the steps that make one layer of each attention and its MLP, which a hybrid model counts as two."""
     halves = {"self_attention": 0, "input_layernorm": 0, "mlp": 1, "pre_mlp_layernorm": 1}
     result: list[Step] = []
     for module, half in halves.items():
@@ -170,7 +181,10 @@ def _whole_layers(layers: int, inner: str) -> list[Step]:
 
 
 def _nemotron(config: Config, own: Collection[str], inner: str) -> list[Step]:
-    """Each layer has one `norm` and one `mixer`, whatever its kind. The layers of all further heads are in one list."""
+    """Returns the steps for Nemotron-H, in which each layer has one `norm` and one `mixer`, whatever its kind.
+
+    The layers of all heads for multi-token prediction go into one list.
+    """
     heads, pattern = Heads.of(config), block_pattern(config, "mtp_")
     further, size = range(len(further_layers({**config, "num_hidden_layers": 0}, own, "mtp.layers"))), len(pattern)
     ends = {"enorm": 0, "hnorm": 0, "eh_proj": 0, "final_layernorm": size - 1}
@@ -194,24 +208,28 @@ def _nemotron(config: Config, own: Collection[str], inner: str) -> list[Step]:
     kinds |= dict.fromkeys("E-", ("mlp", "pre_mlp_layernorm.weight"))
     for stack, letters in (("^decoder.layers.*", block_pattern(config)), ("^flat.layers.*", pattern * len(further))):
         for letter, (module, norm) in kinds.items():
-            layers = {number: number for number, one in enumerate(letters) if one == letter}
+            layers = {number: number for number, kind in enumerate(letters) if kind == letter}
             result.append(Renumber(f"{stack}.{norm}", f"{stack}.norm.weight", layers))
             result.append(Renumber(f"{stack}.{module}", f"{stack}.mixer", layers))
     return result + renames({"^flat": "^mtp"} if further else {})
 
 
 def _respell(source: Collection[str], target: Collection[str]) -> dict[str, str]:
+    """Maps the source's names that the target lacks to the target's spellings of the same tensors."""
     saved, in_memory = (f".{name}." for name in _INNER_LAYERS)
     result: dict[str, str] = {}
     for name in source:
         if name not in target:
             spellings = [name, *other_spellings(name)]
-            spellings += [one.replace(*pair) for one in spellings for pair in ((saved, in_memory), (in_memory, saved))]
-            result |= [(name, other) for other in spellings if other in target]
+            spellings += [
+                spelling.replace(*pair) for spelling in spellings for pair in ((saved, in_memory), (in_memory, saved))
+            ]
+            result |= [(name, candidate) for candidate in spellings if candidate in target]
     return result
 
 
 def _assumption(config: Config, side: Side) -> str | None:
+    """Returns the notice that the config is trusted, unless the checkpoint has Megatron's settings."""
     if MEGATRON in side.documents:
         return None
     return "The checkpoint has none of Megatron's settings, so the config is trusted, and rotary_interleaved is off."

@@ -24,6 +24,8 @@ Entries = dict[str, Any]
 
 
 class _Family(NamedTuple):
+    """A group of model types whose Hugging Face configs are made from Megatron's settings in the same way."""
+
     model_types: Collection[str]
     config: Callable[[Settings], Entries]  # gives the model type, and the entries that are its own
     translates: Collection[str] = ()  # those of `FIXED` that may have any value
@@ -31,6 +33,7 @@ class _Family(NamedTuple):
 
 
 def recorded(side: Side) -> Config | None:
+    """Returns the Hugging Face config that a side's Megatron settings stand for, or None if it has none."""
     if MEGATRON not in side.documents:
         return None
     settings = side.documents[MEGATRON]
@@ -64,6 +67,7 @@ def require_expressible(settings: Settings, model_type: str) -> None:
 
 
 def _require_fixed(settings: Settings, family: _Family) -> None:
+    """Refuses settings that are unreadable, or that have a value which the family's models cannot express."""
     if UNREADABLE in settings:
         raise UnsupportedError(
             f"The model's layout depends on Megatron's settings, and {settings[UNREADABLE]}. Correct that file."
@@ -98,7 +102,10 @@ def _family_of(settings: Settings) -> _Family:
 
 
 def _llama(settings: Settings) -> Entries:
-    """Biases and norms that do not fit the choice show when the shapes are checked."""
+    """Returns the model type and config entries for a model like Llama, Mistral, Mixtral or Qwen.
+
+    Biases and norms that do not fit the chosen type show when the shapes are checked.
+    """
     biases, experts = bool(settings.get("add_bias_linear")), settings.get("num_moe_experts")
     window, is_sliding = _window(settings)
     qwen = {"use_sliding_window": bool(window)} | ({"sliding_window": window} if window else {})
@@ -131,6 +138,7 @@ def _window(settings: Settings) -> tuple[int | None, list[bool]]:
 
 
 def _dense_layers(settings: Settings) -> list[int]:
+    """Returns the numbers of the layers that have no experts."""
     frequency = settings.get("moe_layer_freq", 1)
     return [n for n in range(settings["num_layers"]) if (n % frequency if type(frequency) is int else not frequency[n])]
 
@@ -156,6 +164,7 @@ def _qwen_experts(settings: Settings) -> Entries:
 
 
 def _sigmoid_experts(settings: Settings, kind: str) -> Entries:
+    """Returns the config entries for experts whose router scores with a sigmoid, as DeepSeek-V3's does."""
     top, groups = settings.get("moe_router_topk", 2), settings.get("moe_router_num_groups") or 1
     chosen = settings.get("moe_router_group_topk") or groups
     if chosen < groups and top // chosen != 2:  # transformers rates a group by its two best experts
@@ -240,7 +249,7 @@ def _delta_net(settings: Settings) -> Entries:
     sizes = ("conv_kernel_dim", "key_head_dim", "value_head_dim", "num_key_heads", "num_value_heads")
     entries = {f"linear_{size}": settings[f"linear_{size}"] for size in sizes} | {
         "num_hidden_layers": len(is_linear),
-        "layer_types": ["linear_attention" if one else "full_attention" for one in is_linear],
+        "layer_types": ["linear_attention" if linear else "full_attention" for linear in is_linear],
         "partial_rotary_factor": float(settings.get("rotary_percent", 1)),
     }
     if not settings.get("num_moe_experts"):
@@ -304,19 +313,26 @@ def _rope_scaling(settings: Settings) -> Entries | None:
 
 
 def _yarn(settings: Settings) -> Entries | None:
-    """Latent attention has settings of its own for YaRN, which it applies by default."""
+    """Returns the `rope_scaling` for YaRN, or None if it is off.
+
+    Latent attention has settings of its own for YaRN, which it applies by default.
+    """
     is_latent = settings.get("multi_latent_attention")
-    own = settings if is_latent else {key[5:]: value for key, value in settings.items() if key.startswith("yarn_")}
-    factor, scale, overall = float(own.get("rotary_scaling_factor") or 1), own.get("mscale"), own.get("mscale_all_dim")
+    yarn = settings if is_latent else {key[5:]: value for key, value in settings.items() if key.startswith("yarn_")}
+    factor, scale, overall = (
+        float(yarn.get("rotary_scaling_factor") or 1),
+        yarn.get("mscale"),
+        yarn.get("mscale_all_dim"),
+    )
     is_yarn = settings.get("rope_type", "yarn") if is_latent else settings.get("position_embedding_type")
     if is_latent and is_yarn != "yarn" and factor > 1 and overall:
         raise _inexpressible("YaRN's mscale_all_dim without YaRN", *DEEPSEEK)
     if is_yarn != "yarn" or factor == 1:
         return None
     entries: Entries = {"rope_type": "yarn", "factor": factor}
-    entries["original_max_position_embeddings"] = own.get("original_max_position_embeddings", 4096)
-    entries |= {key: float(own.get(key, default)) for key, default in (("beta_fast", 32), ("beta_slow", 1))}
-    if own.get("correction_range_round_to_int") is False:
+    entries["original_max_position_embeddings"] = yarn.get("original_max_position_embeddings", 4096)
+    entries |= {key: float(yarn.get(key, default)) for key, default in (("beta_fast", 32), ("beta_slow", 1))}
+    if yarn.get("correction_range_round_to_int") is False:
         entries["truncate"] = False
     if scale and overall:
         return entries | {"mscale": float(scale), "mscale_all_dim": float(overall)}

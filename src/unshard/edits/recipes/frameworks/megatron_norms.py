@@ -15,8 +15,12 @@ FUSED_NORMS = {
 
 def other_spellings(name: str) -> list[str]:
     """Returns the names that a norm has under other layer specs."""
-    for own, fused in FUSED_NORMS.items():
-        for spelling in (*fused, own):
+    for unfused, fused in FUSED_NORMS.items():
+        for spelling in (*fused, unfused):
             if name.endswith(f".{spelling}") and not name.endswith(".mixer.norm.weight"):
-                return [name.removesuffix(spelling) + other for other in (own, *fused) if other != spelling]
+                return [
+                    name.removesuffix(spelling) + alternative
+                    for alternative in (unfused, *fused)
+                    if alternative != spelling
+                ]
     return []

@@ -70,7 +70,7 @@ _READ = re.compile(
     r"|group_query_attention|use_rotary_position_embeddings|add_position_embedding|(padded_)?vocab_size|transformer"
     r"|moe_router_load_balancing_type"
 )
-# A setting with one of these words is about training, speed or precision, or tunes a part that is off.
+# A setting with one of these words is about training, speed or precision, or tunes a feature that is off.
 _IDLE = re.compile(
     r"(.*_)?(fus(ed|er?|ion)|dropout|recompute|checkpoint\w*|parallel|pipeline|overlap|offload\w*|comm|graphs?|kernels?"
     r"|backend|impl|loss|init\w*|dtype|fp(4|8|16|32)|mxfp8|bf16|quant\w*|kitchen|log(ging)?|lr|decay|wd|grads?|wgrad|clip"
@@ -107,7 +107,8 @@ _SPEC = re.compile(r"(.*_)?spec(_transform)?")
 def settings_from(raw: Mapping[str, Any], *, applies_interpolation: bool | None = True) -> dict[str, Any]:
     """Returns the settings that matter, as JSON values.
 
-    Before 0.19, Megatron-LM records a rotary interpolation and does not apply it. None says that the release is open.
+    Before 0.19, Megatron-LM records a rotary interpolation and does not apply it. `applies_interpolation` says whether
+    the release does, and is None where that is unknown.
     """
     if isinstance(inner := raw.get("transformer"), Mapping):  # from Megatron-Bridge 0.8 on
         raw = {**inner, **{key: value for key, value in raw.items() if value is not None}}
@@ -129,6 +130,7 @@ def settings_from(raw: Mapping[str, Any], *, applies_interpolation: bool | None 
 
 
 def _respell_args(args: dict[str, Any], applies_interpolation: bool | None) -> None:
+    """Rewrites Megatron-LM's `args` in place, to the spelling that the other two sources have."""
     args["share_embeddings_and_output_weights"] = not args["untie_embeddings_and_output_weights"]
     activations = {"swiglu": "swiglu", "quick_geglu": "gated quick_gelu", "squared_relu": "squared_relu"}
     args["activation"] = next((name for flag, name in activations.items() if args.get(flag)), "no swiglu")
@@ -146,6 +148,7 @@ def _respell_args(args: dict[str, Any], applies_interpolation: bool | None) -> N
 
 
 def _is_unknown(key: str, value: Any, is_args: bool) -> bool:
+    """Says whether a setting is set, may change what the model computes, and is none that unshard knows."""
     if key in FIXED or key in _TRANSLATED or key.startswith("_") or _READ.fullmatch(key):
         return False
     is_set = not isinstance(value, bool | int | float | str | list | tuple | dict) or bool(value)
@@ -155,7 +158,7 @@ def _is_unknown(key: str, value: Any, is_args: bool) -> bool:
 
 
 def _name_of(value: Any) -> str:
-    """Spells a function or a spec, as any of the three sources holds it."""
+    """Returns the dotted name of a function or a spec, however one of the three sources holds it."""
     if isinstance(value, dict) and "_target_" in value:
         return str(value["_target_"])
     if isinstance(value, list) and all(isinstance(word, str) for word in value):
@@ -166,6 +169,7 @@ def _name_of(value: Any) -> str:
 
 
 def _plain(value: Any) -> Any:
+    """Returns a setting as a JSON value."""
     if isinstance(value, list | tuple):
         return list(map(_plain, value))
     return value if isinstance(value, bool | int | float | str) else str(value)

@@ -18,6 +18,7 @@ _LLAMA_3_2 = {(2048, 16), (3072, 28)}  # the width and depth of the two models t
 
 
 def _recorded(side: Side) -> Config | None:
+    """Returns the Hugging Face config that params.json and the shapes stand for, or None without that file."""
     if META not in side.documents:
         return None
     params, shapes = side.documents[META], side.shapes

@@ -14,7 +14,7 @@ _NAMES = {
     "^blocks": "^model.layers",
     "^lm_head.norm": "^model.norm",
     "^lm_head.w_out": "^lm_head",
-    **{f"attention.w_{own}": f"attention.{own[0]}_proj" for own in ("q", "k", "v", "out")},
+    **{f"attention.w_{role}": f"attention.{role[0]}_proj" for role in ("q", "k", "v", "out")},
     "attention": "self_attn",
     "feed_forward": "mlp",
     "w1": "gate_proj",
@@ -47,7 +47,7 @@ def _steps(config: Config, side: Side) -> list[Step]:
 
 
 def _section(kind: str, settings: Config) -> Config:
-    """Returns a section of the settings, unless it has one that may change what the model computes."""
+    """Returns a section of the settings as it is, and refuses any setting in it that transformers cannot express."""
     names, keys = _KNOWN[kind]
     known = (*_IDLE, *keys.split())
     odd = {key: value for key, value in settings.items() if value and key not in known and value != _DEFAULTS.get(key)}
@@ -60,6 +60,7 @@ def _section(kind: str, settings: Config) -> Config:
 
 
 def _recorded(side: Side) -> Config | None:
+    """Returns the Hugging Face config that the trainer's config.json stands for, or None without that file."""
     document = side.documents.get(CONFIG, {})
     if not isinstance(document.get("model"), dict) or "d_model" not in document["model"]:
         return None
@@ -69,18 +70,21 @@ def _recorded(side: Side) -> Config | None:
     windows = [_window(block.pop("sliding_window"), number, len(blocks)) for number, block in enumerate(blocks)]
     # OLMo 3 scales the rotary embedding only where the attention is full.
     scalings = [block.pop("rope_scaling") for block in blocks]
-    scaling = next((one for one, window in zip(scalings, windows, strict=True) if not window), None)
+    scaling = next((candidate for candidate, window in zip(scalings, windows, strict=True) if not window), None)
     is_alike = all(block == blocks[0] for block in blocks) and len(set(filter(None, windows))) < 2
     if not is_alike or scalings != [None if window else scaling for window in windows]:
         raise UnsupportedError("OLMo-core's layers have different settings, which a Hugging Face config cannot give.")
-    own, kind = blocks[0], blocks[0].pop("model_type")
+    entries, kind = blocks[0], blocks[0].pop("model_type")
     if window := max(windows):
         if kind != "olmo2":
             raise UnsupportedError(f"OLMo-core's model has a sliding window, which unshard gives no {kind!r} config.")
-        kind, own = "olmo3", own | {"sliding_window": window, "layer_types": layer_types(list(map(bool, windows)))}
+        kind, entries = (
+            "olmo3",
+            entries | {"sliding_window": window, "layer_types": layer_types(list(map(bool, windows)))},
+        )
         # transformers 5 gives `rope_theta` to the full layers alone.
-        plain = {"rope_type": "default", "rope_theta": own["rope_theta"]}
-        own["rope_parameters"] = {"full_attention": plain | (scaling or {}), "sliding_attention": plain}
+        plain = {"rope_type": "default", "rope_theta": entries["rope_theta"]}
+        entries["rope_parameters"] = {"full_attention": plain | (scaling or {}), "sliding_attention": plain}
     return causal_config(
         kind,
         vocab_size=model["vocab_size"],
@@ -90,11 +94,12 @@ def _recorded(side: Side) -> Config | None:
         tie_word_embeddings=bool(model.get("tie_word_embeddings")),
         rope_scaling=scaling,
         pad_token_id=None,
-        **own | {"head_dim": own["head_dim"] or model["d_model"] // own["num_attention_heads"]},
+        **entries | {"head_dim": entries["head_dim"] or model["d_model"] // entries["num_attention_heads"]},
     )
 
 
 def _block(settings: Config) -> dict[str, Any]:
+    """Returns the Hugging Face config entries for one block's settings."""
     block = _section("block", settings)
     attention = _section("attention", block.get("sequence_mixer") or block["attention"])
     if not attention.get("rope"):
@@ -143,6 +148,7 @@ def _rope_scaling(settings: Config | None) -> dict[str, Any] | None:
 
 
 def _assumption(config: Config, side: Side) -> str | None:
+    """Returns the notice that nothing checks the config, unless the checkpoint has the trainer's config.json."""
     return None if CONFIG in side.documents else f"No {CONFIG} of OLMo-core's is here, so nothing checks the config."
 
 

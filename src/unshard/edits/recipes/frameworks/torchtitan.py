@@ -30,6 +30,8 @@ _LATEST_TYPES = (*_TYPES, "gpt_oss", *QWEN3_5, "deepseek_v4", "muse_glimmer", "m
 
 
 class Release(NamedTuple):
+    """How one release of torchtitan names and fuses its tensors."""
+
     name: str
     marks: tuple[str, ...]  # words that no earlier release has in a name
     head: str = "output"
@@ -81,19 +83,19 @@ _EXPERT_AXES = {"w1": "EFD", "w2": "EDF", "w3": "EFD"}
 
 
 def _steps(release: Release, config: Config, side: Side) -> list[Step]:
-    kind, text, body, own = config["model_type"], text_settings(config), body_of(config), side.shapes
+    kind, text, body, shapes = config["model_type"], text_settings(config), body_of(config), side.shapes
     if kind == "deepseek_v4":
-        return families.deepseek_v4(config, own)
+        return families.deepseek_v4(config, shapes)
     if kind in DEEPSEEK and not config.get("rope_interleave", True):
         raise UnsupportedError(
             "torchtitan's DeepSeek-V3 pairs neighbouring rows, and the config has no rope_interleave."
         )
-    further = further_layers(config, own, "mtp_layers") if kind in DEEPSEEK else {}
+    further = further_layers(config, shapes, "mtp_layers") if kind in DEEPSEEK else {}
     embedding = "tok_embeddings.embedding" if kind.startswith("muse") else "tok_embeddings"
     layer = [
-        *_attention(release, text, own),
+        *_attention(release, text, shapes),
         *families.layer(kind, text),
-        *_feed_forward(release, kind, own),
+        *_feed_forward(release, kind, shapes),
         # Qwen3 has the same names as Llama, and is in transformers' order already.
         *(Reorder(name, Heads.of(text).size) for name in ("wq", "wk") if kind.startswith(("llama", "mistral", "muse"))),
         Within("mlp", renames(_MLP)),
@@ -107,24 +109,24 @@ def _steps(release: Release, config: Config, side: Side) -> list[Step]:
         *renames({f"^{embedding}": f"^{body}.embed_tokens", "^layers": f"^{body}.layers", "^norm": f"^{body}.norm"}),
         Rename(f"^{release.head}", "^lm_head"),
         *(families.qwen_vision(config["vision_config"]) if kind in QWEN3_5 and "vision_config" in config else []),
-        *shared_copies(further, own, "mtp_layers"),
+        *shared_copies(further, shapes, "mtp_layers"),
     ]
 
 
 def _attention(release: Release, config: Config, own: Collection[str]) -> list[Step]:
-    """Leads to a `wq`, a `wk` and a `wv`."""
+    """Returns the steps that lead from a release's attention to a `wq`, a `wk` and a `wv`."""
     if config["model_type"] in DEEPSEEK:
         return [Rename("inner_attention.wkv_b", "wkv_b")] if release.fuses else []
     if not release.qkv or config["model_type"] in QWEN3_5:
         return []
-    heads, parts = Heads.of(config), {f"{release.qkv}.{name}": name for name in ("wq", "wk", "wv")}
-    split = Split(f"{release.qkv}.wqkv", list(parts), heads.group, heads.keys)
+    heads, projections = Heads.of(config), {f"{release.qkv}.{name}": name for name in ("wq", "wk", "wv")}
+    split = Split(f"{release.qkv}.wqkv", list(projections), heads.group, heads.keys)
     is_fused = has_any(own, "wqkv") if own else release.fuses  # 0.3 saves only its optimizer so
-    return [split if is_fused else OneWay(split), *renames(parts)]
+    return [split if is_fused else OneWay(split), *renames(projections)]
 
 
 def _feed_forward(release: Release, kind: str, own: Collection[str]) -> list[Step]:
-    """Leads to `mlp`, with a `w1`, `w2` and `w3` for each expert."""
+    """Returns the steps that lead from a release's MLP to `mlp`, with a `w1`, `w2` and `w3` for each expert."""
     moe, bias = release.moe, f"{release.moe}.{release.bias}"
     result: list[Step] = [Rename(f"{moe}.router.gate", "mlp.router" if kind == "gpt_oss" else "mlp.gate")]
     if kind in (*DEEPSEEK, "muse_spark"):
@@ -146,12 +148,14 @@ def _feed_forward(release: Release, kind: str, own: Collection[str]) -> list[Ste
 
 
 def _recognises(release: Release, side: Side) -> bool:
+    """Says whether a side's names are torchtitan's, and of this release."""
     names = side.shapes
     has_layers = has_any(names, "layers.*.attention_norm") and has_any(names, "attention.wo", "attention.wo_a")
-    return has_layers and release is next(one for one in _SPELLINGS if has_any(names, *one.marks))
+    return has_layers and release is next(candidate for candidate in _SPELLINGS if has_any(names, *candidate.marks))
 
 
 def _assumption(release: Release, config: Config, side: Side) -> str | None:
+    """Returns the notice that nothing checks the config, unless the checkpoint has its own."""
     if CONFIG in side.documents:
         return None
     text = "torchtitan records no settings, so nothing checks the config's heads, rotary embedding and epsilon."

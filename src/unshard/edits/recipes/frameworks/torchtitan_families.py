@@ -39,7 +39,10 @@ _MUSE_SPARK = {
 
 
 def layer(kind: str, config: Config) -> list[Step]:
-    """Returns the steps that take such tensors of a layer to their names in transformers, but for `self_attn`."""
+    """Returns the steps that give a family's own tensors in a layer their names in transformers.
+
+    `attention` is renamed to `self_attn` later.
+    """
     if kind == "gpt_oss":
         return _gpt_oss(count(config, "num_local_experts"), count(config, "intermediate_size"))
     if kind in QWEN3_5:
@@ -65,7 +68,7 @@ def _gpt_oss(experts: int, inner: int) -> list[Step]:
         Reshape(f"{_EXPERTS}.w13.weight", (experts, inner, 2, -1), (experts, 2 * inner, -1)),
         Reshape(f"{_EXPERTS}.w13.bias", (experts, inner, 2), (experts, 2 * inner)),
         *(Transpose(f"{_EXPERTS}.{w}.weight") for w in ("w13", "w2")),
-        *renames({f"{_EXPERTS}.{own}": f"mlp.experts.{hf}" for own, hf in names.items()}),
+        *renames({f"{_EXPERTS}.{titan}": f"mlp.experts.{hf}" for titan, hf in names.items()}),
     ]
 
 
@@ -73,8 +76,8 @@ def _delta_net(config: Config) -> list[Step]:
     rows = list(delta_net_rows(config).values())[:3]
     kept = ("in_proj_z", "in_proj_a", "in_proj_b", "A_log", "dt_bias", "norm", "out_proj")
     return [
-        Join([f"attention.in_proj_{part}" for part in "qkv"], "linear_attn.in_proj_qkv", rows),
-        Join([f"attention.conv_{part}" for part in "qkv"], "linear_attn.conv1d", rows),
+        Join([f"attention.in_proj_{letter}" for letter in "qkv"], "linear_attn.in_proj_qkv", rows),
+        Join([f"attention.conv_{letter}" for letter in "qkv"], "linear_attn.conv1d", rows),
         *renames({f"attention.{name}": f"linear_attn.{name}" for name in kept}),
         Rename("feed_forward.shared_experts.gate", "mlp.shared_expert_gate"),
     ]
@@ -92,12 +95,12 @@ def qwen_vision(config: Config) -> list[Step]:
 
 
 def deepseek_v4(config: Config, own: Collection[str]) -> list[Step]:
-    """Leads to the names of the published folders. `save_pretrained` spells a few of them otherwise."""
+    """Returns the steps to the names of DeepSeek-V4's published folders. `save_pretrained` spells a few otherwise."""
     further = further_layers(config, own, "mtp_layers")
     heavy = {n: n for n, kind in enumerate(config.get("layer_types") or ()) if kind == "heavily_compressed_attention"}
     heavy |= {n: n for n, ratio in enumerate(config.get("compress_ratios") or ()) if ratio > 4}
     mixers = {"hc_attn_pre": "hc_attn", "hc_ffn_pre": "hc_ffn", "hc_head": "hc_head"}
-    names = {f"{old}.hc_{part}": f"{new}_{part}" for old, new in mixers.items() for part in ("base", "fn", "scale")}
+    names = {f"{old}.hc_{leaf}": f"{new}_{leaf}" for old, new in mixers.items() for leaf in ("base", "fn", "scale")}
     # A layer that routes by a table of tokens has a bias too, which it never uses.
     hashed = config.get("num_hash_layers") or list(config.get("mlp_layer_types") or ()).count("hash_moe")
     routers = [f"^layers.{number}.feed_forward" for number in range(hashed)]
@@ -113,7 +116,7 @@ def deepseek_v4(config: Config, own: Collection[str]) -> list[Step]:
         *renames({"attention": "attn", "feed_forward": "ffn", "^tok_embeddings": "^embed", "^lm_head": "^head"}),
         Renumber("^mtp_layers.*.mtp_norm", "^mtp_layers.*.norm", {number: number for number in further}),
         Rename("^mtp_layers", "^mtp"),
-        *(OldName(f"^hc_head.hc_{part}", f"^hc_head_{part}") for part in ("base", "fn", "scale")),
+        *(OldName(f"^hc_head.hc_{leaf}", f"^hc_head_{leaf}") for leaf in ("base", "fn", "scale")),
         *(OldName(f"^model.{name}", f"^{name}") for name in ("layers", "norm", "hc_head")),
         OldName("^model.embed_tokens", "^embed"),
         OldName("attn.norm", "attn.kv_norm"),

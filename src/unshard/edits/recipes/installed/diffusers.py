@@ -26,14 +26,16 @@ class InstalledDiffusers:
         self._buffers = {name for name, _ in self._model.named_buffers()}
 
     def may_lack(self, name: str) -> bool:
+        """Says whether `from_pretrained` does without this tensor, which it never does."""
         return False
 
     def computes(self, name: str) -> bool:
+        """Says whether `from_pretrained` passes over this tensor on purpose."""
         patterns = self._model._keys_to_ignore_on_load_unexpected or ()
         return name in self._buffers or any(re.search(pattern, name) for pattern in patterns)
 
     def as_loaded(self, model: Mapping[str, Tensor]) -> tuple[Mapping[str, Tensor], Skeleton]:
-        """Gives attention layers the names that have replaced those in older folders."""
+        """Returns the tensors with older folders' attention names replaced as on loading, and the model's skeleton."""
         renamed = dict(model)
         self._model._fix_state_dict_keys_on_load(renamed)
         return renamed, self.saved

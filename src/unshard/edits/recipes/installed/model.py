@@ -23,12 +23,16 @@ from unshard.messages import listed
 
 
 def converts_weights() -> bool:
-    """Before release 5, transformers saved a model as it was in memory."""
+    """Says whether the installed transformers converts weights.
+
+    Before release 5 it saved them as they are in memory.
+    """
     return int(transformers.__version__.partition(".")[0]) >= 5
 
 
 @contextmanager
 def _quietly() -> Iterator[None]:
+    """Builds models on the meta device, without log output and without advancing the random generator."""
     level = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:
@@ -43,16 +47,16 @@ def classes_for(config: Config) -> list[Any]:
     names = config.get("architectures") or []
     if not names:
         auto = vars(import_module("transformers.models.auto.modeling_auto"))
-        found = (table.get(config["model_type"]) for key, table in auto.items() if key.endswith("_MAPPING_NAMES"))
-        names = list(dict.fromkeys(name for name in found if isinstance(name, str)))
+        candidates = (table.get(config["model_type"]) for key, table in auto.items() if key.endswith("_MAPPING_NAMES"))
+        names = list(dict.fromkeys(name for name in candidates if isinstance(name, str)))
     return [getattr(transformers, name) for name in names if hasattr(transformers, name)]
 
 
 class InstalledModel:
-    """It is also the one step of its recipe."""
+    """A transformers model on the meta device. It is also the only `Step` of the recipe from memory to its folder."""
 
     def __init__(self, model_class: Any, config: Config, conversions: Any = None) -> None:
-        """`conversions` are those that a running model was loaded with, which `save_pretrained` undoes."""
+        """Builds the model. `conversions` are those that a running model was loaded with, which saving undoes."""
         with _quietly():
             config_class = model_class.config_class
             if config_class.model_type != config["model_type"] and config["model_type"] in transformers.CONFIG_MAPPING:
@@ -68,13 +72,14 @@ class InstalledModel:
 
     @cached_property
     def in_memory(self) -> Skeleton:
-        """The first name of a tied weight is the one that is saved."""
+        """The model's skeleton in memory. The first name of a tied weight is the one that is saved."""
         shapes = {name: tuple(value.shape) for name, value in self._state.items() if torch.is_tensor(value)}
         ties = {name: first for name, first in self._model.all_tied_weights_keys.items() if {name, first} <= {*shapes}}
         return Skeleton(shapes, {name: ties.get(first, first) for name, first in ties.items()})
 
     @cached_property
     def saved(self) -> Skeleton:
+        """The model's skeleton as `save_pretrained` writes it, with the further names of tied weights."""
         weights = self.apply(stand_ins(self.in_memory))
         spelling = {weight.origins[0]: name for name, weight in weights.items()}
         ties = {spelling[name]: spelling[first] for name, first in self.in_memory.ties.items()}
@@ -93,8 +98,12 @@ class InstalledModel:
 
     def other_matrices(self) -> set[str]:
         """Returns the last word of each module that has a matrix and is not exactly a `torch.nn.Linear`."""
-        others = (pair for pair in self._model.named_modules() if type(pair[1]) is not torch.nn.Linear)
-        return {name.rpartition(".")[2] for name, one in others if getattr(getattr(one, "weight", 0), "ndim", 0) == 2}
+        not_linear = (pair for pair in self._model.named_modules() if type(pair[1]) is not torch.nn.Linear)
+        return {
+            name.rpartition(".")[2]
+            for name, module in not_linear
+            if getattr(getattr(module, "weight", 0), "ndim", 0) == 2
+        }
 
     def may_lack(self, name: str) -> bool:
         """Says whether `from_pretrained` does without this tensor."""
@@ -118,15 +127,17 @@ class InstalledModel:
         return {name: weight.tensor for name, weight in self.undo(as_weights(model), {}).items()}, self.in_memory
 
     def apply(self, weights: Weights) -> Weights:
+        """Converts weights from the layout in memory to the folder's, as `save_pretrained` does."""
         with _converting(weights) as tracer:
             state = {name: tracer.stand_in(weight) for name, weight in weights.items()}
             state = self._loading.revert_weight_conversion(self._model, state)
         return {name: tracer.weight(meta) for name, meta in state.items()}
 
     def undo(self, weights: Weights, wanted: Wanted) -> Weights:
+        """Converts weights from the folder's layout to that in memory, as `from_pretrained` does."""
         mapping = import_module("transformers.conversion_mapping").get_model_conversion_mapping(self._model)
-        renamings = [one for one in mapping if isinstance(one, self._loading.WeightRenaming)]
-        converters = [one for one in mapping if isinstance(one, self._loading.WeightConverter)]
+        renamings = [conversion for conversion in mapping if isinstance(conversion, self._loading.WeightRenaming)]
+        converters = [conversion for conversion in mapping if isinstance(conversion, self._loading.WeightConverter)]
         place = self._model.base_model_prefix, self._state
         result: Weights = {}
         pending: dict[str, Any] = {}
@@ -139,7 +150,9 @@ class InstalledModel:
                     _add(result, new, weights[name])
                     continue
                 if new not in pending:
-                    pending[new] = copy.deepcopy(next(one for one in converters if words in one.source_patterns))
+                    pending[new] = copy.deepcopy(
+                        next(conversion for conversion in converters if words in conversion.source_patterns)
+                    )
                 pending[new].add_tensor(new, name, words, tracer.stand_in(weights[name]))
             for first, converter in pending.items():
                 for new, meta in converter.convert(first, model=self._model, config=self._model.config).items():
@@ -148,17 +161,18 @@ class InstalledModel:
 
 
 def _module(name: str) -> str:
-    """Leaves out what is the same in a layer and in its adapter."""
+    """Returns a name without its numbers and its `.weight` or `.bias`, so that a layer and its adapter match."""
     return NUMBER.sub("#", name).removesuffix(".weight").removesuffix(".bias")
 
 
 def _add(weights: Weights, name: str, weight: Weight) -> None:
-    if (other := weights.setdefault(name, weight)).tensor is not weight.tensor:
-        raise MismatchError(f"{listed([*other.origins, *weight.origins])} both stand for {name!r}. Keep only one.")
+    if (existing := weights.setdefault(name, weight)).tensor is not weight.tensor:
+        raise MismatchError(f"{listed([*existing.origins, *weight.origins])} both stand for {name!r}. Keep only one.")
 
 
 @contextmanager
 def _converting(weights: Weights) -> Iterator[Tracer]:
+    """Traces a conversion by transformers, and turns its failures into a `MismatchError`."""
     try:
         with Tracer() as tracer:
             yield tracer

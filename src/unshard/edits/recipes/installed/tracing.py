@@ -21,16 +21,20 @@ _CUTS = {"chunk": 2, "split": 2, "unbind": 1}  # each with the place of its `dim
 
 
 class Tracer(TorchFunctionMode):
+    """Repeats on the catalog's tensors each torch function that is called on their meta stand-ins."""
+
     def __init__(self) -> None:
         super().__init__()
         self._known: dict[int, tuple[torch.Tensor, Weight]] = {}  # which keeps each stand-in alive, and so its id
 
     def stand_in(self, weight: Weight) -> torch.Tensor:
+        """Returns a meta tensor that stands for a weight."""
         meta = torch.empty(weight.tensor.shape, device="meta")
         self._known[id(meta)] = meta, weight
         return meta
 
     def weight(self, meta: torch.Tensor) -> Weight:
+        """Returns the weight that a stand-in, or a result of torch functions on stand-ins, stands for."""
         return self._known[id(meta)][1]
 
     def __torch_function__(
@@ -38,17 +42,17 @@ class Tracer(TorchFunctionMode):
     ) -> Any:
         result = func(*args, **(kwargs or {}))
         results = _tensors_in([result])
-        operands = [self.weight(one) for one in _tensors_in(args) if id(one) in self._known]
+        operands = [self.weight(meta) for meta in _tensors_in(args) if id(meta) in self._known]
         if results and operands:
             origins = tuple(dict.fromkeys(origin for operand in operands for origin in operand.origins))
-            shapes = [tuple(one.shape) for one in results]
+            shapes = [tuple(meta.shape) for meta in results]
             moved = _move(func.__name__, [operand.tensor for operand in operands], args, kwargs or {}, shapes)
             if [tensor.shape for tensor in moved] != shapes:
                 raise UnsupportedError(
                     f"transformers converts {listed(origins, 2)} with {func.__name__}, which unshard cannot stream. "
                     "Load it with from_pretrained, and save it with save_pretrained."
                 )
-            self._known |= {id(meta): (meta, Weight(one, origins)) for meta, one in zip(results, moved, strict=True)}
+            self._known |= {id(meta): (meta, Weight(new, origins)) for meta, new in zip(results, moved, strict=True)}
         return result
 
 
@@ -60,7 +64,7 @@ def _tensors_in(values: Sequence[Any]) -> list[torch.Tensor]:
 def _move(
     name: str, tensors: list[Tensor], args: Sequence[Any], kwargs: Mapping[str, Any], shapes: list[tuple[int, ...]]
 ) -> list[Tensor]:
-    """Returns nothing for a function that does more than move elements."""
+    """Returns the results of the torch function `name` on catalog tensors, or [] if it does more than move elements."""
     first = tensors[0]
 
     def dim(place: int, keyword: str = "dim", dims: int = len(first.shape)) -> int:
@@ -73,8 +77,8 @@ def _move(
     if name in _CUTS:
         along = dim(_CUTS[name])
         lengths = [1 if name == "unbind" else shape[along] for shape in shapes]
-        parts = zip(accumulate(lengths, initial=0), lengths, shapes, strict=False)
-        return [reshaped(window(first, first.box.along(along, start, n)), shape) for start, n, shape in parts]
+        cuts = zip(accumulate(lengths, initial=0), lengths, shapes, strict=False)
+        return [reshaped(window(first, first.box.along(along, start, n)), shape) for start, n, shape in cuts]
     if name == "transpose":
         return [transposed(first, dim(1, "dim0"), dim(2, "dim1"))]
     if name == "cat":
@@ -87,6 +91,7 @@ def _move(
 
 
 def _index(tensor: Tensor, index: Any) -> list[Tensor]:
+    """Returns `[tensor[index]]` for an index of lists and slices without a stride, or [] for any other."""
     for dim, item in enumerate(index if isinstance(index, tuple) else [index]):
         if isinstance(item, list):
             tensor = concatenated([window(tensor, tensor.box.along(dim, number, 1)) for number in item], dim)

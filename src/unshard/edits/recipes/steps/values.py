@@ -20,17 +20,24 @@ _OF_GRADIENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "momentum
 
 @dataclass(frozen=True)
 class AddOne:
-    """Adds 1, for a norm that the framework stores around zero. It is the only step that may round.
+    """Adds 1 to each element, for a norm whose weight the framework stores around zero. The way back subtracts it.
 
-    Master weights get it too, and an optimizer's moments do not.
+        AddOne("out_norm")
+
+    It is the only step that may round. An optimizer's master weights get the 1 too, and its moments do not.
+
+    Attributes:
+        words: The words in the names of the tensors to change.
     """
 
     words: str
 
     def apply(self, weights: Weights) -> Weights:
+        """Adds 1."""
         return self._add(weights, 1)
 
     def undo(self, weights: Weights, wanted: Wanted) -> Weights:
+        """Subtracts 1."""
         return self._add(weights, -1)
 
     def _add(self, weights: Weights, offset: int) -> Weights:
@@ -50,15 +57,23 @@ class AddOne:
 
 @dataclass(frozen=True)
 class Trim:
-    """Cuts off the padding past `rows` from the tensors of these whole names.
+    """Cuts off the rows with which a framework pads its vocabulary.
 
-    It comes back as zeros, as many as the reference has. Put it before any step that renames them.
+        Trim(("embedding.weight", "output.weight"), config["vocab_size"])
+
+    The way back pads with zeros, to as many rows as the reference has. Put it before any step that renames these
+    tensors.
+
+    Attributes:
+        names: The whole names of the padded tensors in the framework. Unlike other steps, it takes no words or `*`.
+        rows: How many rows to keep. With None nothing is cut, and the way back still pads.
     """
 
     names: Sequence[str]
     rows: int | None
 
     def apply(self, weights: Weights) -> Weights:
+        """Cuts the tensors to `rows` rows."""
         rows = self.rows
         padded = [name for name in self.names if rows and name in weights and weights[name].tensor.shape > (rows + 1,)]
         if not rows or not padded:
@@ -67,6 +82,7 @@ class Trim:
         return self._resize(weights, padded, cache(lambda tensor: window(tensor, tensor.box.along(0, 0, rows))))
 
     def undo(self, weights: Weights, wanted: Wanted) -> Weights:
+        """Pads the tensors with zeros to the rows that they have in `wanted`."""
         rows = max((wanted[name][0] for name in self.names if name in wanted), default=0)
         short = [name for name in self.names if name in weights and weights[name].tensor.shape < (rows,)]
         if short:
@@ -83,27 +99,47 @@ class Trim:
 
 @dataclass(frozen=True)
 class Drop:
-    """Leaves out what is not learned, such as a table that the model computes when it is built."""
+    """Leaves out tensors that are not learned, such as a table that the model computes when it is built.
+
+        Drop("rotary_table")
+
+    A notice names them. The way back does not restore them.
+
+    Attributes:
+        words: The words in the names of the tensors to leave out.
+    """
 
     words: str
 
     def apply(self, weights: Weights) -> Weights:
+        """Leaves out the tensors."""
         if names := list(filter(pattern(self.words).search, weights)):
             notice(f"Left out, since they are not learned and the other layout lacks them: {listed(names, 3)}.")
         return replaced(weights, self.words, lambda *_: {})
 
     def undo(self, weights: Weights, wanted: Wanted) -> Weights:
+        """Returns the weights as they are."""
         return weights
 
 
 @dataclass(frozen=True)
 class Zero:
-    """Leaves out a bias of the matrix `beside`, which the Hugging Face model lacks. It must be zero."""
+    """Leaves out a bias that the Hugging Face model lacks, and refuses the checkpoint unless it is all zeros.
+
+        Zero("moe.expert_bias", beside="moe.router.weight")
+
+    The way back adds it as float32 zeros, one for each row of the matrix.
+
+    Attributes:
+        words: The words in the bias's name.
+        beside: The words that the name of its matrix has in their place. The bias is checked when that matrix is read.
+    """
 
     words: str
     beside: str
 
     def apply(self, weights: Weights) -> Weights:
+        """Leaves out the bias, and makes reading its matrix fail unless it is zero."""
         result = dict(weights)
         for match in filter(None, map(pattern(self.words).search, weights)):
             if (matrix := respelled(match, self.beside)) in weights:
@@ -111,6 +147,8 @@ class Zero:
         return result
 
     def undo(self, weights: Weights, wanted: Wanted) -> Weights:
+        """Adds a bias of zeros beside each matrix."""
+
         def change(match: re.Match[str], weight: Weight) -> Weights:
             bias = Weight(zeros(weight.tensor.shape[:1], DTYPES["float32"]), ())
             return {match.string: weight, respelled(match, self.words): bias}
@@ -120,14 +158,22 @@ class Zero:
 
 @dataclass(frozen=True)
 class Bias:
-    """Gives a layer that has no bias one of zeros, where the Hugging Face model needs it.
+    """Adds a bias of zeros to a layer that has none, where the Hugging Face model needs one.
 
-    On the way back it goes if the reference lacks it, and must then be zero. Put it before the layer's other steps.
+        Bias("attention.wo")
+
+    A bias that is there stays. On the way back it goes if the reference lacks it, and must then be zero. Put it before
+    the layer's other steps.
+
+    Attributes:
+        words: The words in the layer's name, without `.weight` or `.bias`.
     """
 
     words: str
 
     def apply(self, weights: Weights) -> Weights:
+        """Adds a bias of zeros to each such layer that lacks one."""
+
         def change(match: re.Match[str], weight: Weight) -> Weights:
             name = respelled(match, f"{self.words}.bias")
             bias = weights.get(name) or Weight(zeros(weight.tensor.shape[:1], weight.tensor.dtype), ())
@@ -136,6 +182,7 @@ class Bias:
         return replaced(weights, f"{self.words}.weight", change)
 
     def undo(self, weights: Weights, wanted: Wanted) -> Weights:
+        """Leaves out the bias where `wanted` has the layer's weight but no bias. It must then be zero."""
         result = dict(weights)
         for match in filter(None, map(pattern(f"{self.words}.bias").search, weights)):
             matrix = respelled(match, f"{self.words}.weight")
@@ -145,6 +192,10 @@ class Bias:
 
 
 def _without_bias(matrix: Weight, bias: Weight, model: str) -> Weight:
+    """Returns the matrix, which cannot be read unless the bias that is left out is zero.
+
+    Optimizer state is not checked.
+    """
     refusal = (
         f"{listed(bias.origins)} is not zero, and {model} has no such bias. Without it the model would compute "
         "something else."

@@ -15,11 +15,14 @@ from unshard.messages import listed
 
 
 class Weight(NamedTuple):
+    """A tensor on its way through a recipe, with the names that it came from."""
+
     tensor: Tensor
     origins: tuple[str, ...]  # the names of what it is made from
     state: str = ""  # of an optimizer's tensor, its kind, such as `exp_avg`
 
     def but(self, tensor: Tensor) -> "Weight":
+        """Returns the same weight with another tensor."""
         return self._replace(tensor=tensor)
 
 
@@ -29,17 +32,33 @@ Wanted = Mapping[str, Shape]  # the framework's names and shapes, where a refere
 
 @runtime_checkable
 class Step(Protocol):
-    """One change of names or shapes, which can be undone."""
+    """One reversible change of names, shapes or values in a recipe.
+
+        def steps(config) -> list[Step]: ...
+
+    All steps in `unshard.recipes` follow this protocol. A recipe only builds and returns them: unshard calls `apply`
+    and `undo`, on the model's tensors and on optimizer state of the same shapes. Neither reads any data.
+    """
 
     def apply(self, weights: Weights) -> Weights:
-        """Goes from the framework's layout towards `save_pretrained`'s."""
+        """Returns the weights after this step, going from the framework's layout towards `save_pretrained`'s.
+
+        Args:
+            weights: All tensors by name, as the steps before this one left them.
+        """
 
     def undo(self, weights: Weights, wanted: Wanted) -> Weights:
-        """Goes the other way."""
+        """Returns the weights before this step, going from `save_pretrained`'s layout towards the framework's.
+
+        Args:
+            weights: All tensors by name, with the steps after this one already undone.
+            wanted: The framework's names and shapes, where a reference gives them; otherwise empty.
+        """
 
 
 @cache
 def pattern(words: str) -> re.Pattern[str]:
+    """Compiles a step's words to a regular expression that matches whole words, with `*` as the group `number`."""
     if words.count("*") > 1:
         raise UsageError(f"A recipe's step may have one `*` in a name, and got {words!r}.")
     body = re.escape(words.removeprefix("^")).replace(r"\*", "(?P<number>[0-9]+)")
@@ -71,8 +90,9 @@ def replaced(weights: Weights, words: str, change: Callable[[re.Match[str], Weig
 
 
 def add(weights: Weights, name: str, weight: Weight) -> None:
-    if (other := weights.setdefault(name, weight)).tensor is not weight.tensor:
+    """Adds a weight under `name`, and raises `MismatchError` if another tensor has that name already."""
+    if (existing := weights.setdefault(name, weight)).tensor is not weight.tensor:
         raise MismatchError(
-            f"{listed([*other.origins, *weight.origins])} both stand for {name!r}, so the checkpoint mixes two "
+            f"{listed([*existing.origins, *weight.origins])} both stand for {name!r}, so the checkpoint mixes two "
             "layouts. Give the files of only one."
         )
