@@ -94,7 +94,7 @@ __all__ = [
     "verify",
 ]
 
-if not TYPE_CHECKING:  # a type checker would take any name for one that this gives
+if not TYPE_CHECKING:  # a type checker that saw `__getattr__` would accept any name
 
     def __getattr__(name: str) -> object:
         module = next((module for module, names in _LAZY.items() if name in names), None)

@@ -11,11 +11,13 @@ from unshard.messages import printable
 class UnshardError(Exception):
     """The base of every error that unshard raises. In a job, all ranks raise the same kind with the same fields.
 
+    The message says what was found, where, and what to do next. A field that does not apply is None or empty.
+
     Attributes:
         path: The file, folder or URL that the error is about, or None.
-        missing: The names that the model has and the checkpoint lacks.
-        unexpected: The names that the checkpoint has and the model lacks.
-        ranks: The global ranks that failed, never came, or whose files are absent.
+        missing: For a model that does not fit, the names that the model has and the checkpoint lacks.
+        unexpected: For a model that does not fit, the names that the checkpoint has and the model lacks.
+        ranks: The global ranks that failed, never came, or whose files are absent, in ascending order.
     """
 
     def __init__(
@@ -32,7 +34,7 @@ class UnshardError(Exception):
 
     @property
     def message(self) -> str:
-        """The text as it was written. `str` gives it as it may be shown."""
+        """The raw text of the message. `str(error)` gives it with URL credentials removed and control codes escaped."""
         return super().__str__()
 
     def __str__(self) -> str:
@@ -40,7 +42,10 @@ class UnshardError(Exception):
 
 
 class DamageError(UnshardError):
-    """The checkpoint is not what was saved: a part is missing, cut short, altered or contradicts another."""
+    """The checkpoint is not what was saved: some of it is missing, cut short, altered or contradicts the rest.
+
+    Try another copy, or an earlier step.
+    """
 
 
 class AmbiguityError(UnshardError):
@@ -48,7 +53,10 @@ class AmbiguityError(UnshardError):
 
 
 class MismatchError(UnshardError):
-    """The source is sound, but does not fit the model, the reference or the optimizer."""
+    """The source is sound, but does not fit the model, the reference or the optimizer.
+
+    Where names do not fit, `missing` and `unexpected` list them.
+    """
 
 
 class UnsupportedError(UnshardError):
@@ -64,7 +72,7 @@ class Unexpected(UnsupportedError):
 
 
 class StorageError(UnshardError):
-    """A path is absent, or the disk or the store failed or refused."""
+    """A path is absent or changed while it was read, or the disk or the store failed or refused."""
 
 
 class AccessDenied(StorageError):
@@ -76,7 +84,11 @@ class Changed(StorageError):
 
 
 class RankError(UnshardError):
-    """A rank died, did not make the call, disagrees with the others, or raised an exception that is not unshard's."""
+    """A rank died, did not make the call, disagrees with the others, or raised an exception that is not unshard's.
+
+    `ranks` says which. An exception from your own code, such as a `state_dict` method, passes through unchanged on its
+    rank, and is a `RankError` on the others.
+    """
 
 
 class LostRank(RankError):
@@ -103,7 +115,10 @@ class Malformed(Exception):
 
 @contextmanager
 def parsing(what: object) -> Iterator[None]:
-    """Goes around code that walks a file's contents. Only a check that fails makes it damage."""
+    """Turns exceptions from code that parses the file `what` into errors that name that file.
+
+    `Malformed` becomes `DamageError`. Any other failure of the parser may be a bug, and becomes `Unexpected`.
+    """
     try:
         yield
     except Malformed as error:
@@ -124,7 +139,7 @@ def parsing(what: object) -> Iterator[None]:
 
 @contextmanager
 def tolerating_errors() -> Iterator[None]:
-    """Goes around a reading that may fail. It suppresses every `UnshardError` but one that may be a bug."""
+    """Suppresses every `UnshardError` of an optional read, except `Unexpected`, which may be a bug."""
     try:
         yield
     except Unexpected:

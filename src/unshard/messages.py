@@ -32,6 +32,7 @@ def printable(text: str) -> str:
 
 
 def counted(number: int, noun: str) -> str:
+    """Spells a count with its noun, as in `1 tensor` or `1,024 tensors`."""
     return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
@@ -51,6 +52,7 @@ def numbered(noun: str, numbers: Iterable[int]) -> str:
 
 
 def sized(nbytes: float) -> str:
+    """Spells a number of bytes in decimal units, as in `1.5 GB`."""
     for unit in ("B", "kB", "MB", "GB"):
         if nbytes < 999.95:
             return f"{nbytes:.0f} B" if unit == "B" else f"{nbytes:.1f} {unit}"
@@ -63,7 +65,7 @@ _collected: ContextVar[list[str] | None] = ContextVar("collected", default=None)
 
 
 def warn(message: str) -> None:
-    """Gives a message at once, even where notices are held."""
+    """Emits a warning at once, even inside `held_notices`."""
     if _printers:
         return _printers[-1](printable(message))
     return logging.getLogger("unshard").warning("%s", printable(message))
@@ -71,7 +73,7 @@ def warn(message: str) -> None:
 
 @contextmanager
 def notices_printed_by(printer: Callable[[str], None]) -> Iterator[None]:
-    """Takes the logger's place, on all threads."""
+    """Sends notices to `printer` in place of the logger, on all threads."""
     _printers.append(printer)
     try:
         yield
@@ -80,6 +82,7 @@ def notices_printed_by(printer: Callable[[str], None]) -> Iterator[None]:
 
 
 def notice(message: str) -> None:
+    """Emits a notice, or inside `held_notices` collects it unless it is there already."""
     collected = _collected.get()
     if collected is None:
         warn(message)
@@ -89,7 +92,7 @@ def notice(message: str) -> None:
 
 @contextmanager
 def held_notices() -> Iterator[list[str]]:
-    """Collects notices instead of giving them."""
+    """Collects notices in the list that it yields, instead of emitting them."""
     collected: list[str] = []
     token = _collected.set(collected)
     try:
@@ -99,7 +102,7 @@ def held_notices() -> Iterator[list[str]]:
 
 
 def emit_notices(messages: list[str]) -> list[str]:
-    """Gives notices that were held, and returns them as a report shows them."""
+    """Emits notices that were held, and returns them in printable form for a result."""
     for message in messages:
         notice(message)
     return [printable(message) for message in messages]
@@ -107,7 +110,10 @@ def emit_notices(messages: list[str]) -> list[str]:
 
 @contextmanager
 def notices_on_success() -> Iterator[list[str]]:
-    """Gives notices when the work has succeeded, so that a failure is one message. The list is filled then."""
+    """Holds notices back, and emits them only if the block succeeds, so that a failure is one message.
+
+    The list that it yields is filled with them when the block ends.
+    """
     given: list[str] = []
     with held_notices() as held:
         yield given

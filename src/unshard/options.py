@@ -48,6 +48,8 @@ _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "
 
 
 class Option(NamedTuple):
+    """The declaration of one option: its help, its check and its default."""
+
     help: str
     metavar: str | None = None  # None where the command has no such flag, or it is a switch
     parse: Parse | None = None
@@ -66,6 +68,8 @@ def _size(name: str, value: Any) -> int:
 
 
 def _one_of(choices: Any, spell: Callable[[str], str] = str) -> Parse:
+    """Returns a parser that accepts only the values of the `Literal` type `choices`."""
+
     def parse(name: str, value: Any) -> Any:
         *others, last = allowed = get_args(choices)
         if value not in allowed:
@@ -83,7 +87,7 @@ def _globs(name: str, value: Any) -> list[str]:
 
 
 def _rules(name: str, value: Any) -> list[tuple[str, Any]]:
-    """Rules are written as on the command line, `"head.weight=last"`, or as a mapping."""
+    """Parses rules into pairs. They are written as on the command line, `"head.weight=last"`, or as a mapping."""
     if isinstance(value, Mapping):
         return list(value.items())
     rules = [text.rpartition("=") for text in _globs(name, value)]  # the last one, since a lookahead has an `=` too
@@ -161,7 +165,7 @@ def _seconds(name: str, value: Any) -> float:
 
 
 class NameOptions(TypedDict, total=False):
-    """These say which tensors are meant, and which are one."""
+    """The options that select tensors by name, and say which copies are one tensor."""
 
     like: Annotated[
         ModelLike | None,
@@ -263,7 +267,7 @@ class DiffOptions(PartOptions, MemoryOptions, ReadOptions, total=False):
 
 
 class TeamOptions(TypedDict, total=False):
-    """These say which ranks make a call."""
+    """The options that say which ranks make a call, and how long they wait for each other."""
 
     group: Annotated[Any, Option("the process group whose ranks make the call; by default all")]
     # The default is below the 600 s of NCCL's watchdog, which names no rank.
@@ -305,6 +309,7 @@ class GradientOptions(NameOptions, TeamOptions, total=False):
 
 
 def declared(group: type) -> dict[str, Option]:
+    """Returns the declaration of each option in a `TypedDict` of options, by name."""
     return {name: hint.__metadata__[0] for name, hint in group.__annotations__.items()}
 
 
@@ -376,6 +381,7 @@ class Options:
         return value
 
     def check(self) -> Self:
+        """Checks every given value now, and returns these options."""
         for name in self.given:
             getattr(self, name)
         return self
@@ -393,6 +399,7 @@ _spell_as_flags = False
 
 @contextmanager
 def spelled_as_flags() -> Iterator[None]:
+    """Makes `flag` spell options as the command's flags, and not as Python keywords."""
     global _spell_as_flags
     _spell_as_flags = True
     try:
@@ -402,6 +409,7 @@ def spelled_as_flags() -> Iterator[None]:
 
 
 def command_flag(name: str) -> str:
+    """Returns an option's flag, such as `--dry-run`, or `--no-sync` for a switch that is on by default."""
     return f"--{'no-' if _OPTIONS[name].default is True else ''}{name.replace('_', '-')}"
 
 

@@ -25,35 +25,37 @@ def expect(value: Any, schema: Any) -> Any:
 
 
 def _find_defect(value: Any, schema: Any) -> str | None:
+    """Describes the first place where `value` breaks the schema, as in `['key'] is absent`, or returns None."""
     kind = type(schema)
     if type(value) is schema or schema is object:
         return None
-    parts: Iterable[tuple[Any, Any, Any]]  # the key, the value and the schema of each
+    children: Iterable[tuple[Any, Any, Any]]  # the key, the value and the schema of each
     if kind is dict and isinstance(value, dict):
         if not isinstance(keys := next(iter(schema), ""), str):
-            parts = [(key, *pair) for key in value for pair in ((key, keys), (value[key], schema[keys]))]
+            children = [(key, *pair) for key in value for pair in ((key, keys), (value[key], schema[keys]))]
         else:
-            parts = []
+            children = []
             for key, inner in schema.items():
                 if key in value:
-                    parts.append((key, value[key], inner))
+                    children.append((key, value[key], inner))
                 elif not key.endswith("?"):
                     return f"[{key!r}] is absent"
                 elif value.get(key[:-1]) is not None:
-                    parts.append((key[:-1], value[key[:-1]], inner))
+                    children.append((key[:-1], value[key[:-1]], inner))
     elif kind is list and type(value) in (list, tuple):
-        parts = ((index, item, schema[0]) for index, item in enumerate(value))
+        children = ((index, item, schema[0]) for index, item in enumerate(value))
     elif kind is tuple and type(value) in (list, tuple) and len(value) == len(schema):
-        parts = zip(range(len(schema)), value, schema, strict=True)
+        children = zip(range(len(schema)), value, schema, strict=True)
     else:
         return None if _is_one_of(value, schema) else f" is an unexpected {_describe(value)}"
-    for key, item, inner in parts:
+    for key, item, inner in children:
         if type(item) is not inner and (defect := _find_defect(item, inner)) is not None:
             return f"[{key!r:.60}]{defect}" if type(key) in (int, str) else defect
     return None
 
 
 def _is_one_of(value: Any, schema: Any) -> bool:
+    """Says whether a value fits a schema that has no children: a class, a range or a set."""
     if type(schema) is range:
         return type(value) is int and value in schema
     if isinstance(schema, Set):
@@ -62,7 +64,10 @@ def _is_one_of(value: Any, schema: Any) -> bool:
 
 
 def _describe(value: Any) -> str:
-    """Containers are not printed: a pickle can make one of any size from a few bytes."""
+    """Names a value's type for a message, with the value itself if it is an integer or a string.
+
+    Containers are not printed: a pickle can make one of any size from a few bytes.
+    """
     return f"{type(value).__name__}, {value!r:.60}" if type(value) in (int, str) else type(value).__name__
 
 
@@ -73,7 +78,10 @@ def hashable(value: T) -> T:
 
 
 def decode_with(decoder: Callable[..., T], *args: Any) -> T:
-    """Makes one call of a library's decoder, such as `int` or `struct.unpack`. Never give it a function of ours."""
+    """Calls a library's decoder, such as `int` or `struct.unpack`, and raises `Malformed` if it refuses the input.
+
+    Never give it a function of ours, whose bugs would pass for damage.
+    """
     try:
         return decoder(*args)
     except (OverflowError, TypeError, ValueError, struct.error) as error:
