@@ -26,9 +26,17 @@ def report(
     checkpoint_dir_name: str | None = None,
     **options: Any,
 ) -> None:
-    """Works like `ray.train.report`, with a sharded checkpoint of the model. `options` are those of `unshard.save`.
+    """Saves a sharded checkpoint and reports it with `metrics`, in place of `ray.train.report`. Every worker calls it.
 
-    Each worker writes its share to a disk of its own, and Ray merges them as it uploads.
+    Each worker writes its share to a temporary folder of its own, and Ray merges them as it uploads.
+
+    Args:
+        metrics: As in `ray.train.report`.
+        model: The plain model or the prepared one, as `unshard.save` takes it.
+        optimizer: An optimizer or a list of them, as `unshard.save` takes it.
+        checkpoint_dir_name: As in `ray.train.report`.
+        **options: Those of `unshard.save`, such as `extra` and `per_rank`. `to`, `keep`, `background` and `alone` are
+            refused.
     """
     if unfit := sorted(options.keys() & {"to", "keep", "background", "alone"}):
         raise UsageError(
@@ -47,23 +55,35 @@ def report(
 def restore(
     model: Any, optimizer: Any = None, *, checkpoint: "ray.train.Checkpoint | None" = None, **options: Any
 ) -> LoadReport | None:
-    """Loads `checkpoint`, by default the run's latest. None if the run has none, as on a first launch.
+    """Loads the run's latest checkpoint in place, whatever number of workers saved it. Every worker calls it.
 
-    `options` are those of `unshard.load`. With `checkpoint` it also works outside a run.
+    If the model moves to another device afterwards, the optimizer's state follows at its first step.
+
+    Args:
+        model: The plain model or the prepared one, as `unshard.load` takes it.
+        optimizer: An optimizer or a list of them, as `unshard.load` takes it.
+        checkpoint: A checkpoint to load in place of the latest. With it, this also works outside a run.
+        **options: Those of `unshard.load`.
+
+    Returns:
+        The report of `unshard.load`, or None if the run has no checkpoint, as on a first launch.
     """
     checkpoint = checkpoint or ray.train.get_checkpoint()
     if checkpoint is None:
         return None
     with checkpoint.as_directory() as folder:
         loaded = load(folder, model, optimizer, **options)
-    for one in optimizer if isinstance(optimizer, list | tuple) else [optimizer]:
-        if isinstance(one, torch.optim.Optimizer):
-            _follow_parameters(one)
+    for candidate in optimizer if isinstance(optimizer, list | tuple) else [optimizer]:
+        if isinstance(candidate, torch.optim.Optimizer):
+            _follow_parameters(candidate)
     return loaded
 
 
 def _follow_parameters(optimizer: torch.optim.Optimizer) -> None:
-    """`prepare_model` may yet move the parameters to a GPU, and would leave the restored state behind."""
+    """Makes the optimizer move its state to its parameters' devices before its first step.
+
+    `prepare_model` may yet move the parameters to a GPU, and would leave the restored state behind.
+    """
 
     def places() -> list[tuple[torch.device, torch.dtype]]:
         return [

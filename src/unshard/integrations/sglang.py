@@ -44,6 +44,7 @@ def update_weights(engine: Any, model: Any, *, batch_bytes: int = 512 << 20, **o
 
 
 def _send(engine: Any, weights: Stream, batch_bytes: int) -> None:
+    """Hands the streamed tensors to the engine in batches of at most `batch_bytes`, as one weight update."""
     batches = list(batched(weights.specs, lambda spec: prod(spec.shape) * spec.dtype.itemsize, batch_bytes))
     for number, specs in enumerate(batches, 1):
         if not (tensors := list(islice(weights, len(specs)))):
@@ -56,7 +57,7 @@ def _send(engine: Any, weights: Stream, batch_bytes: int) -> None:
 
 
 def _require(answer: Any) -> None:
-    """SGLang reports a failure in what it returns."""
+    """Raises if SGLang's answer reports a failure, which it returns rather than raises."""
     succeeded, message = answer
     if not succeeded:
         raise UsageError(f"SGLang refused the update, and may have only a part of it: {message}")

@@ -27,15 +27,25 @@ _MODEL_TYPES = frameworks()["torchtitan-0.4"].model_types or ()
 
 
 class CheckpointManager(checkpointer.CheckpointManager):
-    """Saves unshard's sharded folders, and exports a Hugging Face folder at the end. A job's config chooses it:
+    """A torchtitan checkpoint manager that saves unshard's sharded folders, and can export a Hugging Face folder.
 
-    config.checkpointer = CheckpointManager.Config(interval=500, keep_latest_k=3, last_save_in_hf=True)
+    A job's config chooses it, and torchtitan then builds and calls it:
+
+        config.checkpointer = CheckpointManager.Config(interval=500, keep_latest_k=3, last_save_in_hf=True)
+
+    It also resumes from torchtitan's own DCP folders. An EMA under pipeline parallelism is refused.
     """
 
     @dataclass(kw_only=True, slots=True)
     class Config(checkpointer.CheckpointManager.Config):
+        """The settings of torchtitan's own manager, and `background`, which replaces its `async_mode`.
+
+        Attributes:
+            background: Take each snapshot beside the next step, and write it while training goes on. With False, each
+                save waits for its commit.
+        """
+
         background: bool = True
-        """Take each snapshot beside the next step, and write it while training goes on."""
 
     save_future: Future[None] | None
 
@@ -96,10 +106,13 @@ class CheckpointManager(checkpointer.CheckpointManager):
             super()._load_checkpoint(states, checkpoint_id, from_hf=from_hf, from_quantized=from_quantized)
 
     def _load_ours(self, states: dict[str, Any], path: str) -> None:
-        """A loader keys its state by its data-parallel rank, so it finds its own among those of all ranks."""
+        """Loads one of unshard's sharded folders into torchtitan's `states`.
+
+        A data loader keys its state by its data-parallel rank, so it gets that of all ranks and finds its own there.
+        """
         report = load(path, self._parts, states.get(OPTIMIZER), extra=_shared(states), if_resized="all")
         if DATALOADER in states:
-            saved = {key: value for own in report.all_ranks for key, value in own.get(DATALOADER, {}).items()}
+            saved = {key: value for of_rank in report.all_ranks for key, value in of_rank.get(DATALOADER, {}).items()}
             states[DATALOADER].load_state_dict(saved)
 
     def _is_ours(self, path: str) -> bool:
@@ -109,8 +122,8 @@ class CheckpointManager(checkpointer.CheckpointManager):
     def _is_resumable_checkpoint(self, checkpoint_dir: str) -> bool:
         if not self._is_ours(checkpoint_dir):
             return super()._is_resumable_checkpoint(checkpoint_dir)
-        stamp = read_save_record(Storage().locate(checkpoint_dir))
-        return checkpoint_dir.endswith("/step-0") or not stamp or stamp.has_optimizer is not False  # 0 is a seed
+        record = read_save_record(Storage().locate(checkpoint_dir))
+        return checkpoint_dir.endswith("/step-0") or not record or record.has_optimizer is not False  # 0 is a seed
 
     def _is_valid_checkpoint(self, checkpoint_dir: str) -> bool:
         is_export = self._storage.isfile(f"{checkpoint_dir}/model.safetensors")
@@ -118,15 +131,18 @@ class CheckpointManager(checkpointer.CheckpointManager):
 
 
 def _shared(states: dict[str, Any]) -> dict[str, Any]:
+    """Returns the states that go into `extra`: all but the model, the optimizer and the data loader."""
     return {key: state for key, state in states.items() if key not in (MODEL, OPTIMIZER, DATALOADER)}
 
 
 def _require_same_entries(ema: Any) -> None:
+    """Refuses an EMA whose entries differ between ranks, as under pipeline parallelism. All ranks must call it."""
     if Team.assemble("checkpointer").reduce(lambda: frozenset(ema.state_dict()), lambda keys: len(set(keys)) > 1):
         raise UnsupportedError("unshard's manager cannot save an EMA under pipeline parallelism. Use torchtitan's own.")
 
 
 def _config_in(folder: str) -> dict[str, Any]:
+    """Returns a folder's Hugging Face config, or an empty dict if it has none."""
     if not os.path.isfile(path := os.path.join(folder, CONFIG)):
         return {}
     with open(path, encoding="utf-8-sig") as file:
@@ -134,12 +150,12 @@ def _config_in(folder: str) -> dict[str, Any]:
 
 
 def _require_same_rotation(parts: list[Any], folder: str) -> None:
-    """No shape shows the rotary base, in which a model's flavor and a Hugging Face config may differ."""
+    """Refuses a model whose rotary base is not that of the folder's Hugging Face config. No shape would show it."""
     config = _config_in(folder)
-    theirs = (config.get("rope_parameters") or config).get("rope_theta")
-    bases = (getattr(getattr(module, "config", None), "theta", None) for part in parts for module in part.modules())
-    if theirs and (ours := next((base for base in bases if base not in (None, theirs)), None)):
+    wanted = (config.get("rope_parameters") or config).get("rope_theta")
+    bases = (getattr(getattr(module, "config", None), "theta", None) for stage in parts for module in stage.modules())
+    if wanted and (used := next((base for base in bases if base not in (None, wanted)), None)):
         raise MismatchError(
-            f"The model's rotary base is {ours:g}, and that in {folder}/{CONFIG} is {theirs:g}. Give torchtitan the "
+            f"The model's rotary base is {used:g}, and that in {folder}/{CONFIG} is {wanted:g}. Give torchtitan the "
             "Hugging Face assets of this model."
         )

@@ -34,10 +34,12 @@ class WeightSource(base.WeightSource):
 
     @cached_property
     def metadata(self) -> list[Any]:
+        """vLLM's description of each tensor: its name, dtype and shape, and the ranks that get it."""
         owners = None if self._options["everywhere"] else (0,)
         return [base.ParamMeta(name, dtype, shape, owners=owners) for name, shape, dtype in self._specs]
 
     def iter_full(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Yields each name with its whole tensor, from the model's current weights. vLLM calls it on all ranks."""
         with closing(stream(self._model, **self._options)) as weights:
             if weights.specs != self._specs:
                 raise UsageError("The model's tensors are no longer those that vLLM was told of. Make a new source.")

@@ -1,4 +1,4 @@
-"""`load_from_checkpoint`"""
+"""Building a module from a checkpoint, without a Trainer."""
 
 from typing import Any, TypeVar, cast
 
@@ -23,11 +23,21 @@ def load_from_checkpoint(
     weights_only: bool | None = None,
     **hparams: Any,
 ) -> M:
-    """Works like `cls.load_from_checkpoint(path)`, which bypasses plugins and reads no folder.
+    """Builds a module from a checkpoint file or a sharded folder. It needs no process group.
 
-    It needs no process group.
+    Use it in place of `cls.load_from_checkpoint(path)`, which bypasses plugins and reads no folder.
 
-    The module is on the CPU, or on the device `map_location`. `hparams` replace the saved hyperparameters.
+    Args:
+        cls: A subclass of `LightningModule` or `LightningDataModule`.
+        path: The path or URL of a checkpoint that a Lightning Trainer saved, with or without unshard.
+        map_location: The device to move the module to. By default it stays on the CPU.
+        hparams_file: A YAML or CSV file whose hyperparameters replace the saved ones.
+        strict: Whether the checkpoint's names must be exactly the module's, as in Lightning's method.
+        weights_only: As in `torch.load`. With False any class is unpickled, so the checkpoint must be trusted.
+        **hparams: Values that replace single hyperparameters.
+
+    Returns:
+        An instance of `cls`, with the checkpoint's state.
     """
     with pl_legacy_patch():
         checkpoint, _ = migrate_checkpoint(read_whole(path, weights_only, with_optimizers=False))

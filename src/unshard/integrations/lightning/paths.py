@@ -14,10 +14,12 @@ from unshard.storage.local.durable import partial_path, reporting, sync_folder
 
 
 def is_real_folder(location: Location) -> bool:
+    """Says whether the location is a folder, and not a link to one."""
     return location.is_folder() and not os.path.islink(location.path)
 
 
 def require_replaceable(location: Location) -> None:
+    """Refuses a folder that holds something other than a checkpoint."""
     if is_real_folder(location) and (names := location.children()) and not names.keys() & {MANIFEST, META}:
         raise UsageError(f"{location} is a folder, and not a checkpoint. Choose another path.", path=location)
 
@@ -28,7 +30,10 @@ def hidden_beside(location: Location) -> Location:
 
 
 def move_over(new: Location, location: Location) -> None:
-    """Works also where a rename alone cannot: between a file and a folder, and over a folder. A link's target stays."""
+    """Renames `new` to `location`, and removes what was there. Of a link, the target stays.
+
+    It works also where a rename alone cannot: between a file and a folder, and over a folder.
+    """
     path, old = os.path.normpath(location.path), f"{new.path}.old"
     with reporting("write", location):
         _remove_local(old)
@@ -40,6 +45,7 @@ def move_over(new: Location, location: Location) -> None:
 
 
 def remove(path: PathLike) -> None:
+    """Removes the file, folder or link at a path or URL, if there is one."""
     location = Storage().locate(path)
     if is_real_folder(location):
         location.remove([MANIFEST], sync=True)  # first, so that what a kill leaves is not taken for a checkpoint

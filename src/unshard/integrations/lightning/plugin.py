@@ -24,13 +24,19 @@ SAVED_WITH = "saved_with"
 
 
 class UnshardCheckpointIO(TorchCheckpointIO):
-    """For single-device and DDP training: `Trainer(plugins=UnshardCheckpointIO())`.
+    """A checkpoint plugin for single-device and DDP training. For a sharded model, use `UnshardStrategy`.
+
+        trainer = Trainer(plugins=UnshardCheckpointIO())
 
     It writes Lightning's own kind of file, streamed and atomic. It reads files by mapping them, so that the workers of
-    a node share one copy, and it also reads the folders of sharded strategies.
+    a node share one copy, and it also reads the folders of sharded strategies. The Trainer calls its methods.
     """
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any = None) -> None:
+        """Writes the checkpoint as one file, with the world size and the number of nodes under `"saved_with"`.
+
+        Sharded tensors are refused. For a URL or with `storage_options`, Lightning's own plugin does the writing.
+        """
         for name, tensor in leaves(checkpoint, DTensor):
             if tensor.device_mesh.size() > 1:
                 raise UsageError(f"{name!r} is sharded, and a plugin sees only rank 0's part. Use UnshardStrategy.")
@@ -49,16 +55,24 @@ class UnshardCheckpointIO(TorchCheckpointIO):
     def load_checkpoint(
         self, path: PathLike, map_location: Any = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
+        """Returns the checkpoint dict of a file or a sharded folder, with whole tensors on the CPU.
+
+        `map_location` is refused, and `weights_only` is as in `torch.load`.
+        """
         if map_location is not None:
             raise UsageError("The plugin keeps tensors on the CPU, where workers share them. Leave map_location out.")
         return read_whole(path, weights_only)
 
     def remove_checkpoint(self, path: PathLike) -> None:
+        """Removes the checkpoint at `path`, whether it is a file, a folder or a link."""
         paths.remove(path)
 
 
 def topology(strategy: Strategy | None) -> dict[str, int | None]:
-    """Without a strategy, the number of nodes is what the launcher has said, if anything."""
+    """Returns the job's world size and number of nodes.
+
+    Without a strategy, the number of nodes is what the launcher has said, if anything.
+    """
     world_size = dist.get_world_size() if is_distributed() else 1
     if strategy is not None or world_size == 1:
         return {"world_size": world_size, "nodes": getattr(strategy, "num_nodes", 1)}
@@ -67,7 +81,10 @@ def topology(strategy: Strategy | None) -> dict[str, int | None]:
 
 
 def _calling_strategy() -> Strategy | None:
-    """Only the strategy knows the number of nodes, and Lightning gives a plugin no reference to it."""
+    """Finds the strategy among the callers on the stack.
+
+    Only the strategy knows the number of nodes, and Lightning gives a plugin no reference to it.
+    """
     callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe()))
     return next((caller for caller in callers if isinstance(caller, Strategy)), None)
 

@@ -34,7 +34,10 @@ _BLOCK = 4 << 20
 
 @files_closed()
 def read_whole(path: PathLike, weights_only: bool | None, *, with_optimizers: bool = True) -> dict[str, Any]:
-    """A file's tensors are mapped. A folder's are in pieces, so they are read."""
+    """Returns Lightning's checkpoint dict, with whole tensors on the CPU.
+
+    A file's tensors are mapped. A folder's are in pieces, so they are read.
+    """
     location = Storage().locate(path)
     if location.stat() is None:
         raise FileNotFoundError(f"There is no checkpoint at {location}.")  # Lightning's contract for plugins
@@ -67,6 +70,7 @@ def other_entries(location: Location, extra: dict[str, Any], weights_only: bool 
 
 
 def _lightnings(entries: Any, location: Location) -> dict[str, Any]:
+    """Returns `entries`, and refuses them unless a Lightning Trainer saved them."""
     if not isinstance(entries, dict) or "pytorch-lightning_version" not in entries:
         raise UsageError(
             f"{location} is not from a Lightning Trainer. Load its weights with unshard.load.", path=location
@@ -75,7 +79,10 @@ def _lightnings(entries: Any, location: Location) -> dict[str, Any]:
 
 
 def _stock_optimizers(catalog: Catalog, location: Location) -> list[dict[str, Any]]:
-    """`load_state_dict` pairs parameters by their order in the groups, whatever their keys are."""
+    """Returns a state dict for each optimizer, and refuses one whose parameters' order is unknown.
+
+    `load_state_dict` pairs parameters by their order in the groups, whatever their keys are.
+    """
     optimizers = trusted_optimizers(catalog)
     if not all(optimizer.ordered for optimizer in optimizers):
         raise UnsupportedError(
@@ -85,6 +92,7 @@ def _stock_optimizers(catalog: Catalog, location: Location) -> list[dict[str, An
 
 
 def _read(tree: dict[str, Any], location: Location) -> dict[str, Any]:
+    """Returns the tree with each of its described tensors read into a torch tensor."""
     into, reader = RestorePlan(local_of), Reader(Budget.of(remote=location.is_remote))
     tree = state.restore("", tree, into)
     fill(into.fills, reader)
@@ -93,7 +101,11 @@ def _read(tree: dict[str, Any], location: Location) -> dict[str, Any]:
 
 
 def _mapped(location: Location, weights_only: bool | None, *, check: bool) -> Any:
-    """Workers share the file's pages. An optimizer adopts these tensors, so a write must copy the page first."""
+    """Loads a torch file by mapping it copy-on-write.
+
+    With `check`, its CRCs are checked first. Workers share the file's pages. An optimizer adopts these tensors, so a
+    write must copy the page first.
+    """
     read_file(location)  # names any damage to the file's structure, as torch does not
     is_zip = location.open().read(0, len(ZIP_MAGIC)) == ZIP_MAGIC
     with _on_disk(location) as path, unpickling(location):
@@ -105,7 +117,7 @@ def _mapped(location: Location, weights_only: bool | None, *, check: bool) -> An
 
 @contextmanager
 def _on_disk(location: Location) -> Iterator[str]:
-    """A mapping outlives the temporary file's name."""
+    """Yields a local path of the file, which for a URL is a temporary download. A mapping outlives that name."""
     if not location.is_remote:
         yield location.path
         return
@@ -118,7 +130,7 @@ def _on_disk(location: Location) -> Iterator[str]:
 
 
 def _check_records(path: str, location: Location) -> None:
-    """torch writes a CRC for each record, and never looks at it. Zero means that none was computed."""
+    """Checks the CRC of each record in a torch file, which torch itself never does. Zero means none was computed."""
     try:
         with zipfile.ZipFile(path) as archive:
             for record in filter(lambda record: record.CRC, archive.infolist()):

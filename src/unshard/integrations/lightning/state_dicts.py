@@ -15,12 +15,15 @@ from unshard.messages import listed
 
 
 def model_state(model: nn.Module) -> dict[str, Any]:
-    """Views of the live shards, under plain names. Tied names get one object."""
+    """Returns views of the model's live shards, under plain names. Tied names get one object."""
     return _detached(_variables(model))
 
 
 def optimizer_state(optimizer: torch.optim.Optimizer, model: nn.Module) -> dict[str, Any]:
-    """Views too, keyed by name. torch's helper for this would take a step on an optimizer that has taken none."""
+    """Returns an optimizer's state dict, keyed by parameter name and without copying a tensor.
+
+    torch's helper for this would take a step on an optimizer that has taken none.
+    """
     names = {id(value): name for name, value in reversed(_variables(model).items())}
     groups = []
     for group in optimizer.param_groups:
@@ -65,12 +68,16 @@ class SavedModel(nn.Module):
         return optimizer
 
     def _can_carry(self, name: str, values: Mapping[str, Any]) -> bool:
+        """Says whether a parameter's optimizer state can be saved: its weight is there, and sharded if the state is."""
         sharded = any(isinstance(value, DTensor) for value in values.values())
         return name in self.entries and (isinstance(self.entries[name], DTensor) or not sharded)
 
 
 def apply_changes(entries: Mapping[str, Any], loaded: Mapping[str, Any], model: nn.Module) -> None:
-    """`entries` is what `on_load_checkpoint` made of `loaded`, the views of the weights that were restored."""
+    """Copies the weights that `on_load_checkpoint` has replaced into the model.
+
+    `entries` is what `on_load_checkpoint` made of `loaded`, the views of the weights that were restored.
+    """
     live = model_state(model)
     changed = {name: value for name, value in entries.items() if name not in loaded or value is not loaded[name]}
     if unfit := [name for name in loaded if name not in entries] + [
@@ -93,9 +100,11 @@ def _same_shape(live: Any, value: Any) -> bool:
 
 
 def _variables(model: nn.Module) -> dict[str, Any]:
+    """Returns the model's state dict under plain names, with the parameters themselves as values."""
     return {without_wrappers(name): value for name, value in model.state_dict(keep_vars=True).items()}
 
 
 def _detached(entries: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the entries with their tensors detached. Names that shared a tensor still do."""
     views = {id(value): value.detach() for value in entries.values() if isinstance(value, torch.Tensor)}
     return {name: views.get(id(value), value) for name, value in entries.items()}

@@ -27,10 +27,18 @@ from unshard.storage.local.durable import reporting
 
 
 class UnshardStrategy(ModelParallelStrategy):
-    """A `ModelParallelStrategy` that writes unshard's sharded folders, and reads those, files and Lightning's folders.
+    """A `ModelParallelStrategy` that saves and resumes through unshard, for FSDP2 and tensor parallelism.
 
-    Each rank reads and writes only its own shards. `weights_only` is as in `Trainer.fit`, which does not pass it on to
-    sharded strategies. `replicas` is as in `unshard.save`, for buffers that differ between ranks.
+        trainer = Trainer(strategy=UnshardStrategy(data_parallel_size=4, tensor_parallel_size=1), devices=4)
+
+    It writes unshard's sharded folders. It reads those, Lightning's folders and files, from any number of devices. Each
+    rank reads and writes only its own shards. The Trainer calls its methods.
+
+    Args:
+        *args: Those of `ModelParallelStrategy`.
+        weights_only: As in `Trainer.fit`, which does not pass it on to sharded strategies.
+        replicas: As in `unshard.save`, for buffers that differ between ranks.
+        **kwargs: Those of `ModelParallelStrategy`. With `save_distributed_checkpoint=False`, it writes one file.
     """
 
     def __init__(self, *args: Any, weights_only: bool | None = None, replicas: Any = None, **kwargs: Any) -> None:
@@ -40,6 +48,7 @@ class UnshardStrategy(ModelParallelStrategy):
         self._mentioned: set[str] = set()
 
     def connect(self, model: LightningModule) -> None:
+        """Attaches the module, and installs `UnshardCheckpointIO` unless the Trainer has another checkpoint plugin."""
         super().connect(model)
         # Not in the constructor, where Lightning would take it for a clash with a plugin that the user passes.
         if self._checkpoint_io is None:
@@ -51,17 +60,20 @@ class UnshardStrategy(ModelParallelStrategy):
         return self.model
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
+        """Returns views of the module's shards by name, or Lightning's gathered state dict if one file is written."""
         if not self._save_distributed_checkpoint:
             return super().lightning_module_state_dict()
         return state_dicts.model_state(self._module)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        """Returns this rank's optimizer state by parameter name, or Lightning's own form if one file is written."""
         if not self._save_distributed_checkpoint:
             return super().optimizer_state(optimizer)
         inner = optimizer.optimizer if isinstance(optimizer, LightningOptimizer) else optimizer
         return state_dicts.optimizer_state(inner, self._module)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: PathLike, storage_options: Any = None) -> None:
+        """Writes the checkpoint to rank 0's `filepath`, and replaces any that is there. All ranks must call it."""
         team = Team.assemble("save")
         path = team.broadcast(lambda: str(filepath))
         if not self._save_distributed_checkpoint:
@@ -82,6 +94,7 @@ class UnshardStrategy(ModelParallelStrategy):
             get_filesystem(path).invalidate_cache()  # ModelCheckpoint looks through it
 
     def _contents(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        """Turns Lightning's checkpoint dict into the `model`, `optimizer` and `extra` of `unshard.save`."""
         entries: dict[str, Any] = {SAVED_WITH: topology(self)} | checkpoint
         model = state_dicts.SavedModel(entries.pop(MODEL))
         optimizers = [model.optimizer(saved) for saved in entries.pop(OPTIMIZERS, ()) if saved["param_groups"]]
@@ -93,13 +106,20 @@ class UnshardStrategy(ModelParallelStrategy):
         return {"model": model, "optimizer": optimizers, "extra": extra}
 
     def _move_on_own_disk(self, hidden: Location, location: Location) -> None:
-        """On a shared disk rank 0 has done it. A plain rename fails then, where `move_over` could destroy."""
+        """Renames the hidden folder into place on each further node that has a disk of its own.
+
+        On a shared disk rank 0 has done it. A plain rename then fails, where `move_over` could destroy the checkpoint.
+        """
         if self.local_rank == 0 and not self.is_global_zero:
             with reporting("write", location), suppress(FileNotFoundError):
                 os.rename(hidden.path, location.path)
 
     @files_closed()
     def load_checkpoint(self, checkpoint_path: PathLike, weights_only: bool | None = None) -> dict[str, Any]:
+        """Restores the module in place, and in `fit` its optimizers too. All ranks must call it.
+
+        It returns the checkpoint's other entries, and views of the restored shards under `"state_dict"`.
+        """
         module = self.lightning_module
         assert module is not None
         team = Team.assemble("load")
@@ -117,12 +137,19 @@ class UnshardStrategy(ModelParallelStrategy):
         return entries | {MODEL: dict(self._loaded)}
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        """Copies the weights that `on_load_checkpoint` has replaced into the module, which is otherwise restored.
+
+        `strict` is ignored, since `load_checkpoint` has applied the module's `strict_loading`.
+        """
         loaded, self._loaded = self._loaded, {}
         state_dicts.apply_changes(checkpoint[MODEL], loaded, self._module)
 
 
 def _is_safe_in_place(location: Location) -> bool:
-    """`save` replaces a folder of its own in one step. Anything else on a disk is replaced by a rename."""
+    """Says whether `save` can write straight to the location: a URL, or a folder that it replaces atomically.
+
+    Anything else on a disk is built beside it and renamed.
+    """
     if location.is_remote:
         return True
     paths.require_replaceable(location)

@@ -23,7 +23,7 @@ _LEAVE_OUT = "Save plain values in its place, or leave it out, as with save_hype
 
 
 def packed(value: Any, path: str, pickled: list[str]) -> Any:
-    """Adds the paths of the values that had to be pickled to `pickled`."""
+    """Returns `value` with each object that the format refuses pickled into a tensor. Adds their paths to `pickled`."""
     kind = type(value)
     if kind is AttributeDict:
         return {_ATTRIBUTES: packed(dict(value), path, pickled)}
@@ -38,6 +38,7 @@ def packed(value: Any, path: str, pickled: list[str]) -> Any:
 
 
 def unpacked(value: Any, path: str, weights_only: bool | None) -> Any:
+    """Reverses `packed`, unpickling under the rule of `weights_only`."""
     kind = type(value)
     if kind is Placeholder:
         raise UnsupportedError(f"{path} is a pickled {value.name}, which only the strategy that saved it can restore.")
@@ -55,6 +56,7 @@ def unpacked(value: Any, path: str, weights_only: bool | None) -> Any:
 
 @contextmanager
 def unpickling(what: object) -> Iterator[None]:
+    """Turns torch's refusal to unpickle `what` into an error that says how to allow it."""
     try:
         yield
     except pickle.UnpicklingError as error:
@@ -65,6 +67,7 @@ def unpickling(what: object) -> Iterator[None]:
 
 
 def _is_plain(value: Any) -> bool:
+    """Says whether the format can store the value without a pickle."""
     try:
         encode(value, lambda _: 0)
     except UnshardError:
@@ -73,6 +76,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def _is_tagged(value: Any) -> bool:
+    """Says whether the value is a dict with one of the keys that `packed` uses as markers."""
     return isinstance(value, dict) and bool(value.keys() & {_PICKLED, _ATTRIBUTES})
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 @contextmanager
 def changed(owner: Any, **values: Any) -> Iterator[None]:
+    """Sets attributes on an instance for the duration of the block, and then restores what it had."""
     before = {name: vars(owner)[name] for name in values if name in vars(owner)}
     vars(owner).update(values)
     try:

@@ -18,16 +18,20 @@ _OF_A_BACKEND = ("global_step", "pytorch_model_fsdp")
 
 
 def step_of(folder: Path) -> int | None:
-    return int(found[1]) if (found := _NAME.fullmatch(folder.name)) else None
+    return int(match[1]) if (match := _NAME.fullmatch(folder.name)) else None
 
 
 def _in_run(run: Path) -> dict[Path, int]:
+    """Returns the step of each `checkpoint-N` folder in a run."""
     folders = (folder for folder in run.glob("checkpoint-*") if folder.is_dir())
     return {folder: step for folder in folders if (step := step_of(folder)) is not None}
 
 
 def is_finished(folder: Path) -> bool:
-    """The Trainer writes its state after its weights, and unshard its manifest after that state."""
+    """Says whether a checkpoint folder has both its weights and the Trainer's state.
+
+    The Trainer writes its state after its weights, and unshard its manifest after that state.
+    """
     names = os.listdir(folder)
     has_weights = any(
         name == MANIFEST or PRETRAINED.fullmatch(name) or name.startswith(_OF_A_BACKEND) for name in names
@@ -36,7 +40,10 @@ def is_finished(folder: Path) -> bool:
 
 
 def to_resume(run: Path, given: Path | None) -> Path | None:
-    """Is collective. Returns the run's latest checkpoint, or the given one unless that is its last and unfinished."""
+    """Returns the folder to resume from, or None if there is none. All ranks must call it.
+
+    That is `given`, unless it is None or is its run's last and unfinished. Otherwise it is the latest finished one.
+    """
     team = Team.assemble("resume")
 
     def stands(folder: Path) -> bool:
@@ -49,8 +56,8 @@ def to_resume(run: Path, given: Path | None) -> Path | None:
     path = latest(run)
 
     def choose() -> Path | None:
-        steps, found = _in_run(run), path and run / next(iter(Path(path).relative_to(run).parts), "")
-        earlier = (folder for folder in steps if found in steps and steps[folder] <= steps[found])
+        steps, newest = _in_run(run), path and run / next(iter(Path(path).relative_to(run).parts), "")
+        earlier = (folder for folder in steps if newest in steps and steps[folder] <= steps[newest])
         return max(filter(is_finished, earlier), key=steps.__getitem__, default=None)
 
     return Team.assemble("resume").broadcast(choose)
@@ -66,10 +73,10 @@ def make_durable(folder: Path) -> None:
 
 
 def rotate(newest: Path, best: str | None, limit: int) -> None:
-    """Leaves `limit` finished checkpoints, among them the newest and the best. Unfinished earlier ones go too."""
+    """Removes all but `limit` finished checkpoints, never the newest or the best. Unfinished earlier ones go too."""
     steps = _in_run(newest.parent)
     finished = sorted(
-        filter(is_finished, steps), key=lambda one: ((one / TRAINER_STATE_NAME).stat().st_mtime_ns, steps[one])
+        filter(is_finished, steps), key=lambda path: ((path / TRAINER_STATE_NAME).stat().st_mtime_ns, steps[path])
     )
     kept = {newest} | {folder for folder in finished if best and folder.resolve() == Path(best).resolve()}
     others = [folder for folder in reversed(finished) if folder not in kept]

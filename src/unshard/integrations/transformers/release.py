@@ -30,6 +30,7 @@ _METHODS = {
 
 
 def require_known_trainer() -> None:
+    """Refuses XLA, SageMaker's model parallelism, and a Trainer whose private methods are not the expected ones."""
     if is_torch_xla_available() or is_sagemaker_mp_enabled():
         raise UnsupportedError("unshard cannot save a model on XLA or under SageMaker's model parallelism.")
     for name, (parameters, uses) in _METHODS.items():
@@ -41,6 +42,7 @@ def require_known_trainer() -> None:
 
 
 def _fits(method: object, parameters: str | None, uses: str) -> bool:
+    """Says whether a method has these parameters, unless they are None, and its code uses all of these names."""
     if not callable(method):
         return False
     function = inspect.unwrap(method)

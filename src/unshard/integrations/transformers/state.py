@@ -23,7 +23,7 @@ _SCHEDULER = "scheduler"
 
 
 class _Schedule:
-    """A scheduler, whose state may be that of another backend. ZeRO drops the groups that have no parameters."""
+    """Wraps a scheduler so that it takes state from another backend. ZeRO drops the groups that have no parameters."""
 
     def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler
@@ -32,26 +32,29 @@ class _Schedule:
         return self._scheduler.state_dict()
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        own, saved = self.state_dict(), dict(saved)
-        for key in own.keys() & saved.keys():
+        live, saved = self.state_dict(), dict(saved)
+        for key in live.keys() & saved.keys():
             if isinstance(values := saved[key], list) and values and values.count(values[0]) == len(values):
-                saved[key] = values[:1] * len(own[key])
+                saved[key] = values[:1] * len(live[key])
         lengths = [
-            key for key in own.keys() & saved.keys() if type(own[key]) is list and len(own[key]) != len(saved[key])
+            key for key in live.keys() & saved.keys() if type(live[key]) is list and len(live[key]) != len(saved[key])
         ]
         if (
-            others := [key for key in own.keys() ^ saved.keys() if not key.startswith("_") and key != "verbose"]
+            unfit := [key for key in live.keys() ^ saved.keys() if not key.startswith("_") and key != "verbose"]
             + lengths
         ):
             raise MismatchError(
                 f"The checkpoint has no state that fits this {type(self._scheduler).__name__}, by its "
-                f"{listed(sorted(others))}. Resume with the scheduler and the parameter groups that it was saved with."
+                f"{listed(sorted(unfit))}. Resume with the scheduler and the parameter groups that it was saved with."
             )
         self._scheduler.load_state_dict(saved)
 
 
 class TrainedState:
-    """Is made anew for each use, since the Trainer wraps its model and builds its optimizer only in `train`."""
+    """Saves, loads and exports a Trainer's model, optimizer and scheduler.
+
+    Make a new one for each use, since the Trainer wraps its model and builds its optimizer only in `train`.
+    """
 
     def __init__(self, trainer: Any) -> None:
         self._trainer, self.model = trainer, trainer.model_wrapped
@@ -78,7 +81,7 @@ class TrainedState:
         return save(folder, self.model, optimizer, extra=extra, to="sharded", overwrite=True, **self._scope, **options)
 
     def resume(self, folder: Path) -> None:
-        """Leaves the random generators and the loss scale to the Trainer."""
+        """Restores the model, the optimizer and the scheduler. The Trainer restores the generators and loss scale."""
         schedule, is_ours = _Schedule(self._scheduler), (folder / MANIFEST).exists()
         # Only one backend may keep the scheduler in its engine, so it is restored here for all of them.
         with changed(self.model, lr_scheduler=None) if self._trainer.is_deepspeed_enabled else nullcontext():
@@ -95,7 +98,7 @@ class TrainedState:
         load(folder, self.model, **self._scope)
 
     def export(self, folder: Path, options: dict[str, Any]) -> None:
-        """Writes a folder that serves. Unless the model is sharded, the other ranks need not call it."""
+        """Writes a Hugging Face folder. Unless the model is sharded, only the rank that saves needs to call it."""
         trainer, inventory = self._trainer, Inventory(self.model)
         is_sharded = trainer.is_fsdp_enabled or not all(local.is_whole for _, local in inventory)
         if not (is_sharded or trainer.args.should_save):
@@ -112,10 +115,11 @@ class TrainedState:
     @property
     def _processor(self) -> Any:
         trainer = self._trainer
-        own = trainer.processing_class
-        return getattr(trainer.data_collator, "tokenizer", None) if own is None else own
+        processor = trainer.processing_class
+        return getattr(trainer.data_collator, "tokenizer", None) if processor is None else processor
 
     def save_side_files(self, folder: Path) -> None:
+        """Writes the tokenizer or processor and the training arguments, on the rank that saves."""
         if self._trainer.args.should_save:
             if self._processor is not None:
                 self._processor.save_pretrained(folder)

@@ -1,6 +1,6 @@
 """`enable`, and the class that it puts between a trainer's own and the Trainer.
 
-The Trainer goes through its own steps of a checkpoint, so it and its subclasses write their small files as before. The
+The Trainer runs its own checkpoint routine, so it and its subclasses write their small files as before. The
 weights and the optimizer's state follow, and unshard's manifest commits the folder. Whatever takes a checkpoint for
 complete is held back until then: the push to the Hub, the removal of older ones, and the callbacks' `on_save`.
 """
@@ -35,7 +35,7 @@ def enable(trainer: T, *, background: bool = False, replicas: Any = None, timeou
 
     Args:
         trainer: A `transformers.Trainer`, or one of any subclass, such as TRL's.
-        background: Write each checkpoint beside the next steps.
+        background: Write each checkpoint while the next training steps run.
         replicas: As in `unshard.save`, for tensors that differ between ranks.
         timeout: As in `unshard.save`.
 
@@ -46,9 +46,9 @@ def enable(trainer: T, *, background: bool = False, replicas: Any = None, timeou
         raise UsageError(f"enable takes a transformers Trainer, and got a {type(trainer).__name__}.")
     require_known_trainer()
     if not isinstance(trainer, _Checkpointing):
-        own = type(trainer)
-        bases = (_Checkpointing,) if own is Trainer else (own, _Checkpointing)
-        trainer.__class__ = type(own.__name__, bases, {"__module__": own.__module__})
+        original = type(trainer)
+        bases = (_Checkpointing,) if original is Trainer else (original, _Checkpointing)
+        trainer.__class__ = type(original.__name__, bases, {"__module__": original.__module__})
     options = {name: value for name, value in {"replicas": replicas, "timeout": timeout}.items() if value is not None}
     trainer._unshard = _Saving(options, background)  # type: ignore[attr-defined]
     return trainer
@@ -66,13 +66,17 @@ class _Pending:
 
 @dataclass
 class _Saving:
+    """The settings of `enable`, and the progress of the current save."""
+
     options: dict[str, Any]
     background: bool
     pending: _Pending | None = None
-    is_preparing: bool = False  # the Trainer is going through its own steps of a checkpoint
+    is_preparing: bool = False  # the Trainer is running its own checkpoint routine
 
 
 class _Checkpointing(Trainer):
+    """Overrides the Trainer's methods that save and load, so that they go through unshard."""
+
     _unshard: _Saving
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
@@ -121,7 +125,7 @@ class _Checkpointing(Trainer):
             super()._save_optimizer_and_scheduler(output_dir)
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        """The Trainer pushes the weights that it finds in `output_dir`."""
+        """Converts a checkpoint into `output_dir`, where the Trainer looks for weights, and has that pushed."""
         args, earlier = self.args, self.push_in_progress
         if self._unshard.is_preparing or not self.is_world_process_zero() or args.hub_strategy == HubStrategy.END:
             return
@@ -162,7 +166,10 @@ class _Checkpointing(Trainer):
         return super()._finalize_training(*arguments, **options)
 
     def _is_done_everywhere(self, pending: _Pending) -> bool:
-        """Callbacks may use collectives or stop the run, so all ranks must call them at the same step."""
+        """Says whether a background save has ended on all ranks.
+
+        Callbacks may use collectives or stop the run, so all ranks must call them at the same step.
+        """
         busy = torch.tensor([int(not pending.future.done())], device=self.args.device)
         if is_distributed():
             dist.all_reduce(busy)
@@ -181,6 +188,7 @@ class _Checkpointing(Trainer):
         self.control.should_save |= should_save
 
     def _after_commit(self, folder: Path) -> None:
+        """Pushes a committed checkpoint to the Hub and removes older ones, as far as the arguments ask for that."""
         if self.args.push_to_hub:
             self._push_from_checkpoint(str(folder))
         if self.args.should_save and (limit := self.args.save_total_limit or 0) > 0:
