@@ -1,4 +1,7 @@
-"""Which checkpoint a run stands for, in every verb: the last of the fullest. docs/resume.md states the rule."""
+"""Choosing the checkpoint that a run's folder stands for, in every verb. docs/resume.md states the rule.
+
+It is the latest among those that hold the most: training state ranks above weights, and a save above a conversion.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from enum import Enum, auto
@@ -32,21 +35,25 @@ class Verdict(NamedTuple):
     lacks_optimizer: bool = False  # as far as is known
     problem: UnshardError | None = None
     is_killed_save: bool = False  # or one that is running
-    is_ours: bool = False  # by its files, where it has no stamp
+    is_ours: bool = False  # by its files, where it has no save record
     epoch: int | None = None
     inner: str = ""  # of the folder itself: the one file or subfolder that it has been read from
     inner_run: str = ""  # and the subfolder that is a run, if it was chosen from one
 
     @property
     def fullness(self) -> tuple[bool, bool]:
+        """A key to rank by: training state ranks above weights alone, and then a save above a conversion."""
         return self.has_state, not self.is_conversion
 
     def step_of(self, entry: Entry) -> int | None:
+        """Returns the step that the metadata records, or the entry's own where that is absent or 0."""
         recorded = self.info.step if self.info else None
         return recorded if recorded or entry.step is None else entry.step  # Accelerate records a count of its own, 0
 
 
 class Examiner(Protocol):
+    """Looks into a run's entries for `choose_latest`."""
+
     def examine(self, entry: Entry, before: Entry | None) -> Verdict:
         """Reads an entry's metadata. The entry `before` it may show that it lacks a file."""
 
@@ -55,11 +62,15 @@ class Examiner(Protocol):
 
 
 def with_previous(entries: Sequence[Entry]) -> Iterator[tuple[Entry, Entry | None]]:
+    """Pairs each entry with the one before it, and the first with None."""
     return zip(entries, [None, *entries], strict=False)
 
 
 def choose_latest(folder: object, entries: Sequence[Entry], examiner: Examiner) -> tuple[Entry, Verdict] | None:
-    """Chooses among `entries`, which are in order, and examines no more than it must. None means a first launch."""
+    """Returns the checkpoint to resume from with its verdict, or None on a first launch.
+
+    `entries` are oldest first. No more of them are examined than the choice needs.
+    """
     best: tuple[Entry, Verdict] | None = None
     skipped: list[tuple[Entry, Verdict]] = []
     steps = {entry.recorded_step for entry in entries if entry.counts} - {None}
@@ -94,9 +105,10 @@ def choose_latest(folder: object, entries: Sequence[Entry], examiner: Examiner) 
 
 
 def once_settled(folder: object, survey: Callable[[], list[Entry]], work: Callable[[list[Entry]], tuple[T, bool]]) -> T:
-    """Repeats `work`, which gives a result and whether that is the last entry, while another job changes the run.
+    """Runs `work` on the entries that `survey` lists, and repeats it while another job changes the run.
 
-    A failure or any other result stands only if the run is afterwards as it was before.
+    `work` returns a result, and whether that is the last entry. A failure or any other result stands only if the run is
+    afterwards as it was before.
     """
     entries = survey()
     for _ in range(_ATTEMPTS):
@@ -118,7 +130,7 @@ def once_settled(folder: object, survey: Callable[[], list[Entry]], work: Callab
 
 
 def _may_displace(entry: Entry, best: Entry, verdict: Verdict) -> bool:
-    """Says by an earlier entry's stamp whether it is worth examining."""
+    """Says by an earlier entry's save record whether it may hold more than `best`, and so is worth examining."""
     save_record = entry.save_record
     at_most = (save_record.has_state is not False, save_record.saved) if save_record else (True, True)
     may_have_optimizer = not save_record or (
@@ -128,6 +140,7 @@ def _may_displace(entry: Entry, best: Entry, verdict: Verdict) -> bool:
 
 
 def _displaces(entry: Entry, verdict: Verdict, later: Entry, later_verdict: Verdict) -> bool:
+    """Says whether an earlier entry is chosen over a later one, because it holds more."""
     if verdict.fullness == later_verdict.fullness:
         return _are_kin(entry, later) and later_verdict.lacks_optimizer and not verdict.lacks_optimizer
     # A conversion without a step may be of any age, so it never displaces a step that a job saved as a folder.
@@ -144,7 +157,10 @@ def _are_kin(entry: Entry, other: Entry) -> bool:
 def _furthest(
     folder: object, entries: Sequence[Entry], best: tuple[Entry, Verdict], examiner: Examiner
 ) -> tuple[Entry, Verdict]:
-    """Weighs another tool's files without a step in their names, such as `checkpoint.pth`, by what they record."""
+    """Returns `best`, or another tool's checkpoint that holds as much and records a later step or epoch.
+
+    This places files that have no step in their names, such as `checkpoint.pth`.
+    """
     numbered = [entry for entry in entries if entry.counts and not best[0].counts][-1:]
     rivals = [
         entry
@@ -173,13 +189,14 @@ def _furthest(
 
 
 def _lead(verdict: Verdict, other: Verdict) -> int | None:
-    """Returns by how many steps, or else epochs, one is further on. None means that they record neither."""
-    steps = [one.info.step if one.info else None for one in (verdict, other)]
+    """Returns how many steps, or else epochs, `verdict` is ahead of `other`. None if they record neither."""
+    steps = [side.info.step if side.info else None for side in (verdict, other)]
     pairs = [pair for pair in (steps, [verdict.epoch, other.epoch]) if None not in pair]
-    return next(((own or 0) - (theirs or 0) for own, theirs in pairs if own != theirs), 0 if pairs else None)
+    return next(((first or 0) - (second or 0) for first, second in pairs if first != second), 0 if pairs else None)
 
 
 def _may_be_latest(entry: Entry, problem: UnshardError | None) -> UnshardError:
+    """Returns an unreadable entry's error, reworded to say that the entry may be the latest checkpoint."""
     assert problem
     return (
         reworded(problem, f"{entry.name!r} may be the latest checkpoint. {problem.message}") if entry.name else problem
@@ -187,7 +204,10 @@ def _may_be_latest(entry: Entry, problem: UnshardError | None) -> UnshardError:
 
 
 def _require_first_launch(folder: object, skipped: Sequence[tuple[Entry, Verdict]]) -> None:
-    """Refuses unless the incomplete entries are killed saves. One of another tool's may be, but not two."""
+    """Refuses a run without a complete checkpoint, unless its incomplete entries are killed saves.
+
+    One incomplete checkpoint of another tool passes for a killed save, but two do not.
+    """
     damaged = [(entry, verdict) for entry, verdict in skipped if not verdict.is_killed_save]
     if len(damaged) > 1 or any(entry.save_record or verdict.is_ours or not entry.name for entry, verdict in damaged):
         problem = damaged[0][1].problem
@@ -200,10 +220,10 @@ def _require_one_model(
 ) -> None:
     """Refuses where two models are saved side by side. They may have the same shapes, so `load` would take either."""
     for rival, twin in _side_by_side(entries, chosen):
-        if rival.shares_lineage_with(twin) or (other := examiner.examine(rival, None)).state is not State.COMPLETE:
+        if rival.shares_lineage_with(twin) or (judged := examiner.examine(rival, None)).state is not State.COMPLETE:
             continue
-        is_as_full = (other.fullness, other.lacks_optimizer) == (verdict.fullness, verdict.lacks_optimizer)
-        is_dated = not twin.counts and not twin.save_record and _lead(other, verdict)
+        is_as_full = (judged.fullness, judged.lacks_optimizer) == (verdict.fullness, verdict.lacks_optimizer)
+        is_dated = not twin.counts and not twin.save_record and _lead(judged, verdict)
         if is_as_full and not is_dated and not examiner.is_copy(rival, twin):
             what = "two models of one step" if twin.counts else "and nothing tells which was saved last, or is wanted"
             raise AmbiguityError(
@@ -214,7 +234,7 @@ def _require_one_model(
 
 
 def _side_by_side(entries: Sequence[Entry], chosen: Entry) -> Iterator[tuple[Entry, Entry]]:
-    """Pairs the chosen entry with each that may be of another model, and so the one before it in its series."""
+    """Yields each entry that may be of another model, with its twin: `chosen`, or the one before that in its series."""
     if not chosen.counts:
         for entry in entries if not chosen.reading.is_called_last else ():
             are_comparable = bool(entry.lineage and chosen.lineage) or not (entry.save_record or chosen.save_record)
@@ -235,7 +255,10 @@ def _side_by_side(entries: Sequence[Entry], chosen: Entry) -> Iterator[tuple[Ent
 
 
 def _require_readable(entries: Sequence[Entry], chosen: Entry | None) -> None:
-    """Refuses beside an entry that is denied. That has no known place in the order, so only a lower step excuses it."""
+    """Refuses a run in which an entry that looks like a checkpoint cannot be read.
+
+    Such an entry has no known place in the order, so it is passed over only if its step is lower than the chosen one's.
+    """
     for entry in entries:
         is_suspect = is_named_like_checkpoint(entry.name)
         if entry.problem and entry.name != "lost+found" and (entry.stat.is_folder or is_suspect):

@@ -1,4 +1,4 @@
-"""What lies in a run, as far as names and stamps tell."""
+"""What lies in a run, as far as names and save records tell."""
 
 from typing import NamedTuple
 
@@ -14,20 +14,23 @@ class Entry(NamedTuple):
     name: str
     stat: Stat
     save_record: SaveRecord | None = None  # where unshard wrote it
-    problem: UnshardError | None = None  # why its stamp cannot be read
+    problem: UnshardError | None = None  # why its save record cannot be read
     files: tuple[str, ...] = ()  # where the checkpoint is several loose files, all of them
     may_be_step: bool = True  # false where the contents have shown that a number in its name is none
 
     @property
     def reading(self) -> Name:
+        """What its name says."""
         return read_name(self.name)
 
     @property
     def counts(self) -> tuple[int, ...]:
+        """The numbers in its name that may measure the progress of training."""
         return self.reading.counts if self.may_be_step else ()
 
     @property
     def is_save(self) -> bool:
+        """Whether a running job saved it through unshard, as opposed to a conversion or another tool."""
         return bool(self.save_record and self.save_record.saved)
 
     @property

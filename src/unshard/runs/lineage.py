@@ -19,7 +19,10 @@ class Descent(NamedTuple):
     name: str = ""  # the last that had a step in it
 
     def goes_on_to(self, name: str, step: int | None) -> bool:
-        """Says whether a save is known not to lie before this. One that has no step at all does not."""
+        """Says whether a save of this name and step continues the lineage: it is known not to lie before this place.
+
+        A save that has no step at all continues it.
+        """
         parent, child = read_name(self.name), read_name(name)
         are_recorded = step is not None and self.step is not None
         if are_recorded and step != self.step:

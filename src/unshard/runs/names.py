@@ -39,9 +39,11 @@ _LARGEST_STEP = 10**7  # of several numbers, a larger one is rather a time or a 
 
 
 class Name(NamedTuple):
+    """What a file's or folder's name says, as `read_name` parses it."""
+
     family: str  # the name without its numbers
     places: tuple[tuple[str, int], ...]  # such as (("rank", 3),)
-    totals: tuple[int, ...]
+    totals: tuple[int, ...]  # how many places there are, as in `of-8` or `world_size_8`
     steps: tuple[int, ...]  # numbers that are called a step, an epoch or the like
     others: tuple[int, ...]  # numbers that do not say what they count
     counts: tuple[int, ...]  # what may measure the progress of training: `steps`, or else some of `others`
@@ -81,10 +83,12 @@ class Name(NamedTuple):
 
     @property
     def is_slice(self) -> bool:
+        """Whether a place in it, such as `tp1`, shows that the file is not the whole model."""
         return any(means(word, Meaning.SLICE) for word, _ in self.places)
 
     @property
     def is_variant(self) -> bool:
+        """Whether a number in it tells runs or models apart, as in `seed3` or `7b`."""
         return not self.places and bool(_VARIANT.search(self.family))
 
     @property
@@ -101,6 +105,7 @@ class Name(NamedTuple):
 
 @lru_cache(maxsize=1 << 16)  # every save asks it of every name in its run
 def read_name(name: str) -> Name:
+    """Parses a name, and sorts its numbers into steps, places, totals and others."""
     spelled = in_full = _SHORT_STEP.sub(_write_out, name)
     for pattern, replacement in _RESPELLINGS:
         spelled = pattern.sub(replacement, spelled)
@@ -122,7 +127,7 @@ def read_name(name: str) -> Name:
 
 
 def _likely_counts(others: _Matches) -> _Matches:
-    """Returns the numbers that may count steps. Those before a word such as `checkpoint` are part of a name."""
+    """Returns the numbers that may count steps. Those before a word such as `checkpoint` belong to a name."""
     counts = [match for match in others if _may_count(match)]
     return counts[next((n for n, match in enumerate(counts) if Meaning.CHECKPOINT in _meaning(match)), 0) :]
 
@@ -157,11 +162,13 @@ def _meaning(match: re.Match[str]) -> Meaning:
 
 
 def _calls_step(match: re.Match[str]) -> bool:
+    """Says whether the word before a number calls it a step, an epoch or the like."""
     word = (match["word"] or "").lower()
     return means(word, Meaning.STEP) and not (len(word) == 2 and _UNIT.match(match.string, match.end()))
 
 
 def _may_count(match: re.Match[str]) -> bool:
+    """Says whether a number may count steps: it is no size, fraction, date or setting, nor the end of a word."""
     name, start, end = match.string, match.start("number"), match.end()
     if _UNIT.match(name, end) or _FRACTION.match(name, end):
         return False

@@ -14,7 +14,7 @@ from unshard.runs.entries import Entry
 
 
 def in_order(entries: Iterable[Entry], pointed_at: str | None = None) -> list[Entry]:
-    """Sorts them, oldest first. `pointed_at` is the name of the one that another tool recorded as its last."""
+    """Sorts a run's entries, oldest first. `pointed_at` names the one that another tool recorded as its last."""
     entries = list(entries)
     saves = sorted((e for e in entries if e.order), key=lambda e: (e.sequence, e.step or 0, natural_order(e.name)))
     others = _by_step([entry for entry in entries if not entry.order])
@@ -35,6 +35,7 @@ def in_order(entries: Iterable[Entry], pointed_at: str | None = None) -> list[En
 
 
 def _by_step(entries: list[Entry]) -> list[Entry]:
+    """Sorts entries that have no sequence number by their steps, and those with a commit time by that."""
     # `epoch2-batch5` comes after `epoch1-batch9`, but only names that count alike can be compared like that.
     alike = len({len(entry.counts) for entry in entries if entry.counts}) == 1
 

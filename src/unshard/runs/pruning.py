@@ -34,14 +34,14 @@ _said: set[tuple[str, str]] = set()
 
 @dataclass(eq=False)
 class Pruner:
-    """Applies the policy of one save."""
+    """Applies the `keep=` policy of one save to its run."""
 
     run: Run
     own: Entry  # that save, as it will be
     keep: Keep
     sync: bool
-    has_one_disk: bool
-    _opening: dict[Entry, bool] = field(default_factory=dict)
+    has_one_disk: bool  # all ranks write to the same one
+    _opening: dict[Entry, bool] = field(default_factory=dict)  # the cache of `_opens`
 
     def make_room(self, entries: list[Entry], on_other_disks: Collection[str]) -> None:
         """Removes what killed saves left, or did not get to remove. It comes before the first shard is written."""
@@ -65,6 +65,8 @@ class Pruner:
         self._mention_what_stays(entries, saves)
 
     def _series(self, entries: list[Entry]) -> list[Entry]:
+        """Returns the saves whose names surely differ from this save's only in the step, oldest first."""
+
         def is_sure(save: Entry) -> bool:
             return save.is_save and save.reading.proves_series(save.recorded_step)
 
@@ -73,6 +75,7 @@ class Pruner:
         )
 
     def _replaced(self, saves: list[Entry], keep: Keep) -> list[Entry]:
+        """Returns the saves that `keep` does not retain."""
         scores = {save.name: score for save in saves if keep.by and (score := self._score(save, keep.by)) is not None}
         return [
             save for save, stays in zip(saves, retained(saves, keep, scores, self._opens), strict=True) if not stays
@@ -87,6 +90,7 @@ class Pruner:
             return read_file(location).catalog()
 
     def _opens(self, save: Entry) -> bool:
+        """Says whether a save's metadata can be read."""
         if save not in self._opening:
             self._opening[save] = False
             with suppress(UnshardError):
@@ -122,6 +126,7 @@ class Pruner:
             location.remove_if_empty()
 
     def _remove_all(self, saves: list[Entry], entries: list[Entry]) -> None:
+        """Removes these saves, except this one itself and those that a link such as `best` points to."""
         # A link called `last` is about to move on. Any other marks a step that somebody wants.
         aliases = self.run.aliases({entry.name for entry in entries}) if saves else {}
         wanted = {name: link for link, name in aliases.items() if not read_name(link).is_called_last}
@@ -135,6 +140,7 @@ class Pruner:
                     self._say_once(f"keep= leaves {save.name!r}. {error.message}", "denied")
 
     def _remove(self, save: Entry) -> None:
+        """Removes one save under a claim, unless it is a link to a folder, is in use or was saved anew."""
         location: Location = self.run.folder / save.name
         if save.stat.is_folder and location.is_link():
             self._say_once(f"keep= leaves {save.name!r}, which is a link to a folder that others may need.", "link")
@@ -152,11 +158,12 @@ class Pruner:
             location.remove_if_empty()
 
     def _mention_what_stays(self, entries: list[Entry], saves: list[Entry]) -> None:
-        own, in_series = self.own, {self.own.name, *(save.name for save in saves)}
-        alike = [e.name for e in entries if e.is_save and e.reading.family == own.reading.family]
+        """Gives a notice for checkpoints that the user may expect `keep=` to remove, and that it leaves."""
+        new, in_series = self.own, {self.own.name, *(save.name for save in saves)}
+        alike = [e.name for e in entries if e.is_save and e.reading.family == new.reading.family]
         if unsure := [name for name in alike if name not in in_series]:
             self._say_once(
-                f"keep= leaves {listed(unsure, 3)}, since it is not sure that such a name differs from {own.name!r} "
+                f"keep= leaves {listed(unsure, 3)}, since it is not sure that such a name differs from {new.name!r} "
                 "only in the step. To have them pruned, use names such as 'step-100'.",
                 "unsure",
             )
@@ -166,10 +173,11 @@ class Pruner:
                 "no rollback from them.",
                 "foreign",
             )
-        if denied := [entry.name for entry in entries if entry.problem and is_named_alike(entry.name, own.name)]:
+        if denied := [entry.name for entry in entries if entry.problem and is_named_alike(entry.name, new.name)]:
             self._say_once(f"keep= leaves {listed(denied, 3)}, which cannot be read.", "denied")
 
     def _say_once(self, message: str, topic: str) -> None:
+        """Gives a notice, once in this process for each topic and series."""
         key = f"{self.run.key}/{self.own.reading.family}", topic
         if key not in _said:
             _said.add(key)
@@ -183,6 +191,7 @@ def is_named_alike(name: str, other: str) -> bool:
 
 @contextmanager
 def _claiming(claims: Claims) -> Iterator[Claim]:
+    """Holds a new claim for the block. It is released at the end, and abandoned if the block fails."""
     claim = claims.take(claim_name(int.from_bytes(os.urandom(8)), 0), sync=False)
     try:
         yield claim

@@ -14,16 +14,19 @@ _LONGEST_KEY = 100
 
 @dataclass(frozen=True, kw_only=True)
 class Keep:
-    """Says which checkpoints of a series `save` leaves. One stays if any of the rules wants it.
+    """Says which checkpoints of a series `save` leaves in place. One stays if any of the rules wants it.
 
         unshard.save(path, model, extra={"step": step, "loss": loss}, keep=unshard.Keep(last=3, best=1, by="loss"))
 
+    A series is the checkpoints from `save` in one folder whose names differ only in the step. Conversions and other
+    tools' checkpoints are never removed. `keep=3` is short for `keep=Keep(last=3)`.
+
     Attributes:
-        last: How many of the latest stay.
-        every: Those stay whose step is a multiple of this.
-        best: How many stay for their value of `by`.
-        by: The key of a number in `extra`. Its value is None in a save that has no such number.
-        mode: Whether the lowest value is the best, or the highest.
+        last: How many of the latest stay, 1 or more.
+        every: Each stays whose step is a multiple of this. That is the step in `extra`, or else that in its name.
+        best: How many stay for having the best value of `by`. Give both or neither.
+        by: The key of a number in the `extra` of `save`. A save that has no such number passes None under that key.
+        mode: `"min"` if the lowest value is the best, and `"max"` if the highest is.
     """
 
     last: int = 1
@@ -46,6 +49,7 @@ class Keep:
 
 
 def as_policy(keep: object) -> Keep | None:
+    """Checks a `keep=` argument and returns it as a `Keep`, or None if there is none."""
     if keep is None or isinstance(keep, Keep):
         return keep
     if type(keep) is not int or keep < 1:
@@ -90,6 +94,7 @@ def supersedes(later: Entry, earlier: Entry) -> bool:
 
 
 def _is_replaced(save: Entry, staying: Sequence[Entry], count: int, opens: Callable[[Entry], bool]) -> bool:
+    """Says whether `count` saves that stay supersede this one and open, and one that does so holds all it holds."""
     replacements = 0
     is_covered = False
     for later in staying:
@@ -102,7 +107,10 @@ def _is_replaced(save: Entry, staying: Sequence[Entry], count: int, opens: Calla
 
 
 def _holds_as_much(later: Entry, earlier: Entry) -> bool:
-    """Compares what two saves hold beside weights. One that has not recorded whether it holds something may do so."""
+    """Says whether `later` holds every kind of state that `earlier` holds beside its weights.
+
+    Where `earlier` has not recorded whether it holds something, it is taken to.
+    """
     assert later.save_record and earlier.save_record
     if earlier.save_record.has_state is False or later.save_record.has_optimizer:
         return True
@@ -115,6 +123,7 @@ def _is_milestone(save: Entry, keep: Keep) -> bool:
 
 
 def _best(saves: Sequence[Entry], keep: Keep, scores: Mapping[str, float], opens: Callable[[Entry], bool]) -> set[str]:
+    """Returns the names of the `keep.best` saves with the best scores, among those that open."""
     scored = [save for save in saves if not math.isnan(scores.get(save.name, math.nan))]
     scored.sort(key=lambda save: scores[save.name], reverse=keep.mode == "max")
     return {save.name for save in islice(filter(opens, scored), keep.best)}

@@ -33,6 +33,8 @@ def _known(key: str) -> _Known:
 
 
 class Run:
+    """Lists and reads the entries of a run's folder."""
+
     def __init__(self, folder: Location) -> None:
         self.folder = folder
 
@@ -75,6 +77,7 @@ class Run:
         return entries
 
     def entry(self, name: str, stat: Stat) -> Entry:
+        """Returns the entry of a file or subfolder, with its save record or the reason why that cannot be read."""
         location = (self.folder / name if name else self.folder).afresh()
         for is_last_attempt in (False, True):
             try:
@@ -94,7 +97,10 @@ class Run:
         return Entry(name, stat)
 
     def highest_sequence(self, entries: Iterable[Entry]) -> int:
-        """Returns the highest among these and those of earlier calls, which may be on other nodes' disks."""
+        """Returns the highest sequence number in these entries and those of earlier calls.
+
+        The earlier ones may be on other nodes' disks.
+        """
         known = _known(self.key)
         known.sequence = max([known.sequence, *(entry.sequence for entry in entries)])
         return known.sequence
@@ -120,7 +126,7 @@ class Run:
 
 
 def is_named_like_checkpoint(name: str) -> bool:
-    """Tells a checkpoint that may not be read from a neighbour such as `lost+found`, or another user's log."""
+    """Says whether a name is that of a checkpoint, and not of a neighbour such as `lost+found` or a log."""
     if name.endswith(weight_suffixes()):
         return True
     is_step = read_name(name).counts or read_name(name).is_called_last or re.search(any_of(Meaning.CHECKPOINT), name)
@@ -130,5 +136,5 @@ def is_named_like_checkpoint(name: str) -> bool:
 def _read_save_record(location: Location, stat: Stat) -> SaveRecord | None:
     candidates = folder_formats() if stat.is_folder else [format_of_file(location.open())]
     return next(
-        filter(None, (one.read_save_record(location) for one in candidates if one and one.read_save_record)), None
+        filter(None, (kind.read_save_record(location) for kind in candidates if kind and kind.read_save_record)), None
     )

@@ -4,6 +4,8 @@ from enum import Flag, auto
 
 
 class Meaning(Flag):
+    """What a word says about the number after it, or about the name that it is in."""
+
     # What the number after the word is.
     STEP = auto()
     PLACE = auto()  # a place among the parts of one checkpoint: a shard, a stage or a whole replica
