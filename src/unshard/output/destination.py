@@ -1,4 +1,4 @@
-"""Putting a catalog at a destination: in which format, what it may replace, and in one step."""
+"""Putting a catalog at a destination: in which format, what it may replace, and atomically."""
 
 import os
 import re
@@ -43,14 +43,16 @@ def require_within_limits(catalog: Catalog) -> None:
 def earlier_output(folder: Location) -> list[str]:
     """Lists the files in a folder that are named as those of some writer, the index last."""
     names = [*folder.children(), *(f"{STATE_FOLDER}/{name}" for name in (folder / STATE_FOLDER).children())]
-    patterns = [one.own_files for one in folder_formats() if one.own_files]
-    indexes = tuple(one.index for one in folder_formats() if one.index)
-    own = [name for name in names if any(pattern.fullmatch(name) for pattern in patterns)]
-    return sorted(own, key=lambda name: name.endswith(indexes))
+    patterns = [kind.own_files for kind in folder_formats() if kind.own_files]
+    indexes = tuple(kind.index for kind in folder_formats() if kind.index)
+    outputs = [name for name in names if any(pattern.fullmatch(name) for pattern in patterns)]
+    return sorted(outputs, key=lambda name: name.endswith(indexes))
 
 
 @dataclass(frozen=True, eq=False)
 class Destination:
+    """A file or folder to write, with its format and the options of writing."""
+
     location: Location
     format: Format
     overwrite: bool = False
@@ -60,14 +62,14 @@ class Destination:
 
     @staticmethod
     def of(location: Location, options: Options, folder_format: str) -> "Destination":
-        """`folder_format` is for a name whose ending says nothing."""
+        """Returns the destination in the format that `to=` or the name's ending asks for, or else `folder_format`."""
         writable, suffix = writable_formats(), os.path.splitext(location.name)[1].lower()
         if options.to is not None and options.to not in list(writable):
             raise UsageError(f"{flag('to')} takes one of {', '.join(writable)}, and got {options.to!r}.")
-        by_suffix = (one.name for one in file_formats() if one.plan_files and suffix in one.suffixes)
+        by_suffix = (kind.name for kind in file_formats() if kind.plan_files and suffix in kind.suffixes)
         chosen = writable[options.to or next(by_suffix, folder_format)]
         if chosen.name == "dcp" and options.part == "model":  # a framework's loader wants its own kind of DCP folder
-            chosen = next((one for one in writable.values() if one.recipe and one.recipe == options.recipe), chosen)
+            chosen = next((kind for kind in writable.values() if kind.recipe and kind.recipe == options.recipe), chosen)
         return Destination(location, chosen, options.overwrite, options.sync, options.max_shard_size)
 
     @property
@@ -75,12 +77,13 @@ class Destination:
         return isinstance(self.format, FolderFormat)
 
     def needs_of(self, edits: Edits) -> Edits:
-        """Returns the edits that lead to the layout which this format has."""
+        """Returns `edits`, extended to lead to the layout that this format needs."""
         if self.format.recipe:
             return edits.towards(Purpose.MEGATRON)
         return edits.towards(Purpose.HF) if self.format.takes_config else edits
 
     def no_more_readable_than(self, others: Iterable[Location]) -> "Destination":
+        """Returns a copy whose files get no permission that one of `others` withholds."""
         most = self.most
         for location in others:
             most &= location.readable_by()
@@ -93,6 +96,7 @@ class Destination:
         return self.no_more_readable_than(self.location / name for name in earlier_output(self.location))
 
     def mention_surprises(self) -> None:
+        """Gives a notice where a folder is named like a file, or `max_shard_size` has no effect."""
         if self.is_folder and _FILE_ENDING.search(self.location.name):
             notice(
                 f"{self.location.name} is a folder in the format {self.format.name!r}. {flag('to')} chooses a file's "
@@ -102,14 +106,14 @@ class Destination:
             notice(f"{flag('max_shard_size')} applies to folders, and this is one file.")
 
     def require_free(self) -> None:
-        """What a killed attempt left does not count."""
+        """Refuses a path that is taken, unless `overwrite` may replace it. What a killed attempt left is ignored."""
         stat = self.location.stat()
         if stat is None:
             return
         if stat.is_folder != self.is_folder:
-            found, needed = ("a folder", "one file") if stat.is_folder else ("a file", "a folder")
+            actual, needed = ("a folder", "one file") if stat.is_folder else ("a file", "a folder")
             raise UsageError(
-                f"{self.location} exists and is {found}, but the result is {needed}. Choose another path.",
+                f"{self.location} exists and is {actual}, but the result is {needed}. Choose another path.",
                 path=self.location,
             )
         if not self.overwrite and (not stat.is_folder or self._is_occupied()):
@@ -119,6 +123,7 @@ class Destination:
             )
 
     def _is_occupied(self) -> bool:
+        """Says whether the folder holds anything but temporary files and uncommitted shards."""
         names = [name for name in self.location.children() if not name.endswith(PARTIAL) and name != ".DS_Store"]
         return any(name != STATE_FOLDER and not SHARD_FILE.fullmatch(name) for name in names)
 
@@ -131,6 +136,7 @@ class Destination:
         return self.format.plan_files(catalog, target)
 
     def require_no_config_lost(self, output: OutputPlan) -> None:
+        """Refuses to overwrite a folder that has a config with an output that has none."""
         if self.overwrite and self.format.takes_config and CONFIG not in output.names and CONFIG in self._earlier():
             raise UsageError(
                 f"{self.location} has a {CONFIG}, and the result has none to replace it. If it is this model's too, "
@@ -141,13 +147,14 @@ class Destination:
     def _earlier(self) -> list[str]:
         """Lists the files that a new output replaces, the index last."""
         folder = self.location.at(self.location.path)
-        own = earlier_output(folder)
+        outputs = earlier_output(folder)
         if not (self.overwrite and isinstance(self.format, FolderFormat)):
-            return own
+            return outputs
         companions = self.format.companions(folder.afresh())  # so that what is read there counts as no source
-        return [name for name in companions if name not in own] + own
+        return [name for name in companions if name not in outputs] + outputs
 
     def replaced(self, output: OutputPlan) -> list[Location]:
+        """Returns every path that writing this output may replace or remove."""
         if not self.is_folder:
             return [self.location]
         return [self.location, *(self.location / name for name in (*self._earlier(), *output.names))]
@@ -159,9 +166,9 @@ class Destination:
         finish: Callable[[], None] | None = None,
         provenance: Callable[[], Provenance] | None = None,
     ) -> None:
-        """`finish` is as for `write_files`: the last chance to fail before anything is visible.
+        """Writes the output and commits it. With a `provenance`, the files that a killed attempt finished are kept.
 
-        With a `provenance`, the files that a killed attempt has finished are kept.
+        `finish` is as for `write_files`: the last chance to fail before anything is visible.
         """
         if not self.is_folder:
             write_files(output.files, lambda _, size: self._create(self.location, size), reader, finish)
@@ -180,9 +187,10 @@ class Destination:
     def _create(self, file: Location, size: int) -> Sink:
         return file.create(size, sync=self.sync, most=self.most)
 
-    # The steps of writing a folder. Any number of processes can fill it.
+    # The phases of writing a folder. Any number of processes can fill it.
 
     def staging(self, output: OutputPlan) -> Staging:
+        """Opens the place where the folder's files are written before the commit."""
         return self.location.at(self.location.path).stage(output.names, self._earlier(), sync=self.sync)
 
     def fill(
@@ -193,9 +201,11 @@ class Destination:
         finish: Callable[[], None] | None = None,
         committed: Committed | None = None,
     ) -> Mapping[str, FileChecksums]:
+        """Writes these files into the staging folder, and returns their checksums by name."""
         return write_files(files, lambda name, size: self._create(folder / name, size), reader, finish, committed)
 
     def commit(self, staging: Staging, output: OutputPlan, checksums: Mapping[str, FileChecksums]) -> None:
+        """Checks that all staged files are there, writes the index or manifest, and puts the folder in place."""
         staging.require_own()
         folder = self.location.at(staging.path)
         for file in output.files:

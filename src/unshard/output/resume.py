@@ -34,7 +34,7 @@ class Provenance(NamedTuple):
 
     @staticmethod
     def of(outputs: Sequence[OutputFile], opened: Iterable[File], options: object) -> "Provenance":
-        """`opened` are the files whose metadata was read."""
+        """Fingerprints an output by its plan, options and source files. `opened` are those whose metadata was read."""
         digest = hashlib.sha256(repr((__version__, options)).encode())
         files = set(opened)
         for output in outputs:
@@ -55,6 +55,8 @@ class Provenance(NamedTuple):
 
 
 class Finished(NamedTuple):
+    """A file that has been written, with the version that it had then."""
+
     version: str | None
     checksums: FileChecksums
 
@@ -87,7 +89,7 @@ class ResumeLog:
         return [file for file in files if file.name not in self.finished]
 
     def record(self, file: OutputFile, checksums: FileChecksums) -> None:
-        """Can be called from any thread, once the file is committed."""
+        """Notes that a file is finished. Call it from any thread, once the file is committed."""
         finished = Finished(self.folder.at((self.folder / file.name).path).version(), checksums)
         with self._lock:
             self.finished[file.name] = finished
@@ -99,6 +101,7 @@ class ResumeLog:
         return {name: finished.checksums for name, finished in self.finished.items()}
 
     def _write(self) -> None:
+        """Writes the note, unless a later attempt could not tell whether it still holds."""
         if self._boot is None or not self._provenance.is_certain:
             return
         pending_checks = self._reader.pending_checks(self._provenance.files)
@@ -108,7 +111,7 @@ class ResumeLog:
         self._unnoted, self._note_size = 0, len(text)
 
     def _read(self, note: Location) -> Mapping[str, Any] | None:
-        """Returns None for a note that is torn, or of another conversion."""
+        """Returns a note's content, or None if it is torn or is of another conversion."""
         with suppress(UnshardError):
             data = note.open().read_all()
             if data[8:] and data[:8] == b"%08x" % crc32(data[8:]):

@@ -40,6 +40,8 @@ class Ranks(Protocol):
 
 
 class _Share(NamedTuple):
+    """The files that one rank writes, and where."""
+
     folder: str
     notes: str
     marker: str  # a note that shows a rank that it sees the folder that rank 0 sees
@@ -58,6 +60,8 @@ def dealt(files: Sequence[OutputFile], ranks: int) -> list[set[str]]:
 
 
 class SpreadWriter:
+    """Writes one output folder with all ranks of a team."""
+
     def __init__(
         self, team: Ranks, destination: Destination, output: OutputPlan, reader: Reader, provenance: Provenance
     ) -> None:
@@ -88,6 +92,7 @@ class SpreadWriter:
         return ResumeLog(self._location.at(folder), note, self._provenance, self._reader, sync=self._destination.sync)
 
     def _deal(self, cleanup: ExitStack) -> list[_Share]:
+        """Opens the staging folder on rank 0, and returns each rank's share of the files still to be written."""
         staging = self._staging = cleanup.enter_context(closing(self._destination.staging(self._output)))
         self._log = self._open_log(staging.path, staging.notes)
         files, marker = self._log.pick_up(self._output.files), uuid.uuid4().hex
@@ -95,12 +100,14 @@ class SpreadWriter:
         return [_Share(staging.path, staging.notes, marker, names) for names in dealt(files, self._team.size)]
 
     def _require_shared(self, share: _Share) -> None:
+        """Refuses unless this rank sees the staging folder that rank 0 has made."""
         if not (self._location.at(share.notes) / share.marker).is_file():
             raise StorageError(
                 f"{self._location} is not the folder that rank 0 writes to. Choose a shared disk or an object store."
             )
 
     def _write_share(self, share: _Share, waiting: ExitStack) -> tuple[dict[str, FileChecksums], PendingChecks]:
+        """Writes this rank's files. Returns their checksums, and the source checks that rank 0 must finish."""
         log = self._log or self._open_log(share.folder, share.notes)
         files = [file for file in self._output.files if file.name in share.names]
         self._destination.fill(log.folder, files, self._reader, lambda: None, log.record)
@@ -114,13 +121,13 @@ class SpreadWriter:
             for _, pending_checks in written[1:]:
                 self._reader.absorb(pending_checks, self._provenance.files)
             self._reader.finish()
-            checksums = {name: found for files, _ in written for name, found in files.items()}
+            checksums = {name: crcs for files, _ in written for name, crcs in files.items()}
             self._destination.commit(self._staging, self._output, checksums)
 
 
 @contextmanager
 def _signals_deferred() -> Iterator[None]:
-    """A signal that arrives inside takes effect at the end, unless an error ends the work anyway."""
+    """Puts off SIGINT, SIGTERM and SIGHUP until the block ends. If an error ends it, they are dropped."""
     arrived: list[int] = []
     before = {}
     with suppress(ValueError):  # only the main thread has signals
