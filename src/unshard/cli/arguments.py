@@ -122,6 +122,7 @@ def parse(words: list[str]) -> tuple[str, dict[str, Any]]:
 
 
 def _parse_without_command(words: list[str]) -> NoReturn:
+    """Prints the general help or the version and exits, or refuses an unknown command."""
     summaries = "".join(f"\n  {name:<9}{command.description}" for name, command in _COMMANDS.items())
     parser = _Parser(
         ["COMMAND ..."],
@@ -134,6 +135,7 @@ def _parse_without_command(words: list[str]) -> NoReturn:
 
 
 def _as_argument(option: Option) -> dict[str, Any]:
+    """Returns the keywords of `add_argument` for an option."""
     if option.is_switch:
         return {"action": "store_false" if option.default else "store_true", "help": option.help}
     help = option.help

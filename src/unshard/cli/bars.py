@@ -12,7 +12,7 @@ _OUTLIER = 10  # times the median of its line
 
 
 def bar_lines(changes: Mapping[str, float | None]) -> list[str]:
-    """`changes` has each tensor's relative change, or None where it is equal."""
+    """Returns the lines of the chart. `changes` has each tensor's relative change, or None where it is equal."""
     changes = {printable(name): change for name, change in changes.items()}
     logs = [math.log10(change) for change in changes.values() if change and math.isfinite(change)] or [0.0]
     span = max(max(logs) - min(logs), _LEAST_DECADES)
@@ -38,7 +38,10 @@ def bar_lines(changes: Mapping[str, float | None]) -> list[str]:
 
 
 def _by_layer(branch: Branch, changes: Mapping[str, float | None]) -> dict[int, float | None]:
-    """A layer is the outermost number that is folded. It shows the largest change in it, as among its experts."""
+    """Returns the largest change in each layer of a branch, as among its experts.
+
+    A layer is the outermost number that is folded.
+    """
     if not (names := branch.names):
         return {}
     numbers = next((words for words in branch.path if len(words) > 1), ["0"])
@@ -50,12 +53,14 @@ def _by_layer(branch: Branch, changes: Mapping[str, float | None]) -> dict[int, 
 
 
 def _severity(change: float | None) -> float:
+    """Returns a sort key by which an equal tensor is the least change, and NaN the greatest."""
     if change is None:
         return -1
     return math.inf if math.isnan(change) else change
 
 
 def _summary(layers: dict[int, float | None]) -> str:
+    """Describes one line's changes in words: their range, and which layers stand out, are not finite or are equal."""
     moved = {number: change for number, change in layers.items() if change is not None}
     if not moved:
         return "equal" if layers else ""

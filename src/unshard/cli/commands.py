@@ -43,11 +43,11 @@ def inspect(paths: list[str], json: bool, **options: Any) -> int:
 def list_run(paths: list[str], json: bool) -> int:
     if len(paths) != 1:
         raise unshard.UsageError("Give one folder, which holds the run's checkpoints.")
-    found = list_checkpoints(paths[0], Storage(), must_exist=True)
+    checkpoints = list_checkpoints(paths[0], Storage(), must_exist=True)
     if json:
-        printing.as_json([asdict(checkpoint) for checkpoint in found])
+        printing.as_json([asdict(checkpoint) for checkpoint in checkpoints])
     else:
-        printing.run(found, paths[0])
+        printing.run(checkpoints, paths[0])
     return 0
 
 
@@ -56,7 +56,7 @@ def verify(paths: list[str], json: bool, **options: Any) -> int:
         result = unshard.verify(paths, **options)
     if json:
         fields = ("path", "step", "ok", "problems", "non_finite", "unchecked")
-        printing.as_json([{name: getattr(one, name) for name in fields} for one in result.checkpoints or [result]])
+        printing.as_json([{name: getattr(each, name) for name in fields} for each in result.checkpoints or [result]])
     else:
         printing.verification(result)
     return int(not result.ok)

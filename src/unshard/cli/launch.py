@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def convert(*arguments: Any, **options: Any) -> "Conversion":
-    """Ranks other than 0 have nothing to print, and exit here."""
+    """Converts alone, or together with torchrun's other ranks. Those other than 0 have nothing to print, and exit."""
     if not _is_rank():
         return unshard.convert(*arguments, **options)
     if find_spec("torch") is None:
@@ -23,12 +23,14 @@ def convert(*arguments: Any, **options: Any) -> "Conversion":
 
 
 def is_leader() -> bool:
+    """Says whether this process runs alone or is torchrun's rank 0."""
     return not _is_rank() or os.environ.get("RANK") == "0"
 
 
 def _is_rank() -> bool:
-    """A job's own call of the command inherits torchrun's variables too, and must not wait for ranks that never come.
+    """Says whether torchrun itself started this command, as one of several ranks.
 
+    A job's own call of the command inherits torchrun's variables too, and must not wait for ranks that never come.
     torchrun makes each rank the leader of a session, and a job that calls the command in-process has imported torch.
     """
     launched = "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"

@@ -21,6 +21,7 @@ def _print_notice(message: str) -> None:
 
 
 def run(arguments: Sequence[str]) -> int:
+    """Runs the command that the arguments name, and returns its exit code, which is 2 after an error."""
     try:
         try:
             name, options = parse(list(arguments))
@@ -36,12 +37,13 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def _silence_output() -> None:
-    """Python flushes both streams at its exit, and would fail again."""
+    """Points stdout and stderr at the null device. Python flushes both at its exit, and would fail again."""
     for stream in (sys.stdout, sys.stderr):
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def main() -> NoReturn:
+    """Sets up the process, runs the command in `sys.argv`, and exits with its code."""
     # numpy's BLAS would start a thread per core, and nothing here multiplies large matrices.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(200_000)  # nearly all that a command makes lives until its end

@@ -22,6 +22,7 @@ def _say(*lines: str) -> None:
 
 
 def _say_some(lines: list[str]) -> None:
+    """Prints the first lines, and how many more there are."""
     _say(*lines[:_MOST_LINES])
     if len(lines) > _MOST_LINES:
         _say(f"... and {len(lines) - _MOST_LINES:,} more")
@@ -32,6 +33,7 @@ def as_json(value: Any) -> None:
 
 
 def _showable(value: Any) -> Any:
+    """Returns the value with credentials removed from its strings, and NaN and Inf as strings, which JSON needs."""
     if isinstance(value, dict):
         return {key: _showable(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -42,6 +44,7 @@ def _showable(value: Any) -> Any:
 
 
 def conversion(result: "Conversion", seconds: float | None) -> None:
+    """Prints what was written. `seconds` is None for a dry run."""
     what = f"{counted(result.tensors, 'tensor')}, {sized(result.nbytes)}"
     what += f" in {len(result.files)} files" if len(result.files) > 1 else ""
     if seconds is None:
@@ -51,6 +54,7 @@ def conversion(result: "Conversion", seconds: float | None) -> None:
 
 
 def description(found: dict[str, Any]) -> None:
+    """Prints the result of `inspect`: the main facts, the tree of tensors, and any problems."""
     mesh = " x ".join(f"{name}={size}" for name, size in found["mesh"].items())
     weights = [tensor for tensor in found["model"].values() if not tensor["tied_to"]]
     elements = sum(math.prod(tensor["shape"]) for tensor in weights)
@@ -78,32 +82,35 @@ def _total(tensors: list[dict[str, Any]], names: int) -> str:
 
 
 def _some(names: list[str]) -> str:
+    """Joins the first ten names."""
     return ", ".join(names[:10]) + (", ..." if len(names) > 10 else "")
 
 
 def run(checkpoints: list["RunCheckpoint"], folder: str) -> None:
+    """Prints a run's checkpoints as a table."""
     if not checkpoints:
         _say(f"{folder} holds no checkpoint.")
         return
     rows = [["path", "step", "format", "world size", "size", ""]]
-    for one in checkpoints:
-        facts = (one.path, one.step, one.format, one.world_size, sized(one.size), "" if one.complete else "incomplete")
+    for c in checkpoints:
+        facts = (c.path, c.step, c.format, c.world_size, sized(c.size), "" if c.complete else "incomplete")
         rows.append(["-" if fact is None else printable(str(fact)) for fact in facts])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     _say(*("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
 
 
 def verification(result: "Verification") -> None:
-    for one in result.checkpoints:
-        _say_some([f"{one.path}: {line}" for line in _verdict(one)])
+    for each in result.checkpoints:
+        _say_some([f"{each.path}: {line}" for line in _verdict(each)])
     if not result.checkpoints:
         _say_some(_verdict(result))
     elif result.non_finite:
-        path = next(one.path for one in result.checkpoints if one.non_finite)
+        path = next(each.path for each in result.checkpoints if each.non_finite)
         _say(f"The first NaN or Inf is in {path}, in {result.non_finite!r}.")
 
 
 def _verdict(result: "Verification") -> list[str]:
+    """Returns the lines that say whether one checkpoint is damaged, unproven or sound."""
     read = f"{counted(result.tensors, 'tensor')}, {sized(result.nbytes)}"
     if result.problems:
         return [f"damage: {problem}" for problem in result.problems]
@@ -116,15 +123,16 @@ def _verdict(result: "Verification") -> list[str]:
 
 
 def comparison(result: "Comparison", a: str, b: str) -> None:
+    """Prints the result of `diff`. On a terminal, changed values are shown as bars."""
     same = result.compared - len(result.different)
     if result.equal:
         _say(f"Equal: {counted(same, 'tensor')}.")
         return
-    lines = [f"{name} is {other} in {b}" for name, other in result.renamed.items()]
+    lines = [f"{name} is {name_in_b} in {b}" for name, name_in_b in result.renamed.items()]
     if not result.renamed:
         lines = [f"only in {a}: {n}" for n in result.only_in_a] + [f"only in {b}: {n}" for n in result.only_in_b]
     total = f"Different: {len(lines) + len(result.different):,}. Equal: {same:,}."
-    moved = {name: one.relative for name, one in result.different.items() if one.relative is not None}
+    moved = {name: change.relative for name, change in result.different.items() if change.relative is not None}
     if moved and sys.stdout.isatty() and not result.differs_only_in:
         _say(
             *bar_lines(
@@ -135,7 +143,7 @@ def comparison(result: "Comparison", a: str, b: str) -> None:
         _say_some(lines + _unlike(result.different))
     else:
         most_first = sorted(result.different.items(), key=lambda item: _severity(item[1]), reverse=True)
-        _say_some(lines + [f"{name}: {_described(one)}" for name, one in most_first])
+        _say_some(lines + [f"{name}: {_described(change)}" for name, change in most_first])
     if result.differs_only_in:
         rounding = ", but for the rounding of a cast" if "dtypes" in result.differs_only_in else ""
         _say(f"Only the {' and '.join(result.differs_only_in)} differ. The values are the same{rounding}.")
@@ -143,14 +151,18 @@ def comparison(result: "Comparison", a: str, b: str) -> None:
 
 
 def _unlike(different: dict[str, "Difference"]) -> list[str]:
-    """Casts are counted. A line for each would push the bars off the screen."""
-    unlike = {name: one for name, one in different.items() if one.a != one.b}
-    casts = Counter((one.a.split()[0], one.b.split()[0]) for one in unlike.values() if one.relative is not None)
+    """Returns lines for the tensors whose dtype or shape differs.
+
+    Casts are only counted, since a line for each would push the bars off the screen.
+    """
+    unlike = {name: diff for name, diff in different.items() if diff.a != diff.b}
+    casts = Counter((diff.a.split()[0], diff.b.split()[0]) for diff in unlike.values() if diff.relative is not None)
     lines = [f"{counted(count, 'tensor')}: {a} against {b}" for (a, b), count in casts.items()]
-    return lines + [f"{name}: {one.a} against {one.b}" for name, one in unlike.items() if one.relative is None]
+    return lines + [f"{name}: {diff.a} against {diff.b}" for name, diff in unlike.items() if diff.relative is None]
 
 
 def _severity(difference: "Difference") -> float:
+    """Returns a sort key: the relative change, or infinity where that is unknown or NaN."""
     return math.inf if difference.relative is None or math.isnan(difference.relative) else difference.relative
 
 

@@ -17,6 +17,7 @@ def raise_on_signals() -> None:
 
 
 def _terminate(number: int, frame: FrameType | None) -> None:
+    """Raises `Terminated`, or tries again shortly if the interrupted code would swallow the exception."""
     signal.signal(number, signal.SIG_IGN)  # a second signal must not interrupt the clean-up
     if _lets_exceptions_through(frame):
         raise Terminated(number)

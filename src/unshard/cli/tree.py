@@ -19,8 +19,8 @@ class _Node:
 
     @property
     def nbytes(self) -> int:
-        own = self.tensor["nbytes"] if self.tensor and not self.tensor["tied_to"] else 0
-        return own + sum(child.nbytes for child in self.children.values())
+        tensor_bytes = self.tensor["nbytes"] if self.tensor and not self.tensor["tied_to"] else 0
+        return tensor_bytes + sum(child.nbytes for child in self.children.values())
 
 
 class Branch(NamedTuple):
@@ -38,7 +38,10 @@ class Branch(NamedTuple):
 
 
 def branches(tensors: dict[str, dict[str, Any]]) -> Iterator[Branch]:
-    """Layers look alike if their tensors have equal descriptions."""
+    """Yields the lines of the tree, with numbered layers that look alike folded into one.
+
+    Layers look alike if their tensors have equal descriptions.
+    """
     root = _Node()
     for name, tensor in tensors.items():
         node = root
@@ -70,14 +73,14 @@ def _folded(node: _Node) -> list[tuple[list[str], _Node]]:
 def _branches(node: _Node, above: list[list[str]], indent: str | None) -> Iterator[Branch]:
     children = _folded(node)
     for index, (words, child) in enumerate(children):
-        own = [words]
+        segments = [words]
         while child.tensor is None and len(inner := _folded(child)) == 1:
-            own, child = [*own, inner[0][0]], inner[0][1]
-        label = ".".join(run[0] if len(run) == 1 else f"{{{run[0]}..{run[-1]}}}" for run in own)
+            segments, child = [*segments, inner[0][0]], inner[0][1]
+        label = ".".join(run[0] if len(run) == 1 else f"{{{run[0]}..{run[-1]}}}" for run in segments)
         last = index == len(children) - 1
         label = label if indent is None else f"{indent}{'└─' if last else '├─'} {label}"
-        yield Branch(label, child, above + own, prod(map(len, own)))
-        yield from _branches(child, above + own, "" if indent is None else indent + ("   " if last else "│  "))
+        yield Branch(label, child, above + segments, prod(map(len, segments)))
+        yield from _branches(child, above + segments, "" if indent is None else indent + ("   " if last else "│  "))
 
 
 def _row(branch: Branch) -> Row:
@@ -88,6 +91,7 @@ def _row(branch: Branch) -> Row:
 
 
 def _sharding(tensor: dict[str, Any]) -> str:
+    """Describes how a tensor is tied, split and replicated."""
     if tensor["tied_to"]:
         return f"tied to {tensor['tied_to']}"
     words = []
