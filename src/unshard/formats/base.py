@@ -41,7 +41,7 @@ class Request:
         return "" if option in self.passed else " " + sentence.format(flag(option))
 
     def refuse(self, error: UnshardError) -> None:
-        """Reports a defect after which the rest can still be described."""
+        """Raises the error, or for `inspect` adds it to `problems`, since the rest can still be described."""
         if self.problems is None:
             raise error
         self.problems.append(error.message)
@@ -63,11 +63,13 @@ class Saved:
     traits: Trait = Trait.NONE
 
     def catalog(self, key: str | None = None, *, with_model: bool = True) -> Catalog:
+        """Returns the contents as a catalog. `key` says which entry is the model, where there are several."""
         catalog = self._entry(key, with_model)
         header = {word: text for word, text in self.metadata.items() if not _ABOUT_THE_FILE.fullmatch(word)}
         return replace(catalog, traits=self.traits, configs=catalog.configs | ({HEADER: header} if header else {}))
 
     def _entry(self, key: str | None, with_model: bool) -> Catalog:
+        """Returns unshard's own description where that serves `key`, and otherwise finds the model in the tree."""
         if self.own and (key is None or (self.own.models and key == ".")):
             return self.own
         if self.own and key in self.own.models:
@@ -144,12 +146,14 @@ class SaveRecord(NamedTuple):
 
     @staticmethod
     def of_save(catalog: Catalog, order: Order) -> "SaveRecord":
+        """Returns the record for a job's save of this catalog."""
         has_state = bool(catalog.optimizers or catalog.extra or any(catalog.per_rank))
         signature = crc32(ascii(sorted((name, tuple(t.shape)) for name, t in catalog.model.items())).encode())
         return SaveRecord(True, has_state, catalog.info.step, order, None, bool(catalog.optimizers), signature)
 
     @staticmethod
     def of_record(record: Any) -> "SaveRecord":
+        """Parses the entry `run` of a manifest or a header."""
         get = expect(record, _RECORD).get
         score = get("score") and tuple(get("score"))
         order = Order(record["sequence"], get("after_step"), get("keep"), get("lineage"), score)
@@ -164,6 +168,8 @@ class SaveRecord(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Format:
+    """What the formats of files and of folders have in common."""
+
     name: str  # as `to` takes it
     plan_files: Callable[[Catalog, Target], OutputPlan] | None = None  # None for a format that is only read
     holds_state: bool = False  # `save` may put an optimizer and other state in it
@@ -175,6 +181,8 @@ class Format:
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class FileFormat(Format):
+    """A format whose checkpoint is one file."""
+
     suffixes: tuple[str, ...]  # a destination with one of these gets this format
     recognises: Callable[[bytes], bool]  # by the first 384 bytes of a file, or all of a shorter one
     read: Callable[[Location], Saved]
@@ -182,6 +190,8 @@ class FileFormat(Format):
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class FolderFormat(Format):
+    """A format whose checkpoint is a folder."""
+
     # By the names in a folder. A folder that no format recognises is read as loose files.
     recognises: Callable[[dict[str, Stat]], bool] = lambda _: False
     # Gives one catalog per rank or stage, in order, or one for the whole. Where the names have misled, it gives None,

@@ -37,6 +37,8 @@ _FOREIGN_SUFFIXES = {
 
 
 class Kind(Enum):
+    """What a file is, judged by its first bytes."""
+
     TENSORS = auto()  # some format recognises it
     ZIP = auto()
     JSON = auto()
@@ -51,10 +53,11 @@ def _head(file: File) -> bytes:
 
 def format_of_file(file: File) -> FileFormat | None:
     head = _head(file)
-    return next((one for one in file_formats() if one.recognises(head)), None)
+    return next((kind for kind in file_formats() if kind.recognises(head)), None)
 
 
 def sniff(file: File) -> Kind:
+    """Tells by its first bytes what kind of file this is."""
     if format_of_file(file):
         return Kind.TENSORS
     head = _head(file)
@@ -68,6 +71,7 @@ def sniff(file: File) -> Kind:
 
 
 def has_foreign_magic(head: bytes) -> bool:
+    """Says whether these first bytes are those of a known kind of file that is no PyTorch checkpoint."""
     return head.startswith(tuple(_FOREIGN))
 
 
@@ -96,6 +100,7 @@ def read_pointer(location: Location) -> str:
 
 
 def read_file(location: Location) -> Saved:
+    """Reads the metadata of a file in any known format, or raises an error that says what the file is instead."""
     file = location.open()
     if known := format_of_file(file):
         return known.read(location)

@@ -1,4 +1,4 @@
-"""Fused tensors that Megatron saves as their parts, in its own format and in plain DCP alike."""
+"""Fused tensors that Megatron saves as separate components, in its own format and in plain DCP alike."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -22,22 +22,23 @@ _ORDERS = (
 
 
 def is_megatrons(tree: Mapping[Any, Any], names: Collection[str]) -> bool:
+    """Says whether Megatron wrote this plain DCP checkpoint, by its entries and the names of its weights."""
     return "checkpoint_version" in tree or any(name.endswith("linear_fc1.weight_w") for name in names)
 
 
 def join_parts(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Parts whose order is not known stay apart, with a notice."""
-    parts: dict[str, set[str]] = {}
+    """Concatenates the components of each fused tensor. Those whose order is unknown stay apart, with a notice."""
+    components: dict[str, set[str]] = {}
     for match in filter(None, map(_PART.fullmatch, tensors)):
-        parts.setdefault(match["whole"], set()).add(match["part"])
+        components.setdefault(match["whole"], set()).add(match["part"])
     result, unknown = dict(tensors), []
-    for name, found in parts.items():
+    for name, ends in components.items():
         if name in tensors:
             continue
-        if order := next((order for order in (*_ORDERS, *_delta_product_orders(found)) if set(order) == found), None):
-            result[name] = concatenated([result.pop(name + part) for part in order])
-        elif not all(map(_REPARAMETRIZED.fullmatch, found)):
-            unknown += sorted(name + part for part in found)
+        if order := next((order for order in (*_ORDERS, *_delta_product_orders(ends)) if set(order) == ends), None):
+            result[name] = concatenated([result.pop(name + end) for end in order])
+        elif not all(map(_REPARAMETRIZED.fullmatch, ends)):
+            unknown += sorted(name + end for end in ends)
     if unknown:
         notice(
             f"{listed(unknown)} look like the parts of fused tensors. unshard does not know their order, so they stay "
@@ -47,7 +48,10 @@ def join_parts(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _delta_product_orders(found: set[str]) -> list[tuple[str, ...]]:
-    """The gated delta product has a value, a key and a beta for each Householder reflection."""
-    count = sum(part.startswith(".V") for part in found)
+    """Returns the possible orders of a gated delta product's components.
+
+    It has a value, a key and a beta for each Householder reflection.
+    """
+    count = sum(suffix.startswith(".V") for suffix in found)
     values, keys, betas = ([f".{letter}{number}" for number in range(count)] for letter in "VKb")
     return [(".z", *values, *keys, ".Q", *betas, ".a"), (*values, *keys, ".Q")] if count else []

@@ -25,6 +25,7 @@ def _recognises(children: dict[str, Stat]) -> bool:
 
 
 def _read(folder: Location, request: Request) -> list[Catalog] | None:
+    """Joins the tensor-parallel shards into one catalog. Returns None for a model whose splits are not known."""
     files = sorted(filter(_SHARD.fullmatch, folder.children()))
     params = read_json(folder / META, dict)
     shards = [read_file(folder / file).catalog(request.key) for file in files]
@@ -53,6 +54,7 @@ def _read(folder: Location, request: Request) -> list[Catalog] | None:
 
 
 def _split_dim(name: str, shard: Tensor, width: object) -> int | None:
+    """Returns the dimension along which Llama splits this tensor, or None. `width` is the model's hidden size."""
     if len(shard.shape) != 2:
         return None
     if name == _EMBEDDING:  # Llama 2 splits it by columns, and Llama 3 by rows

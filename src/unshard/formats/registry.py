@@ -28,16 +28,16 @@ def formats() -> list[Format]:
 
 
 def file_formats() -> Iterator[FileFormat]:
-    return (one for one in formats() if isinstance(one, FileFormat))
+    return (kind for kind in formats() if isinstance(kind, FileFormat))
 
 
 def folder_formats() -> Iterator[FolderFormat]:
-    return (one for one in formats() if isinstance(one, FolderFormat))
+    return (kind for kind in formats() if isinstance(kind, FolderFormat))
 
 
 def writable_formats() -> dict[str, Format]:
-    return {one.name: one for one in formats() if one.plan_files}
+    return {kind.name: kind for kind in formats() if kind.plan_files}
 
 
 def weight_suffixes() -> tuple[str, ...]:
-    return tuple(suffix for one in file_formats() for suffix in one.suffixes)
+    return tuple(suffix for kind in file_formats() for suffix in kind.suffixes)

@@ -22,12 +22,12 @@ _OWN_FORM = {"optimizer?": [(str | int, str)], "ties?": {str: str}, "omitted?": 
 
 def read(location: Location) -> Saved:
     contents = read_safetensors(location.open())
-    own = own_catalog(contents, location)
+    catalog = own_catalog(contents, location)
     return Saved(
         location,
         "safetensors",
         contents.tensors,
-        own=own,
+        own=catalog,
         metadata=contents.metadata,
         is_rewritten=contents.is_rewritten,
         traits=Trait.SORTED | Trait.OMITS_TIES,
@@ -35,28 +35,33 @@ def read(location: Location) -> Saved:
 
 
 def own_catalog(contents: SafetensorsFile, location: Location) -> Catalog | None:
-    """Other tools keep a header's metadata when they change its tensors, so it is checked before it is believed."""
+    """Returns the catalog that unshard's entry in the header describes, or None if there is no such entry.
+
+    Other tools keep a header's metadata when they change its tensors, so it is checked before it is believed.
+    """
     if OWN_METADATA not in contents.metadata:
         return None
     tensors = dict(contents.tensors)
     with parsing(location):
-        own = decode_json(contents.metadata[OWN_METADATA], _OWN_FORM)
-        catalog = Catalog(Info("safetensors"), plain=bool(own.get("plain")), configs=decode_configs(own.get("configs")))
-        if entries := own.get("optimizer"):
+        record = decode_json(contents.metadata[OWN_METADATA], _OWN_FORM)
+        catalog = Catalog(
+            Info("safetensors"), plain=bool(record.get("plain")), configs=decode_configs(record.get("configs"))
+        )
+        if entries := record.get("optimizer"):
             state: dict[Any, dict[str, Tensor]] = {}
             for parameter, kind in entries:
                 if (name := f"{parameter}.{kind}") in tensors:
                     state.setdefault(parameter, {})[kind] = tensors.pop(name)
             catalog.optimizers = [OptimizerState(state)]
         ties: dict[str, list[str]] = {}
-        for alias, first in ({} if contents.is_rewritten else own.get("ties") or {}).items():
+        for alias, first in ({} if contents.is_rewritten else record.get("ties") or {}).items():
             if alias in tensors and first in tensors and str(tensors[alias]) == str(tensors[first]):
                 ties.setdefault(first, [first]).append(alias)
     for first, names in ties.items():
         copies = tuple(tensors[name] for name in names)
         tied = Tensor.of(copies[0].shape, copies[0].dtype, Replicas(copies, first, names, make_error=_tie_is_broken))
         tensors |= dict.fromkeys(names, tied)
-    omitted = {name: tensors[first] for name, first in (own.get("omitted") or {}).items() if first in tensors}
+    omitted = {name: tensors[first] for name, first in (record.get("omitted") or {}).items() if first in tensors}
     catalog.model = tensors | {name: tensor for name, tensor in omitted.items() if name not in tensors}
     return catalog
 
@@ -72,10 +77,10 @@ def read_save_record(location: Location) -> SaveRecord | None:
     if (contents := read_safetensors(location.open())).is_rewritten:
         return None
     with parsing(location):
-        own = decode_json(contents.metadata.get(OWN_METADATA, "{}"), dict)
-        if "run" in own:
-            return SaveRecord.of_record(own["run"])
-        return SaveRecord(True, False) if own.get("saved") else None
+        record = decode_json(contents.metadata.get(OWN_METADATA, "{}"), dict)
+        if "run" in record:
+            return SaveRecord.of_record(record["run"])
+        return SaveRecord(True, False) if record.get("saved") else None
 
 
 def plan_files(catalog: Catalog, target: Target) -> OutputPlan:
@@ -97,11 +102,13 @@ def plan_files(catalog: Catalog, target: Target) -> OutputPlan:
 
 
 def own_metadata(catalog: Catalog, **more: object) -> dict[str, str]:
-    own = {key: value for key, value in {"plain": catalog.plain, "ties": catalog.ties, **more}.items() if value}
-    return {**without_secrets(catalog.configs.get(HEADER, {}), "the header"), OWN_METADATA: compact(own).decode()}
+    """Returns the metadata for a header: the source's without credentials, and unshard's entry with `more` in it."""
+    record = {key: value for key, value in {"plain": catalog.plain, "ties": catalog.ties, **more}.items() if value}
+    return {**without_secrets(catalog.configs.get(HEADER, {}), "the header"), OWN_METADATA: compact(record).decode()}
 
 
 def mention_values_left_out(catalog: Catalog) -> None:
+    """Gives a notice about the catalog's values that are no named tensors, which safetensors cannot hold."""
     lost = [*catalog.model_values, *catalog.extra]
     if any(optimizer.groups for optimizer in catalog.optimizers):
         lost.append("param_groups")

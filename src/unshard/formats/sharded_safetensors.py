@@ -20,6 +20,7 @@ def recognises(files: Sequence[Saved]) -> bool:
 
 
 def read(files: Sequence[Saved], request: Request) -> list[Catalog]:
+    """Returns a part for each file. A tensor's shape is taken to end where its furthest box does."""
     folder = files[0].location.parent
     if any(OWN_METADATA in saved.metadata for saved in files):
         raise DamageError(
@@ -46,8 +47,8 @@ def read(files: Sequence[Saved], request: Request) -> list[Catalog]:
 
     info = Info("sharded safetensors", len(ranks) or None)
     parts = []
-    for saved, own in zip(files, boxes, strict=True):
+    for saved, file_boxes in zip(files, boxes, strict=True):
         tensors: dict[str, Tensor] = saved.tree
-        model = {name: placed(shapes[name], t, [(t.box, own[name])]) for name, t in tensors.items()}
+        model = {name: placed(shapes[name], t, [(t.box, file_boxes[name])]) for name, t in tensors.items()}
         parts.append(Catalog(info, model, origin=Origin(saved.location.name, stage=0), traits=Trait.SORTED))
     return parts

@@ -46,13 +46,14 @@ def recognises(children: dict[str, Stat]) -> bool:
 
 
 def _ranks(children: dict[str, Stat]) -> int:
-    """Returns how many there are, if the folder has exactly one file for each item and rank. Otherwise 0."""
+    """Returns the number of ranks, if the folder has exactly one file for each item and rank. Otherwise 0."""
     items = _default_items(children)
     count = len(children) // max(len(items), 1)
     return count if children.keys() == {f"{item}_{rank}.pt" for item in items for rank in range(count)} else 0
 
 
 def _default_items(children: dict[str, Stat]) -> dict[str, Item]:
+    """Returns the items that have files named `<item>_<rank>.pt`, each without any sharding."""
     return {match["item"]: _UNLISTED for match in map(_DEFAULT_FILE.fullmatch, sorted(children)) if match}
 
 
@@ -78,6 +79,7 @@ def read(folder: Location, request: Request) -> list[Catalog] | None:
 
 
 def enclosing(source: Location) -> Location | None:
+    """Returns the checkpoint's folder if `source` is one rank's file in it, and otherwise None."""
     folder = source.parent
     if not read_name(source.name).others or not (folder / METADATA).is_file() or not recognises(folder.children()):
         return None
@@ -86,13 +88,13 @@ def enclosing(source: Location) -> Location | None:
     with parsing(folder / METADATA):
         expect(document, {"world_size": int, "metadata": {str: {"rank_to_layout_info": dict}}})
         items = document["metadata"] if document["world_size"] > 1 else {}
-        layouts = [layout for item in items.values() for layout in item["rank_to_layout_info"].values() if layout]
-        named = {layout["file_path"] for layout in expect(layouts, [{"file_path": str}])}
+        files = [file for item in items.values() for file in item["rank_to_layout_info"].values() if file]
+        named = {file["file_path"] for file in expect(files, [{"file_path": str}])}
         return folder if source.name in named or source.name.rpartition("_")[0] in items else None
 
 
 def _document(folder: Location) -> dict[str, Any] | None:
-    """Returns None where the file of that name is the user's own."""
+    """Reads `metadata.pkl`. Returns None where the file of that name is the user's own."""
     with parsing(folder / METADATA):
         document, _ = unpickle((folder / METADATA).open().read_all())
     return document if isinstance(document, dict) and {"metadata", "world_size"} <= document.keys() else None
@@ -100,27 +102,28 @@ def _document(folder: Location) -> dict[str, Any] | None:
 
 def _check_form(document: dict[str, Any]) -> None:
     for item in expect(document, _DOCUMENT)["metadata"].values():
-        expect([layout for layout in item["rank_to_layout_info"].values() if layout], [_LAYOUT])
+        expect([file for file in item["rank_to_layout_info"].values() if file], [_LAYOUT])
 
 
 def _read_ranks(folder: Location, known: dict[str, Item], world_size: int, request: Request) -> list[Catalog]:
+    """Returns a part for each rank. `known` are the items that the metadata lists."""
     unlisted = _default_items(folder.children())
-    layouts = [_layouts(folder, known, unlisted, rank) for rank in range(world_size)]
-    _check_files(folder, layouts, request)
+    files_by_rank = [_layouts(folder, known, unlisted, rank) for rank in range(world_size)]
+    _check_files(folder, files_by_rank, request)
     info = Info(NAME, world_size)
-    return [_part(folder, unlisted | known, own, rank, info, request) for rank, own in enumerate(layouts)]
+    return [_part(folder, unlisted | known, files, rank, info, request) for rank, files in enumerate(files_by_rank)]
 
 
 def _layouts(folder: Location, known: dict[str, Item], unlisted: dict[str, Item], rank: int) -> dict[str, Item]:
     """Returns the file and serialization of each item that this rank saved."""
-    layouts: dict[str, Item] = {}
+    files: dict[str, Item] = {}
     for key, item in (unlisted | known).items():
         default = {"file_path": f"{key}_{rank}.pt", "serialization_format": {"type": "TorchSerialization"}}
-        layouts[key] = item["rank_to_layout_info"].get(rank) or default
-        if not _sharding(item, rank) and not (folder / layouts[key]["file_path"]).is_file():
-            del layouts[key]
-    listed_files = {layout["file_path"] for key, layout in layouts.items() if key in known}
-    return {key: layout for key, layout in layouts.items() if key in known or layout["file_path"] not in listed_files}
+        files[key] = item["rank_to_layout_info"].get(rank) or default
+        if not _sharding(item, rank) and not (folder / files[key]["file_path"]).is_file():
+            del files[key]
+    listed_files = {file["file_path"] for key, file in files.items() if key in known}
+    return {key: file for key, file in files.items() if key in known or file["file_path"] not in listed_files}
 
 
 def _sharding(item: Item, rank: int) -> dict[str, Item]:
@@ -130,7 +133,8 @@ def _sharding(item: Item, rank: int) -> dict[str, Item]:
 
 
 def _check_files(folder: Location, layouts: list[dict[str, Item]], request: Request) -> None:
-    names = dict.fromkeys(layout["file_path"] for own in layouts for layout in own.values())
+    """Refuses a folder that lacks a rank's file, and gives a notice about files that nothing accounts for."""
+    names = dict.fromkeys(file["file_path"] for files in layouts for file in files.values())
     if missing := [name for name in names if not (folder / name).is_file()]:
         request.refuse(
             DamageError(f"{folder} lacks the files {listed(missing)}. Copy those of all ranks into it.", path=folder)
@@ -143,10 +147,11 @@ def _check_files(folder: Location, layouts: list[dict[str, Item]], request: Requ
 def _part(
     folder: Location, items: dict[str, Item], layouts: dict[str, Item], rank: int, info: Info, request: Request
 ) -> Catalog:
+    """Reads the items of one rank into its part."""
     tree = {
-        key: _read_item(file, layout["serialization_format"]["type"], _sharding(items[key], rank), rank)
-        for key, layout in layouts.items()
-        if (file := folder / layout["file_path"]).is_file()
+        key: _read_item(file, entry["serialization_format"]["type"], _sharding(items[key], rank), rank)
+        for key, entry in layouts.items()
+        if (file := folder / entry["file_path"]).is_file()
     }
     with parsing(folder):
         part = as_catalog(tree, info, request.key)
@@ -156,6 +161,7 @@ def _part(
 
 
 def _read_item(file: Location, serialization: str, sharding: dict[str, Item], rank: int) -> Any:
+    """Reads one item's file, and puts each sharded tensor in its place within the whole tensor."""
     if serialization == "JsonSerialization":
         return read_json(file)
     if serialization == "RawSerialization":
@@ -175,6 +181,7 @@ def _read_item(file: Location, serialization: str, sharding: dict[str, Item], ra
 
 
 def _child(holder: Any, word: str | int) -> Any:
+    """Returns `holder[word]`, or raises `Malformed` if there is no such entry."""
     keys = holder.keys() if isinstance(holder, dict) else range(len(expect(holder, list | tuple)))
     if word not in keys:
         raise Malformed(f"it lacks the entry {word!r}, which {METADATA} lists")
@@ -182,7 +189,7 @@ def _child(holder: Any, word: str | int) -> Any:
 
 
 def _nested(flat: dict[str, Tensor], paths: list[tuple[Any, ...]]) -> Any:
-    """A safetensors file has the paths joined with dots."""
+    """Rebuilds the tree of an item from a safetensors file, whose names are the paths joined with dots."""
     known = {".".join(map(str, path)): path for path in paths}
     root: dict[Any, Any] = {}
     for name, tensor in flat.items():
@@ -192,6 +199,7 @@ def _nested(flat: dict[str, Tensor], paths: list[tuple[Any, ...]]) -> Any:
 
 
 def _placed(local: Tensor, how: Item, rank: int) -> Tensor | Unreadable:
+    """Returns the whole tensor of which `local` is this rank's shard, by the sharding metadata `how`."""
     data = how["data"]
     if how["type"] == "default_tensor_v1":
         sizes = expect(data, {"global_shape": object, "local_sizes": [object]})["local_sizes"]

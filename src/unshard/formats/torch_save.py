@@ -47,6 +47,7 @@ def read(location: Location) -> Saved:
 
 
 def _own_catalog(loaded: Loaded, file: File) -> Catalog | None:
+    """Returns the catalog in unshard's own record, or None if the file has none."""
     if loaded.own_record is None or loaded.stored is None:
         return None
     with parsing(file):
@@ -69,12 +70,12 @@ def read_save_record(location: Location) -> SaveRecord | None:
         archive = Archive(file, 0, file.size)
         if OWN_RECORD.encode() not in archive.records:
             return None
-        own = decode_json(archive.read(OWN_RECORD.encode()), dict.fromkeys(("optimizers", "rng", "saved"), object))
-        if "run" in own:
-            return SaveRecord.of_record(own["run"])
-        step = expect(own, {"saved_with": dict})["saved_with"].get("step")
+        record = decode_json(archive.read(OWN_RECORD.encode()), dict.fromkeys(("optimizers", "rng", "saved"), object))
+        if "run" in record:
+            return SaveRecord.of_record(record["run"])
+        step = expect(record, {"saved_with": dict})["saved_with"].get("step")
         return SaveRecord(
-            bool(own["saved"]), bool(own["optimizers"] or own["rng"]), step if type(step) is int else None
+            bool(record["saved"]), bool(record["optimizers"] or record["rng"]), step if type(step) is int else None
         )
 
 
@@ -96,16 +97,17 @@ def plan_files(catalog: Catalog, target: Target) -> OutputPlan:
 
 
 def _untied(value: Any) -> Any:
-    """Parameters that shared one step count would each advance it."""
+    """Returns a tensor as a new object, tied to none. Parameters that shared one step count would each advance it."""
     return replace(value) if isinstance(value, Tensor) else value
 
 
 def _contents(catalog: Catalog, part: Part) -> Any:
+    """Returns the object to pickle: the model's state dict, the optimizers', or a dict of everything."""
     model = OrderedDict(catalog.model | catalog.model_values)
     if part != "all":
         return model if part == "model" else one_or_list(catalog, _state_dict)
-    own = {"model_state_dict": model} if model else {}
-    return beside(own, catalog, "optimizer_state_dict", _state_dict)
+    entries = {"model_state_dict": model} if model else {}
+    return beside(entries, catalog, "optimizer_state_dict", _state_dict)
 
 
 def beside(own: dict[str, Any], catalog: Catalog, key: str, form: Callable[[OptimizerState], object]) -> dict[Any, Any]:
@@ -125,7 +127,10 @@ def _state_dict(optimizer: OptimizerState) -> Any:
 
 
 def _in_torchs_form(optimizer: OptimizerState) -> dict[str, Any]:
-    """Numbers the state, since a stock optimizer matches it by position even where there are names."""
+    """Returns an optimizer's state dict, keyed by position where the parameters' order is known.
+
+    A stock optimizer matches state by position even where there are names.
+    """
     if not optimizer.ordered:
         notice(
             "The parameters' order is not known, so the optimizer state is keyed by name, and a stock load_state_dict "
@@ -144,7 +149,7 @@ def _in_torchs_form(optimizer: OptimizerState) -> dict[str, Any]:
 
 
 def loadable(tree: Any) -> Any:
-    """Returns the nearest values that `weights_only` accepts."""
+    """Returns the tree with each value that `weights_only` refuses replaced by the nearest that it accepts."""
     changed: set[str] = set()
     numpy = sys.modules.get("numpy")
 

@@ -47,7 +47,7 @@ _TENSOR = {
     "byte_range?": (int, int),
 }
 _SHARDS = [{"offsets": list, "sizes": list, "tensor": _TENSOR}]
-# The form of an entry of each type.
+# The schema of an entry of each type.
 _ENTRIES: dict[str, dict[str, Any]] = {
     "Tensor": _TENSOR,
     "ChunkedTensor": {"shape": list, "chunks": _SHARDS},
@@ -74,8 +74,8 @@ def read(folder: Location, request: Request) -> list[Catalog]:
         for rank in range(document["world_size"]):
             part = as_catalog(snapshot.tree(rank), info, request.key)
             part.origin = Origin(f"rank {rank}")
-            if own := snapshot.keys_saved_by_each_rank & part.extra.keys():
-                part.per_rank = [{key: value for key, value in part.extra.items() if key in own}]
+            if rank_keys := snapshot.keys_saved_by_each_rank & part.extra.keys():
+                part.per_rank = [{key: value for key, value in part.extra.items() if key in rank_keys}]
             _drop_repeats(part, seen)
             parts.append(part)
     return parts
@@ -102,7 +102,10 @@ def _read_document(folder: Location) -> dict[str, Any]:
 
 
 def _drop_repeats(part: Catalog, seen: set[Tensor]) -> None:
-    """What was saved once is in every rank's tree, and need not be compared with itself."""
+    """Removes from a part the tensors that an earlier part has, and adds the rest to `seen`.
+
+    What was saved once is in every rank's tree, and need not be compared with itself.
+    """
     holders = [part.model, *(state for optimizer in part.optimizers for state in optimizer.state.values())]
     for holder in holders:
         for key in [key for key, value in holder.items() if isinstance(value, Tensor) and value in seen]:
@@ -111,6 +114,8 @@ def _drop_repeats(part: Catalog, seen: set[Tensor]) -> None:
 
 
 class _Snapshot:
+    """A manifest, sorted into each rank's entries and the values that all ranks share."""
+
     def __init__(self, folder: Location, document: dict[str, Any], request: Request) -> None:
         self._ranks: list[dict[str, ManifestEntry]] = [{} for _ in range(document["world_size"])]
         shards: dict[str, list[ManifestEntry]] = {}
@@ -126,15 +131,18 @@ class _Snapshot:
         self._files = files = _Files(folder, document["manifest"], request)
         self._shared = {path: files.value(entry) for path, entry in replicated.items()}
         self._shared |= {path: files.assembled(held) for path, held in shards.items()}
-        values = [path for own in self._ranks[1:] for path, entry in own.items() if entry["type"] not in _CONTAINERS]
+        values = [
+            path for entries in self._ranks[1:] for path, entry in entries.items() if entry["type"] not in _CONTAINERS
+        ]
         self.keys_saved_by_each_rank = {_decoded(path.partition("/")[0]) for path in values}
 
     def tree(self, rank: int) -> dict[str, Any]:
         """Returns what this rank gave to `Snapshot.take`, with its sharded tensors whole."""
-        own = self._ranks[rank]
-        return {_decoded(path): self._value(own, path) for path in (*own, *self._shared) if "/" not in path}
+        entries = self._ranks[rank]
+        return {_decoded(path): self._value(entries, path) for path in (*entries, *self._shared) if "/" not in path}
 
     def _value(self, own: dict[str, ManifestEntry], path: str) -> Any:
+        """Rebuilds the value at `path` from one rank's entries, `own`, and the shared values."""
         if path not in own:
             if path not in self._shared:
                 raise Malformed(f"it lists {path!r}, and has no entry for it")
@@ -153,6 +161,7 @@ class _Snapshot:
 
 
 def _encoded(key: str | int) -> str:
+    """Escapes a key as it stands in a manifest's path."""
     return str(key).replace("%", "%25").replace("/", "%2F")
 
 
@@ -170,12 +179,12 @@ class _Files:
         for entry in _stored_entries(manifest):
             needed[entry["location"]] = max(needed.get(entry["location"], 0), _end(entry))
         listing = cache(lambda name: (folder / name if name else folder).children())
-        found = {name: listing(name.rpartition("/")[0]).get(name.rpartition("/")[2]) for name in needed}
-        if missing := [name for name, stat in found.items() if stat is None]:
+        stats = {name: listing(name.rpartition("/")[0]).get(name.rpartition("/")[2]) for name in needed}
+        if missing := [name for name, stat in stats.items() if stat is None]:
             request.refuse(
                 DamageError(f"{folder} lacks the files {listed(missing)}. Copy the whole snapshot again.", path=folder)
             )
-        self._sizes = {name: stat.size for name, stat in found.items() if stat}
+        self._sizes = {name: stat.size for name, stat in stats.items() if stat}
         for name, size in self._sizes.items():
             if size < needed[name]:
                 request.refuse(truncated(folder / name, size, needed[name]))
@@ -194,7 +203,10 @@ class _Files:
                 return Unreadable(f"a TorchSnapshot entry of the type {kind!r}")
 
     def assembled(self, shards: list[ManifestEntry], shape: Shape | None = None) -> Tensor | Unreadable:
-        """The manifest has no shape for a sharded tensor, but it has the shards of all ranks."""
+        """Joins shards into one tensor. Without a `shape`, it ends where its furthest shard does.
+
+        The manifest has no shape for a sharded tensor, but it has the shards of all ranks.
+        """
         tensors = {}
         for shard in shards:
             box, tensor = checked_box(shard["offsets"], shard["sizes"]), self._tensor(shard["tensor"])
@@ -227,14 +239,16 @@ class _Files:
         return Tensor.of(shape, dtype, _Raw(open_file, start, size, shape))
 
     def _object(self, entry: ManifestEntry) -> Any:
+        """Reads a pickled object, or leaves it `Unread` if it cannot belong to the model or its file is absent."""
         open_file = self._opener(entry["location"])
         value = Unread(cache(lambda: read_torch_file(open_file()).value))
-        # Hyperparameters can wait. Any other object may be a part of the model.
+        # Hyperparameters can wait. Any other object may belong to the model.
         can_wait = entry["obj_type"] in ("builtins.NoneType", "builtins.tuple") or entry["location"] not in self._sizes
         return value if can_wait else value.read()
 
 
 def _stored_entries(manifest: dict[str, ManifestEntry]) -> Iterator[ManifestEntry]:
+    """Yields each entry that has bytes in a file, those of shards and chunks too."""
     for entry in manifest.values():
         if entry["type"] in ("Tensor", "object"):
             yield entry

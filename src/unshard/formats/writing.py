@@ -21,5 +21,6 @@ def in_shards(tensors: Mapping[str, Tensor], most: int | None) -> list[dict[str,
 
 
 def one_or_list(catalog: Catalog, form: Callable[[OptimizerState], object]) -> object:
+    """Applies `form` to each optimizer, and returns the only result or else the list of them."""
     states = [form(optimizer) for optimizer in catalog.optimizers]
     return states[0] if len(states) == 1 else states

@@ -11,6 +11,7 @@ _FUSED = re.compile(r"attn\.(c_attn|qkv)\.(weight|bias)$")  # what the policies 
 
 
 def interleaving(optimizer: OptimizerState, model: dict[str, Tensor], where: object) -> UnshardError | None:
+    """Returns an error if the optimizer's moments of fused weights may be interleaved by rank, or else None."""
     # torch's `state_dict` moves "params" behind the hyperparameters. This plugin copies the live groups instead.
     if not optimizer.by_position or all(list(group)[-1] == "params" for group in optimizer.groups):
         return None

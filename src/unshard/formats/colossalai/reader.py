@@ -37,7 +37,7 @@ _SUFFIX = r"(\.(pt|pth|bin|ckpt|safetensors))"
 _MODEL, _OPTIMIZER = re.compile(rf"model(ing)?{_SUFFIX}?"), re.compile(rf"optimizer{_SUFFIX}?")
 _SCHEDULER = re.compile(rf"(lr_)?scheduler{_SUFFIX}?")
 READS = re.compile(
-    "|".join(one.pattern for one in (_MODEL_SHARD, _OWN_FILE, _MODEL, _OPTIMIZER, _SCHEDULER))
+    "|".join(regex.pattern for regex in (_MODEL_SHARD, _OWN_FILE, _MODEL, _OPTIMIZER, _SCHEDULER))
     + rf"|pytorch_model{_SUFFIX}|optimizer[-.].*|.*\.index(\..+)?\.json"
 )
 _PROGRESS = "running_states.json"  # ColossalAI's examples keep the epoch and the step there
@@ -53,6 +53,7 @@ def recognises(children: dict[str, Stat]) -> bool:
 
 
 def _has_own_files(children: dict[str, Stat]) -> bool:
+    """Says whether a file has a name that only ColossalAI gives."""
     return any(map(_OWN_FILE.fullmatch, children))
 
 
@@ -125,6 +126,7 @@ def _no_index(folder: Location, what: str) -> DamageError:
 
 
 def _add_optimizer(catalog: Catalog, location: Location, prefix: str | None, *, expected: bool) -> None:
+    """Reads the optimizer at `location` into the catalog. If it is `expected`, its absence is damage."""
     if location.is_file():
         saved = read_file(location)
         with parsing(location):
@@ -141,13 +143,14 @@ def _add_optimizer(catalog: Catalog, location: Location, prefix: str | None, *, 
 
 
 def _optimizer_index(folder: Location, prefix: str | None, expected: bool) -> Location | None:
+    """Returns the index of the optimizer that goes with the model's `prefix`, or None if the folder has none."""
     children = folder.children()
     indexes = {name: match["prefix"] for name in children if (match := _OPTIMIZER_INDEX.fullmatch(name))}
     if not indexes:
         if expected or any(name.startswith("pytorch_optim") for name in children):
             raise _no_index(folder, "optimizer")
         return None
-    matching = [name for name, own in indexes.items() if own == prefix or len(indexes) == 1]
+    matching = [name for name, its_prefix in indexes.items() if its_prefix == prefix or len(indexes) == 1]
     if len(matching) != 1:
         raise AmbiguityError(
             f"{folder} holds several optimizers: {listed(indexes)}. Keep only one's files in it.", path=folder
@@ -177,7 +180,10 @@ def _read_shards(index: Location) -> dict[str, Any]:
 
 
 def _unflattened(saved: Saved) -> dict[str, Any]:
-    """An asynchronous save writes `state.<position>.<kind>`, and pickles into a tensor whatever is not one."""
+    """Rebuilds an optimizer's state dict from a safetensors file.
+
+    An asynchronous save writes `state.<position>.<kind>`, and pickles into a tensor whatever is not one.
+    """
     pickled = set(decode_json(saved.metadata.get("non_tensor_keys", "[]"), [str]))
     entry: dict[str, Any] = {"state": {}}
     for key, tensor in saved.tree.items():
@@ -191,6 +197,8 @@ def _unflattened(saved: Saved) -> dict[str, Any]:
 
 
 def _unpickled(tensor: Tensor) -> Any:
+    """Returns the plain value that is pickled in a tensor's bytes."""
+
     def no_tensor(_: View) -> Tensor:
         raise Malformed("a pickled value holds a tensor")
 

@@ -60,6 +60,7 @@ class Boxes:
     extents: list[tuple[Shape, Shape]]  # the offsets and the sizes of each
 
     def recall(self, place: int) -> Any:
+        """Returns what the pickle's memo would hold at this place, counted from the start of these boxes."""
         offsets, sizes = self.extents[place // _BOX_MEMO]
         chunk = Instance(_CHUNK, state={"offsets": offsets, "sizes": sizes})
         return {0: chunk, _OFFSETS_AT: offsets, _SIZES_AT: sizes}.get(place % _BOX_MEMO)
@@ -74,6 +75,7 @@ def unpickle_metadata(file: File) -> tuple[Any, Places]:
 
 
 def unpickle_in_bulk(file: File) -> tuple[Any, Places]:
+    """Does the work of `unpickle_metadata` by the fast path, and raises `Malformed` where that does not apply."""
     runs = _Runs(file)
     try:
         metadata = unpickle(runs.window.advance(b"", 0)[0], memo=runs.memo, shortcut=runs.take)[0]
@@ -87,6 +89,8 @@ def unpickle_in_bulk(file: File) -> tuple[Any, Places]:
 
 
 class _Runs:
+    """The unpickler's shortcut, which takes runs of like records at once."""
+
     def __init__(self, file: File) -> None:
         self.window = Window(file)
         self.memo = memo = SparseMemo()
@@ -102,6 +106,7 @@ class _Runs:
         self._corners = Remembered[bytes, int](lambda text: places.corner_numbers[memo.value_of(text)])
 
     def take(self, data: bytes, at: int, stack: list[Any]) -> tuple[bytes, int]:
+        """Takes all runs that start at `at`, and returns the data and the position at which unpickling goes on."""
         while True:
             data, at = self.window.advance(data, at)
             size = self._take_boxes(data, at, stack) or self._take_places(data, at, stack)
@@ -110,6 +115,7 @@ class _Runs:
             at += size
 
     def _take_boxes(self, data: bytes, at: int, stack: list[Any]) -> int:
+        """Pushes one `Boxes` for a run of box records. Returns the number of bytes taken, 0 if there is no run."""
         if self._box_pattern is None:
             if (pattern := self._box.learn(data, at)) is None:
                 return 0
@@ -124,6 +130,7 @@ class _Runs:
         return len(run)
 
     def _take_places(self, data: bytes, at: int, stack: list[Any]) -> int:
+        """Adds a run of place records to `places`. Returns the number of bytes taken, 0 if there is no run."""
         if self._place_pattern is None:
             if (pattern := self._place.learn(data, at)) is None:
                 return 0
@@ -148,7 +155,10 @@ class _Runs:
 
 
 def _recall_key(places: Places, first_row: int, counts: bytes, place: int) -> str | None:
-    """A rank with several chunks of one tensor spells its key out only once."""
+    """Returns the key that the pickle's memo would hold at this place in a run of places, or None.
+
+    A rank with several chunks of one tensor spells its key out only once.
+    """
     slots = list(accumulate(counts[:-1], initial=_KEY_AT))
     record = bisect_left(slots, place)
     if place not in slots[record : record + 1] or counts[record] == _PLACE_MEMO:

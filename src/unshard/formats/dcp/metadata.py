@@ -33,7 +33,7 @@ _OWN = {"ties": {str: str}, "plain": object, "ordered": object}
 
 
 class Metadata:
-    """`entries` has each flat key's tensor or unread value."""
+    """A folder's `.metadata`, read and checked. `entries` has each flat key's tensor or unread value."""
 
     def __init__(self, folder: Location, request: Request, name: str = METADATA) -> None:
         self._folder, self._file = folder, folder / name
@@ -68,8 +68,8 @@ class Metadata:
                     f"{folder} has {len(described):,} entries; the limit is {limits.TENSORS:,}.", path=folder
                 )
             rows = self._places.rows_by_key()
-            self.entries = {key: self._entry(key, one, rows.get(key, array("I"))) for key, one in described.items()}
-            self.own = decode_json(own, _OWN) if (own := self.fields.get("unshard")) is not None else None
+            self.entries = {key: self._entry(key, entry, rows.get(key, array("I"))) for key, entry in described.items()}
+            self.own = decode_json(record, _OWN) if (record := self.fields.get("unshard")) is not None else None
             # The metadata has no checksum, but it says most things twice.
             if rows.keys() - described.keys():
                 raise Malformed("it places a chunk of an entry that it does not describe")
@@ -78,6 +78,7 @@ class Metadata:
         del self._places.keys[:], self._places.corners[:]
 
     def _add_places(self, stored: dict[Instance, Instance]) -> None:
+        """Adds the places in `storage_data` that were unpickled one by one, and not in bulk."""
         for index, place in stored.items():
             try:  # in place of `expect`, since there may be millions
                 key, at = index.state, place.state
@@ -99,10 +100,11 @@ class Metadata:
             self._places.add(entry, corner, name, start, size)
 
     def _require_files(self, sizes: dict[str, int], children: dict[str, Stat], request: Request) -> None:
+        """Refuses data files that are absent or shorter than `sizes`, and sets `world_size` from their names."""
         ranks = {name: int(match[1]) for name in (*sizes, *children) if (match := DATA_FILE.fullmatch(name))}
         self.world_size = max(ranks.values()) + 1 if ranks else None
-        found = {name: children.get(name) or (self._folder / name).stat() for name in sizes}
-        if missing := [name for name, stat in found.items() if stat is None]:
+        stats = {name: children.get(name) or (self._folder / name).stat() for name in sizes}
+        if missing := [name for name, stat in stats.items() if stat is None]:
             whose = f" of {numbered('rank', (ranks[name] for name in missing))}" if set(missing) <= set(ranks) else ""
             request.refuse(
                 DamageError(
@@ -112,35 +114,37 @@ class Metadata:
                     path=self._folder,
                 )
             )
-        for name, stat in found.items():
+        for name, stat in stats.items():
             if stat and stat.size < sizes[name]:
                 request.refuse(truncated(self._folder / name, stat.size, sizes[name]))
 
     def _entry(self, key: str, entry: Instance, rows: "array[int]") -> Tensor | Unread:
+        """Returns the tensor or unread value of one key, whose chunks are at `rows` of the places."""
         places = self._places
         if entry.maker.name == "BytesStorageMetadata":
-            if (found := places.rows_at([places.corner_numbers[None]], rows)) is None:
+            if (chunk_rows := places.rows_at([places.corner_numbers[None]], rows)) is None:
                 raise Malformed(f"{key!r} has no place")
-            (row,) = found
+            (row,) = chunk_rows
             open_file = self._openers[places.files[row]]
             return Unread(cache(partial(_read_value, open_file, places.starts[row], places.sizes[row])))
         fields = fields_of(entry, {"properties": Instance, "chunks": list, "size": object})
         dtype = dtype_in(fields["properties"])
         tiling, corners = self._tiling(key, checked_shape(fields["size"]), fields["chunks"])
-        if (found := places.rows_at(corners, rows)) is None:
+        if (chunk_rows := places.rows_at(corners, rows)) is None:
             raise Malformed(f"a chunk of {key!r} has no place")
-        return Tensor(tiling.shape, dtype, _Chunks(tiling, dtype, found, places, self._openers, self._chunks))
+        return Tensor(tiling.shape, dtype, _Chunks(tiling, dtype, chunk_rows, places, self._openers, self._chunks))
 
     def _tiling(self, key: str, shape: Shape, chunks: list[Any]) -> tuple[Tiling, list[int]]:
+        """Returns the tiling that these chunks make, with the number of each box's corner."""
         items = [chunk if type(chunk) is Boxes else self._box_of(key, chunk) for chunk in chunks]
         self._boxes_left -= sum(len(item.extents) if isinstance(item, Boxes) else 1 for item in items)
         if self._boxes_left < 0:
             raise Malformed("it has more chunks than bytes")
-        if (found := self._tilings.get(cut := (shape, *items))) is None:
+        if (known := self._tilings.get(cut := (shape, *items))) is None:
             runs = (map(self._checked, item.extents) if isinstance(item, Boxes) else [item] for item in items)
             tiling = Tiling(shape, (box for run in runs for box in run if 0 not in box.shape))
-            found = self._tilings[cut] = tiling, [self._places.corner_numbers[box.offset] for box in tiling.boxes]
-        return found
+            known = self._tilings[cut] = tiling, [self._places.corner_numbers[box.offset] for box in tiling.boxes]
+        return known
 
     def _box_of(self, key: str, chunk: Any) -> Box:
         try:
@@ -151,6 +155,7 @@ class Metadata:
         return box or self._boxes.setdefault(box := checked_box(offsets, sizes), box)
 
     def _checked(self, extent: tuple[Shape, Shape]) -> Box:
+        """Returns the box of these offsets and sizes, and checks it only the first time."""
         return self._boxes.get(extent) or self._boxes.setdefault(box := checked_box(*extent), box)
 
     def tree(self) -> dict[Any, Any]:
@@ -203,7 +208,7 @@ def _read_value(open_file: Callable[[], File], start: int, size: int) -> Any:
 
 
 def _with_lists(tree: Any) -> Any:
-    """Integers in a path are places in a list: DCP turns the keys of a dict into text."""
+    """Turns each dict with integer keys back into a list. DCP makes text of the keys of a real dict."""
     if not isinstance(tree, dict):
         return tree
     tree = {key: _with_lists(value) for key, value in tree.items()}

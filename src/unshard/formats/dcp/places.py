@@ -25,12 +25,16 @@ class Numbering(dict[T, int], Generic[T]):
 
 
 class FileUse(NamedTuple):
+    """What the metadata expects of one data file."""
+
     name: str
     size: int  # that its chunks need
-    has_shared_places: bool
+    has_shared_places: bool  # two chunks start at the same byte
 
 
 class Places:
+    """A table with a row for each chunk: its key, its corner in the tensor, its file, and its bytes there."""
+
     def __init__(self) -> None:
         self.key_numbers = Numbering[str]()
         self.corner_numbers = Numbering[Shape | None]()  # None for a value that is no tensor
@@ -52,10 +56,10 @@ class Places:
 
     def rows_at(self, corners: list[int], among: "array[int]") -> Sequence[int] | None:
         """Returns the row for each of these corners, or None if one has none."""
-        found = list(map(self.corners.__getitem__, among))
-        if found == corners:
+        present = list(map(self.corners.__getitem__, among))
+        if present == corners:
             return among
-        rows = dict(zip(found, among, strict=True))
+        rows = dict(zip(present, among, strict=True))
         return array("I", map(rows.__getitem__, corners)) if rows.keys() >= set(corners) else None
 
     def file_uses(self) -> Iterator[FileUse]:
@@ -63,9 +67,9 @@ class Places:
         at = 0
         for file, rows in groupby(self.files):
             stretches[file].append(slice(at, at := at + countOf(rows, file)))
-        for name, own in zip(self.file_numbers, stretches, strict=True):
+        for name, file_stretches in zip(self.file_numbers, stretches, strict=True):
             starts, sizes = list[int](), list[int]()
-            for stretch in own:
+            for stretch in file_stretches:
                 starts += self.starts[stretch]
                 sizes += self.sizes[stretch]
             yield FileUse(name, max(map(add, starts, sizes)), len(set(starts)) < len(starts))

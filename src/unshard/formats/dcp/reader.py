@@ -27,11 +27,11 @@ def recognises(children: dict[str, Stat]) -> bool:
 
 def read(folder: Location, request: Request) -> list[Catalog]:
     children = folder.children()
-    own = {int(match[1]): name for name in children if (match := RANK_METADATA.fullmatch(name))}
-    if METADATA in children or not own:
+    by_rank = {int(match[1]): name for name in children if (match := RANK_METADATA.fullmatch(name))}
+    if METADATA in children or not by_rank:
         return [_read_part(folder, METADATA, request)]
-    last = max([*own, *(int(match[1]) for match in map(DATA_FILE.fullmatch, children) if match)])
-    if missing := set(range(min(last + 1, limits.RANKS))) - own.keys():
+    last = max([*by_rank, *(int(match[1]) for match in map(DATA_FILE.fullmatch, children) if match)])
+    if missing := set(range(min(last + 1, limits.RANKS))) - by_rank.keys():
         request.refuse(
             DamageError(
                 f"{folder} was saved with use_collectives=False, and lacks the __*.metadata of "
@@ -40,7 +40,7 @@ def read(folder: Location, request: Request) -> list[Catalog]:
                 path=folder,
             )
         )
-    parts = [replace(_read_part(folder, name, request), origin=Origin(name)) for _, name in sorted(own.items())]
+    parts = [replace(_read_part(folder, name, request), origin=Origin(name)) for _, name in sorted(by_rank.items())]
     is_provable = len({frozenset(part.model) for part in parts}) == 1 and any(
         tensor.is_partial for tensor in parts[0].model.values()
     )
@@ -50,6 +50,7 @@ def read(folder: Location, request: Request) -> list[Catalog]:
 
 
 def _read_part(folder: Location, name: str, request: Request) -> Catalog:
+    """Returns the catalog that the metadata file `name` describes."""
     metadata = Metadata(folder, request, name)
     tree = metadata.tree()
     if (folder / "meta.pt").is_file():  # Lightning keeps what is not sharded there
@@ -57,17 +58,18 @@ def _read_part(folder: Location, name: str, request: Request) -> Catalog:
             tree = {**expect(read_file(folder / "meta.pt").tree, dict), **tree}
     with parsing(folder / name):
         catalog = as_catalog(tree, Info(NAME, metadata.world_size), request.key)
-        if own := metadata.own:
-            ties = {alias: catalog.model[first] for alias, first in own["ties"].items() if first in catalog.model}
-            catalog = replace(catalog, model=catalog.model | ties, plain=bool(own["plain"]))
+        if record := metadata.own:
+            ties = {alias: catalog.model[first] for alias, first in record["ties"].items() if first in catalog.model}
+            catalog = replace(catalog, model=catalog.model | ties, plain=bool(record["plain"]))
             for optimizer in catalog.optimizers:
-                optimizer.ordered = optimizer.ordered and bool(own["ordered"])
+                optimizer.ordered = optimizer.ordered and bool(record["ordered"])
         elif is_megatrons(tree, catalog.model):  # its format fsdp_dtensor
             catalog.model = join_parts(catalog.model)
     return replace(catalog, unsealed=name, traits=Trait.POOLS_STAGES)
 
 
 def read_saved(folder: Location, request: Request) -> Saved:
+    """Returns a DCP folder's tree of entries, without looking for a model in it."""
     metadata = Metadata(folder, request)
     return Saved(
         folder, NAME, metadata.tree(), world_size=metadata.world_size, unsealed=METADATA, traits=Trait.POOLS_STAGES

@@ -1,6 +1,6 @@
 """A torch.distributed.checkpoint folder, written without torch.
 
-The model alone is a flat state dict. With other parts it is `{"model": ..., "optimizer": ..., ...}`, the optimizer
+The model alone is a flat state dict. With other state it is `{"model": ..., "optimizer": ..., ...}`, the optimizer
 keyed by name as `get_state_dict` has it. What came from a DCP folder keeps its keys, so that its job can load it.
 """
 
@@ -24,7 +24,7 @@ from unshard.formats.writing import DEFAULT_SHARD_BYTES
 from unshard.messages import listed, notice
 
 _MODULE = "torch.distributed.checkpoint.metadata"
-_CHUNK_BYTES = 256 << 20  # DCP's reader loads a whole chunk, whatever part of it a rank needs
+_CHUNK_BYTES = 256 << 20  # DCP's reader loads a whole chunk, however little of it a rank needs
 
 
 def plan_files(catalog: Catalog, target: Target) -> OutputPlan:
@@ -53,10 +53,12 @@ def plan_files(catalog: Catalog, target: Target) -> OutputPlan:
 
 
 def _is_of_dicts(path: tuple[Any, ...] | None) -> bool:
+    """Says whether a path is known and leads only through string keys."""
     return path is not None and all(type(word) is str for word in path)
 
 
 def _under_own_keys(catalog: Catalog, model: dict[str, Any]) -> dict[Any, Any]:
+    """Returns the tree with the model and each optimizer at the paths that they had in the source."""
     tree = merged_into(catalog.extra, catalog.path or (), model)
     for optimizer in catalog.optimizers:
         tree = merged_into(tree, optimizer.path or (), _optimizer_entry(optimizer))
@@ -64,24 +66,30 @@ def _under_own_keys(catalog: Catalog, model: dict[str, Any]) -> dict[Any, Any]:
 
 
 def _altered(tree: Any, path: str = "", *, hollow_too: bool = True) -> Iterator[str]:
-    """Returns the dicts that do not come back from DCP as they are."""
-    for inner, found in leaves(tree, dict, path):
-        if inner and not ((found or not hollow_too) and all(type(key) is str for key in found)):
+    """Yields the path of each dict that DCP would alter: one with keys that are no text.
+
+    With `hollow_too`, empty ones count as well.
+    """
+    for inner, mapping in leaves(tree, dict, path):
+        if inner and not ((mapping or not hollow_too) and all(type(key) is str for key in mapping)):
             yield inner
-        for key, value in found.items():
+        for key, value in mapping.items():
             yield from _altered(value, f"{inner}.{key}".lstrip("."), hollow_too=hollow_too)
 
 
 def _optimizer_entry(optimizer: OptimizerState) -> dict[str, Any]:
-    """Returns its state dict. One that was built from `named_parameters()` asks for `param_names`; no other minds."""
+    """Returns an optimizer's state dict, keyed by name as `get_state_dict` has it.
+
+    It gets `param_names`, which an optimizer built from `named_parameters()` asks for and no other minds.
+    """
     if optimizer.is_flattened:
         settings = {name: group for group in optimizer.groups for name in group["params"]}
         sections = {"state": optimizer.state, "param_groups": settings}
         return {
             f"{section}.{name}.{kind}": value
             for section, entries in sections.items()
-            for name, own in entries.items()
-            for kind, value in own.items()
+            for name, values in entries.items()
+            for kind, value in values.items()
             if kind != "params"
         }
     if any(_altered([rest["values"] for rest in optimizer.rests], "rest", hollow_too=False)):
@@ -107,13 +115,17 @@ class Entries:
         self._places: list[tuple[New, New]] = []
 
     def add_object(self, keys: Sequence[str], value: Any) -> None:
+        """Adds one pickled value under each of `keys`."""
         place = self._append(value, 0)
         for key in keys:
             self._entries[key] = _new("BytesStorageMetadata")
             self._places.append((_new("MetadataIndex", fqn=key, offset=None, index=None), place))
 
     def add_stack(self, keys: Sequence[str], counts: Shape, members: Mapping[Shape, Tensor]) -> None:
-        """Adds one tensor under each of `keys`. Each member has the length 1 in its first dimensions, `counts`."""
+        """Adds one tensor, stacked from `members`, under each of `keys`.
+
+        Its first dimensions are `counts`, and each member has the length 1 in those.
+        """
         chunks: dict[Box, New] = {}
         for index, member in members.items():
             corner = index + (0,) * (len(member.shape) - len(index))
@@ -123,12 +135,14 @@ class Entries:
             self._places += [(_index(key, box, number), place) for number, (box, place) in enumerate(chunks.items())]
 
     def metadata(self, paths: Mapping[str, Any] | None, own_record: Any) -> bytes:
+        """Returns the bytes of `.metadata`. `paths` has each key's path in the nested state dict."""
         fields = {"state_dict_metadata": self._entries, "planner_data": paths, "storage_data": Pairs(self._places)}
         return pickled(
             _new("Metadata", **fields, storage_meta=None, version="1.0.0", unshard=compact(own_record).decode())
         )
 
     def _append(self, value: Any, nbytes: int) -> New:
+        """Appends a value to the last data file, or to a new one if that is full, and returns its place."""
         if not self.files or self._size + nbytes > self._most:
             self._segments, self._size = [], 0
             self.files.append(OutputFile(f"__0_{len(self.files)}.distcp", self._segments, WHOLE))
@@ -138,7 +152,7 @@ class Entries:
         return New(Global("torch.distributed.checkpoint.filesystem", "_StorageInfo"), place)
 
     def _chunks_of(self, tensor: Tensor) -> dict[Box, New]:
-        """Writes a tensor's chunks, unless it is tied to one that has them."""
+        """Returns the place of each of a tensor's chunks. It appends them, unless a tied name has done so."""
         if tensor not in self._chunks:
             boxes = list(tensor.box.blocks(_CHUNK_BYTES // tensor.dtype.itemsize)) or [tensor.box]
             chunks = {box: window(tensor, box) for box in boxes}
@@ -147,7 +161,7 @@ class Entries:
 
 
 def _flattened(tree: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    """As DCP does: through every dict, and through the lists that hold a dict or a tensor."""
+    """Yields each leaf with its path as DCP does: through every dict, and through lists with a dict or a tensor."""
     if isinstance(tree, dict):
         for key, value in tree.items():
             yield from _flattened(value, (*path, str(key)))

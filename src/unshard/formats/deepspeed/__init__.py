@@ -50,10 +50,12 @@ def read(folder: Location, request: Request) -> list[Catalog] | Location:
 
 
 def _pointers(children: dict[str, Stat]) -> list[str]:
+    """Returns the names of the files, such as `latest`, that may name a tag."""
     return [name for name in _POINTERS if (s := children.get(name)) and not s.is_folder and s.size <= _LONGEST_TAG]
 
 
 def find_tag(folder: Location) -> Location:
+    """Returns the folder itself if it is a tag, and otherwise the tag that its `latest` names."""
     if any(map(is_tag_file, children := folder.children())):
         return folder
     subfolders = sorted(name for name, stat in children.items() if stat.is_folder)
@@ -69,6 +71,7 @@ def find_tag(folder: Location) -> Location:
 
 
 def _is_alternative(name: str, stat: Stat) -> bool:
+    """Says whether a folder's entry may be another checkpoint than the tag that is read."""
     return stat.is_folder or (bool(_WEIGHTS.fullmatch(name)) and not name.startswith(("rng_state", "scheduler.")))
 
 

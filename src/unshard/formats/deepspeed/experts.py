@@ -15,13 +15,16 @@ _EXPERT = re.compile(r"(?P<layer>.*deepspeed_moe\.experts\.deepspeed_experts\.)(
 
 
 def has_experts(tag: Tag, state: dict[str, Any]) -> bool:
-    """The gates stay in the model states, and show that there are experts even when their files are missing."""
+    """Says whether the model is a mixture of experts.
+
+    The gates stay in the model states, and show that there are experts even when their files are missing.
+    """
     return bool(tag.experts) or any("deepspeed_moe.gate." in name for name in state["module"] or ())
 
 
 @dataclass
 class Experts:
-    """Empty for a dense model."""
+    """The weights in the experts' files, by their global names. It is empty for a dense model."""
 
     entries: dict[str, Any]
     config: Any  # a dict, or the path of a file
@@ -38,7 +41,10 @@ class Experts:
         return Experts(entries, state.get("ds_config"))
 
     def holders(self, names: Collection[str], sharers: int, world: int) -> Iterator[tuple[range, dict[str, str]]]:
-        """Gives the sets of ranks that each partition a buffer of this layout, with what `names` stand for there."""
+        """Yields each set of ranks that partitions one buffer, with the global name that each of `names` has there.
+
+        `sharers` ranks of all `world` share a buffer.
+        """
         if sharers == world:
             yield range(world), {name: name for name in names}
             return
@@ -59,10 +65,14 @@ class Experts:
             )
 
     def _count(self, layer: str) -> int:
+        """Returns the number of experts in a layer."""
         return len({name.removeprefix(layer).partition(".")[0] for name in self.entries if name.startswith(layer)})
 
     def confirm(self, trained: Trained) -> None:
-        """Where the checkpoint has only the path of its config, the values must show that `holders` was right."""
+        """Checks by their values that `holders` has matched the masters to the right experts.
+
+        That is needed only where the checkpoint has the path of its config, and not the config itself.
+        """
         if isinstance(self.config, dict):
             return
         for name, weight in self.entries.items():

@@ -39,7 +39,10 @@ def is_tag_file(name: str) -> bool:
 
 @dataclass(eq=False)
 class Tag:
-    """A model-parallel rank (`mp`) is a pipeline stage, a tensor-parallel rank, or a pair of the two."""
+    """The files of one DeepSpeed checkpoint, by kind and rank.
+
+    A model-parallel rank (`mp`) is a pipeline stage, a tensor-parallel rank, or a pair of the two.
+    """
 
     folder: Location
     subfolders: set[str]
@@ -68,13 +71,15 @@ class Tag:
         return tag
 
     def fold_sequence_ranks(self) -> None:
-        """Before 0.19.9, the `mp_rank` in a name may be the rank in Ulysses sequence parallelism, which splits nothing.
+        """Merges the files of sequence-parallel ranks into one model-parallel rank.
+
+        Before 0.19.9, the `mp_rank` in a name may be the rank in Ulysses sequence parallelism, which splits nothing.
 
         ZeRO then counts its ranks through all of them, so no rank comes twice.
         """
         grids = [self.partitions, self.states] if self.is_zero3 else [self.partitions]
         ranks = [[rank for row in grid.values() for rank in row] for grid in grids]
-        if all(len(grid) < 2 for grid in grids) or any(len(set(own)) < len(own) for own in ranks):
+        if all(len(grid) < 2 for grid in grids) or any(len(set(in_grid)) < len(in_grid) for in_grid in ranks):
             return
         for grid in filter(None, grids):
             files = {rank: file for row in grid.values() for rank, file in row.items()}
@@ -87,7 +92,7 @@ class Tag:
         return any(file.name.startswith("zero") for row in self.states.values() for file in row.values())
 
     def all_of(self, present: Collection[int], count: int, noun: str, files: str) -> range:
-        """The numbers below `count`, once it is clear that exactly those are present."""
+        """Returns the numbers below `count`, and raises `DamageError` unless exactly those are present."""
         if missing := set(range(min(count, len(present) + 10_000))) - set(present):
             raise DamageError(
                 f"{self.folder} lacks {numbered(noun, missing)} of {count:,} among the files {files}. "
@@ -99,17 +104,20 @@ class Tag:
         return range(count)
 
     def ranks_of(self, grid: Grid, mp: int, count: int, kind: str) -> list[Location]:
+        """Returns the files of all `count` data-parallel ranks of one model-parallel rank, and refuses a gap."""
         files = grid.get(mp, {})
         ranks = self.all_of(files, count, "rank", f"*zero_pp_rank_*_mp_rank_{mp:02}_{kind}_states.pt")
         return [files[rank] for rank in ranks]
 
     def mixed(self, evidence: str) -> DamageError:
+        """Returns the error for a folder that holds the files of different saves."""
         return DamageError(
             f"{self.folder} mixes the files of different saves: {evidence}. Keep only those of one.", path=self.folder
         )
 
 
 def load(location: Location) -> Any:
+    """Returns the tree that a torch file holds, with its tensors unread."""
     return read_file(location).tree
 
 

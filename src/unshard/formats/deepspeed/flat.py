@@ -33,7 +33,10 @@ def _misfit(sizes: Sizes, partitions: Sequence[Tensor], needed: int) -> Misfit:
 
 
 def cut_joined(partitions: Sequence[Tensor], sizes: Sizes, gaps: Sequence[int] | None = None) -> dict[str, Tensor]:
-    """ZeRO-1 and 2: the parameters lie end to end, each followed by its gap, and the ranks divide the whole."""
+    """Cuts the flat parameters out of the partitions of ZeRO-1 or 2.
+
+    There the parameters lie end to end, each followed by its gap, and the ranks divide the whole.
+    """
     gaps = gaps or [0] * len(sizes)
     needed = sum(sizes.values()) + sum(gaps)
     # The buffer is padded to a multiple of twice the ranks. Releases differ in how much of that they save.
@@ -48,7 +51,10 @@ def cut_joined(partitions: Sequence[Tensor], sizes: Sizes, gaps: Sequence[int] |
 
 
 def cut_dealt(partitions: Sequence[Tensor], sizes: Sizes) -> dict[str, Tensor]:
-    """ZeRO-3: the ranks divide each parameter, and a partition is one rank's shares end to end."""
+    """Cuts the flat parameters out of the partitions of ZeRO-3.
+
+    There the ranks divide each parameter, and a partition is one rank's shares end to end.
+    """
     shares = [-(-size // len(partitions)) for size in sizes.values()]
     length = sum(shares)
     if any(partition.shape != (length,) for partition in partitions):
@@ -79,6 +85,7 @@ class _Shares(Move):
 
 
 def shaped(name: str, tensor: Tensor, shape: Shape) -> Tensor:
+    """Returns a flat tensor in its parameter's shape, and refuses one of another size."""
     if prod(tensor.shape) != prod(shape):
         raise DamageError(f"{name!r} has the shape {list(shape)}, but is stored as {tensor}. Its files do not agree.")
     return tensor if tensor.shape == shape else unflattened(tensor, 0, shape)

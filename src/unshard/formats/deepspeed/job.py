@@ -38,6 +38,8 @@ _FUSED_LAYOUTS = ("parameter_with_sub_params", "parameter_with_2_sub_params_cat_
 
 
 class TagReader:
+    """Turns the files of one tag into catalogs."""
+
     def __init__(self, tag: Tag, request: Request) -> None:
         self.tag, self.request = tag, request
         # Under ZeRO-3 any rank's file serves here. Whether all are there is checked once their number is known.
@@ -74,7 +76,7 @@ class TagReader:
             "automatic expert parallelism (AutoEP)": state.get("ds_autoep_layers") or state.get("autoep_layers"),
             "MoE together with tensor or pipeline parallelism": is_moe and (self.is_pipeline or self.tp > 1),
         }
-        for what in (what for what, found in unknown.items() if found):
+        for what in (what for what, applies in unknown.items() if applies):
             raise UnsupportedError(
                 f"{folder} was saved with {what}, which unshard does not read. Gather it in the job.", path=folder
             )
@@ -84,15 +86,15 @@ class TagReader:
             )
         if self.tp == 1 or self.is_universal:
             return
-        found = f"{folder} was saved with tensor parallelism over {self.tp} ranks"
+        fact = f"{folder} was saved with tensor parallelism over {self.tp} ranks"
         if any((state.get("universal_checkpoint_info") or {}).get(key) for key in _FUSED_LAYOUTS):
             self.request.refuse(
-                UnsupportedError(f"{found}, with fused weights. Run DeepSpeed's ds_to_universal, and give its output.")
+                UnsupportedError(f"{fact}, with fused weights. Run DeepSpeed's ds_to_universal, and give its output.")
             )
         elif not self.request.has_reference and "like" not in self.request.passed:
             self.request.refuse(
                 AmbiguityError(
-                    f"{found}. Pass {flag('like')} with a checkpoint of the plain model to show how its shards join, "
+                    f"{fact}. Pass {flag('like')} with a checkpoint of the plain model to show how its shards join, "
                     "or give the output of DeepSpeed's ds_to_universal."
                 )
             )
@@ -102,7 +104,7 @@ class TagReader:
         return Experts.of(self.tag, self.first)
 
     def _trained(self, mp: int) -> Trained:
-        """The result has no parameters where there are no masters to be had."""
+        """Returns the masters and optimizer state of a model-parallel rank, without parameters if it has none."""
         state = self.states[mp]
         nothing = Trained(state.get("dp_world_size", 1))
         if not (self.tag.partitions or self.tag.is_zero3 or state.get("param_shapes")):
@@ -119,10 +121,12 @@ class TagReader:
         return trained
 
     def _module(self, mp: int) -> Catalog:
+        """Returns the part of one tensor-parallel rank of a model that is no pipeline."""
         trained = self._trained(mp)
         return self._catalog(mp, self._entries(mp, trained), trained)
 
     def _entries(self, mp: int, trained: Trained) -> dict[str, Any]:
+        """Returns a model-parallel rank's state dict, with masters in place of placeholders and rounded weights."""
         state = self.states[mp]
         entries = flattened(state["module"] or {}) | self._experts.entries
         masters = masters_of(trained, entries)
@@ -135,7 +139,10 @@ class TagReader:
         return with_gathered(entries, frozen | masters, shared, state.get("buffer_names", []))
 
     def _mention_frozen(self, trained: Trained, untrained: set[str]) -> None:
-        """From stage 2 on, the files list their frozen parameters unless those were left out. Stage 1 never does."""
+        """Gives a notice where frozen weights are, or may be, left out.
+
+        From stage 2 on, the files list their frozen parameters unless those were left out. Stage 1 never does.
+        """
         advice = self.request.advise("fill_from", "{} with the model that training started from adds them.")
         if (trained.stage or 0) >= 2:
             notice(f"It was saved with exclude_frozen_parameters, so frozen weights are absent.{advice}")
@@ -148,6 +155,7 @@ class TagReader:
             )
 
     def _pipeline(self, tp: int) -> list[Catalog]:
+        """Returns a part for each pipeline stage of one tensor-parallel rank."""
         ranks = range(tp, len(self.states), self.tp)
         stages = [self._trained(mp) for mp in ranks]
         needed = [name for stage in stages for name in stage.parameters]
@@ -161,7 +169,7 @@ class TagReader:
         masters = [masters_of(stage, layers) for stage in stages]
         aliases |= self.first.get("shared_params") or {}
         masters = [
-            own | {a: own[first] for a, first in aliases.items() if first in own and a in layers} for own in masters
+            held | {a: held[first] for a, first in aliases.items() if first in held and a in layers} for held in masters
         ]
         if not self.request.has_reference:
             notice(
@@ -171,6 +179,7 @@ class TagReader:
         return list(map(self._catalog, ranks, pipeline.by_stage(layers, masters), stages))
 
     def _universal(self) -> list[Catalog]:
+        """Returns the parts of a checkpoint that ds_to_universal has written."""
         trained = universal.read_universal(self.tag, self.states, split=self.tp > 1)
         entries = self._entries(0, trained)
         if self.is_pipeline:
@@ -189,6 +198,7 @@ class TagReader:
         return [self._catalog(0, entries, trained), *others]
 
     def _catalog(self, mp: int, entries: dict[str, Any], trained: Trained) -> Catalog:
+        """Builds a model-parallel rank's part from its weights, its optimizer state and the client's entries."""
         state = self.states[mp]
         origin = Origin(f"mp_rank_{mp:02}", mp // self.tp)
         catalog = Catalog(self._info(trained), optimizer_problem=trained.problem, origin=origin)
@@ -211,7 +221,7 @@ class TagReader:
         return catalog
 
     def _add_whole_optimizer(self, catalog: Catalog, saved: dict[str, Any]) -> None:
-        """Without ZeRO the model states hold the optimizer's own state dict, which goes by position."""
+        """Adds the optimizer of a job without ZeRO, whose model states hold its own state dict, keyed by position."""
         if "fp32_groups" in saved or "fp32_groups_flat" in saved:
             notice("Without ZeRO the fp32 masters have no names in the files, so the weights are the module's own.")
         nameless = {
@@ -219,7 +229,7 @@ class TagReader:
             "is numbered from zero on each rank": self._experts.entries or len(self.states) > 1,
         }
         try:
-            for how in (how for how, found in nameless.items() if found):
+            for how in (how for how, applies in nameless.items() if applies):
                 raise UnsupportedError(
                     f"It {how}, and without ZeRO the files do not say which parameters it belongs to. Convert only "
                     "the model, or train with ZeRO stage 1."
@@ -240,7 +250,7 @@ class TagReader:
         versions = {"deepspeed": "ds_version", "lightning": "pytorch-lightning_version"}
         step = self.first.get("global_steps")
         return Info(
-            " ".join(["DeepSpeed", *(kind for kind, found in kinds.items() if found)]),
+            " ".join(["DeepSpeed", *(kind for kind, applies in kinds.items() if applies)]),
             world_size=int(ranks) * len(self.states),
             step=step if type(step) is int else None,
             mesh={axis: size for axis, size in mesh.items() if size > 1} if len(self.states) > 1 else {},

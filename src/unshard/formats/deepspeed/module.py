@@ -20,7 +20,7 @@ _PLACEHOLDER = Unreadable(
 
 
 def flattened(module: Mapping[str, Any]) -> dict[str, Any]:
-    """Megatron's models nest their state dicts."""
+    """Flattens a nested state dict, as Megatron's models have, into dotted names."""
     entries: dict[str, Any] = {}
     for name, value in module.items():
         nested = isinstance(value, dict) and not name.endswith("_extra_state")
@@ -29,7 +29,7 @@ def flattened(module: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def name_in(entries: Mapping[str, Any], name: str) -> str:
-    """Parameters are listed with wrappers' names that a state dict may lack."""
+    """Returns the name that a parameter has in `entries`. DeepSpeed lists it with wrappers that those may lack."""
     words = name.split(".")
     plain = without_wrappers(name)
     choices = (
@@ -42,9 +42,10 @@ def name_in(entries: Mapping[str, Any], name: str) -> str:
 
 
 def masters_of(trained: Trained, entries: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Returns each parameter's fp32 master in its real shape, under its name in `entries`."""
     masters = {}
-    for own_name, parameter in trained.parameters.items():
-        name = name_in(entries, own_name)
+    for listed_name, parameter in trained.parameters.items():
+        name = name_in(entries, listed_name)
         shape = parameter.shape
         if shape is None:
             if not isinstance(entries.get(name), Tensor):
@@ -58,7 +59,7 @@ def masters_of(trained: Trained, entries: Mapping[str, Any]) -> dict[str, Tensor
 
 
 def with_masters(entries: dict[str, Any], masters: dict[str, Tensor], shared: Mapping[str, str]) -> dict[str, Any]:
-    """Serves below ZeRO-3, where the module is whole. Every name of a weight gets its master."""
+    """Returns the entries with a weight's master under each of its names. Below ZeRO-3, the module is whole."""
     weights = {name: value for name, value in entries.items() if isinstance(value, Tensor)}
     for alias, first in _ties(entries, shared).items():
         # DeepSpeed compares addresses, which empty tensors and views of another shape may share by chance.
@@ -71,7 +72,10 @@ def with_masters(entries: dict[str, Any], masters: dict[str, Tensor], shared: Ma
 def with_gathered(
     entries: dict[str, Any], gathered: dict[str, Tensor], shared: Mapping[str, str], buffers: list[str]
 ) -> dict[str, Any]:
-    """Serves under ZeRO-3, where every parameter of the module is a placeholder."""
+    """Returns the entries with ZeRO-3's placeholders replaced by the gathered parameters, under tied names too.
+
+    A placeholder for which there is no value becomes unreadable.
+    """
     result = entries | gathered
     known = {*gathered, *(name_in(entries, name) for name in buffers)}
     for alias, first in _ties(entries, shared).items():
@@ -87,6 +91,7 @@ def with_gathered(
 
 
 def _ties(entries: Mapping[str, Any], shared: Mapping[str, str]) -> dict[str, str]:
+    """Maps each further name of a shared parameter to its first, both as `entries` spells them."""
     return {name_in(entries, alias): name_in(entries, first) for alias, first in shared.items()}
 
 
@@ -96,7 +101,7 @@ def _is_placeholder(name: str, value: Any) -> bool:
 
 
 def frozen_of(tag: Tag, mp: int, ranks: int, state: dict[str, Any], entries: Mapping[str, Any]) -> dict[str, Tensor]:
-    """ZeRO-3 keeps each rank's share of the frozen parameters in that rank's model states."""
+    """Returns ZeRO-3's frozen parameters, joined from the share that each rank keeps in its model states."""
     others = tag.ranks_of(tag.states, mp, ranks, "model")[1:]
     shapes = state.get("frozen_param_shapes")
     if not shapes:
@@ -104,9 +109,9 @@ def frozen_of(tag: Tag, mp: int, ranks: int, state: dict[str, Any], entries: Map
         return {}
     fragments = [state["frozen_param_fragments"], *each(lambda file: load(file)["frozen_param_fragments"], others)]
     frozen = {}
-    for own_name, shape in shapes.items():
-        name = name_in(entries, own_name)
-        shares = [saved[own_name] for saved in fragments]
+    for listed_name, shape in shapes.items():
+        name = name_in(entries, listed_name)
+        shares = [saved[listed_name] for saved in fragments]
         if isinstance(placeholder := entries.get(name), Tensor) and _is_quantized(shares[0], placeholder):
             raise UnsupportedError(
                 f"{name!r} was saved with zero_quantized_nontrainable_weights, and without its scales. "

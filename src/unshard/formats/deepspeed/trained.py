@@ -14,6 +14,8 @@ from unshard.formats.deepspeed.flat import shaped
 
 
 class Parameter(NamedTuple):
+    """One parameter's fp32 master and optimizer state."""
+
     master: Tensor  # may be flat
     shape: Shape | None  # None where only the module knows it
     state: dict[str, Any]  # tensors that are like `master`, and scalars
@@ -32,16 +34,16 @@ class Trained:
 
 
 def scalar(value: Any) -> Any:
-    """A step count or the like. A tensor is read, so that ranks can be compared and parameters get one each."""
+    """Returns a step count or the like, read if it is a tensor, so that ranks can be compared and none is shared."""
     return Reader(Budget.of()).read_whole("step", value) if isinstance(value, Tensor) else value
 
 
 def stock_optimizer(trained: Trained, names: Mapping[str, str], model: Mapping[str, Tensor]) -> OptimizerState:
-    """`names` gives each parameter's name in `model`."""
+    """Returns ZeRO's state as a stock optimizer would hold it. `names` gives each parameter's name in `model`."""
     groups = [{**_settings(group), "params": []} for group in trained.groups]
     state: dict[Any, dict[str, Any]] = {}
-    for own_name, parameter in trained.parameters.items():
-        name = names[own_name]
+    for listed_name, parameter in trained.parameters.items():
+        name = names[listed_name]
         values = dict(parameter.state)
         if groups:
             groups[parameter.group]["params"].append(name)
@@ -56,6 +58,7 @@ def stock_optimizer(trained: Trained, names: Mapping[str, str], model: Mapping[s
 
 
 def _own(name: str, value: Any, shape: Shape) -> Any:
+    """Returns a value of a parameter's state: a tensor in the parameter's shape, or a scalar that no other shares."""
     if isinstance(value, Tensor):
         return shaped(name, value, shape)
     # A step count that parameters shared would be advanced once for each of them.
@@ -63,5 +66,6 @@ def _own(name: str, value: Any, shape: Shape) -> Any:
 
 
 def _settings(group: dict[str, Any]) -> Any:
+    """Returns a group's hyperparameters, with placeholders for DeepSpeed's objects."""
     settings = {key: value for key, value in group.items() if key not in ("params", "param_names", "step")}
     return map_leaves(settings, lambda value: Placeholder(str(value.maker)) if isinstance(value, Instance) else value)

@@ -15,7 +15,9 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def read_universal(tag: Tag, states: list[dict[str, Any]], *, split: bool) -> Trained:
-    """With `split`, the model states give the shapes of tensor-parallel shards, and only the masters the whole ones.
+    """Reads the masters and the optimizer state of a universal checkpoint.
+
+    With `split`, the model states give the shapes of tensor-parallel shards, and only the masters the whole ones.
 
     The folder also has files for buffers and for the further names of tied weights. Those are copies of the module's
     values in fp32, so only the parameters that the optimizer lists are read.
@@ -55,6 +57,7 @@ def _refuse_round_robin(tag: Tag, config: Any) -> None:
 
 
 def _read_parameter(folder: Location) -> tuple[Tensor, dict[str, Any] | UnshardError]:
+    """Returns a parameter's master, and its optimizer state or the damage that keeps that from being read."""
     master = _tensor(folder / "fp32.pt")
     try:
         state: dict[str, Any] = {kind: _tensor(folder / f"{kind}.pt") for kind in _MOMENTS}

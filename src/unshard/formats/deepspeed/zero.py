@@ -42,7 +42,10 @@ class Shard(NamedTuple):
 
 
 def read_zero(tag: Tag, mp: int, state: dict[str, Any], experts: Experts) -> Trained:
-    """`state` is the model states file of the same model-parallel rank."""
+    """Cuts the masters and the optimizer state of one model-parallel rank out of its ZeRO partitions.
+
+    `state` is the model states file of the same rank.
+    """
     shards = _shards(tag, mp, state)
     first = shards[0]
     trained = Trained(len(shards), stage_of(first.saved), groups=first.groups)
@@ -67,16 +70,19 @@ def read_zero(tag: Tag, mp: int, state: dict[str, Any], experts: Experts) -> Tra
 
 
 def stage_of(saved: dict[str, Any]) -> int | None:
+    """Returns the ZeRO stage that an optimizer's state dict records, as an enum or as a number."""
     stage = saved.get("zero_stage")
     return int(stage.args[0]) if isinstance(stage, Instance) else stage
 
 
 def ranks_of(saved: dict[str, Any]) -> int:
+    """Returns the number of ranks that an optimizer's state dict is partitioned over."""
     count = saved["partition_count"]
     return int(max(count) if isinstance(count, list) else count)
 
 
 def _shards(tag: Tag, mp: int, state: dict[str, Any]) -> list[Shard]:
+    """Reads the file of each data-parallel rank, and refuses files from different saves."""
     present = tag.partitions.get(mp)
     if not tag.partitions and not (tag.is_zero3 and state.get("param_shapes")):
         raise NoMasters("The folder has no *_optim_states.pt files.")
@@ -113,6 +119,7 @@ def _shard(location: Location) -> Shard:
 
 
 def _step(shard: Shard) -> float:
+    """Returns the optimizer step that a rank's file records, or 0."""
     holders = [*(buffer.state for buffer in shard.buffers), *shard.groups]
     step = scalar(next((holder["step"] for holder in holders if "step" in holder), 0))
     return float(step if isinstance(step, int | float) else step.item())
@@ -137,6 +144,7 @@ def _layout(state: dict[str, Any], shards: list[Shard]) -> list[tuple[dict[str, 
 
 
 def _sizes_from_slices(shards: list[Shard], index: int) -> dict[str, int]:
+    """Returns the sizes of one buffer's parameters, in order, by adding up the slices that the ranks list."""
     sizes: dict[str, int] = {}
     for shard in shards[: shards[0].buffers[index].ranks]:
         slices = shard.saved["param_slice_mappings"][index]
@@ -155,6 +163,7 @@ def _refuse_swapped(tag: Tag, master: Tensor, size: int) -> None:
 
 
 def _cut_state(buffers: list[Buffer], cut: Cut, names: list[str]) -> dict[str, dict[str, Any]]:
+    """Cuts the optimizer state of one buffer into that of each parameter. Each of them gets every scalar."""
     if any(buffer.state.keys() != buffers[0].state.keys() for buffer in buffers):
         raise DamageError("The ranks saved different kinds of state. Their files may come from different runs.")
     states: dict[str, dict[str, Any]] = {name: {} for name in names}
@@ -181,6 +190,7 @@ def _cut_elementwise(kind: str, partitions: list[Any], cut: Cut) -> dict[str, Te
 
 
 def _state_problem(shard: Shard) -> UnshardError | None:
+    """Returns why a rank's optimizer state cannot be used, or None."""
     if any(group.get("use_muon") for group in shard.groups):
         return UnsupportedError("DeepSpeed's Muon lays out its momentum in a way of its own. Convert only the model.")
     if len({bool(buffer.state) for buffer in shard.buffers if buffer.master.shape != (0,)}) > 1:

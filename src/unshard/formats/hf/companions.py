@@ -37,6 +37,8 @@ _COMPARED = (TOKENIZER_CONFIG, "chat_template.jinja")
 
 
 class _Place(NamedTuple):
+    """A folder that supplies files, with their names."""
+
     folder: Location
     is_trained: bool
     needed: list[str]  # a config leads to these
@@ -51,8 +53,8 @@ def companions_of(catalog: Catalog, beside: Sequence[Beside]) -> dict[str, Segme
     """Returns the contents of each file of the folder that is not the weights."""
     places = list(_places(catalog, beside))
     _require_trained_tokenizer(catalog, places)
-    documents = {name: one for name, one in catalog.configs.items() if name not in (HEADER, CODE)}
-    files: dict[str, Segment] = {name: as_json(without_secrets(one, name)) for name, one in documents.items()}
+    documents = {name: config for name, config in catalog.configs.items() if name not in (HEADER, CODE)}
+    files: dict[str, Segment] = {name: as_json(without_secrets(config, name)) for name, config in documents.items()}
     for name, text in catalog.configs.get(CODE, {}).items():
         if _MODULE.fullmatch(name):
             files[name] = _without_secret(name, str(text).encode(), is_needed=True) or b""
@@ -77,28 +79,31 @@ def as_json(document: object) -> bytes:
 
 
 def _places(catalog: Catalog, beside: Sequence[Beside]) -> Iterator[_Place]:
+    """Yields each folder that may supply files, in the order in which they count."""
     seen = set()
-    for one in beside:
-        for folder, names in with_subfolders([one.folder]):
+    for source in beside:
+        for folder, names in with_subfolders([source.folder]):
             if not names or str(folder) in seen:
                 continue
             seen.add(str(folder))
             needed = led_to(folder, names) + code_for(catalog.configs.get(CONFIG, {}), folder, names)
-            is_whole = not one.is_run and any(map(PRETRAINED.fullmatch, names)) and _is_of_model(folder, names, catalog)
+            is_whole = (
+                not source.is_run and any(map(PRETRAINED.fullmatch, names)) and _is_of_model(folder, names, catalog)
+            )
             others = whole_folder(folder, catalog.model) if is_whole else []
-            yield _Place(folder, one.is_trained, needed, others + [CONFIG] * (is_whole and CONFIG in names))
+            yield _Place(folder, source.is_trained, needed, others + [CONFIG] * (is_whole and CONFIG in names))
 
 
 def _is_of_model(folder: Location, names: list[str], catalog: Catalog) -> bool:
     """Says whether a folder with weights is that of a model of the result's kind."""
     if ADAPTER in catalog.configs or CONFIG not in names:
         return ADAPTER in catalog.configs and ADAPTER in names and CONFIG not in names
-    theirs = FolderDocuments([folder])[CONFIG]
-    if ours := model_config(catalog.configs):
-        return _kind(theirs) == _kind(ours)
+    folder_config = FolderDocuments([folder])[CONFIG]
+    if result_config := model_config(catalog.configs):
+        return _kind(folder_config) == _kind(result_config)
     # timm and huggingface_hub's mixin have configs of their own form, which a training script's must not pass for.
     has_card = "README.md" in names and b"model_hub_mixin" in (folder / "README.md").open().read_all()
-    return has_card or "pretrained_cfg" in theirs
+    return has_card or "pretrained_cfg" in folder_config
 
 
 def _kind(config: Config) -> object:
@@ -106,6 +111,7 @@ def _kind(config: Config) -> object:
 
 
 def _contents(location: Location, *, is_needed: bool) -> Segment | None:
+    """Returns a file's contents for the output, without credentials or a byte order mark. None leaves it out."""
     file, name = location.open(), location.name
     if file.size > _MOST_READ and name != TOKENIZER_CONFIG:
         has_mark = name.endswith(".json") and file.read(0, 3) == codecs.BOM_UTF8
@@ -122,6 +128,7 @@ def _contents(location: Location, *, is_needed: bool) -> Segment | None:
 
 
 def _without_secret(where: object, data: bytes, *, is_needed: bool) -> bytes | None:
+    """Returns the data if it holds no credential. Otherwise it refuses a needed file, and returns None for another."""
     if not holds_secret(data.decode(errors="replace")):
         return data
     if is_needed:
@@ -145,11 +152,12 @@ def _require_trained_tokenizer(catalog: Catalog, places: list[_Place]) -> None:
             f"folder that has only that. If the rows are padding, pass {flag('trim_padding')} and "
             f"{flag('like', str(taken.folder))}."
         )
-    own = _compared(taken)
-    for other in others:
-        if changed := [name for name, data in _compared(other).items() if data != own.get(name)]:
-            notice(f"The tokenizer is that of {taken.folder}. The one in {other.folder} has another {listed(changed)}.")
+    taken_files = _compared(taken)
+    for rival in others:
+        if changed := [name for name, data in _compared(rival).items() if data != taken_files.get(name)]:
+            notice(f"The tokenizer is that of {taken.folder}. The one in {rival.folder} has another {listed(changed)}.")
 
 
 def _compared(place: _Place) -> dict[str, bytes]:
+    """Returns the contents of the files by which two tokenizers are compared."""
     return {name: (place.folder / name).open().read_all() for name in _COMPARED if name in place.needed}

@@ -40,7 +40,7 @@ def with_subfolders(folders: Iterable[Location]) -> Iterator[tuple[Location, lis
 
 
 class FolderDocuments(Mapping[str, Config]):
-    """Nothing is listed or read until it is asked for. The first folder that has a document wins."""
+    """The configs in some folders, by file name. The first folder that has one wins, and each is read on demand."""
 
     def __init__(self, folders: Iterable[Location]) -> None:
         self._folders, self._read = folders, dict[str, Config]()

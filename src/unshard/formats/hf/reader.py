@@ -14,7 +14,7 @@ INDEX_SUFFIX = ".index.json"
 
 
 def read_index(location: Location) -> Saved:
-    """The index says which file holds each name."""
+    """Reads an index and the shards that it lists as one checkpoint, and checks that they agree on every name."""
     index = read_json(location, {"weight_map": {str: str}})
     with parsing(location):
         names: dict[str, list[str]] = {}
@@ -42,7 +42,12 @@ def read_index(location: Location) -> Saved:
             metadata |= saved.metadata
             is_rewritten |= saved.is_rewritten
         tensors = {name: tensors[name] for name in index["weight_map"]}
-        own = own_catalog(SafetensorsFile(tensors, metadata, is_rewritten), location)
+        catalog = own_catalog(SafetensorsFile(tensors, metadata, is_rewritten), location)
         return Saved(
-            location, "Hugging Face folder", tensors, own=own, metadata=metadata, traits=Trait.SORTED | Trait.OMITS_TIES
+            location,
+            "Hugging Face folder",
+            tensors,
+            own=catalog,
+            metadata=metadata,
+            traits=Trait.SORTED | Trait.OMITS_TIES,
         )

@@ -54,6 +54,7 @@ def whole_folder(folder: Location, model: Mapping[str, Tensor]) -> list[str]:
 
 
 def _walk(folder: Location, model: Mapping[str, Tensor], depth: int) -> Iterator[str]:
+    """Yields the relative path of each file in and below a folder that belongs with the model."""
     for name, stat in folder.children().items():
         is_known = bool(TOKENIZER.fullmatch(name) or re.match(r"(modeling|configuration|tokenization)_", name))
         is_left = any(kind.fullmatch(name) for kind in (_OF_TRAINING, _OF_A_LOGIN, _OTHER_WEIGHTS))
@@ -67,6 +68,7 @@ def _walk(folder: Location, model: Mapping[str, Tensor], depth: int) -> Iterator
 
 
 def _subfolder(folder: Location, model: Mapping[str, Tensor], depth: int) -> list[str]:
+    """Lists a subfolder's files that belong with the model: none if it looks like data or another checkpoint."""
     with tolerating_errors():  # what may not be read is not the model's
         children = folder.children()
         if len(children) > _MOST_FILES:
@@ -80,19 +82,20 @@ def _subfolder(folder: Location, model: Mapping[str, Tensor], depth: int) -> lis
 
 
 def _is_copy(file: Location, model: Mapping[str, Tensor]) -> bool:
-    """Tells the model's weights, or a part or the state of them, from others, such as a projection's or voices."""
+    """Says whether a file holds the model's weights, some of them or their state, and not others such as voices."""
     kind = sniff(file.open())
     if kind is not Kind.TENSORS:
         return kind is Kind.LFS_POINTER
     with tolerating_errors():
         tensors = dict(leaves(read_file(file).tree, Tensor))
         endings = {_ending(name) for name in model}
-        own, whole = (sum(tensor.box.size for tensor in set(one.values())) for one in (tensors, model))
-        return any(_ending(path) in endings for path in tensors) or (len(tensors) > 4 and own > whole / 2) or not own
+        size, whole = (sum(tensor.box.size for tensor in set(group.values())) for group in (tensors, model))
+        return any(_ending(path) in endings for path in tensors) or (len(tensors) > 4 and size > whole / 2) or not size
     return True
 
 
 def _ending(name: str) -> tuple[str, ...]:
+    """Returns the last three words of a name, which wrappers leave alone."""
     return tuple(re.findall(r"\w+", name)[-3:])
 
 
@@ -102,36 +105,36 @@ def led_to(folder: Location, names: list[str]) -> list[str]:
     has_tokenizer = not {TOKENIZER_CONFIG, "tokenizer.json", "tokenizer.model"}.isdisjoint(names) or (
         CONFIG in names and model_config(FolderDocuments([folder])) is not None
     )
-    found = configs + [name for name in names if has_tokenizer and TOKENIZER.fullmatch(name)]
+    needed = configs + [name for name in names if has_tokenizer and TOKENIZER.fullmatch(name)]
     for name in configs:
         with tolerating_errors():  # a damaged one is refused where it is copied
             settings = read_json(folder / name, dict)
             files = [basename(value) for key, value in settings.items() if key.endswith("_file") and type(value) is str]
-            found += [file for file in files if file in names] + code_for(settings, folder, names)
+            needed += [file for file in files if file in names] + code_for(settings, folder, names)
     subfolders = ["additional_chat_templates"] if has_tokenizer else []
     if MODULES in names:
-        found += [name for name in SENTENCE_SETTINGS if name in names]
+        needed += [name for name in SENTENCE_SETTINGS if name in names]
         with tolerating_errors():  # the name is common, so the file may be another program's
             subfolders += [module["path"] for module in read_json(folder / MODULES, [{"path": str}]) if module["path"]]
     for subfolder in filter(stays_inside, subfolders):
         children = (folder / subfolder).children()
-        found += [f"{subfolder}/{name}" for name, stat in children.items() if not stat.is_folder and name[0] != "."]
-    return list(dict.fromkeys(found))
+        needed += [f"{subfolder}/{name}" for name, stat in children.items() if not stat.is_folder and name[0] != "."]
+    return list(dict.fromkeys(needed))
 
 
 def named_code(settings: Mapping[str, Any]) -> list[str]:
     """Lists the files that a config's `auto_map` names in its own folder. One with `--` is in another repository."""
     entries = settings.get("auto_map") or ()
     values = entries.values() if isinstance(entries, dict) else [entries]
-    classes = [one for value in values for one in (value if isinstance(value, list) else [value])]
-    return sorted({f"{one.partition('.')[0]}.py" for one in classes if isinstance(one, str) and "--" not in one})
+    classes = [name for value in values for name in (value if isinstance(value, list) else [value])]
+    return sorted({f"{name.partition('.')[0]}.py" for name in classes if isinstance(name, str) and "--" not in name})
 
 
 def code_for(settings: Mapping[str, Any], folder: Location, names: list[str]) -> list[str]:
     """Lists the code that a config names, and all that it imports from beside it."""
-    found = [name for name in named_code(settings) if name in names]
-    for name in found:  # which grows meanwhile
+    needed = [name for name in named_code(settings) if name in names]
+    for name in needed:  # which grows meanwhile
         imports = _IMPORT.findall((folder / name).open().read_all().decode(errors="replace"))
         files = (f"{word}.py" for module, members in imports for word in re.findall(r"\w+", module or members))
-        found += [file for file in dict.fromkeys(files) if file in names and file not in found]
-    return found
+        needed += [file for file in dict.fromkeys(files) if file in names and file not in needed]
+    return needed

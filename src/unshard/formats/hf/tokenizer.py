@@ -32,7 +32,7 @@ def count_tokens(folder: Location) -> int:
 
 
 def special_token_ids(folders: Iterable[Location]) -> dict[str, int]:
-    """Returns those of the first tokenizer in the folders, under the keys that a model's config has for them."""
+    """Returns the bos, eos and pad ids of the first tokenizer in the folders, keyed as in a model's config."""
     for folder in folders:
         with tolerating_errors():
             if (folder / _CONFIG).is_file():

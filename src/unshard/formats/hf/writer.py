@@ -56,6 +56,7 @@ def plan_files(catalog: Catalog, target: Target) -> OutputPlan:
 
 
 def _mention_absent(catalog: Catalog, companions: Collection[str]) -> None:
+    """Gives a notice if the folder will lack a config, or both a tokenizer and token ids."""
     if ADAPTER in companions:
         return
     if CONFIG not in companions:
@@ -71,13 +72,13 @@ def earlier_companions(folder: Location) -> list[str]:
     if not weights and not (CONFIG in names and any(map(PRETRAINED.fullmatch, names))):
         return []
     patterns = (PRETRAINED, TOKENIZER, PROCESSOR)
-    found = [n for n in names if n in (*DOCUMENTS, *SENTENCE_SETTINGS) or any(one.fullmatch(n) for one in patterns)]
+    files = [n for n in names if n in (*DOCUMENTS, *SENTENCE_SETTINGS) or any(kind.fullmatch(n) for kind in patterns)]
     with tolerating_errors():  # a damaged model may be replaced too
-        found += led_to(folder, names)
+        files += led_to(folder, names)
     for name in weights[:1]:
         with tolerating_errors(), parsing(folder / name):
-            own = decode_json(
+            record = decode_json(
                 read_safetensors((folder / name).open()).metadata.get(OWN_METADATA, "{}"), {"files?": [str]}
             )
-            found += [file for file in own.get("files") or () if stays_inside(file) and (folder / file).is_file()]
-    return list(dict.fromkeys(found))
+            files += [file for file in record.get("files") or () if stays_inside(file) and (folder / file).is_file()]
+    return list(dict.fromkeys(files))

@@ -1,7 +1,7 @@
 """From the keys of a Megatron checkpoint to the tensors of the model that wrote it.
 
 Megatron stores all layers under one key, stacked on a leading axis, and a layer's experts on the next. It also cuts
-some fused tensors into their parts. Both are undone here.
+some fused tensors into components. Both are undone here.
 """
 
 import re
@@ -28,6 +28,7 @@ _OBJECT = re.compile(r"(?P<key>.*_extra_state)/shard_(?P<index>[0-9]+(\.[0-9]+)*
 
 
 def plain_tensors(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Returns the tensors under the model's names, with layers and experts unstacked and fused tensors joined."""
     tensors = {}
     for key, tensor in stored.items():
         key = _with_local_experts(key)
@@ -35,8 +36,8 @@ def plain_tensors(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
         # Each layer is written by itself. A thicker chunk shows a module that is merely called `layers`.
         if _LAYER in axes and (not tensor.shape or any(piece.box.shape[0] > 1 for piece in tensor.pieces)):
             axes.remove(_LAYER)
-        for index, one in _unstack(tensor, len(axes)).items():
-            tensors[_numbered(key, axes, index)] = one
+        for index, member in _unstack(tensor, len(axes)).items():
+            tensors[_numbered(key, axes, index)] = member
     tensors = join_parts(tensors)
     return {name: tensors[name] for name in sorted(tensors, key=natural_order)}
 
@@ -57,7 +58,10 @@ def plain_objects(stored: Mapping[str, Unread]) -> tuple[dict[str, Unread], dict
 
 
 def unflattened_grid(stored: Tensor, whole: Any) -> Tensor:
-    """Older distributed optimizers store a tensor as its grid of shards, with each one flattened on a last axis."""
+    """Returns a tensor in its shape `whole`, from a grid of shards that are each flattened on a last axis.
+
+    Older distributed optimizers store their state like that.
+    """
     shape, grid = checked_shape(whole), stored.shape[:-1]
     if not stored.shape or 0 in grid:
         raise Malformed(f"a flattened tensor that is {stored} has no grid of shards")
@@ -73,20 +77,23 @@ def unflattened_grid(stored: Tensor, whole: Any) -> Tensor:
 
 
 def _only_item(entry: Unread) -> Any:
+    """Reads an object, and takes it out of the list of one item that Megatron wraps it in."""
     value = entry.read()
     return value[0] if isinstance(value, list) and len(value) == 1 else value
 
 
 def _with_local_experts(key: str) -> str:
-    """All kinds of expert MLP share one key. They come out as `SequentialMLP` names them."""
+    """Spells an expert's key as `SequentialMLP` names it. All kinds of expert MLP share one key."""
     return key.replace("experts.experts.", "experts.local_experts.")
 
 
 def _stacked_axes(key: str) -> list[re.Pattern[str]]:
+    """Returns a pattern for each number that the key lacks, a layer's or an expert's, in the order of the axes."""
     return [axis for axis in (_LAYER, _EXPERT) if axis.search(key)]
 
 
 def _numbered(key: str, axes: list[re.Pattern[str]], index: Shape) -> str:
+    """Puts the numbers of `index` into the key, at the places that `axes` match."""
     for axis, number in zip(axes, index, strict=True):
         key = axis.sub(rf"\g<0>{number}.", key, count=1)
     return key
@@ -111,4 +118,4 @@ def _unstack(stacked: Tensor, dims: int) -> dict[Shape, Tensor]:
         for index in product(*map(range, box.offset[:dims], box.end[:dims])):
             source = unstacked(alone, *map(sub, index, box.offset)).pieces[0].source
             pieces[index].append(Piece(Box(box.offset[dims:], box.shape[dims:]), source))
-    return {index: Tensor(stacked.shape[dims:], stacked.dtype, own) for index, own in pieces.items()}
+    return {index: Tensor(stacked.shape[dims:], stacked.dtype, its_pieces) for index, its_pieces in pieces.items()}

@@ -21,8 +21,11 @@ State = dict[str, dict[str, Any]]
 
 
 def restore_masters(state: State, model: Mapping[str, Any]) -> None:
-    """The precision-aware optimizer keeps only the 16 bits of each master that the bfloat16 weight lacks."""
-    names = [name for name, own in state.items() if MASTER in own and name in model and model[name].box.size]
+    """Rebuilds the fp32 masters in `state` where they were saved as remainders.
+
+    The precision-aware optimizer keeps only the 16 bits of each master that the bfloat16 weight lacks.
+    """
+    names = [name for name, values in state.items() if MASTER in values and name in model and model[name].box.size]
     for dtype in {model[name].dtype for name in names} - {DTYPES["float32"]}:
         alike = [name for name in names if model[name].dtype == dtype]
         # Matrices are preferred: a norm's weights and a bias may well be whole numbers.
@@ -40,6 +43,7 @@ def restore_masters(state: State, model: Mapping[str, Any]) -> None:
 
 
 def _are_remainders(master: Tensor, weight: Tensor) -> bool:
+    """Says whether a saved master holds only the weight's low bits, judged by its dtype or a sample."""
     if not master.dtype.is_floating:
         return True
     masters, weights = _read_samples(master, weight, next(weight.box.blocks(_SAMPLE)))
@@ -48,7 +52,10 @@ def _are_remainders(master: Tensor, weight: Tensor) -> bool:
 
 @dataclass(eq=False)
 class _Rejoined(Computation):
-    """A weight was rounded up where its remainder is negative, so adding the two as integers gives the master."""
+    """An fp32 master, computed from a bfloat16 weight and its remainder.
+
+    A weight was rounded up where its remainder is negative, so adding the two as integers gives the master.
+    """
 
     def scratch(self, box: Box) -> int:
         return 16 * box.size
@@ -60,7 +67,10 @@ class _Rejoined(Computation):
 
 
 def refuse_interleaved(state: State, model: Mapping[str, Any], args: Any) -> None:
-    """Under GLU interleaving, experts' weights are saved as gate then up, and their state as it was in memory."""
+    """Refuses optimizer state whose rows are in another order than its weight's.
+
+    Under GLU interleaving, experts' weights are saved as gate then up, and their state as it was in memory.
+    """
     first = {match["kind"]: name for name in reversed(state) if (match := _EXPERT_FC1.fullmatch(name))}
     settings = {"experts": "moe_mlp_glu_interleave_size", "shared_experts": "moe_shared_expert_glu_interleave_size"}
     for kind, name in first.items():
@@ -75,7 +85,7 @@ def refuse_interleaved(state: State, model: Mapping[str, Any], args: Any) -> Non
 
 
 def _has_other_order(master: Tensor | None, weight: Tensor | None) -> bool:
-    """Compares one column, which shows every row."""
+    """Says whether a master's rows are in another order than its weight's. One column shows every row."""
     if master is None or weight is None or len(weight.shape) < 2 or not weight.box.size:
         return False
     import numpy

@@ -77,6 +77,7 @@ def read(folder: Location, request: Request) -> list[Catalog] | None:
 
 
 def enclosing(source: Location) -> Location | None:
+    """Returns the legacy checkpoint of several ranks in which `source` is one rank's folder or file, or None."""
     for rank in (source, source.parent):
         if _LEGACY_RANK.fullmatch(rank.name) and len(_legacy_ranks(rank.parent.children())) > 1:
             return rank.parent
@@ -84,11 +85,15 @@ def enclosing(source: Location) -> Location | None:
 
 
 def _is_run(children: dict[str, Stat]) -> bool:
-    """Other trainers, such as verl, write the tracker beside folders of their own."""
+    """Says whether the folder is a Megatron run, with a tracker file that names an iteration.
+
+    Other trainers, such as verl, write the tracker beside folders of their own.
+    """
     return _TRACKER in children and (len(children) == 1 or any(map(_ITERATION.fullmatch, children)))
 
 
 def find_iteration(folder: Location) -> Location:
+    """Returns the iteration's folder that a run's tracker file names, or the folder itself if it is no run."""
     if not _is_run(folder.children()):
         return folder
     with parsing(folder / _TRACKER):
@@ -128,7 +133,7 @@ def _read_torch_dist(folder: Location, request: Request) -> Catalog:
 
 
 def _settings(folder: Location, args: Any, *, applies_interpolation: bool | None) -> dict[str, Any]:
-    """Megatron-LM pickles its arguments, and Megatron-Bridge writes a file."""
+    """Returns the job's settings as configs: from Megatron-LM's pickled arguments, or Megatron-Bridge's file."""
     raw = vars(args) if isinstance(args, Namespace) else None
     if raw is None and (folder / _RUN_CONFIG).is_file():
         try:
@@ -184,6 +189,7 @@ def _refuse_buckets(metadata: dcp.Metadata, folder: Location) -> None:
 def _add_optimizer(
     catalog: Catalog, kinds: dict[str, dict[str, Tensor]], settings: Any, model: dict[str, Any], args: Any
 ) -> None:
+    """Adds the optimizer's state, groups and gradient scaler to the catalog. `kinds` has the tensors by kind."""
     state: dict[Any, dict[str, Any]] = {}
     for kind, tensors in kinds.items():
         for name, tensor in plain_tensors(tensors).items():
@@ -195,8 +201,8 @@ def _add_optimizer(
     refuse_interleaved(state, model, args)
     groups = [group for groups in _values_of("param_groups", settings) for group in groups]
     if (step := _common_step(settings, groups)) is not None:
-        for own in state.values():  # a tensor each, or the counts would be tied
-            own.setdefault("step", Tensor(step.shape, step.dtype, step.pieces) if isinstance(step, Tensor) else step)
+        for values in state.values():  # a tensor each, or the counts would be tied
+            values.setdefault("step", Tensor(step.shape, step.dtype, step.pieces) if isinstance(step, Tensor) else step)
     # Megatron does not save which parameters are in which group.
     if state:
         catalog.optimizers = [OptimizerState(state, [{**groups[0], "params": list(state)}] if len(groups) == 1 else [])]
@@ -207,13 +213,13 @@ def _add_optimizer(
 
 
 def _common_step(settings: Any, groups: list[dict[str, Any]]) -> Any:
-    """Megatron keeps one count for all parameters, beside the state or in the groups."""
+    """Returns the one step count that Megatron keeps for all parameters, beside the state or in the groups."""
     steps = [*_values_of("common_step", settings), *(group.get("step") for group in groups)]
     return next((step for step in steps if step is not None), None)
 
 
 def _values_of(key: str, tree: Any) -> list[Any]:
-    """Optimizers wrap and chain each other, so their entries are at any depth."""
+    """Returns the values under `key` at any depth of a tree, since optimizers wrap and chain each other."""
     if isinstance(tree, dict) and key in tree:
         return [tree[key]]
     children = tree.values() if isinstance(tree, dict) else tree if isinstance(tree, list) else ()
@@ -225,7 +231,7 @@ def _legacy_ranks(children: dict[str, Stat]) -> list[str]:
 
 
 def _read_legacy(folder: Location, ranks: list[str], request: Request) -> Catalog:
-    """The format has a folder per model-parallel rank. One rank alone has the whole model."""
+    """Reads the legacy format, which has a folder per model-parallel rank. It refuses more than one rank."""
     split = UnsupportedError(
         f"{folder} is in Megatron's legacy mp_rank format, whose files do not say how each tensor was split over the "
         f"ranks. {_SAVE_AGAIN}",

@@ -1,7 +1,7 @@
 """A `torch_dist` folder with a model's weights, from which a Megatron job starts under any parallelism.
 
 Megatron's loader asks for its own keys, so this does the reverse of `keys.py`: it stacks experts and like layers, and
-cuts fused tensors into their parts. Where the job's layer spec decides a key, the same bytes get each of them.
+cuts fused tensors into components. Where the job's layer spec decides a key, the same bytes get each of them.
 """
 
 import json
@@ -48,7 +48,7 @@ def plan_files(catalog: Catalog, target: Target) -> OutputPlan:
     entries, aliases, modules = Entries(target.max_shard_size), [], dict[str, Index]()
     for key, members in stacks.items():
         counts = _counts(key, members)
-        spellings = [key, *(other for other in other_spellings(key) if other not in stacks)]
+        spellings = [key, *(alias for alias in other_spellings(key) if alias not in stacks)]
         entries.add_stack(spellings, counts, {i: reshaped(t, (*(1,) * len(i), *t.shape)) for i, t in members.items()})
         aliases += spellings[1:]
         modules |= {module: counts for spelling in spellings for module in _modules_with_state(spelling)}
@@ -74,6 +74,7 @@ def _has_like_layers(model: Mapping[str, Tensor]) -> bool:
 
 
 def _in_parts(model: Mapping[str, Tensor], config: Config | None) -> Iterator[tuple[str, Tensor]]:
+    """Yields the tensors under Megatron's keys, with those that it keeps as components cut into them."""
     for name, tensor in model.items():
         name = re.sub(r"conv1d_(weight|bias)$", r"conv1d.\1", name)
         name = re.sub(r"mtp_model_layer\.(?!layers\.)", "transformer_layer.", name)
@@ -85,11 +86,12 @@ def _in_parts(model: Mapping[str, Tensor], config: Config | None) -> Iterator[tu
         is_mamba = match["module"] == "mixer"
         rows = list((mamba_rows if is_mamba else delta_net_rows)(text_settings(config)).items())
         rows = rows[is_mamba : is_mamba + 3] if match["layer"] == "conv1d" else rows
-        for (part, length), start in zip(rows, accumulate((n for _, n in rows), initial=0), strict=False):
-            yield f"{name}.{part}", window(tensor, tensor.box.along(0, start, length))
+        for (component, length), start in zip(rows, accumulate((n for _, n in rows), initial=0), strict=False):
+            yield f"{name}.{component}", window(tensor, tensor.box.along(0, start, length))
 
 
 def _key_and_index(name: str, is_stacked: bool) -> tuple[str, Index]:
+    """Returns the key of the stack that a tensor belongs to, and its layer's and expert's numbers in that."""
     index = []
     for pattern, replacement in [(_LAYER, "")] * is_stacked + [(_EXPERT, "experts.")]:
         if match := pattern.search(name):
@@ -99,6 +101,7 @@ def _key_and_index(name: str, is_stacked: bool) -> tuple[str, Index]:
 
 
 def _counts(key: str, members: Mapping[Index, Tensor]) -> Index:
+    """Returns a stack's length along each stacked axis, and refuses one with missing or unlike members."""
     counts = tuple(max(numbers) + 1 for numbers in zip(*members, strict=True))
     if members.keys() != set(product(*map(range, counts))) or len(set(map(str, members.values()))) > 1:
         raise MismatchError(f"Megatron stacks the tensors of {key!r}, and some are missing or unlike the others.")
@@ -113,6 +116,8 @@ def _modules_with_state(key: str) -> list[str]:
 
 
 def _state_keys(module: str, counts: Index) -> list[str]:
+    """Returns the key of a module's `_extra_state` for each member of its stack."""
+
     def spelled(numbers: Any) -> str:
         return ".".join(map(str, numbers))
 

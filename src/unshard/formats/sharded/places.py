@@ -20,6 +20,8 @@ class WrittenShare(NamedTuple):
 
 
 class Regrouping:
+    """Reorders the places of pieces from the ranks' order into the tensors'."""
+
     def __init__(self, writers: Sequence[Sequence[int]]) -> None:
         """Takes, for each tensor, the rank of each piece. Every rank reports its pieces in this order."""
         import numpy
@@ -43,15 +45,16 @@ class Regrouping:
         )
 
     def _by_tensor(self, items: bytes, rows: Array) -> list[bytes]:
+        """Reorders comma-terminated items by `rows`, and returns the text of each tensor's items."""
         import numpy
 
         text = numpy.frombuffer(items, "u1")
         ends = numpy.flatnonzero(text == ord(",")) + 1
         lengths = numpy.diff(ends, prepend=0)[rows]
         new_ends = lengths.cumsum()
-        shifts, parts, done = ends[rows] - new_ends, [], 0
+        shifts, chunks, done = ends[rows] - new_ends, [], 0
         for first in range(0, len(rows), _ITEMS_AT_ONCE):
             moves = shifts[first : first + _ITEMS_AT_ONCE].repeat(lengths[first : first + _ITEMS_AT_ONCE])
-            parts.append(text[moves + numpy.arange(done, done := done + len(moves))].tobytes())
-        regrouped, cuts = b"".join(parts), numpy.concatenate([[0], new_ends])[self._edges].tolist()
+            chunks.append(text[moves + numpy.arange(done, done := done + len(moves))].tobytes())
+        regrouped, cuts = b"".join(chunks), numpy.concatenate([[0], new_ends])[self._edges].tolist()
         return [regrouped[start : end - 1] for start, end in pairwise(cuts)]

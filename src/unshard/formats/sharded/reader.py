@@ -70,12 +70,16 @@ def recognises(children: dict[str, Stat]) -> bool:
 
 
 def sealed(document: dict[str, Any], more: bytes = b"") -> bytes:
-    """`more` are further members, spelled as `compact` would, each after its comma."""
+    """Returns a manifest's JSON, with its CRC as the first member.
+
+    `more` are further members, spelled as `compact` would, each after its comma.
+    """
     text = b"%b%b}" % (compact(document)[:-1], more)
     return b'{"crc32":"%08x",' % crc32(text) + text[1:]
 
 
 def read_manifest(folder: Location) -> dict[str, Any]:
+    """Returns a folder's manifest, once its CRC and its version have been checked."""
     location = folder / MANIFEST
     with parsing(location):
         text = location.open().read_all()
@@ -92,7 +96,7 @@ def read_manifest(folder: Location) -> dict[str, Any]:
 
 
 def _decode_into_columns(text: bytes) -> dict[str, Any] | None:
-    """Packs each tensor's entry as soon as it is decoded. Returns None if something else looked like one."""
+    """Decodes a manifest, and packs each tensor's entry at once. Returns None if something else looked like one."""
     packed: list[_Columns] = []
 
     def pack(entry: dict[str, Any]) -> Any:
@@ -109,12 +113,12 @@ def _decode_into_columns(text: bytes) -> dict[str, Any] | None:
 
 
 def _as_written(document: dict[str, Any]) -> bytes:
-    """This is `compact`, but for letting through the NaN and Infinity that damage may have made."""
+    """Encodes a document as `compact` does, but lets through the NaN and Infinity that damage may have made."""
     return json.dumps(document, separators=(",", ":")).encode()
 
 
 def read_save_record(folder: Location) -> SaveRecord | None:
-    """What it needs stands first in the manifest, so this reads little."""
+    """Returns a folder's save record, or None without a manifest. It reads only the manifest's first bytes."""
     if not (location := folder / MANIFEST).is_file():
         return None
     file = location.open()
@@ -163,6 +167,7 @@ def _read_array(tensor: Tensor) -> Array:
 
 
 def _files(folder: Location, entries: list[dict[str, Any]], request: Request) -> list[File]:
+    """Opens the files that the manifest lists, and refuses those that are absent or cut short."""
     files: list[File] = []
     missing = []
     for entry in entries:
@@ -188,11 +193,14 @@ def _files(folder: Location, entries: list[dict[str, Any]], request: Request) ->
 
 
 class _Absent(File):
+    """Stands in for a missing file, so that `inspect` can describe the rest."""
+
     def read_into(self, start: int, buffer: memoryview) -> None:
         raise DamageError(f"{self} is missing. Copy the whole checkpoint, with all of its files.", path=self)
 
 
 def _header(file: File, size: Any, digits: str) -> Tensor:
+    """Describes a file's header as a tensor of bytes with its checksum, so that `verify` checks it."""
     shape, crc = checked_shape([size]), decode_with(int, digits, 16)
     return Tensor.of(shape, DTYPES["uint8"], Stored(Span(file, 0, size, Checksums(size, (crc,))), 0, (1,)))
 
@@ -214,6 +222,8 @@ def _tensor(entry: Any, tilings: list[Tiling], files: list[File], block: int, fo
 
 @dataclass(eq=False, slots=True)
 class _Pieces(FilePieces):
+    """The pieces of one tensor, by their numbers in its tiling."""
+
     itemsize: int
     columns: _Columns
     all_files: list[File]
@@ -242,6 +252,7 @@ class _Pieces(FilePieces):
         return Stored(span, 0, dense_strides(self.tiling.boxes[number].shape))
 
     def _place(self, number: int) -> tuple[File, int, int, str]:
+        """Returns a piece's file, first byte, size, and checksums in hexadecimal."""
         _, _, files, starts, digits, edges = self.columns
         size = prod(self.tiling.boxes[number].shape) * self.itemsize
         return self.all_files[files[number]], starts[number], size, digits[edges[number] : edges[number + 1]]

@@ -33,9 +33,9 @@ def sweep(folder: Location, *, sync: bool, committed: int | None = None, only: i
     names = [name for name, stat in children.items() if not stat.is_folder]
     if STATE_FOLDER in children:
         names += [f"{STATE_FOLDER}/{name}" for name in (folder / STATE_FOLDER).children()]
-    found = {name: generation for name in names if (generation := _generation(name)) not in (None, str(committed))}
-    found = {name: generation for name, generation in found.items() if only is None or generation == str(only)}
-    if not found:
+    shards = {name: generation for name in names if (generation := _generation(name)) not in (None, str(committed))}
+    shards = {name: generation for name, generation in shards.items() if only is None or generation == str(only)}
+    if not shards:
         return
     folder = folder.afresh()
     folder.children()  # or an NFS client might remember that there was no folder of claims
@@ -47,12 +47,15 @@ def sweep(folder: Location, *, sync: bool, committed: int | None = None, only: i
         except DamageError:  # another process has just replaced or removed it, and sweeps after that
             return
         needed |= {number.decode() for number in _LISTED_GENERATION.findall(manifest)}
-    folder.remove([name for name, generation in found.items() if generation not in needed], sync=sync)
+    folder.remove([name for name, generation in shards.items() if generation not in needed], sync=sync)
     folder.remove_if_empty()
 
 
 def _generation(name: str) -> str | None:
-    """Returns None for a file that no save has made. Earlier releases left a temporary manifest, which has none."""
+    """Returns the generation in a shard's name, or None for a file that no save has made.
+
+    It is empty for the temporary manifest that earlier releases left.
+    """
     if temporary := _TEMPORARY.fullmatch(name):
         name = temporary["folder"] + temporary["name"]
         if name == MANIFEST:

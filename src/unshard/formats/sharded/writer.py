@@ -1,6 +1,6 @@
 """unshard's own folder: each rank's pieces in safetensors files, and a manifest. See docs/sharded-format.md.
 
-The `Plan` only deals out the pieces. Each rank lays out its own files and says where its pieces went, so that rank 0
+The `Plan` only deals out the pieces. Each rank plans its own files and says where its pieces went, so that rank 0
 does as little as possible for each of a large job's million pieces.
 """
 
@@ -107,6 +107,7 @@ class Plan:
 
     @collector_paused()
     def manifest(self, written_shares: Sequence[WrittenShare], order: Order | None = None) -> bytes:
+        """Returns the manifest's bytes, from each rank's report of where it has put its share."""
         files = [file for written in written_shares for file in written.files]
         listing = {"checksum_block": CHECKSUM_BLOCK, "files": files, "tilings": list(self._tilings)}
         head: dict[str, Any] = {"format": "unshard", "committed": None}
@@ -116,6 +117,7 @@ class Plan:
         return sealed(document, b',"tensors":[%b]' % b",".join(self._spell_tensors(written_shares)))
 
     def _spell_tensors(self, written_shares: Sequence[WrittenShare]) -> list[bytes]:
+        """Returns the JSON of each tensor's entry in the manifest."""
         entries = [b""] * len(self._tensors)
         for (number, tiling), places in zip(self._dealt, self._regrouping.places(written_shares), strict=True):
             tensor = self._tensors[number]
@@ -124,6 +126,7 @@ class Plan:
 
 
 def _as_one(tensor: Tensor) -> Division:
+    """Returns the division in which rank 0 writes the whole tensor."""
     return Division([0], (tensor.box,), [tensor])
 
 
@@ -156,6 +159,7 @@ class ShardFiles:
         self.files = [file for file, _ in self._laid_out]
 
     def written(self, checksums: Mapping[str, FileChecksums]) -> WrittenShare:
+        """Returns the report for rank 0: these files, and where each piece is with its checksums."""
         files, places = [], dict[tuple[str, str], Any]()
         for number, (file, names) in enumerate(self._laid_out):
             header = file.segments[0]
@@ -183,7 +187,7 @@ def _as_file(shard: _Shard) -> tuple[OutputFile, list[str]]:
 
 
 def plan_files(catalog: Catalog, target: Target) -> OutputPlan:
-    """Lays the folder out as a job of one rank would."""
+    """Plans the folder's files as a job of one rank would."""
     plan = Plan(without_stand_ins(catalog), _as_one, 1, 1, target.max_shard_size)
-    own = ShardFiles(plan.shares[0])
-    return OutputPlan(own.files, (MANIFEST, lambda checksums: plan.manifest([own.written(checksums)])))
+    shard_files = ShardFiles(plan.shares[0])
+    return OutputPlan(shard_files.files, (MANIFEST, lambda checksums: plan.manifest([shard_files.written(checksums)])))
