@@ -1,1 +1,1 @@
-"""The two kinds of file that hold tensors, safetensors and torch.save, read and laid out without torch."""
+"""The two kinds of file that hold tensors, safetensors and torch.save, read and written without torch."""

@@ -19,7 +19,7 @@ _UNPACKERS: dict[str, Callable[[Array], Any]] = {
 
 
 def packed(tree: Any, as_tensor: Callable[[Array], Any]) -> Any:
-    """Returns a copy in which each such value is a dict of its type and a tensor."""
+    """Returns a copy of the tree in which each long list, array or bytes is a dict of its type and a tensor."""
     if (array := _as_array(tree)) is not None:
         return {_TYPE: type(tree).__name__, _VALUES: as_tensor(array)}
     if type(tree) in (list, tuple) and not is_long_and_plain(tree):
@@ -28,6 +28,7 @@ def packed(tree: Any, as_tensor: Callable[[Array], Any]) -> Any:
 
 
 def _as_array(value: Any) -> "Array | None":
+    """Returns a long and uniform value as a numpy array, and None for any other."""
     import numpy
 
     if type(value) is numpy.ndarray:

@@ -25,6 +25,8 @@ _LOCKS = 251  # enough that different chunks seldom share one
 
 
 class _Pattern(NamedTuple):
+    """What a parsed chunk tells about all others of its size, shape and dtype."""
+
     head: bytes  # all that comes before the tensor's bytes
     view: View
     size: int
@@ -32,7 +34,10 @@ class _Pattern(NamedTuple):
 
 
 class ChunkReader:
-    """Chunks of one shape differ only in their data and its checksum, so only the first needs to be parsed."""
+    """Finds and reads the elements of chunks.
+
+    Chunks of one shape differ only in their data and its checksum, so only the first needs to be parsed.
+    """
 
     def __init__(self) -> None:
         self._patterns: dict[tuple[int, Shape, str], _Pattern] = {}
@@ -40,11 +45,12 @@ class ChunkReader:
         self._locks = [threading.Lock() for _ in range(_LOCKS)]
 
     def locate(self, file: File, start: int, size: int, shape: Shape, dtype: DType) -> Stored:
+        """Returns where the elements are of the chunk that takes `size` bytes from `start`."""
         with self._locks[hash((file, start)) % _LOCKS]:  # or each thread with a block of it would ask a store
             return self._located(file, start, size, shape, dtype)
 
     def fetch(self, file: File, start: int, size: int, shape: Shape, dtype: DType) -> Fetched | None:
-        """Reads a chunk in one go, if it is like an earlier one."""
+        """Returns a chunk's bytes and CRC from one read, if it is like an earlier one. Otherwise None."""
         pattern = self._patterns.get((size, shape, dtype.name))
         if pattern is None or not pattern.is_plain or not 0 <= start <= file.size - size:
             return None
@@ -62,6 +68,7 @@ class ChunkReader:
         return (pattern and _like(pattern, file, start)) or self._parse(file, start, size, shape, dtype)
 
     def _parse(self, file: File, start: int, size: int, shape: Shape, dtype: DType) -> Stored:
+        """Locates a chunk's elements by parsing its archive, and keeps a pattern for others like it."""
         views: list[View] = []
 
         def keep(view: View) -> Tensor:
@@ -95,6 +102,7 @@ class ChunkReader:
 
 
 def _like(pattern: _Pattern, file: File, start: int) -> Stored | None:
+    """Locates a chunk's elements by a pattern, without parsing. Returns None if the chunk does not match it."""
     first, end = len(pattern.head), len(pattern.head) + pattern.size
     if end <= _SMALL:
         head = file.read(start, end + _DESCRIPTOR.size)
@@ -109,6 +117,8 @@ def _like(pattern: _Pattern, file: File, start: int) -> Stored | None:
 
 @dataclass(slots=True, eq=False)
 class Chunk(Deferred):
+    """A piece that is a torch archive of its own, which is parsed when its elements are wanted."""
+
     reader: ChunkReader
     open_file: Callable[[], File]
     start: int

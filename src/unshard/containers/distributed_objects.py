@@ -36,6 +36,7 @@ class SavingJob:
 
 
 def dtensor(raw: Instance, build: Build, job: SavingJob) -> Tensor | Unreadable:
+    """Returns a pickled DTensor as a whole tensor with only this rank's pieces, and notes its mesh in `job`."""
     fields = fields_of(raw, {"_spec": Instance, "_local_tensor": object})
     spec = fields_of(fields["_spec"], {"mesh": Instance, "placements": [Instance], "shard_order?": [Instance]})
     _, dtype, shape = expect(raw.args[:3], (object, object, object))
@@ -61,12 +62,12 @@ def dtensor(raw: Instance, build: Build, job: SavingJob) -> Tensor | Unreadable:
         elif kind != "Replicate" and ranks > 1:
             return Unreadable(f"a DTensor with the placement {kind}; redistribute it to Shard or Replicate, and save")
     order = [expect(entry.args, (object, [cuts.keys()])) for entry in spec.get("shard_order") or ()]
-    axes = [axis for _, own in order for axis in own]
+    axes = [axis for _, mesh_axes in order for axis in mesh_axes]
     return placed_shard(shape, local, in_shard_order(cuts, axes))
 
 
 def checked_cut(placement: dict[str, Any], ranks: int, position: int) -> Cut:
-    """Checks the fields of a `Shard` or a `_StridedShard`."""
+    """Returns the `Cut` for the fields of a `Shard` or a `_StridedShard`, once they are checked."""
     return Cut(expect(placement.get("dim"), int), ranks, position, expect(placement.get("split_factor", 1), int))
 
 
@@ -97,7 +98,10 @@ def placed_shard(shape: Shape, local: Tensor, cuts: list[Cut]) -> Tensor | Unrea
 
 
 def _local_shards(local: Any) -> list[tuple[Any, Box]] | None:
-    """TorchRec's `LocalShardsWrapper` has any number of shards. Their offsets count, not the placements."""
+    """Returns each shard of TorchRec's `LocalShardsWrapper` with its box, or None for any other local tensor.
+
+    It has any number of shards, and their offsets count, not the placements.
+    """
     if type(local) is not Instance or local.maker.name != "_rebuild_from_type_v2":
         return None
     _, kind, _, state = expect(local.args, (object, Global, object, object))
@@ -117,15 +121,19 @@ def _mesh_shape(mesh: dict[str, Any], build: Build) -> Shape:
 
 
 def _axes(mesh: dict[str, Any]) -> list[list[tuple[int, int]]]:
-    """Since torch 2.9 a mesh is a strided view of all ranks. A flattened axis has several lengths and strides."""
-    layout = fields_of(mesh.get("_layout"), {"axes?": [Instance]})
-    if layout.get("axes") is not None:
-        return [_levels(axis.fields.get("shape"), axis.fields.get("stride")) for axis in layout["axes"]]
-    lengths = expect(layout.get("shape"), tuple | list)
-    return list(map(_levels, lengths, expect(layout.get("stride"), (object,) * len(lengths))))
+    """Returns the lengths and strides of each axis of a mesh.
+
+    Since torch 2.9 a mesh is a strided view of all ranks. A flattened axis has several lengths and strides.
+    """
+    view = fields_of(mesh.get("_layout"), {"axes?": [Instance]})
+    if view.get("axes") is not None:
+        return [_levels(axis.fields.get("shape"), axis.fields.get("stride")) for axis in view["axes"]]
+    lengths = expect(view.get("shape"), tuple | list)
+    return list(map(_levels, lengths, expect(view.get("stride"), (object,) * len(lengths))))
 
 
 def _levels(lengths: Any, strides: Any) -> list[tuple[int, int]]:
+    """Returns one axis of a mesh as checked pairs of a length and a stride."""
     if type(lengths) is int:
         lengths, strides = (lengths,), (strides,)
     lengths, strides = checked_shape(lengths), checked_shape(strides)
@@ -145,6 +153,7 @@ def _offset(mesh: dict[str, Any]) -> int:
 
 
 def _note_mesh(job: SavingJob, mesh: dict[str, Any], sizes: Shape) -> None:
+    """Adds to `job` what a mesh says: the saving rank, the other ranks, and the largest mesh so far."""
     if id(mesh) in job.seen:
         return
     job.seen.add(id(mesh))
@@ -163,12 +172,14 @@ def _note_mesh(job: SavingJob, mesh: dict[str, Any], sizes: Shape) -> None:
 
 
 def _ranks_at(ranks: Any, *places: int) -> list[int]:
+    """Returns the ranks at these places in a mesh's list of ranks, once both are checked."""
     if type(ranks) not in (tuple, list) or any(type(rank) is not int or rank not in _RANK for rank in ranks):
         raise Malformed("a rank is malformed")
     return [ranks[place] for place in expect(places, [range(len(ranks))])]
 
 
 def sharded_tensor(state: Any, build: Build, job: SavingJob) -> Tensor | Unreadable:
+    """Returns a pickled ShardedTensor as a whole tensor with only this rank's pieces, and notes the rank in `job`."""
     shards, metadata, group = expect(expect(state, tuple)[:3], ([Instance], Instance, object))
     if job.rank is None:
         group = fields_of(group, {"global_rank": _RANK, "global_world_size": _RANK})
@@ -184,6 +195,7 @@ def sharded_tensor(state: Any, build: Build, job: SavingJob) -> Tensor | Unreada
 
 
 def _of_shards(shape: Shape, dtype: DType, shards: list[tuple[Any, Box]], kind: str) -> Tensor | Unreadable:
+    """Returns a tensor whose pieces are these shards, each at its box. `kind` names its class in a message."""
     pieces: list[Piece] = []
     for local, box in shards:
         if not isinstance(local, Tensor) or local.dtype != dtype or (box.size and local.shape != box.shape):

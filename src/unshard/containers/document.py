@@ -48,6 +48,7 @@ _DOCUMENT = {
 
 
 def compact(document: Any) -> bytes:
+    """Encodes a document as JSON without spaces, and refuses NaN and Infinity."""
     return json.dumps(document, separators=(",", ":"), allow_nan=False).encode()
 
 
@@ -73,7 +74,7 @@ def to_document(catalog: Catalog, number_of: Callable[[Tensor], int]) -> dict[st
 
 
 def encode_configs(configs: dict[str, Any]) -> dict[str, str]:
-    """Each is kept as text, since a config may hold an infinity."""
+    """Returns each config as JSON text, since one may hold an infinity, which a document cannot."""
     return {name: json.dumps(config) for name, config in configs.items()}
 
 
@@ -91,6 +92,7 @@ def require_known_version(document: dict[str, Any], where: object) -> None:
 
 
 def from_document(document: dict[str, Any], tensors: list[Tensor], format_name: str) -> Catalog:
+    """Reverses `to_document`. `tensors` are those that the document refers to by number."""
     saved = expect(document, _DOCUMENT)["saved_with"]
     expect(document["model"], {str: range(len(tensors))})
     numbers = {key: None if saved[key] is None else int(saved[key]) for key in ("world_size", "step", "nodes")}
@@ -133,7 +135,7 @@ def _check_types(catalog: Catalog) -> None:
 
 
 def encode(value: Any, number_of: Callable[[Tensor], int], path: str = "") -> Any:
-    """None, booleans, numbers, strings and lists are themselves. Anything else is `{tag: content}`."""
+    """Returns a value as JSON data. None, booleans, numbers, strings and lists stay; all else is `{tag: content}`."""
     kind = type(value)
     if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
         return value
@@ -168,6 +170,7 @@ def encode(value: Any, number_of: Callable[[Tensor], int], path: str = "") -> An
 
 
 def _encode_leaf(value: Any) -> dict[str, Any] | None:
+    """Returns `{tag: content}` for a value that is no container, or None if its type has no tag."""
     kind = type(value)
     if kind is float:
         return {"float": repr(value)}
@@ -187,6 +190,7 @@ def _encode_leaf(value: Any) -> dict[str, Any] | None:
 
 
 def decode(value: Any, tensors: list[Tensor], depth: int = 0) -> Any:
+    """Reverses `encode`. `tensors` are those that the value refers to by number."""
     if depth > limits.NESTING + 5:
         raise Malformed(f"it is nested more than {limits.NESTING} deep")
 
@@ -214,8 +218,8 @@ def decode(value: Any, tensors: list[Tensor], depth: int = 0) -> Any:
         return Namespace(**{key: inner(item) for key, item in expect(content, dict).items()})
     if tag == "complex":
         return complex(*expect(inner(content), (float, float)))
-    form, make = _DECODERS[expect(tag, _DECODERS.keys())]
-    return make(expect(content, form))
+    schema, make = _DECODERS[expect(tag, _DECODERS.keys())]
+    return make(expect(content, schema))
 
 
 def _array(content: list[Any]) -> Any:
@@ -238,7 +242,7 @@ def _bytes(text: str) -> bytes:
     return decode_with(base64.b64decode, text)
 
 
-# For each tag, the form of its content and what makes the value from that.
+# For each tag, the schema of its content and what makes the value from that.
 _DECODERS: dict[str, tuple[Any, Callable[[Any], Any]]] = {
     "float": (str, lambda text: decode_with(float, text)),
     "bytes": (str, _bytes),

@@ -33,10 +33,12 @@ class NoSuchKey(UsageError):
 
 
 def dotted(path: Path) -> str:
+    """Spells a path as `key=` takes it, such as `app.model`. The root is `.`."""
     return ".".join(map(str, path)) or "."
 
 
 def as_catalog(tree: Any, info: Info, key: str | None = None, *, with_model: bool = True) -> Catalog:
+    """Sorts a saved tree into a catalog's model, optimizers and `extra`. `key` says which entry is the model."""
     if not isinstance(tree, dict | list | tuple):
         tree = {"tensor" if isinstance(tree, Tensor) else "value": tree}
     catalog = Catalog(info)
@@ -79,10 +81,12 @@ def holds_optimizer(tree: Any) -> bool:
 
 
 def holds_tensors(tree: Any) -> bool:
+    """Says whether the tree has a dict of tensors that may be a model's, as against only training state."""
     return any(True for _ in _state_dicts(tree, ()))
 
 
 def _children(tree: Any) -> Iterator[tuple[Any, Any]]:
+    """Yields the containers in a container, each with its key, except a module's `_extra_state`."""
     items = tree.items() if isinstance(tree, dict) else enumerate(tree) if isinstance(tree, list | tuple) else ()
     return (item for item in items if isinstance(item[1], dict | list | tuple) and not _is_extra_state(item[0]))
 
@@ -105,6 +109,7 @@ def _is_optimizer(tree: Any, path: Path) -> bool:
 
 
 def _optimizers(tree: Any, path: Path) -> Iterator[tuple[Path, dict[Any, Any]]]:
+    """Yields each optimizer's state dict in a tree, with its path."""
     if _is_optimizer(tree, path):
         yield path, tree
     else:
@@ -158,21 +163,21 @@ def optimizer_state(entry: dict[Any, Any]) -> OptimizerState:
             raise UnsupportedError(f"Its entry {key!r:.60} does not belong to a parameter.")
     ordered = bool(groups) and all(str(key) in names for key in state)
     rests = [{"params": None, "at": (), "values": rest}] if rest else []
-    return OptimizerState({names.get(str(key), key): dict(own) for key, own in state.items()}, groups, ordered, rests)
+    return OptimizerState({names.get(str(key), key): dict(v) for key, v in state.items()}, groups, ordered, rests)
 
 
 def _state_dicts(tree: Any, path: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
-    """Returns each dict whose tensors may be a model's, with those tensors.
+    """Yields the path of each dict whose tensors may be a model's, with those tensors.
 
     A name such as `sampler` rules an entry out only if its tensors do not look like trained weights either.
     """
     if _is_optimizer(tree, path) or (path and _LIGHTNING_RECORDS.fullmatch(str(path[-1]))):
         return
     if isinstance(tree, dict):
-        own = {key: value for key, value in tree.items() if isinstance(value, Tensor | Unreadable)}
-        own = {key: value for key, value in own.items() if isinstance(key, str)}
-        if own and _may_be_model(own, path):
-            yield path, own
+        tensors = {key: value for key, value in tree.items() if isinstance(value, Tensor | Unreadable)}
+        tensors = {key: value for key, value in tensors.items() if isinstance(key, str)}
+        if tensors and _may_be_model(tensors, path):
+            yield path, tensors
     for key, child in _children(tree):
         yield from _state_dicts(child, (*path, key))
 
@@ -199,7 +204,10 @@ def _find_entry(tree: Any, key: str, path: Path = ()) -> Path | None:
 
 
 def has_parameters(entry: dict[str, Any]) -> bool:
-    """Scalars do not count: they may be metrics, such as `val.loss`."""
+    """Says whether a tensor is named like a module's parameter.
+
+    Scalars do not count, as they may be metrics such as `val.loss`.
+    """
     names = (name for name, value in entry.items() if not isinstance(value, Tensor) or value.shape)
     return any("." in name or name in ("weight", "bias") or name.startswith("weight_") for name in names)
 
@@ -213,17 +221,18 @@ def has_weights(tree: Any) -> bool:
 
 
 def _model_path(tree: Any, key: str | None) -> Path | None:
-    found = dict(_state_dicts(tree, ()))
+    """Returns the path of the model: the entry that `key` names, or else the only likely one. None if there is none."""
+    candidates = dict(_state_dicts(tree, ()))
     if key is not None:
         if (chosen := _find_entry(tree, key)) is None:
             raise NoSuchKey(
-                f"{flag('key', key)} names no entry with tensors. These have: {listed(map(dotted, found), 8)}."
+                f"{flag('key', key)} names no entry with tensors. These have: {listed(map(dotted, candidates), 8)}."
             )
         return chosen
-    named = [path for path in found if path and all(_MODEL_WORD.fullmatch(str(word)) for word in path)]
-    likely = [path for path, entry in found.items() if has_parameters(entry) or path in named] or list(found)
-    if not named and not any(has_weights(found[path]) for path in likely):  # a curve, `train.loss`, has a dot too
-        likely = [path for path, entry in found.items() if path in likely or has_weights(entry)]
+    named = [path for path in candidates if path and all(_MODEL_WORD.fullmatch(str(word)) for word in path)]
+    likely = [path for path, entry in candidates.items() if has_parameters(entry) or path in named] or list(candidates)
+    if not named and not any(has_weights(candidates[path]) for path in likely):  # a curve, `train.loss`, has a dot too
+        likely = [path for path, entry in candidates.items() if path in likely or has_weights(entry)]
     if len(likely) <= 1:
         return likely[0] if likely else None
     if len(named) != 1 or () in likely:
@@ -240,11 +249,15 @@ def _model_path(tree: Any, key: str | None) -> Path | None:
 
 
 def _above(paths: list[Path]) -> Path:
+    """Returns the longest path with which all of these start."""
     return tuple(words[0] for words in takewhile(lambda words: len(set(words)) == 1, zip(*paths, strict=False)))
 
 
 def _take_model(catalog: Catalog, tree: Any, path: Path, optimizers: list[Path], *, whole: bool) -> list[Path]:
-    """Returns the paths that it used. Beside a top-level state dict there may be values that are not the model's."""
+    """Puts the entry at `path` into the catalog as its model, and returns the paths that it used.
+
+    Containers beside a top-level state dict may not be the model's, so they are taken only with `whole`.
+    """
     entry = tree
     for word in path:
         entry = entry[word]
@@ -255,16 +268,16 @@ def _take_model(catalog: Catalog, tree: Any, path: Path, optimizers: list[Path],
         catalog.wrappers = entry.wrappers
     used = []
     for key, value in entry.items() if isinstance(entry, dict) else enumerate(entry):
-        found: dict[str, Any] = {}
+        taken: dict[str, Any] = {}
         if isinstance(value, Tensor | Unreadable) or _is_extra_state(key):
-            found = {str(key): value}
+            taken = {str(key): value}
         elif (whole or path) and not any(optimizer[: len(path) + 1] == (*path, key) for optimizer in optimizers):
-            found = dict(leaves(value, Tensor, str(key))) | dict(leaves(value, Unreadable, str(key)))
-        for name, item in found.items():
+            taken = dict(leaves(value, Tensor, str(key))) | dict(leaves(value, Unreadable, str(key)))
+        for name, item in taken.items():
             if name in catalog.model:
                 raise AmbiguityError(f"Two entries collide under the name {name!r}. Save one under another name.")
             (catalog.model if isinstance(item, Tensor) else catalog.model_values)[name] = item
-        if found:
+        if taken:
             used.append((*path, key))
     if len(catalog.model) > limits.TENSORS:
         raise UnsupportedError(f"The model has {len(catalog.model):,} tensors; the limit is {limits.TENSORS:,}.")
@@ -272,6 +285,7 @@ def _take_model(catalog: Catalog, tree: Any, path: Path, optimizers: list[Path],
 
 
 def _without(tree: Any, taken: set[Path], above: set[Path], path: Path) -> Any:
+    """Returns the tree without the `taken` paths, or `_TAKEN` if nothing is left. `above` are their ancestors."""
     if path in taken:
         return _TAKEN
     if path not in above:

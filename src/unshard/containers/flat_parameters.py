@@ -27,7 +27,11 @@ _BY_RECORD = {"shard_info": _XLA, "param_metadata": _FAIRSCALE}
 
 
 def refuse_flat_parameters(catalog: Catalog, shard_metadata: Any) -> None:
-    """`shard_metadata` is the entry of that name. It gives away slices that have kept their parameters' names."""
+    """Refuses a model that consists of an FSDP's flat slices.
+
+    `shard_metadata` is the checkpoint's entry of that name, which gives away slices that have kept their parameters'
+    names.
+    """
     names = [*catalog.model, *catalog.model_values]
     for name in (name for name in names if "flat_param" in name or "_fsdp_shard" in name):
         if what := next((what for pattern, what in _BY_NAME.items() if pattern.search(name)), None):

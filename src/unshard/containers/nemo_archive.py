@@ -18,7 +18,7 @@ def is_tar(head: bytes) -> bool:
 
 
 def read_nemo_archive(file: File) -> Loaded:
-    """Reads the weights where they lie, without unpacking them."""
+    """Reads the torch file inside a `.nemo` archive in place, without unpacking it."""
     try:
         with tarfile.open(fileobj=_Stream(file), mode="r:") as archive:
             members = [member for member, _ in zip(archive, range(_MOST_MEMBERS), strict=False)]
@@ -35,6 +35,8 @@ def read_nemo_archive(file: File) -> Loaded:
 
 
 class _Stream(io.RawIOBase):
+    """A `File` as the seekable stream that `tarfile` needs."""
+
     def __init__(self, file: File) -> None:
         self._file, self._at = file, 0
 

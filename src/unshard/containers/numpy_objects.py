@@ -12,7 +12,7 @@ from unshard.schema import decode_with, expect
 
 
 def numpy_value(raw: Instance, build: Callable[[Any], Any]) -> Any:
-    """NotImplemented for anything else from numpy."""
+    """Rebuilds a pickled array or scalar. Returns `NotImplemented` for anything else from numpy."""
     match raw.maker.name, raw.args, raw.state:
         case "scalar", (kind, data), _:
             shape, fortran = None, False

@@ -16,7 +16,7 @@ from unshard.storage import File
 K = TypeVar("K")
 V = TypeVar("V")
 
-# Parts of patterns, as protocols 4 and 5 spell them.
+# Fragments of patterns, as protocols 4 and 5 spell them.
 REFERENCE = rb"(?:h.|j....)"
 TEXT = rb"\x8c.[\x00-\x7f]*\x94"
 INTEGER = rb"(?:K.|M..|J....|\x8a\x05.....)"
@@ -43,19 +43,19 @@ class Window:
         """Returns the opcodes from `at` on, with enough of those that follow, and where they start."""
         if len(data) - at >= _AHEAD or self._read >= self._file.size:
             return data, at
-        start, parts, done = self._read, [data[at:]], 0
+        start, segments, done = self._read, [data[at:]], 0
         raw = self._file.read(start, min(4 * _AHEAD, self._file.size - start))
         while (header := self._frame_end - start) < len(raw):
             if header + _FRAME_HEADER > len(raw) and start + len(raw) < self._file.size:
                 raw = raw[:header]
             elif raw.startswith(_FRAME, header):
-                parts.append(raw[done:header])
+                segments.append(raw[done:header])
                 done = header + _FRAME_HEADER
                 self._frame_end = start + done + int.from_bytes(raw[header + 1 : done], "little")
             else:  # a long string stands outside the frames, and the later headers are left to the unpickler
                 self._frame_end = self._file.size
         self._read += len(raw)
-        return b"".join([*parts, raw[done:]]), 0
+        return b"".join([*segments, raw[done:]]), 0
 
 
 class SparseMemo(dict[int, Any]):
@@ -74,7 +74,10 @@ class SparseMemo(dict[int, Any]):
         raise Malformed("it numbers its memo, as protocols before 4 do")
 
     def skip(self, count: int, recall: Callable[[int], Any]) -> None:
-        """`recall` takes a place among these `count`, and returns its value, or None if it cannot."""
+        """Reserves `count` places in the memo without filling them.
+
+        `recall` takes a place among those, and returns its value, or None if it cannot.
+        """
         self._starts.append(self._length)
         self._runs.append((count, recall))
         self._length += count
@@ -111,26 +114,29 @@ class Remembered(dict[K, V]):
 
 
 class Record:
-    """A kind of record. Its classes and the names of its attributes are references to the memo, so the pattern for a
-    file is known only once a record has shown which references those are.
+    """The pattern of one kind of record.
+
+    Its classes and the names of its attributes are references to the memo, so the pattern for a file is known only once
+    a record has shown which references those are.
     """
 
     def __init__(self, parts: Sequence[Any], memo: SparseMemo) -> None:
-        """Each part is a pattern in bytes, or else a value that the record refers to."""
+        """Each of `parts` is a pattern in bytes, or else a value that the record refers to."""
         self._parts, self._memo = parts, memo
-        self._values = {f"v{number}": part for number, part in enumerate(parts) if not isinstance(part, bytes)}
+        self._values = {f"v{number}": item for number, item in enumerate(parts) if not isinstance(item, bytes)}
         self._any = re.compile(self._spelled(lambda name: b"(?P<%b>%b)" % (name.encode(), REFERENCE)), re.DOTALL)
 
     def learn(self, data: bytes, at: int) -> bytes | None:
-        """Returns the pattern, if such a record starts here."""
+        """Returns the pattern with this file's references filled in, if such a record starts at `at`."""
         match = self._any.match(data, at)
         if match and all(self._is(match[name], value) for name, value in self._values.items()):
             return self._spelled(lambda name: re.escape(match[name]))
         return None
 
     def _is(self, reference: bytes, expected: Any) -> bool:
-        found = self._memo.value_of(reference)
-        return type(found) is type(expected) and found == expected
+        value = self._memo.value_of(reference)
+        return type(value) is type(expected) and value == expected
 
     def _spelled(self, reference: Callable[[str], bytes]) -> bytes:
+        """Returns the pattern, with what `reference` gives in place of each value that the record refers to."""
         return b"".join(p if isinstance(p, bytes) else reference(f"v{n}") for n, p in enumerate(self._parts))

@@ -9,6 +9,8 @@ from unshard.containers.unpickle import Global
 
 
 class Call(NamedTuple):
+    """A value that the unpickler makes by calling `maker` with `args`."""
+
     maker: Global
     args: tuple[Any, ...] = ()
 
@@ -21,6 +23,8 @@ class New(NamedTuple):
 
 
 class Persistent(NamedTuple):
+    """A persistent id, by which a torch pickle refers to a storage."""
+
     key: Any
 
 
@@ -31,7 +35,7 @@ class Pairs(NamedTuple):
 
 
 def pickled(value: Any, convert: Callable[[Any], Any] | None = None) -> bytes:
-    """`convert` turns any other kind of value into one that is known here."""
+    """Returns the pickle of a value. `convert` turns any unknown kind of value into one that is known here."""
     pickler = _Pickler(convert)
     pickler.add(value)
     return b"\x80\x02" + bytes(pickler.out) + b"."
@@ -98,6 +102,7 @@ class _Pickler:
         self.out += after
 
     def _remembered(self, key: Any, add: Callable[[], None]) -> None:
+        """Writes a value with `add` and memoizes it, or refers to the memo if `key` has been written before."""
         if key in self._memo:
             self.out += b"j" + struct.pack("<I", self._memo[key])
             return
@@ -107,6 +112,7 @@ class _Pickler:
 
 
 def _as_call(value: Any) -> Call | None:
+    """Returns the call that protocol 2 makes a built-in value with, or None for any other value."""
     kind = type(value)
     if kind is bytes:
         return Call(Global("_codecs", "encode"), (value.decode("latin-1"), "latin1"))

@@ -92,6 +92,7 @@ def _read_checksums(text: bytes, metadata: Mapping[str, str], file: File) -> Ite
 
 
 def _take_checksums(crcs: Iterator[int], nbytes: int) -> Checksums:
+    """Takes the CRCs of a tensor of `nbytes` from the front of `crcs`."""
     if len(values := tuple(islice(crcs, min(_blocks(nbytes), limits.SAFETENSORS_HEADER_BYTES)))) < _blocks(nbytes):
         raise Malformed("it has too few checksums")
     return Checksums(CHECKSUM_BLOCK, values)
@@ -102,6 +103,7 @@ def _blocks(nbytes: int) -> int:
 
 
 def _in_pairs(name: str, shape: Shape, file: File) -> Shape:
+    """Returns the shape of a tensor of 4-bit floats as torch counts it, in pairs."""
     if not shape or shape[-1] % 2:
         raise UnsupportedError(
             f"{name!r} in {file} has 4-bit floats in rows of odd length, which torch cannot hold.", path=file
@@ -110,20 +112,22 @@ def _in_pairs(name: str, shape: Shape, file: File) -> Shape:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found = dict(pairs)
-    if len(found) < len(pairs):
+    """Makes a dict of a JSON object's members, and refuses a name that comes twice."""
+    members = dict(pairs)
+    if len(members) < len(pairs):
         raise Malformed("its header has a name twice")
-    return found
+    return members
 
 
 def checked_file(name: str, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> OutputFile:
-    """Lays out a file with checksums."""
+    """Plans a safetensors file whose header gets the checksums once the tensors are written."""
     blank = "0" * 8 * (1 + sum(_blocks(tensor.nbytes) for tensor in tensors.values()))
     segments, _ = safetensors_segments(tensors, {_CHECKSUMS: blank, **metadata})
     return OutputFile(name, segments, CHECKSUM_BLOCK, partial(_with_checksums, segments[0]))
 
 
 def _with_checksums(draft: Any, checksums: FileChecksums) -> bytes:
+    """Returns the header `draft`, with the tensors' checksums and its own in place of the zeros."""
     digits = b"".join(b"%08x" % crc for segment in sorted(checksums) for crc in checksums[segment])
     sealed = digits + draft[8 + _SEALED_FROM + len(digits) :]
     return b"%b%08x%b" % (draft[: 8 + len(_OUR_START)], crc32(sealed), sealed)

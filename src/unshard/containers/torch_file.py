@@ -23,14 +23,16 @@ OWN_RECORD = "unshard.json"
 
 
 def is_legacy(head: bytes) -> bool:
+    """Says whether these first bytes are those of torch's legacy format, which is no zip archive."""
     in_protocol_1 = head.startswith(b"L%d" % _LEGACY_NUMBER)
     return in_protocol_1 or (head.startswith(b"\x80") and LEGACY_MAGIC in head[:32])
 
 
 def read_torch_file(file: File, start: int = 0, size: int | None = None, *, keep_objects: bool = False) -> Loaded:
-    """`start` and `size` pick one archive out of a larger file.
+    """Reads a torch file into a tree, without reading its tensors.
 
-    With `keep_objects`, an object of an unknown class comes as an `Instance` with its fields, not as a placeholder.
+    `start` and `size` pick one archive out of a larger file. With `keep_objects`, an object of an unknown class comes
+    as an `Instance` with its fields, not as a placeholder.
     """
     size = file.size - start if size is None else size
     with parsing(file):
@@ -52,6 +54,7 @@ def read_torch_file(file: File, start: int = 0, size: int | None = None, *, keep
 
 
 def open_archive(file: File, start: int, size: int) -> Archive:
+    """Reads a torch archive's directory, and refuses other zip files, TorchScript and big-endian data."""
     archive = Archive(file, start, size)
     if b"data.pkl" not in archive.records:
         raise Foreign(
@@ -72,10 +75,12 @@ def _big_endian(file: File) -> UnshardError:
 
 
 def stored_view(view: View, span: Span) -> Stored:
+    """Returns the source of a view's elements, given the bytes of its storage."""
     return Stored(span, view.offset * view.dtype.itemsize, view.strides, view.conjugate, view.negate)
 
 
 def check_fits(view: View, available: int) -> None:
+    """Raises `Malformed` if a view reaches past its storage of `available` bytes, or repeats it absurdly often."""
     nbytes = prod(view.shape) * view.dtype.itemsize
     if nbytes and (view.offset + reach(view.shape, view.strides)) * view.dtype.itemsize > available:
         raise Malformed("a tensor reaches past its storage")
@@ -85,6 +90,8 @@ def check_fits(view: View, available: int) -> None:
 
 @dataclass(slots=True, eq=False)
 class _InRecord(Deferred):
+    """A view into a zip record, whose header is read when its elements are wanted."""
+
     archive: Archive
     record: Record
     view: View
@@ -102,6 +109,7 @@ class _InRecord(Deferred):
 
 
 def record_of(archive: Archive, view: View) -> Record:
+    """Returns the zip record that holds a view's storage."""
     record = archive.records.get(f"data/{view.storage.key}".encode(errors="surrogatepass"))
     if record is None:
         raise Malformed(f"it lacks the storage {view.storage.key!r}")
@@ -115,7 +123,10 @@ def _in_archive(archive: Archive, view: View) -> Tensor:
 
 
 def _read_legacy(file: File, start: int, size: int, keep_objects: bool) -> Loaded:
-    """Five pickles, the fourth the value and the fifth the storages' keys; then each storage after its length."""
+    """Reads torch's legacy format.
+
+    It has five pickles, the fourth the value and the fifth the storages' keys, and then each storage after its length.
+    """
     storages: dict[str, TorchStorage] = {}
 
     def remember(key: Any) -> Any:

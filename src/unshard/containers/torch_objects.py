@@ -43,6 +43,8 @@ class TorchStorage(NamedTuple):
 
 
 class View(NamedTuple):
+    """A tensor as torch pickles it: a strided view of a storage. Its offset and strides count elements."""
+
     storage: TorchStorage
     dtype: DType
     offset: int
@@ -60,6 +62,8 @@ class ModuleState(OrderedDict[str, Any]):
 
 @dataclass(eq=False)
 class Loaded:
+    """What a torch file holds."""
+
     value: Any
     job: SavingJob = field(default_factory=SavingJob)
     # Only in files that unshard wrote:
@@ -81,12 +85,14 @@ class Builder:
         self._job = SavingJob()
 
     def load(self, raw: Any) -> Loaded:
+        """Builds a whole checkpoint, and returns it with what its sharded tensors say about the job."""
         value = self.build(raw)
         if isinstance(value, Placeholder) and type(raw) is Instance and raw.fields:
             value = self.build(raw.fields)  # the whole checkpoint is an object, such as a dataclass
         return Loaded(value, self._job)
 
     def build(self, raw: Any) -> Any:
+        """Builds one value and all that is in it, within the limits on size and depth."""
         self._budget -= 1
         if self._budget < 0:
             raise Malformed("it holds too many values for its size")
@@ -138,6 +144,7 @@ class Builder:
         return Instance(raw.maker, self.build(raw.args), self.build(raw.state))
 
     def _standard(self, raw: Instance) -> Any:
+        """Rebuilds a harmless value of Python, torch or numpy. Returns `NotImplemented` for any other."""
         match raw.maker, raw.args:
             case ("_codecs", "encode"), (str(text), "latin1"):
                 self._budget -= len(text) // 8
@@ -155,13 +162,14 @@ class Builder:
                 return TorchDevice(kind, self.build(index[0]) if index else None)
             case ("torch.torch_version", "TorchVersion"), (str(version),):
                 return version
-            case ("pathlib" | "pathlib._local", "PosixPath" | "PurePosixPath" as kind), parts:
-                return getattr(pathlib, kind)(*expect(parts, [str]))
+            case ("pathlib" | "pathlib._local", "PosixPath" | "PurePosixPath" as kind), segments:
+                return getattr(pathlib, kind)(*expect(segments, [str]))
             case (module, _), _ if module.partition(".")[0] == "numpy":
                 return numpy_value(raw, self.build)
         return NotImplemented
 
     def _tensor(self, raw: Instance) -> Any:
+        """Returns the tensor that a call of one of torch's `_rebuild` functions stands for, or why it is unreadable."""
         name, args = raw.maker.name, raw.args
         if name in ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3"):
             return self._view(name, args)
@@ -186,6 +194,7 @@ class Builder:
         return Unreadable(next((what for word, what in kinds.items() if word in name), f"made by {raw.maker}"))
 
     def _view(self, name: str, args: tuple[Any, ...]) -> Any:
+        """Returns the tensor for the arguments of `_rebuild_tensor`. Equal views get one object, and so are tied."""
         if len(args) < (7 if name.endswith("v3") else 4):
             raise Malformed("a tensor lacks some of its arguments")
         storage, offset, shape, strides, *rest = args
@@ -209,6 +218,7 @@ class Builder:
         return self._views[view]
 
     def _module(self, raw: Instance) -> ModuleState:
+        """Returns the state dict of a pickled module."""
         state = ModuleState()
         fields = fields_of(raw, {"_parameters": dict, "_buffers?": dict})
         skipped = expect(self.build(fields.get("_non_persistent_buffers_set")) or (), set | frozenset | list | tuple)

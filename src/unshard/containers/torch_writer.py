@@ -1,4 +1,4 @@
-"""Laying out a `torch.save` archive around tensors that the engine streams in."""
+"""Planning a `torch.save` archive around tensors that the engine streams in."""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -17,7 +17,10 @@ Describe = Callable[[Callable[[Tensor], str]], bytes]
 
 
 def append_torch_archive(segments: list[Segment], value: Any, describe: Describe | None = None) -> int:
-    """Returns the archive's size. `describe` makes unshard's own record, given the key of each tensor's storage."""
+    """Appends the segments of a torch archive that holds `value`, and returns the archive's size.
+
+    `describe` makes unshard's own record, given the key of each tensor's storage.
+    """
     keys: dict[Tensor, str] = {}
 
     def key_of(tensor: Tensor) -> str:
@@ -40,6 +43,7 @@ def append_torch_archive(segments: list[Segment], value: Any, describe: Describe
 
 
 def _rebuild_call(tensor: Tensor, key: str) -> Call:
+    """Returns the call with which torch rebuilds a dense tensor from the storage `key`."""
     view = (0, tensor.shape, dense_strides(tensor.shape), False, OrderedDict[str, Any]())
     if tensor.dtype.storage:
         storage = Persistent(("storage", Global("torch", tensor.dtype.storage), key, "cpu", prod(tensor.shape)))

@@ -25,6 +25,8 @@ class Global(NamedTuple):
 
 
 class Instance:
+    """An object that the pickle would have made, as a record of the call and of the state that it was given."""
+
     __slots__ = ("args", "items", "maker", "state")
 
     def __init__(self, maker: Global, args: tuple[Any, ...] = (), state: Any = None) -> None:
@@ -43,7 +45,7 @@ class Instance:
 
 
 def fields_of(value: Any, form: dict[str, Any]) -> dict[str, Any]:
-    """Returns the attributes of what must be an `Instance`, once they are known to have the form."""
+    """Returns the attributes of what must be an `Instance`, once they are known to fit the schema `form`."""
     fields: dict[str, Any] = expect(expect(value, Instance).fields, form)
     return fields
 
@@ -95,7 +97,10 @@ def unpickle(
     memo: Any = None,
     shortcut: Shortcut | None = None,
 ) -> tuple[Any, int]:
-    """Returns the value, and the position after it. Malformed data raises what `errors.parsing` reports."""
+    """Reads the pickle at `start`, and returns its value and the position after it.
+
+    `persistent` resolves persistent ids. Malformed data raises what `errors.parsing` reports.
+    """
     stack: list[Any] = []
     marks: list[list[Any]] = []
     memo = [] if memo is None else memo
@@ -180,7 +185,7 @@ def unpickle(
 
 
 def _remember(memo: list[Any], index: int, value: Any) -> None:
-    """Picklers count up, from 0 or from 1, so a list serves, in a tenth of a dict's memory."""
+    """Puts a value in the memo. Picklers count up from 0 or 1, so a list serves, in a tenth of a dict's memory."""
     if index > len(memo) + 1:
         raise Malformed("it skips places in its memo")
     memo.extend([None] * (index + 1 - len(memo)))
@@ -190,6 +195,7 @@ def _remember(memo: list[Any], index: int, value: Any) -> None:
 def _rare(
     code: int, data: bytes, at: int, stack: list[Any], marks: list[list[Any]], persistent: Callable[[Any], Any] | None
 ) -> tuple[list[Any], int]:
+    """Carries out one of the less frequent opcodes, and returns the stack and the position to go on with."""
     match bytes((code,)):
         case b"Q" if persistent:  # BINPERSID
             stack[-1] = persistent(stack[-1])
@@ -254,7 +260,7 @@ def _global(module: Any, name: Any) -> Global:
 
 
 def _key(value: Any) -> Any:
-    """Hashing a tuple visits all that is in it, without a limit of its own."""
+    """Returns a value once it is known to be safe as a key. Hashing a tuple visits all in it, without any limit."""
     if type(value) is tuple:
         waiting, budget = [value], 10 * limits.NESTING
         while waiting:
@@ -289,13 +295,14 @@ def _ordered_dict(pairs: Any = (), *_: Any) -> OrderedDict[Any, Any]:
 
 
 def _sequence(items: Any = (), *others: Any) -> tuple[Any, ...]:
+    """Stands in for `torch.Size`."""
     if others or type(items) not in (tuple, list) or len(items) > 1000:
         raise Malformed("a shape is malformed")
     return tuple(items)
 
 
 def _attribute(*args: Any) -> Any:
-    """Protocol 2 spells a nested class as `getattr(outer, name)`."""
+    """Stands in for `getattr`. Protocol 2 spells a nested class as `getattr(outer, name)`."""
     owner, name = expect(args, (object, object))
     if type(owner) is Global and type(name) is str:
         return _global(owner.module, f"{owner.name}.{name}")
@@ -303,7 +310,10 @@ def _attribute(*args: Any) -> Any:
 
 
 def _reconstructed(*args: Any) -> Instance:
-    """Protocol 1 makes every object through this function, with the contents of its built-in base class."""
+    """Stands in for `copyreg._reconstructor`.
+
+    Protocol 1 makes every object through that, with the contents of its built-in base class.
+    """
     maker, _, contents = expect(args, (Global, object, object))
     if isinstance(contents, dict | list):
         instance = Instance(maker)
@@ -324,6 +334,7 @@ _AT_ONCE: dict[tuple[str, str], Callable[..., Any]] = {
 
 
 def _call(maker: Any, args: Any) -> Any:
+    """Returns what stands for `maker(*args)`: an `Instance`, or for a few known makers the value itself."""
     if type(args) is not tuple:
         raise Malformed("a call has no arguments")
     if type(maker) is not Global:

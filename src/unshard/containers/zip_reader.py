@@ -24,6 +24,8 @@ _NEARBY = 2048  # one read of this much finds the whole directory of a chunk, an
 
 
 class Record(NamedTuple):
+    """A member of the archive. `header` is where its local header starts."""
+
     name: bytes
     header: int
     size: int
@@ -31,7 +33,7 @@ class Record(NamedTuple):
 
 
 class Archive:
-    """Malformed archives raise what `errors.parsing` reports."""
+    """A zip archive at `start` in a file, with its directory read. A malformed one raises what `parsing` reports."""
 
     __slots__ = ("_cached", "_cached_at", "_size", "_start", "file", "records")
 
@@ -42,6 +44,7 @@ class Archive:
         self.records = self._read_directory()  # by name, without the folder that torch puts them all in
 
     def bytes_at(self, at: int, size: int, ahead: int = 0) -> bytes:
+        """Returns bytes of the archive. A read from the file takes `ahead` more, and keeps them for later calls."""
         cached, first = self._cached, at - self._cached_at
         if first >= 0 and first + size <= len(cached):
             return cached[first : first + size]
@@ -85,11 +88,12 @@ class Archive:
         return records
 
     def around(self, record: Record) -> Span:
-        """Holds the record, unless another tool gave it an unusually long header."""
+        """Returns a span that holds the record, without a read. It falls short only after an unusually long header."""
         size = min(LOCAL.size + len(record.name) + 128 + record.size, self._size - record.header)
         return Span(self.file, self._start + record.header, size)
 
     def span(self, record: Record, ahead: int = 0) -> Span:
+        """Reads a record's local header, and returns the exact span of its data with its checksum."""
         header = self.bytes_at(record.header, LOCAL.size + len(record.name), ahead)
         *_, name_size, extra_size = LOCAL.unpack_from(header)
         start = record.header + len(header) + extra_size
@@ -113,7 +117,10 @@ class Archive:
 
 
 def _large_numbers(extra: bytes, size: int, header: int) -> tuple[int, int]:
-    """The zip64 field holds only the numbers that overflowed: both sizes, then the offset."""
+    """Returns a record's size and offset, with those that overflowed taken from its zip64 field.
+
+    That holds only the numbers that overflowed: both sizes, then the offset.
+    """
     at = 0
     while (field := decode_with(struct.unpack_from, "<2H", extra, at))[0] != 1:
         at += 4 + field[1]

@@ -1,4 +1,4 @@
-"""Laying out an uncompressed zip archive that can be written in one pass: each checksum follows its data."""
+"""Planning an uncompressed zip archive that can be written in one pass: each checksum follows its data."""
 
 import struct
 from collections.abc import Mapping
@@ -57,11 +57,13 @@ def _local_header(entry: _Member) -> bytes:
 
 
 def _descriptor(entry: _Member, checksums: FileChecksums | None) -> bytes:
-    layout = "<4sI2Q" if entry.size >= OVERFLOW else "<4s3I"
-    return struct.pack(layout, b"PK\x07\x08", entry.crc(checksums), entry.size, entry.size)
+    """Returns the data descriptor that follows a member. Without `checksums`, an unknown CRC is left at 0."""
+    packing = "<4sI2Q" if entry.size >= OVERFLOW else "<4s3I"
+    return struct.pack(packing, b"PK\x07\x08", entry.crc(checksums), entry.size, entry.size)
 
 
 def _directory(entries: list[_Member], start: int, checksums: FileChecksums | None) -> bytes:
+    """Returns the central directory and the end records, for a directory that begins at `start`."""
     out = bytearray()
     for entry in entries:
         large = [number for number in (entry.size, entry.size, entry.header) if number >= OVERFLOW]
