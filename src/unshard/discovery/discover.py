@@ -34,6 +34,7 @@ _CHECKS = "{} checks that."
 
 
 def discover(sources: Sequence[Location], request: Request) -> Found:
+    """Finds the one checkpoint that the sources stand for, and reads the metadata of its parts."""
     try:
         return _of_one_step(_find(sources, request), request)
     except (DamageError, loose.NoModel):
@@ -44,14 +45,17 @@ def discover(sources: Sequence[Location], request: Request) -> Found:
 
 
 def survey_of(folder: Location, depth: int = 0, children: dict[str, Stat] | None = None) -> Survey:
+    """Surveys a folder. `depth` is how far it lies below the given source, and `children` its listing if at hand."""
     return survey(folder, lambda inner: _of_one_step(_read_folder(inner, Request(), depth + 1), Request()), children)
 
 
 def examiner_of(folder: Location, depth: int = 0) -> FolderExaminer:
+    """Returns an examiner that reads the entries of a run as `discover` would."""
     return FolderExaminer(folder, lambda run, entry: _of_one_step(_read_entry(run, entry, Request(), depth), Request()))
 
 
 def _of_one_step(found: Found, request: Request) -> Found:
+    """Returns the checkpoint with its step filled in from its entries, and refuses parts of different steps."""
     require_one_step(found.parts, request)
     first = found.parts[0]
     if first.info.step is None:
@@ -70,10 +74,10 @@ def _find(sources: Sequence[Location], request: Request) -> Found:
     if len(sources) == 1:
         if not request.has_reference:
             question_surroundings(sources[0], request)
-        found = _read_folder(sources[0], request) if sources[0].is_folder() else _read_one_file(sources[0], request)
-        if not request.has_reference and not found.parts[0].plain:
+        result = _read_folder(sources[0], request) if sources[0].is_folder() else _read_one_file(sources[0], request)
+        if not request.has_reference and not result.parts[0].plain:
             question_part_folder(sources[0], request)
-        return found
+        return result
     require_named_for_one_step(sources, request)
     if all(source.is_file() for source in sources):
         return _read_files(sources, request)
@@ -82,12 +86,14 @@ def _find(sources: Sequence[Location], request: Request) -> Found:
 
 
 def _read_nodes(nodes: Union, request: Request) -> Found:
-    found = _read_folder(nodes, request)
-    require_nodes_of_one_step(found.parts[0], request)
-    return found
+    """Reads the folders of a job's nodes as one checkpoint."""
+    checkpoint = _read_folder(nodes, request)
+    require_nodes_of_one_step(checkpoint.parts[0], request)
+    return checkpoint
 
 
 def _read_files(files: Sequence[Location], request: Request) -> Found:
+    """Reads files that the user has listed as the parts of one checkpoint."""
     for file in files:
         _refuse_part_of_a_format(file)
     unique = len({file.name for file in files}) == len(files)
@@ -96,31 +102,33 @@ def _read_files(files: Sequence[Location], request: Request) -> Found:
 
 
 def _read_each(sources: Sequence[Location], request: Request) -> Found:
-    """Each source is a checkpoint of a part: of one stage, say, or of the optimizer."""
+    """Reads each source as a checkpoint of its own, of one stage or the optimizer say, and pools their parts."""
     names = [read_name(source.name) for source in sources]
     if len({name.family for name in names}) == 1:
         sources = sorted(sources, key=lambda source: natural_order(source.name))
         if not request.has_reference and (error := missing_places(names, "The list of sources", request)):
             request.refuse(error)
     # A source that is one part by itself may well look incomplete. Coverage is proven when they have been joined.
-    found = [discover([source], replace(request, has_reference=True)) for source in sources]
+    checkpoints = [discover([source], replace(request, has_reference=True)) for source in sources]
     parts = []
-    for source, one in zip(sources, found, strict=True):
+    for source, checkpoint in zip(sources, checkpoints, strict=True):
         stage = read_name(source.name).stage
-        for part in one.parts:
+        for part in checkpoint.parts:
             label = f"{source}/{part.origin.label}".rstrip("/")
             parts.append(replace(part, origin=Origin(label, part.origin.stage if stage is None else stage)))
     if not request.has_reference and len({frozenset(part.model) for part in parts if part.model}) > 1:
         advice = request.advise("like", _CHECKS)
         notice(f"Nothing in the files proves that the sources hold all parts of the model.{advice}")
-    return Found(parts, found[0].folder, sources[0].parent)
+    return Found(parts, checkpoints[0].folder, sources[0].parent)
 
 
 def _names_a_format(file: Location) -> bool:
+    """Says whether a file's name alone marks its folder as one of a format, as `.metadata` does."""
     return format_of({file.name: Stat(False, 0, 0)}) is not None
 
 
 def _refuse_part_of_a_format(file: Location) -> None:
+    """Refuses a file that belongs to a folder format, and can be read only with its folder."""
     if _names_a_format(file):
         raise UsageError(f"{file} is only one shard of a checkpoint. Give its folder, {file.parent}.", path=file)
 
@@ -149,6 +157,7 @@ def _read_one_file(file: Location, request: Request) -> Found:
 
 
 def _read_folder(folder: Location, request: Request, depth: int = 0) -> Found:
+    """Reads a folder's latest checkpoint if it is a run, and otherwise the folder itself as a checkpoint."""
     if depth > 2 * MOST_DEPTH:  # links may lead in a circle
         raise loose.NoModel(f"{folder} holds no checkpoint that unshard knows. Check the path.")
     children = folder.children()
@@ -188,16 +197,17 @@ def _read_run(folder: Location, contents: Survey, request: Request, depth: int) 
 
     def read(entries: list[Entry]) -> tuple[Found, bool]:
         entry = _choose(entries, examiner, request)
-        found = _read_entry(folder if surveys == 1 else folder.afresh(), entry, request, depth)
-        _mention_choice(folder, entries, entry, found, request)
-        if entry.name and not found.run:
-            found = found._replace(location=folder if entry.files else folder / entry.name, run=folder)
-        return found, entry is entries[-1]
+        checkpoint = _read_entry(folder if surveys == 1 else folder.afresh(), entry, request, depth)
+        _mention_choice(folder, entries, entry, checkpoint, request)
+        if entry.name and not checkpoint.run:
+            checkpoint = checkpoint._replace(location=folder if entry.files else folder / entry.name, run=folder)
+        return checkpoint, entry is entries[-1]
 
     return once_settled(folder, entries_now, read)
 
 
 def _mention_choice(folder: Location, entries: list[Entry], chosen: Entry, found: Found, request: Request) -> None:
+    """Gives notices about which entry of a run is read, and which other weights are not."""
     family = chosen.reading.family
     series = {entry.name for entry in entries if entry.reading.family == family}
     if chosen.name:
@@ -209,6 +219,7 @@ def _mention_choice(folder: Location, entries: list[Entry], chosen: Entry, found
 
 
 def _choose(entries: list[Entry], examiner: FolderExaminer, request: Request) -> Entry:
+    """Returns the entry of a run to read. If none is complete it is the last, whose reading says what is wrong."""
     if request.wants_base and (base := final_weights.own_model(entries)):
         return base
     if len(entries) == 1 and entries[0].is_save:
@@ -219,7 +230,7 @@ def _choose(entries: list[Entry], examiner: FolderExaminer, request: Request) ->
         if not request.has_reference and request.wants_model:  # a reference may prove that no part is missing after all
             raise
         chosen = None
-    if chosen is None:  # reading it says what is wrong
+    if chosen is None:
         return next((entry for entry in reversed(entries) if entry.counts), entries[-1])
     if not request.wants_step:
         final_weights.require_accounted_for(entries, chosen[0], examiner, request)
@@ -227,6 +238,7 @@ def _choose(entries: list[Entry], examiner: FolderExaminer, request: Request) ->
 
 
 def _read_entry(folder: Location, entry: Entry, request: Request, depth: int) -> Found:
+    """Reads one entry of a run: a subfolder, one or several files, or the run's folder itself."""
     if not entry.name:
         children = folder.children()
         if not format_of(children):  # the steps beside it are entries of their own
@@ -234,65 +246,69 @@ def _read_entry(folder: Location, entry: Entry, request: Request, depth: int) ->
         return _read_itself(folder, children, request, depth)
     if entry.stat.is_folder:
         return _read_folder(folder / entry.name, request, depth + 1)
-    found = _read_members([Member(name, folder / name) for name in entry.files or [entry.name]], folder, request)
-    return found._replace(location=folder) if entry.files else found
+    checkpoint = _read_members([Member(name, folder / name) for name in entry.files or [entry.name]], folder, request)
+    return checkpoint._replace(location=folder) if entry.files else checkpoint
 
 
 def _read_itself(folder: Location, children: dict[str, Stat], request: Request, depth: int) -> Found:
     """Reads a folder as one checkpoint."""
     mention_leftovers(folder)
-    if (reader := format_of(children)) and (found := _read_format(reader, folder, request, depth)):
-        return found
+    if (reader := format_of(children)) and (result := _read_format(reader, folder, request, depth)):
+        return result
     members, below = members_of(folder, children), subfolders(children)
     part_folders = [name for name in below if read_name(name).places and not read_name(name).steps]
     if not members and (nodes := joined_nodes([folder / name for name in below], named=False)):
         return _read_nodes(nodes, request)
     if len(part_folders) > 1 and not members:
-        found = _read_part_folders(folder, part_folders, request)
-        mention_unread(folder, find_weights(folder, [n for n in below if n not in part_folders]), found.parts, request)
-        return found
+        result = _read_part_folders(folder, part_folders, request)
+        mention_unread(folder, find_weights(folder, [n for n in below if n not in part_folders]), result.parts, request)
+        return result
     below = [name for name in below if all(name != member.name for member in members)]
     try:
         with held_notices() as notices:
-            found = _read_members(members, folder, request)
+            result = _read_members(members, folder, request)
     except loose.NoModel:
         if inside := _read_inside(folder, below, request, depth):
             return inside
         raise
     emit_notices(notices)
-    if request.wants_model and _lacks_model(found, below):
+    if request.wants_model and _lacks_model(result, below):
         with held_notices() as notices:
             inside = _read_inside(folder, below, request, depth)
         if inside and any(has_parameters(part.model) for part in inside.parts):
             emit_notices(notices)
-            if any(part.model for part in found.parts) or any(part.optimizers for part in inside.parts):
+            if any(part.model for part in result.parts) or any(part.optimizers for part in inside.parts):
                 notice(f"Not read, since no model is among them: {listed(member.name for member in members)}.")
                 return inside
-            return Found([*inside.parts, *found.parts], inside.folder, folder)
-    mention_unread(folder, find_weights(folder, below), found.parts, request)
-    return found
+            return Found([*inside.parts, *result.parts], inside.folder, folder)
+    mention_unread(folder, find_weights(folder, below), result.parts, request)
+    return result
 
 
 def _lacks_model(found: Found, below: list[str]) -> bool:
-    """Accelerate's hooks and verl put the model in a subfolder, and leave seeds and other state beside it."""
+    """Says whether a folder's own files lack the model, which may then be in one of the subfolders `below`.
+
+    Accelerate's hooks and verl put the model in a subfolder, and leave seeds and other state beside it.
+    """
     if any(has_parameters(part.model) for part in found.parts):
         return False
     return "model" in below or not any(t.dtype.is_floating for part in found.parts for t in part.model.values())
 
 
 def _read_format(reader: FolderFormat, folder: Location, request: Request, depth: int) -> Found | None:
+    """Reads a folder with its format's reader, and names the weights that it leaves out. None if that declines."""
     if (parts := reader.read(folder, request)) is None:
         return None
     inner = reader.follow_pointer(folder)
-    found = _read_folder(parts, request, depth + 1) if isinstance(parts, Location) else Found(parts, folder, inner)
+    checkpoint = _read_folder(parts, request, depth + 1) if isinstance(parts, Location) else Found(parts, folder, inner)
     unread = {folder: [name for name in folder.children() if inner is folder or name != inner.name]}
     if inner is not folder and not isinstance(parts, Location):
         mention_leftovers(inner)
         unread[inner] = list(inner.children())
     for place, names in unread.items():
         weights = find_weights(place, [name for name in names if not reader.reads.fullmatch(name)])
-        mention_unread(place, weights, found.parts, request)
-    return found
+        mention_unread(place, weights, checkpoint.parts, request)
+    return checkpoint
 
 
 def _read_inside(folder: Location, below: list[str], request: Request, depth: int) -> Found | None:
@@ -309,16 +325,16 @@ def _read_inside(folder: Location, below: list[str], request: Request, depth: in
             "parts of one model, name them all as sources.",
             path=folder,
         )
-    found = _read_folder(folder / models[0], request, depth + 1)
+    checkpoint = _read_folder(folder / models[0], request, depth + 1)
     notice(f"Reading {models[0]!r} in {folder}.")
     if others := [name for name in inside if name not in models]:
         notice(f"Not read, since no model is among them: {listed(others)}.")
-    mention_unread(folder, deeper, found.parts, request)
-    return found
+    mention_unread(folder, deeper, checkpoint.parts, request)
+    return checkpoint
 
 
 def _may_hold_model(folder: Location, depth: int) -> bool:
-    """Tells a model from the state of an optimizer, a trainer or a loader. What cannot be read may be a model."""
+    """Says whether a folder holds a model, and not only training state. What cannot be read may be a model."""
     with tolerating_errors(), held_notices():
         try:
             parts = _read_folder(folder.afresh(), Request(has_reference=True), depth + 1).parts
@@ -329,20 +345,22 @@ def _may_hold_model(folder: Location, depth: int) -> bool:
 
 
 def _read_part_folders(folder: Location, names: list[str], request: Request) -> Found:
+    """Reads subfolders such as `rank0` and `rank1` as the parts of one checkpoint."""
     listings = {name: (folder / name).children() for name in names}
     if any(map(format_of, listings.values())):
         return discover([folder / name for name in names], request)
     members = []
     for name, children in listings.items():
         mention_leftovers(folder / name)
-        own = {member.name: member.location for member in members_of(folder / name, children)}
-        members += [Member(f"{name}/{file}", location) for file, location in own.items()]
-        unread = find_weights(folder / name, [inner for inner in subfolders(children) if inner not in own])
+        files = {member.name: member.location for member in members_of(folder / name, children)}
+        members += [Member(f"{name}/{file}", location) for file, location in files.items()]
+        unread = find_weights(folder / name, [inner for inner in subfolders(children) if inner not in files])
         mention_unread(folder / name, unread, [], request)
     return _read_members(members, folder, request)
 
 
 def _read_members(members: list[Member], folder: Location, request: Request) -> Found:
+    """Reads loose files as one checkpoint, and warns if by its name the only model file may be one of several."""
     if not members:
         raise loose.NoModel(f"{folder} holds no checkpoint that unshard knows. Check the path.")
     parts = loose.read(members, folder, request)

@@ -32,14 +32,18 @@ from unshard.storage.local.durable import PARTIAL
 
 @dataclass(frozen=True)
 class FolderExaminer:
+    """The `Examiner` for the entries of a run's folder."""
+
     folder: Location
     read_entry: Callable[[Location, Entry], Found]
 
     def read(self, entry: Entry) -> Found:
+        """Reads an entry's metadata afresh, without giving notices."""
         with held_notices():
             return self.read_entry(self.folder.afresh(), entry)
 
     def examine(self, entry: Entry, before: Entry | None) -> Verdict:
+        """Says whether an entry is a complete checkpoint. The entry `before` it may show that it lacks a file."""
         if isinstance(entry.problem, Unexpected):
             raise entry.problem
         if entry.problem:
@@ -52,10 +56,10 @@ class FolderExaminer:
         def read() -> Found:
             if is_foreign_folder and entry.name and not may_hold_checkpoint(location, 1):
                 raise NoModel(f"{location} holds no checkpoint.")
-            found = self.read(entry)
+            checkpoint = self.read(entry)
             if before and is_in_family and not entry.save_record:
-                require_no_less(found.parts, lambda: self.read(before))
-            return found
+                require_no_less(checkpoint.parts, lambda: self.read(before))
+            return checkpoint
 
         verdict = judge(self.folder, entry, read)
         if is_foreign_folder and verdict.state is State.INCOMPLETE:
@@ -88,9 +92,9 @@ def judge(folder: Location, entry: Entry, read: Callable[[], Found]) -> Verdict:
     is_data = not save_record and entry.step is None and entry.name.endswith((".bin", ".tar"))
     try:
         with held_notices():
-            found = read()
+            checkpoint = read()
             if not save_record:  # unshard has proven that before its commit
-                require_coverage(found.parts)
+                require_coverage(checkpoint.parts)
     except NoModel:
         return Verdict(State.OTHER)
     except StorageError as error:
@@ -101,19 +105,18 @@ def judge(folder: Location, entry: Entry, read: Callable[[], Found]) -> Verdict:
         return Verdict(State.OTHER if is_data else State.INCOMPLETE, problem=error)
     except Unexpected:  # any verdict would be a guess
         raise
-    except (
-        UnshardError
-    ) as error:  # such as an actor beside a critic: it is there, and `load` says which option it needs
+    except UnshardError as error:
+        # Such as an actor beside a critic: the checkpoint is there, and `load` says which option it needs.
         if isinstance(error, SeveralModels) and not entry.name and error.path == str(folder):
             return Verdict(State.UNREADABLE, problem=error)
         return Verdict(State.COMPLETE, has_state=bool(save_record) or entry.step is not None)
-    parts, info = found.parts, found.parts[0].info
+    parts, info = checkpoint.parts, checkpoint.parts[0].info
     has_optimizer = any(part.optimizers or part.optimizer_problem for part in parts)
     has_more = any(part.extra or any(part.per_rank) for part in parts)
     if save_record:
         return Verdict(State.COMPLETE, info, has_optimizer or has_more, not save_record.saved, not has_optimizer)
     if entry.counts and not any(part.model or part.model_values for part in parts):
-        return Verdict(State.INCOMPLETE, problem=DamageError("It holds no model.", path=found.location))
+        return Verdict(State.INCOMPLETE, problem=DamageError("It holds no model.", path=checkpoint.location))
     has_step = entry.step is not None or info.step is not None
     if not (has_optimizer or has_step or any(has_parameters(part.model) for part in parts)):
         return Verdict(State.OTHER)  # a data set's statistics, say
@@ -123,5 +126,7 @@ def judge(folder: Location, entry: Entry, read: Callable[[], Found]) -> Verdict:
     verdict = Verdict(
         State.COMPLETE, info, has_state, is_conversion, not has_optimizer, epoch=find_epoch(parts[0].extra)
     )
-    inner, inner_run = (one.path.removeprefix(folder.path).lstrip("/") for one in (found.location, found.run or folder))
+    inner, inner_run = (
+        place.path.removeprefix(folder.path).lstrip("/") for place in (checkpoint.location, checkpoint.run or folder)
+    )
     return verdict if entry.name else verdict._replace(inner=inner, inner_run=inner_run)

@@ -39,6 +39,8 @@ class Member(NamedTuple):
 
 
 class Family(NamedTuple):
+    """Files whose names differ only in their numbers, with what each holds."""
+
     members: list[Member]
     files: list[Saved]
 
@@ -52,7 +54,7 @@ class Family(NamedTuple):
 
     @property
     def words(self) -> set[str]:
-        """Of its name, without the extension."""
+        """The words and numbers in its name, without the extension."""
         return set(re.findall(r"[a-z]+|[0-9]+", self.name.partition(".")[0].lower()))
 
     @property
@@ -76,12 +78,12 @@ def choose_model(candidates: Sequence[Family], where: object, key: str | None) -
             f"one, name them all as sources. Otherwise give the path of one{choice}.",
             path=where,
         )
-    others, names_taken = [family for family in candidates if family is not likely[0]], likely[0].tensor_names
+    others, taken = [family for family in candidates if family is not likely[0]], likely[0].tensor_names
     notice(f"The model is taken from {likely[0].name!r}, not from {listed((family.name for family in others), 20)}.")
     for family in others:
-        if (own := family.tensor_names) and not own & names_taken and not all(saved.own for saved in family.files):
+        if (held := family.tensor_names) and not held & taken and not all(saved.own for saved in family.files):
             notice(
-                f"{family.name!r} has other tensors, such as {min(own)!r}. If they belong to the model, name all "
+                f"{family.name!r} has other tensors, such as {min(held)!r}. If they belong to the model, name all "
                 "files of both as sources."
             )
     return likely[0], key
@@ -101,6 +103,7 @@ def refuse_base_without_adapter(base: object, adapter: object, request: Request)
 
 
 def _likely_models(candidates: Sequence[Family]) -> list[Family]:
+    """Narrows several families down to those whose file names most suggest the model."""
     # An earlier conversion may have been written beside its source.
     likely = [family for family in candidates if not all(saved.own for saved in family.files)] or list(candidates)
     alike = len({family.tensor_names for family in likely}) == 1
@@ -118,7 +121,7 @@ def _likely_models(candidates: Sequence[Family]) -> list[Family]:
 
 
 def missing_part(family: Family, where: object, request: Request | None = None) -> DamageError | None:
-    """What the files themselves say is asked first, and then their names."""
+    """Returns an error if a family lacks a file, or else None. It asks the files' contents first, then their names."""
     jobs = [saved.job for saved in family.files]
     if all(job.rank is not None for job in jobs) and (len(jobs) > 1 or is_sharded(family.files[0].tree)):
         present = {job.rank for job in jobs}
@@ -140,5 +143,6 @@ def missing_part(family: Family, where: object, request: Request | None = None) 
 
 
 def _placed_by_what_varies(names: list[Name]) -> list[Name]:
+    """Returns the names with a place each: the last of their unlabelled numbers that differs among them."""
     varying = [axis for axis in range(len(names[0].others)) if len({name.others[axis] for name in names}) > 1]
     return [name._replace(places=tuple(("part", name.others[axis]) for axis in varying[-1:])) for name in names]

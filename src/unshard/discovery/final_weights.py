@@ -10,12 +10,12 @@ from unshard.storage import Location
 
 
 def own_model(entries: list[Entry]) -> Entry | None:
-    """Returns the files that `from_pretrained` would read in the run's folder."""
+    """Returns the entry that `from_pretrained` would read in the run's folder itself, or None."""
     return next((e for e in entries if not e.counts and not e.stat.is_folder and is_called_model(e.name)), None)
 
 
 def require_accounted_for(entries: list[Entry], chosen: Entry, examiner: FolderExaminer, request: Request) -> None:
-    """Refuses beside final weights that are those of no step, and so may be newer than all."""
+    """Refuses a run whose final weights are those of none of its steps, and so may be newer than all."""
     steps = [entry for entry in reversed(entries) if entry.counts]
     base = own_model(entries)
     for entry in entries if chosen.counts else ():
@@ -34,6 +34,7 @@ def require_accounted_for(entries: list[Entry], chosen: Entry, examiner: FolderE
 
 
 def _which(folder: Location, final: Entry, chosen: Entry) -> AmbiguityError:
+    """Returns the error that asks the user to choose between the final weights and the latest step."""
     what, way = "its own files", "move the steps out of the folder to read those"
     if final.name:
         what, way = repr(final.name), f"{folder / final.name} for those"

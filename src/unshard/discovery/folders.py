@@ -1,4 +1,4 @@
-"""What in a folder may be part of a checkpoint. Logs, leftovers and other strays are not."""
+"""What in a folder may belong to a checkpoint. Logs, leftovers and other strays do not."""
 
 import re
 from collections.abc import Collection
@@ -31,6 +31,7 @@ _ZIP_END = b"PK\x05\x06"
 
 
 def format_of(children: dict[str, Stat]) -> FolderFormat | None:
+    """Returns the first folder format that recognises these names, or None."""
     return next((reader for reader in folder_formats() if reader.recognises(children)), None)
 
 
@@ -43,6 +44,7 @@ def _files(children: dict[str, Stat]) -> list[str]:
 
 
 def is_leftover(name: str) -> bool:
+    """Says whether a name is that of a hidden file, a backup, a lock or an unfinished copy."""
     return bool(_LEFTOVER.search(name))
 
 
@@ -87,6 +89,7 @@ def _kind(folder: Location, name: str, children: dict[str, Stat]) -> Kind:
 
 
 def members_of(folder: Location, children: dict[str, Stat]) -> list[Member]:
+    """Returns a folder's weight files, indexes and Accelerate's DCP subfolders. An index stands for its shards."""
     files = _files(children)
     if any(name.startswith("model.safetensors") for name in files):
         # A clone of a Hugging Face repository often has only that format fetched.
@@ -114,13 +117,16 @@ def members_of(folder: Location, children: dict[str, Stat]) -> list[Member]:
 
 
 def _counts_from_zero(name: str, names: list[str]) -> bool:
-    """Tells Accelerate's `model_0` and `model_1` from the steps `model_500` and `model_600`."""
-    siblings = [other for other in names if read_name(other).family == read_name(name).family]
+    """Says whether a name's family is numbered like Accelerate's `model_0`, and not by steps like `model_500`."""
+    siblings = [neighbour for neighbour in names if read_name(neighbour).family == read_name(name).family]
     return all(number < len(siblings) for sibling in siblings for number in read_name(sibling).others)
 
 
 def _is_foreign(location: Location) -> bool:
-    """Tells a file in another format from a damaged one of ours, which is short, blank or still ends as an archive."""
+    """Says whether a file is in another format, and not a damaged checkpoint.
+
+    A damaged one is short, blank or still ends as an archive.
+    """
     with suppress(AccessDenied, Changed, DamageError):
         file = location.open()
         if sniff(file) is Kind.UNKNOWN and file.size >= 256:
@@ -141,12 +147,12 @@ def _indexes(folder: Location, files: list[str]) -> dict[str, set[str]]:
 
 
 def _is_stale_shard(name: str, index: str) -> bool:
-    """Says whether it is from an earlier save into another number of shards."""
+    """Says whether a file that the index does not list is named like its shards, as an earlier save leaves them."""
     return re.match(re.escape(index.partition(".")[0]) + r"-[0-9]+(-of-[0-9]+)?\.", name) is not None
 
 
 def _weight_files(kinds: dict[str, Kind]) -> list[str]:
-    """This includes those that should be readable and are not: they must be refused, not skipped."""
+    """Returns the files to read as weights. Those that should be readable and are not are among them, to be refused."""
     readable = {read_name(name).family for name, kind in kinds.items() if kind is Kind.TENSORS}
 
     def should_be_readable(name: str) -> bool:
@@ -158,6 +164,7 @@ def _weight_files(kinds: dict[str, Kind]) -> list[str]:
 
 
 def may_hold_checkpoint(folder: Location, depth: int) -> bool:
+    """Says by names and first bytes whether a checkpoint may be in or below a folder that lies at `depth`."""
     if depth > MOST_DEPTH:
         return False
     try:

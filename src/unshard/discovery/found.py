@@ -12,6 +12,8 @@ from unshard.storage import Location
 
 
 class Found(NamedTuple):
+    """The parts of one checkpoint, and where it lies."""
+
     parts: list[Catalog]
     folder: Location  # where a config and a tokenizer would be
     location: Location  # the file or folder that stands for it
@@ -19,6 +21,7 @@ class Found(NamedTuple):
 
 
 def require_coverage(parts: list[Catalog]) -> None:
+    """Refuses parts whose pieces do not cover every weight."""
     if len(parts) == 1:
         prover = Prover()
         for name, tensor in parts[0].model.items():
@@ -34,7 +37,7 @@ def require_coverage(parts: list[Catalog]) -> None:
 
 
 def require_no_less(parts: list[Catalog], previous: Callable[[], Found]) -> None:
-    """Refuses loose files that lack tensors of the step before them, since they cannot tell that one is missing."""
+    """Refuses loose files that lack tensors which the step before them has. Nothing else shows a missing file."""
     names = {name for part in parts for name in part.model}
     if names and not read_name(parts[0].origin.label).places:
         return

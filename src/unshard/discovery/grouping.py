@@ -20,10 +20,10 @@ _MOST_MODELS = 9  # a lone number up to here rather counts models or parts, as i
 
 
 class Sketch(NamedTuple):
-    """What tells steps from parts: they are whole and alike, and differ in when they are."""
+    """What tells a family's steps from its parts: steps are whole, have the same tensors and differ in their moment."""
 
-    tensors: object
-    moment: object
+    tensors: object  # their names, shapes or signature
+    moment: object  # the step and epoch that it records
     is_save: bool = False  # of unshard's
     is_whole: bool = True
 
@@ -53,12 +53,12 @@ def count_steps(names: Sequence[str], sketch: Callable[[str], Sketch | None], *,
         return True
     # The newest may still be being written.
     sketches = list(filter(None, map(sketch, dict.fromkeys([ordered[0], *ordered[-2:]]))))
-    are_saves = bool(sketches) and all(one.is_save for one in sketches)
+    are_saves = bool(sketches) and all(each.is_save for each in sketches)
     if len(ordered) == 1 or (are_saves and not could_be_parts):
         return are_saves or is_bare
-    if not all(one.is_whole for one in sketches) or len({one.tensors for one in sketches}) != 1:
+    if not all(each.is_whole for each in sketches) or len({each.tensors for each in sketches}) != 1:
         return False
-    return not could_be_parts or are_saves or is_bare or len({one.moment for one in sketches}) > 1
+    return not could_be_parts or are_saves or is_bare or len({each.moment for each in sketches}) > 1
 
 
 def group_members(members: Sequence[Member], is_save: Callable[[str], bool]) -> list[Group]:
@@ -88,11 +88,12 @@ def group_members(members: Sequence[Member], is_save: Callable[[str], bool]) -> 
             rest.append(member)
 
     def split(files: list[Member], is_step: bool) -> list[Group]:
+        """Groups the files of one moment: all together where they need each other, or else each model by itself."""
         models = sorted(
-            filter(has_model, files), key=lambda one: (not one.reading.is_called_last, not is_called_model(one.name))
+            filter(has_model, files), key=lambda file: (not file.reading.is_called_last, not is_called_model(file.name))
         )
         others = [member for member in files if not has_model(member)]
-        if any(map(_is_part, models)) or any(is_step or contents[other.reading.family][1] for other in others):
+        if any(map(_is_part, models)) or any(is_step or contents[companion.reading.family][1] for companion in others):
             return [Group([*models, *others], is_step)]
         return [Group([member], is_step) for member in models]
 
@@ -103,16 +104,19 @@ def group_members(members: Sequence[Member], is_save: Callable[[str], bool]) -> 
 
 
 def _is_in(member: Member, families: list[list[Member]]) -> bool:
+    """Says whether a member belongs to one of these families."""
     return any(family[0].reading.family == member.reading.family for family in families)
 
 
 def _is_part(member: Member) -> bool:
+    """Says whether a member looks like one of several that make up a checkpoint: numbered, an index or a folder."""
     name: Name = member.reading
     is_numbered = bool(name.places or name.totals or (name.others and not name.counts and name.label == "model"))
     return is_numbered or member.name.endswith(INDEX_SUFFIX) or member.location.is_folder()
 
 
 def _count_steps(family: list[Member], is_save: Callable[[str], bool]) -> bool:
+    """Says whether the numbers in the names of a family of files are steps."""
     members = {member.name: member for member in family}
 
     def sketch(name: str) -> Sketch | None:

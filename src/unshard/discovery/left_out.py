@@ -1,4 +1,4 @@
-"""The weights in a folder that its checkpoint was not read from. They may be the trained part, so each is named."""
+"""The weights in a folder that its checkpoint was not read from. They may be the trained ones, so each is named."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -26,21 +26,21 @@ _MOST_OPENED = 16
 
 def find_weights(folder: Location, names: Iterable[str]) -> list[str]:
     """Returns those of a folder's files and subfolders that may hold weights. One file speaks for its family."""
-    children, found = folder.children(), []
+    children, holders = folder.children(), []
     verdicts: dict[str, bool] = {}
     for name in (name for name in names if name in children and not is_leftover(name)):  # some may have been pruned
         if children[name].is_folder:
             with tolerating_errors():  # credentials may cover only the checkpoint
-                found += [name] if may_hold_checkpoint(folder / name, _FURTHER) else []
+                holders += [name] if may_hold_checkpoint(folder / name, _FURTHER) else []
         elif is_named_like_weights(name) or (children[name].size and not _TEXT.search(name)):
             if (family := read_name(name).family) not in verdicts and len(verdicts) < _MOST_OPENED:
                 verdicts[family] = _may_hold_weights(folder / name)
-            found += [name] if verdicts.get(family, is_named_like_weights(name)) else []
-    return found
+            holders += [name] if verdicts.get(family, is_named_like_weights(name)) else []
+    return holders
 
 
 def _may_hold_weights(file: Location) -> bool:
-    """A scheduler or a random generator's state is not worth a notice."""
+    """Says whether a file may hold weights. A scheduler's or a random generator's state is not worth a notice."""
     try:
         if sniff(file.open()) is not Kind.TENSORS:
             return is_named_like_weights(file.name)
@@ -51,7 +51,7 @@ def _may_hold_weights(file: Location) -> bool:
 
 
 def mention_leftovers(folder: Location) -> None:
-    """Names backups and unfinished copies, such as `stage1.pt.part`. Hidden files are a tool's own business."""
+    """Gives a notice about backups and unfinished copies, such as `stage1.pt.part`, but not about hidden files."""
     names = [
         name
         for name, stat in folder.children().items()
@@ -63,7 +63,7 @@ def mention_leftovers(folder: Location) -> None:
 
 
 def mention_unread(folder: Location, names: Sequence[str], parts: Sequence[Catalog], request: Request) -> None:
-    """`names` are those that `find_weights` gave."""
+    """Gives a notice about the `names` that `find_weights` returned, and refuses if one is the model's adapter."""
     if not names:
         return
     notice(f"Not read, although they may hold weights: {listed(names, 20)} in {folder}.")
@@ -75,7 +75,7 @@ def mention_unread(folder: Location, names: Sequence[str], parts: Sequence[Catal
 
 
 def refuse_tree_of_tensors(folder: Location, names: Sequence[str]) -> None:
-    """Where the paths of the files are the model's names, any one subfolder would pass for a tiny checkpoint."""
+    """Refuses a tree with a file for each tensor, any one subfolder of which would pass for a tiny checkpoint."""
     if len(names) > 1 and all(_starts_with_lone_tensor(folder / name) for name in names):
         raise UnsupportedError(
             f"{folder} is a tree with a file for each tensor, as nanotron writes it, which unshard does not read. "
@@ -85,6 +85,7 @@ def refuse_tree_of_tensors(folder: Location, names: Sequence[str]) -> None:
 
 
 def _starts_with_lone_tensor(folder: Location) -> bool:
+    """Says whether the first weight file in or below a folder holds one tensor, without a parameter's name."""
     for _ in range(2 * MOST_DEPTH):
         children = folder.children()
         if files := sorted(name for name in children if name.endswith(weight_suffixes())):

@@ -31,6 +31,7 @@ class NoModel(UsageError):
 
 
 def is_training_state(name: str) -> bool:
+    """Says whether a file's name is that of an optimizer's, a scheduler's or other training state."""
     return "model" not in name and bool(_TRAINING_STATE.search(name))
 
 
@@ -41,14 +42,19 @@ def read_member(member: Member, request: Request) -> Saved:
 
 
 def read(members: Sequence[Member], where: object, request: Request, *, explicit: bool = False) -> list[Catalog]:
-    """With `explicit`, the user named each member, so all that hold a model are parts of it."""
+    """Reads loose files into the parts of one checkpoint. `where` names them in messages.
+
+    With `explicit`, the user named each member, so all that hold a model are parts of it.
+    """
     families, problem = _families(members, request)
     candidates = _candidates(families)
     chosen, key = candidates, request.key
     if candidates and not explicit:
         family, key = choose_model(candidates, where, key)
         chosen = [family]
-        if adapter := next((one for one in candidates if one is not family and one.label == "adapter_model"), None):
+        if adapter := next(
+            (rival for rival in candidates if rival is not family and rival.label == "adapter_model"), None
+        ):
             refuse_base_without_adapter(where, adapter.members[0].location, request)
     for family in chosen:
         if not request.has_reference and (error := missing_part(family, where, request)):
@@ -74,12 +80,15 @@ def read(members: Sequence[Member], where: object, request: Request, *, explicit
 
 
 def _flat_state(parts: list[Catalog], where: object) -> UnshardError | None:
-    """Under FSDP1, an optimizer's own state dict has one rank's slices, which nothing marks as such."""
+    """Returns an error if the optimizer state is over FSDP1's flat parameters, or else None.
+
+    Under FSDP1, an optimizer's own state dict has one rank's slices, which nothing marks as such.
+    """
     optimizers = [optimizer for part in parts for optimizer in part.optimizers if optimizer.by_position]
     if len(parts) < 2 or not optimizers:
         return None
     weights = {tensor.shape for part in parts for tensor in part.model.values()}
-    moments = [own.get(kind) for one in optimizers for own in one.state.values() for kind in _MOMENTS]
+    moments = [values.get(kind) for holder in optimizers for values in holder.state.values() for kind in _MOMENTS]
     shapes = {moment.shape for moment in moments if isinstance(moment, Tensor)}
     if any(len(shape) > 1 for shape in weights) and shapes - weights and all(len(shape) == 1 for shape in shapes):
         return UnsupportedError(
@@ -91,7 +100,10 @@ def _flat_state(parts: list[Catalog], where: object) -> UnshardError | None:
 
 
 def _families(members: Sequence[Member], request: Request) -> tuple[list[Family], UnshardError | None]:
-    """Unreadable training state does not keep the model from coming out; it is the problem that is returned."""
+    """Groups the members into families and reads them. Returns those, and the error of any unreadable training state.
+
+    That error does not keep the model from coming out.
+    """
     grouped: dict[str, list[Member]] = {}
     for member in members:
         # Accelerate numbers the folders of its models and optimizers, not of their parts.
@@ -110,7 +122,7 @@ def _families(members: Sequence[Member], request: Request) -> tuple[list[Family]
 
 
 def _candidates(families: list[Family]) -> list[Family]:
-    """Returns those with names like a model's; failing that, those with any tensors."""
+    """Returns the families that may be the model: those with names like a model's, or else those with any tensors."""
     if len(families) == 1 and isinstance(families[0].files[0].tree, Tensor):
         return families
     named = [family for family in families if family.tensor_names]
@@ -158,12 +170,14 @@ def _attach(parts: list[Catalog], family: Family, where: object) -> None:
 
 
 def _attach_per_rank(part: Catalog, family: Family) -> None:
+    """Adds each file of a family to the part, as the `per_rank` state of one rank."""
     part.per_rank = [*part.per_rank, *({} for _ in family.files[len(part.per_rank) :])]
     for state, saved in zip(part.per_rank, family.files, strict=False):
         state[family.label] = saved.tree
 
 
 def _info(parts: list[Catalog], model: Family, request: Request) -> Info:
+    """Returns how the files were saved, and gives a notice where a missing last stage would go unnoticed."""
     info = parts[0].info
     if len(model.files) <= 1:
         return info

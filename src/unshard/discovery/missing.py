@@ -17,7 +17,10 @@ class MissingPart(DamageError):
 
 
 def missing_places(names: Sequence[Name], where: object, request: Request | None = None) -> MissingPart | None:
-    """Parts are numbered from 0 without gaps; some kinds from 1. Give `request` where a reference would do."""
+    """Returns an error if the places in these names have a gap, or else None.
+
+    Parts are numbered from 0, and some kinds from 1. With `request`, the error suggests a reference as the way out.
+    """
     advice = request.advise("like", "If nothing is, {} with the plain model proves it.") if request else ""
     family, totals = names[0].family, names[0].totals
     words = [word for word, _ in names[0].places]
@@ -38,6 +41,7 @@ def missing_places(names: Sequence[Name], where: object, request: Request | None
 
 
 def _gaps(word: str, present: set[int], total: int) -> set[int]:
+    """Returns the numbers that are missing among `present`. `total` is how many there should be, or 0 if unknown."""
     from_one = 0 not in present and (means(word, Meaning.FROM_ONE) or max(present) == total)
     first = int(from_one)
     end = max(max(present) + 1, first + total)

@@ -21,6 +21,8 @@ _MOST_COUNTS = 64
 
 
 class _Node(NamedTuple):
+    """One node's folder, with the names of its indexes and data files."""
+
     folder: Location
     indexes: list[str]
     data: set[str]
@@ -39,7 +41,7 @@ class _Node(NamedTuple):
 def joined_nodes(folders: Sequence[Location], *, named: bool) -> Union | None:
     """Returns the folders as one, if no data file is in two of them and all their indexes are the same.
 
-    Where the user has not `named` them, those with no part of a checkpoint are passed over.
+    Where the user has not `named` them, those with no file of a checkpoint are passed over.
     """
     nodes: list[_Node] = []
     data: set[str] = set()
@@ -74,7 +76,7 @@ def require_nodes_of_one_step(catalog: Catalog, request: Request) -> None:
                 if len(counts.setdefault(node, [])) < _MOST_COUNTS:
                     counts[node].append(int(reader.read_whole("step", count).item()))
     # A parameter that is not used in every step has a lower count.
-    refuse_mixed_steps("the optimizer's step", {node: max(own) for node, own in counts.items()}, request)
+    refuse_mixed_steps("the optimizer's step", {node: max(steps) for node, steps in counts.items()}, request)
 
 
 def _are_equal(files: Sequence[Location]) -> bool:
@@ -83,6 +85,7 @@ def _are_equal(files: Sequence[Location]) -> bool:
 
 
 def _without_index(union: Union, data: set[str], index: str) -> DamageError:
+    """Returns the error for nodes' folders of which none has the manifest or the metadata."""
     ranks = {int(re.findall("[0-9]+", name)[0]) for name in data}
     missing = set(range(min(max(ranks), 100_000))) - ranks
     lacking = f" and the files of {numbered('rank', missing)}" if missing else ""

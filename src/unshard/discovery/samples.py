@@ -18,11 +18,11 @@ def has_weights_of(copy: Sequence[Catalog], original: Sequence[Catalog]) -> bool
 
 
 def _samples(parts: Sequence[Catalog], reader: Reader) -> Iterator[tuple[Tensor, Array]]:
+    """Yields each floating-point weight with its first few values, where its part holds those."""
     for tensor in (tensor for part in parts for tensor in part.model.values()):
         if tensor.dtype.is_floating and tensor.shape and tensor.box.size:
             *outer, length = tensor.shape
             corner = Box.whole((*(1 for _ in outer), min(length, _VALUES)))
-            if (
-                sum(overlap.size for _, overlap in tensor.overlapping(corner)) == corner.size
-            ):  # another part may have it
+            # Another part may have this corner.
+            if sum(overlap.size for _, overlap in tensor.overlapping(corner)) == corner.size:
                 yield tensor, reader.read(tensor, corner).view(tensor.dtype.numpy)

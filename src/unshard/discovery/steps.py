@@ -26,7 +26,7 @@ def find_epoch(extra: dict[Any, Any]) -> int | None:
 
 
 def require_one_step(parts: Sequence[Catalog], request: Request) -> None:
-    """Refuses parts that record different steps, as ranks leave them that were killed while each overwrote its file."""
+    """Refuses parts that record different steps, as when a job was killed while each rank overwrote its file."""
     shared = [{key: v for key, v in part.extra.items() if not _OF_ONE_RANK.search(str(key))} for part in parts]
     for key in (*words_for(Meaning.ENTRY), "epoch") if len(parts) > 1 else ():
         counts = {part.origin.label: _find_count(extra, [key]) for part, extra in zip(parts, shared, strict=True)}
@@ -57,6 +57,7 @@ def refuse_mixed_steps(what: str, counts: Mapping[str, int], request: Request) -
 
 
 def _find_count(extra: dict[Any, Any], keys: Iterable[str]) -> int | None:
+    """Returns the first integer under one of `keys`, in `extra` or in a dict directly inside it."""
     for holder in (extra, *(value for value in extra.values() if isinstance(value, dict))):
         for key in keys:
             value = holder.get(key)

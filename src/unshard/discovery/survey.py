@@ -29,6 +29,8 @@ ITSELF = Entry("", Stat(True, 0, 0))
 
 
 class Survey(NamedTuple):
+    """What a folder holds."""
+
     entries: list[Entry]  # all that may be a checkpoint, in no order
     is_run: bool  # if not, the folder is read as one checkpoint
     pointed_at: str | None = None  # the entry that another tool has noted as its last
@@ -42,7 +44,10 @@ class Survey(NamedTuple):
 
 
 def survey(folder: Location, read: Read, children: dict[str, Stat] | None = None) -> Survey:
-    """Surveys a folder. `read` reads a subfolder, and `children` is its listing if that is at hand."""
+    """Lists what may be a checkpoint in a folder, and decides whether the folder is a run.
+
+    `read` reads a subfolder, and `children` is the folder's listing if that is at hand.
+    """
     if children is None:
         if folder.is_file():
             raise UsageError(f"{folder} is a file. Give the folder that holds the run's checkpoints.", path=folder)
@@ -71,6 +76,7 @@ def _beside_format(run: Run, children: dict[str, Stat], reader: FolderFormat, re
 
 
 def _entries(run: Run, children: dict[str, Stat], read: Read) -> list[Entry]:
+    """Returns an entry for each subfolder, file or group of files that may be a checkpoint."""
     folder = run.folder
     members = members_of(folder, children)
     groups = group_members(members, lambda name: run.entry(name, children[name]).is_save) if members else []
@@ -105,6 +111,8 @@ def _part_folders(names: list[str]) -> list[str]:
 
 
 def _step_folders(run: Run, names: list[str], children: dict[str, Stat], read: Read) -> list[str]:
+    """Returns the subfolders whose numbers count steps."""
+
     def sketch(name: str) -> Sketch | None:
         if (
             (entry := run.entry(name, children[name])).is_save
@@ -125,6 +133,7 @@ def _step_folders(run: Run, names: list[str], children: dict[str, Stat], read: R
 
 
 def _makes_a_run(folder: Location, entry: Entry, entries: list[Entry]) -> bool:
+    """Says whether this entry shows its folder to be a run, and not one checkpoint."""
     if entry.is_save and (len(entries) > 1 or entry.stat.is_folder):
         return True
     if not entry.stat.is_folder:
