@@ -24,6 +24,7 @@ class Stat(NamedTuple):
 
 
 def truncated(file: object, size: int, needed: int) -> DamageError:
+    """Returns the error for a file that has `size` bytes, and should have at least `needed`."""
     return DamageError(
         f"{file} is truncated: it has {size:,} bytes and should have at least {needed:,}. Copy or download it again.",
         path=file,
@@ -31,10 +32,12 @@ def truncated(file: object, size: int, needed: int) -> DamageError:
 
 
 def busy(path: object) -> StorageError:
+    """Returns the error for a path that another process is writing."""
     return StorageError(f"Another process is writing {path}. Wait for it, or write elsewhere.", path=path)
 
 
 def changed(path: object) -> StorageError:
+    """Returns the error for a path that changed while it was being read."""
     return Changed(
         f"{path} changed while it was being read: another process is writing or removing it. Try again, or read a "
         "checkpoint that stays.",
@@ -43,7 +46,7 @@ def changed(path: object) -> StorageError:
 
 
 def absent(location: "Location", named_by: str = "") -> StorageError:
-    """`named_by` is the option, if any."""
+    """Returns the error for a path that does not exist. `named_by` is the option that gave the path, if any."""
     advice = "Check the path."
     if _LIKE_A_REPOSITORY.fullmatch(location.path) and location.parent.stat() is None:
         advice += f" For a model on the Hugging Face Hub, write hf://{location}."
@@ -52,7 +55,7 @@ def absent(location: "Location", named_by: str = "") -> StorageError:
 
 
 def stays_inside(name: object) -> bool:
-    """Says whether a name from a file is that of something within a folder."""
+    """Says whether a name that was read from a file is a relative path that cannot lead out of its folder."""
     return isinstance(name, str) and "\0" not in name and not {"", ".."} & set(name.split("/"))
 
 
@@ -71,7 +74,7 @@ class File(ABC):
         """Fills all of `buffer`, or raises."""
 
     def read(self, start: int, size: int) -> bytes:
-        """Is for metadata: tensors go through the engine."""
+        """Returns `size` bytes from `start`. Use it only for metadata, since tensors go through the engine."""
         self.require(start, size)
         if size > limits.METADATA_BYTES:
             raise UnsupportedError(
@@ -85,6 +88,7 @@ class File(ABC):
         return self.read(0, self.size)
 
     def require(self, start: int, size: int) -> None:
+        """Raises `DamageError` unless the file has `size` bytes from `start`."""
         if start < 0 or size < 0 or start + size > self.size:
             raise truncated(self, self.size, start + size)
 
@@ -98,25 +102,28 @@ class Sink(ABC):
     ordered = False  # whether writes must come one at a time, in order of their offsets
 
     def draw_on(self, upload_memory: UploadMemory) -> None:  # noqa: B027
-        """Comes before the first write. A sink that holds bytes back takes the memory for them from `upload_memory`."""
+        """Makes a sink that holds bytes back take their memory from `upload_memory`. Call it before any write."""
 
     def allow_rewrite(self, size: int) -> bool:
-        """Asks, before the first write, for the right to write the first `size` bytes again just before the commit."""
+        """Asks to write the first `size` bytes again just before the commit, and returns whether that will work.
+
+        Call it before the first write.
+        """
         return not self.ordered
 
     @abstractmethod
     def write(self, start: int, data: bytes | memoryview) -> None:
-        """The caller may reuse `data` once this returns."""
+        """Writes `data` at the offset `start`. The caller may reuse `data` once this returns."""
 
     @abstractmethod
     def commit(self) -> None: ...
 
     @abstractmethod
     def discard(self) -> None:
-        """Leaves no trace. Never raises, and does nothing after a commit."""
+        """Removes what was written. It never raises, and does nothing after a commit."""
 
     def commit_with(self, data: bytes) -> None:
-        """Writes the whole file at once."""
+        """Writes `data` as the whole file, and commits it."""
         try:
             self.write(0, data)
             self.commit()
@@ -125,18 +132,18 @@ class Sink(ABC):
 
 
 class Staging(ABC):
-    """A folder being written. Its files go to `path`, and replace the old ones in one step at `commit`."""
+    """A folder being written. Its files go to `path`, and replace the old ones atomically at `commit`."""
 
     path: str
     notes: str  # a folder for what writers want to tell a later attempt
     keep = False  # leave the files to a later attempt, as a killed process would
 
     def require_own(self) -> None:  # noqa: B027
-        """Comes before the index is written, for stores that have no lock to keep a second writer out."""
+        """Raises if a second writer has taken over, in a store without locks. Call it before writing the index."""
 
     @abstractmethod
     def commit(self, new: Sequence[str], old: Sequence[str]) -> None:
-        """`new` have been written, and replace `old`. In both, the index comes last."""
+        """Puts the written files `new` in place of `old`. In both lists, the index comes last."""
 
     @abstractmethod
     def close(self) -> None:
@@ -181,7 +188,10 @@ class Location(ABC):
     def _child(self, relative: str) -> "Location": ...
 
     def __truediv__(self, relative: str) -> "Location":
-        """Names come from manifests and indexes too, so none may lead out of the folder. Symlinks are followed."""
+        """Returns a path within this folder, and refuses a name that leads out of it.
+
+        Names come from manifests and indexes too. Symlinks are followed.
+        """
         if not stays_inside(relative):
             raise DamageError(
                 f"The checkpoint in {self} names the file {relative!r}, which is outside its folder.", path=self
@@ -190,7 +200,7 @@ class Location(ABC):
 
     @abstractmethod
     def stat(self) -> Stat | None:
-        """Returns None where nothing is."""
+        """Returns the kind, size and time of what is here, or None if nothing is."""
 
     def is_file(self) -> bool:
         return (stat := self.stat()) is not None and not stat.is_folder
@@ -204,14 +214,14 @@ class Location(ABC):
 
     @abstractmethod
     def open(self) -> File:
-        """Returns the same `File` each time, within one `Storage`."""
+        """Opens the file for reading. Within one `Storage`, it returns the same `File` each time."""
 
     @abstractmethod
     def identity(self) -> object:
-        """Is equal for two locations that are the same file or folder, whatever they are called."""
+        """Returns a value that is equal for locations that are the same file or folder, whatever they are called."""
 
     def version(self) -> str | None:
-        """Names this very file and changes with its content, on every machine. None where that cannot be told."""
+        """Returns text that names this very file on every machine and changes with its content, or None if unknown."""
         return None
 
     def create(self, size: int, *, sync: bool, most: int = ANYONE) -> Sink:
@@ -241,7 +251,7 @@ class Location(ABC):
         return UsageError(f"{self} is put together from several folders, and is only for reading.", path=self)
 
     def remove_if_empty(self) -> None:  # noqa: B027
-        """Object stores have no empty folders."""
+        """Removes this folder if it is empty. Object stores have no empty folders."""
 
     def write(self, data: bytes, *, sync: bool, most: int = ANYONE) -> None:
         self.create(len(data), sync=sync, most=most).commit_with(data)
@@ -264,10 +274,14 @@ class Claims(ABC):
         return [name for name, stat in self.folder.at(self.folder.path).children().items() if stat.is_folder]
 
     def exist(self) -> bool:
+        """Says whether the folder of claims is there, even if it is empty."""
         return self.folder.at(self.folder.path).is_folder()
 
     def revoke_others(self, *, sparing: str | None = None, spare_living: bool) -> bool:
-        """Returns whether all that it found are gone."""
+        """Revokes every claim but `sparing`, and returns whether all of those are gone.
+
+        With `spare_living`, claims whose holders are known to be running stay.
+        """
         if not (others := [name for name in self.names() if name != sparing]):
             return True
         for name in others:
@@ -276,6 +290,7 @@ class Claims(ABC):
         return not set(self.names()) & set(others)
 
     def lost(self) -> StorageError:
+        """Returns the error for a holder whose claim has been revoked."""
         return StorageError(
             f"Another process began to save in the same run while {self.file} was being written, and took over. This "
             "save does not count. End one of the two jobs, or give each a folder of its own.",
@@ -287,7 +302,8 @@ class Claims(ABC):
         return False
 
     @abstractmethod
-    def stands(self, name: str) -> bool: ...
+    def stands(self, name: str) -> bool:
+        """Says whether the claim has been taken and not revoked."""
 
     @abstractmethod
     def take(self, name: str, *, sync: bool) -> "Claim": ...
@@ -298,6 +314,8 @@ class Claims(ABC):
 
 
 class Claim(ABC):
+    """One process's right to replace or remove a file, until another revokes it."""
+
     def __init__(self, claims: Claims, name: str) -> None:
         self.claims, self.name = claims, name
 
@@ -322,4 +340,4 @@ class Claim(ABC):
 
     @abstractmethod
     def release(self) -> None:
-        """Never raises."""
+        """Gives the claim up, and removes what was written in it. It never raises."""

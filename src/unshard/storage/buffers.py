@@ -6,6 +6,7 @@ from contextlib import suppress
 
 
 def mapped(size: int) -> mmap.mmap:
+    """Returns an anonymous memory map of `size` bytes, or of one byte if that is 0."""
     buffer = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE)
     with suppress(AttributeError, OSError):  # where it can be had, it spares a fault for every page
         buffer.madvise(mmap.MADV_HUGEPAGE)

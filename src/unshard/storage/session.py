@@ -20,7 +20,10 @@ _to_close: ContextVar[list["Storage"] | None] = ContextVar("to_close", default=N
 
 @contextmanager
 def files_closed() -> Iterator[list["Storage"]]:
-    """Goes around a verb, and closes every `Storage` that was made in it. Take one off the list to keep it open."""
+    """Closes every `Storage` that is made inside the block, when that ends.
+
+    It yields the list of them. Take one off the list to keep it open.
+    """
     storages: list[Storage] = []
     token = _to_close.set(storages)
     try:
@@ -49,13 +52,15 @@ class Storage:
         self._open_files.close()
 
     def files(self) -> list[File]:
+        """Returns every file that has been opened, other than through `Location.afresh`."""
         remote = (file for connection in self._connections.values() for file in connection.files.values())
         return [*self._files.values(), *remote]
 
     def locate(self, path: str | os.PathLike[str]) -> Location:
+        """Returns the location of a path or a URL, which need not exist."""
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-            found = repr(path) if isinstance(path, str | None) else f"an object of type {type(path).__name__}"
-            raise UsageError(f"Expected a path or a URL, and got {found}. Check the order of the arguments.")
+            given = repr(path) if isinstance(path, str | None) else f"an object of type {type(path).__name__}"
+            raise UsageError(f"Expected a path or a URL, and got {given}. Check the order of the arguments.")
         # A pathlib-like object for a store gives its URL as text.
         text = str(path) if "://" in str(path) else os.fspath(path)
         if "\0" in text:

@@ -13,9 +13,10 @@ _REQUESTS = 16
 
 
 def run(jobs: Iterable[T], work: Callable[[T], object], threads: int, abort: Callable[[], None] | None = None) -> None:
-    """Returns or raises only when every thread has stopped, so the caller can clean up safely.
+    """Calls `work` for each job on up to `threads` threads, and raises the first failure.
 
-    Jobs are drawn one at a time, in order. `abort` wakes any that wait for each other.
+    It returns or raises only when every thread has stopped, so the caller can clean up safely. Jobs are drawn one at a
+    time, in order. `abort` is called at a failure, to wake any threads that wait for each other.
     """
     queue, lock = iter(jobs), threading.Lock()
     failures: list[BaseException] = []
@@ -59,7 +60,7 @@ def run(jobs: Iterable[T], work: Callable[[T], object], threads: int, abort: Cal
 
 
 def at_once(requests: Sequence[T], make: Callable[[T], U]) -> list[U]:
-    """Works like `map`, for work that mostly waits for a store."""
+    """Works like `map` on several threads, for work that mostly waits for a store."""
     results: dict[int, U] = {}
     run(enumerate(requests), lambda job: results.setdefault(job[0], make(job[1])), min(len(requests), _REQUESTS))
     return [results[index] for index in range(len(requests))]
@@ -74,6 +75,7 @@ class UploadMemory:
         self._changed = threading.Condition()
 
     def take(self, size: int) -> None:
+        """Waits until `size` bytes are free, and takes them."""
         with self._changed:
             self._changed.wait_for(lambda: self._closed or self._free >= size)
             if self._closed:
@@ -86,6 +88,6 @@ class UploadMemory:
             self._changed.notify_all()
 
     def close(self) -> None:
-        """Fails whoever waits."""
+        """Makes every waiting or later `take` fail."""
         self._closed = True
         self.release(0)

@@ -9,7 +9,7 @@ from unshard.storage.threads import at_once
 
 
 class Union(Location):
-    """Of files with one name, the first folder's counts."""
+    """Several folders as one read-only location. Of files with the same name, the first folder's counts."""
 
     def __init__(self, folders: Sequence[Location]) -> None:
         super().__init__(folders[0].path)

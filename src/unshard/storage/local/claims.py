@@ -1,4 +1,4 @@
-"""Claims on a disk. The file is renamed out of the claim or into it, which even an NFS server does in one step."""
+"""Claims on a disk. The file is renamed out of the claim or into it, which even an NFS server does atomically."""
 
 import fcntl
 import os
@@ -26,7 +26,7 @@ class LocalClaims(Claims):
         return os.path.isdir(self.path_of(name))
 
     def is_alive(self, name: str) -> bool:
-        """The holder has a lock, which the kernel drops when it dies."""
+        """Says whether the holder still has its lock on the token, which the kernel drops when it dies."""
         try:
             with open(self.path_of(name, TOKEN), "rb") as token:
                 fcntl.flock(token, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -60,6 +60,7 @@ class _LocalClaim(Claim):
         self._made: list[str] = []
 
     def begin(self) -> Claim:
+        """Makes the claim's folder and its locked token. It can be repeated."""
         self.abandon()
         self._made += make_folders(os.path.dirname(self.claims.file.path), sync=self._sync)
         make_folders(os.path.dirname(self._token), sync=False)
@@ -100,7 +101,10 @@ _locked: WeakSet[_LocalClaim] = WeakSet()
 
 
 def _abandon_all() -> None:
-    """A forked child, such as a loader's worker, may outlive the job, which must then not look alive."""
+    """Closes a forked child's copies of the locks.
+
+    A loader's worker may outlive the job, which must then not look alive.
+    """
     for claim in list(_locked):
         claim.abandon()
 

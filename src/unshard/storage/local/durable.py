@@ -36,6 +36,7 @@ _MOUNT_ADVICE = (
 
 @contextmanager
 def reporting(verb: str, what: object) -> Iterator[None]:
+    """Turns an `OSError` in the block into a `StorageError` that says `Cannot <verb> <what>`, with advice."""
     try:
         yield
     except OSError as error:
@@ -47,7 +48,10 @@ def reporting(verb: str, what: object) -> Iterator[None]:
 
 
 def partial_path(path: str) -> str:
-    """Always the same for one path, so that the next attempt replaces what a killed one left."""
+    """Returns the hidden path beside `path` at which its replacement is written.
+
+    It is always the same for one path, so that the next attempt replaces what a killed one left.
+    """
     folder, name = os.path.split(path)
     if len(os.fsencode(name)) > 200:
         name = hashlib.sha256(os.fsencode(name)).hexdigest()
@@ -66,7 +70,7 @@ def sync_folder(path: str) -> None:
 
 
 def make_folders(path: str, *, sync: bool) -> list[str]:
-    """Returns the folders that it made, innermost first."""
+    """Makes a folder and those above it, and returns the ones that it made, innermost first."""
     if not path or os.path.isdir(path):
         return []
     made = make_folders(os.path.dirname(path), sync=sync)
@@ -86,6 +90,7 @@ def make_folders(path: str, *, sync: bool) -> list[str]:
 
 
 def remove_folders(paths: list[str]) -> None:
+    """Removes empty folders in this order, and stops silently at the first that it cannot remove."""
     with suppress(OSError):
         for path in paths:
             os.rmdir(path)
@@ -100,6 +105,7 @@ def retry_if_folders_vanish(begin: Callable[[], T]) -> T:
 
 
 def lock(descriptor: int, path: str) -> None:
+    """Locks an open file, and refuses if another process has. It does nothing on a file system without locks."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -120,7 +126,10 @@ def require_space(folder: str, size: int, path: str) -> None:
 
 
 def _reserve(descriptor: int, size: int) -> None:
-    """Spares each write the search for blocks. `os.posix_fallocate` would write zeros where that is not supported."""
+    """Allocates a large file's blocks ahead where it can, which spares each write the search for them.
+
+    `os.posix_fallocate` would write zeros where that is not supported.
+    """
     if sys.platform == "linux" and size >= _WRITEBACK_BYTES:
         ctypes.CDLL(None).fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size))  # may well fail
 

@@ -19,7 +19,7 @@ _Version = tuple[int, int, int]
 
 
 class _Descriptor:
-    """Closes with its last reference, so dropping one from the cache never disturbs a read in progress."""
+    """A file descriptor that closes with its last reference, so that dropping it from the cache disturbs no read."""
 
     def __init__(self, number: int) -> None:
         self.number = number
@@ -38,6 +38,7 @@ class OpenFiles:
         self._most = 4096 if allowed < 0 else min(max(allowed // 8, 4), 4096)  # most are left to the program
 
     def descriptor(self, path: str, version: _Version) -> _Descriptor:
+        """Returns an open descriptor of the file, and raises `Changed` if it is no longer this version."""
         if descriptor := self._descriptors.get((path, version)):
             return descriptor
         try:
@@ -116,11 +117,13 @@ class LocalLocation(Location):
         return child
 
     def _changes(self) -> dict[str, str | None]:
+        """Returns the `pending_changes` of this folder, which are read once."""
         if self._pending is None:
             self._pending = pending_changes(self.path)
         return self._pending
 
     def current_path(self) -> str:
+        """Returns the absolute path at which the file is now, in the staging folder after an interrupted commit."""
         return os.path.abspath(self._actual or self.path)
 
     def _status(self) -> os.stat_result | None:
@@ -145,9 +148,9 @@ class LocalLocation(Location):
         with reporting("list", self), suppress(FileNotFoundError, NotADirectoryError):
             names.update(os.listdir(self.path))
         # A symlink that dangles or is denied counts as an empty file, so that a checkpoint that needs it is refused.
-        found = {name: self._stat_of(name) for name in sorted(names)}
-        dangling = {name for name in names if not found[name] and os.path.islink(os.path.join(self.path, name))}
-        return {name: stat or Stat(False, 0, 0) for name, stat in found.items() if stat or name in dangling}
+        stats = {name: self._stat_of(name) for name in sorted(names)}
+        dangling = {name for name in names if not stats[name] and os.path.islink(os.path.join(self.path, name))}
+        return {name: stat or Stat(False, 0, 0) for name, stat in stats.items() if stat or name in dangling}
 
     def _stat_of(self, name: str) -> Stat | None:
         try:
@@ -168,18 +171,18 @@ class LocalLocation(Location):
 
     def identity(self) -> object:
         try:
-            found = os.stat(self.current_path())
+            status = os.stat(self.current_path())
         except OSError:
             return os.path.realpath(self.path)
-        return found.st_dev, found.st_ino
+        return status.st_dev, status.st_ino
 
     def version(self) -> str | None:
         try:
-            found = os.stat(path := self.current_path())
+            status = os.stat(path := self.current_path())
         except OSError:
             return None
         # A copy can keep the time of modification, but not that of the last change.
-        return f"{path} {found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
+        return f"{path} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
     def create(self, size: int, *, sync: bool, most: int = ANYONE) -> Sink:
         return LocalSink(self.path, size, sync=sync, most=most)

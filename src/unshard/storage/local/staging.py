@@ -1,4 +1,4 @@
-"""Putting several local files in place as one step.
+"""Putting several local files in place atomically.
 
 The files are written in a staging folder. Where the destination is new, that folder is renamed to it. Otherwise a
 journal is written, which is the commit, and the files are moved over one by one. Should that be interrupted, unshard
@@ -78,7 +78,7 @@ class LocalStaging(Staging):
             os.close(self._lock)
 
     def _keep_only(self, names: Sequence[str]) -> None:
-        """A killed attempt may have left other files here."""
+        """Removes all other files from the staging folder, such as those that a killed attempt left."""
         wanted = {os.path.join(self.path, name) for name in names}
         for folder, _, files in os.walk(self.path, topdown=False):
             for path in {os.path.join(folder, name) for name in files} - wanted:
@@ -87,13 +87,13 @@ class LocalStaging(Staging):
                 os.rmdir(folder)
 
     def _follow_journal(self) -> None:
-        """Can be repeated from any point."""
+        """Moves the files of a committed overwrite to their places. It can be repeated from any point."""
         new, old = _read_journal(self._folder)
         if not new:
             return
         waiting = [name for name in new if os.path.exists(os.path.join(self.path, name))]
         for name in reversed(old):
-            # A single file, with no index, is replaced in one step.
+            # A single file, with no index, is replaced atomically.
             if name not in new or (name == new[-1] and len(waiting) > 1):
                 with suppress(FileNotFoundError):
                     os.unlink(os.path.join(self._folder, name))
@@ -113,7 +113,7 @@ class LocalStaging(Staging):
 
 
 def pending_changes(folder: str) -> dict[str, str | None]:
-    """Tells, after an interrupted commit, where each new file still is. Each outdated one has None."""
+    """Maps each new file that an interrupted commit left staged to its path, and each outdated file to None."""
     new, old = _read_journal(folder)
     changes: dict[str, str | None] = dict.fromkeys(set(old) - set(new))
     staged = {name: os.path.join(folder, PARTIAL, name) for name in new}
@@ -121,6 +121,7 @@ def pending_changes(folder: str) -> dict[str, str | None]:
 
 
 def _read_journal(folder: str) -> tuple[list[str], list[str]]:
+    """Returns the new and the old names in a folder's journal. Both are empty if it has none."""
     path = os.path.join(folder, PARTIAL, JOURNAL)
     if not os.path.exists(path):
         return [], []

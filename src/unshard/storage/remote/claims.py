@@ -51,7 +51,10 @@ class _RemoteClaim(Claim):
         self._store, self._staged = claims.store, f"{self.key}/new"
 
     def create(self, size: int) -> Sink:
-        """A file that needs no others is whole even if it comes too late, so it is spared the copy."""
+        """Starts the file's replacement, which goes straight to its place where the store allows.
+
+        A file that needs no others is whole even if it comes too late, so it is spared the copy.
+        """
         return self._store.create(self.claims.key, size, self._staged, self.require_standing)
 
     def write(self, data: bytes) -> None:

@@ -17,6 +17,8 @@ from unshard.storage.remote.upload import NewObject, Upload
 
 
 class GoogleStore(PlainStore):
+    """Google Cloud Storage, with renames and removals that take a condition."""
+
     def rename(self, source: str, target: str, condition: Condition | None) -> None:
         """Copies and removes a file. The driver's `mv` would take the names for globs, and takes no condition."""
         names = [name for path in (source, target) for name in self.fs.split_path(self.native(path))[:2]]
@@ -57,7 +59,10 @@ class GoogleStore(PlainStore):
 
 
 class AzureStore(PlainStore):
-    """A copy empties its target when it starts, and may fail later. So only a commit of blocks replaces a file."""
+    """Azure Blob Storage, where files are replaced only by a commit of blocks.
+
+    A copy would empty its target when it starts, and may fail later.
+    """
 
     def create(self, path: str, size: int, temporary: str | None = None, permit: Permit | None = None) -> Sink:
         return Upload(_BlockBlob(self, path), size, permit)
@@ -111,6 +116,8 @@ class AzureStore(PlainStore):
 
 
 class _BlockBlob(NewObject):
+    """An upload to Azure, whose parts are the blocks of a blob."""
+
     store: AzureStore
 
     def __init__(self, store: AzureStore, path: str) -> None:

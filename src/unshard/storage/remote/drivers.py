@@ -20,6 +20,7 @@ _INSTALLS = {
 
 
 def connect(route: Route, path: str, options: Mapping[str, Any]) -> Store:
+    """Returns the store for a URL, or raises an error that says which driver is missing or what failed."""
     is_s3 = route.scheme in ("s3", "s3a")
     if route.scheme not in fsspec.available_protocols() and route.scheme not in fsspec.registry:
         raise StorageError(

@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 
 class _LastingPool(ThreadPoolExecutor):
+    """A thread pool that does the work on the caller's thread once the interpreter is exiting."""
+
     def submit(self, work: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         try:
             return super().submit(work, *args, **kwargs)
@@ -26,6 +28,7 @@ class _LastingPool(ThreadPoolExecutor):
 
 
 def event_loop() -> asyncio.AbstractEventLoop:
+    """Returns this process's event loop, which is started on a daemon thread at the first call."""
     return _started(os.getpid())  # a forked child has none of its parent's threads
 
 

@@ -1,7 +1,7 @@
 """Files and folders behind a URL, read with as few round trips in a row as can be.
 
 One listing answers for all the files in a folder. Metadata is read a page at a time. And files that are named alike
-are laid out alike, so once two of them were read at one end, that end of the next ones is fetched side by side.
+are arranged alike, so once two of them were read at one end, that end of the next ones is fetched side by side.
 """
 
 import posixpath
@@ -51,12 +51,13 @@ class _Seen:
 
 
 def _family(path: str) -> str:
+    """Returns the path with the numbers in its last name replaced by `#`."""
     folder, name = posixpath.split(path)
     return f"{folder}/{re.sub('[0-9]+', '#', name)}"
 
 
 class RemoteLocation(Location):
-    """`path` is the URL without credentials, and `key` that without its scheme."""
+    """A file or folder in a store. `path` is its URL without credentials, and `key` that without its scheme."""
 
     is_remote = True
 
@@ -85,9 +86,11 @@ class RemoteLocation(Location):
 
     @property
     def current_key(self) -> str:
+        """The key at which the file is now, in the staging folder after an interrupted commit."""
         return self._seen.staged[self.key][0] if self.key in self._seen.staged else self.key
 
     def _entry(self) -> ObjectInfo | None:
+        """Looks this path up, unless it is known. After a few look-ups in one folder, it lists the folder instead."""
         if self.key in self._seen.staged:
             return self._seen.staged[self.key][1]
         if self.key not in self._beside:
@@ -100,6 +103,7 @@ class RemoteLocation(Location):
         return entry
 
     def _list(self) -> dict[str, ObjectInfo]:
+        """Lists this folder, and remembers its entries and their families."""
         entries = dict(sorted(self.store.entries(self.key).items()))
         by_key = self._seen.folders[self.key] = {posixpath.join(self.key, n): entry for n, entry in entries.items()}
         families: dict[str, list[str]] = {}
@@ -157,7 +161,7 @@ class RemoteLocation(Location):
         return RemoteClaims(self, self.store, self.key)
 
     def remove(self, names: Iterable[str], *, sync: bool) -> None:
-        """Removes them in no particular order."""
+        """Removes these files in no particular order, and the subfolders that this leaves empty."""
 
         def remove_one(name: str) -> None:
             file = self / name
@@ -181,6 +185,7 @@ class RemoteLocation(Location):
 
 
 def _in_order(key: str) -> tuple[int, str]:
+    """Returns a sort key by which the names of one family come in the order of their numbers."""
     return len(key), key
 
 
@@ -216,10 +221,12 @@ class RemoteFile(File):
         return super().read(start, size)
 
     def _at_hand(self, start: int, size: int) -> memoryview | None:
+        """Returns these bytes if they have already been fetched, and otherwise None."""
         data = held(self, start, size)
         return self._recent.get(self, start, size) if data is None else data
 
     def _fetch_end(self, needed: int, *, is_head: bool) -> None:
+        """Fetches the head or the tail of this file, and of the next ones alike if another was read there before."""
         key, usual_reads = self.location.key, self.location.connection.usual_reads
         last, usual = usual_reads.get((_family(key), is_head), (key, 0))
         length = max(usual, needed + needed // 8, _PAGE)

@@ -48,6 +48,8 @@ class _Look:
 
 
 class PlainStore(Store):
+    """A store behind any fsspec driver."""
+
     def __init__(self, route: Route, path: str, options: Mapping[str, Any]) -> None:
         super().__init__(route, options)
         self.fs = fsspec.core.url_to_fs(route.url(path), **options)[0]
@@ -58,10 +60,13 @@ class PlainStore(Store):
         self._clock = count(1)
 
     def native(self, path: str) -> str:
+        """Returns a path as the driver spells it."""
         query = self.route.after.partition("::")[0]
         return self.fs._strip_protocol(self.route._replace(before="", after=query).url(path))
 
     def call(self, verb: str, path: str, request: Callable[[], T], attempts: int | None = None) -> T:
+        """Works like `attempt`, under the lock of a driver that may not bear several threads."""
+
         def alone() -> T:
             with self._lock:
                 return request()
@@ -85,9 +90,9 @@ class PlainStore(Store):
         def request() -> dict[str, ObjectInfo]:
             self.fs.invalidate_cache()
             with suppress(FileNotFoundError, NotADirectoryError):
-                found = {info["name"].rstrip("/"): info for info in self.fs.ls(self.native(folder), detail=True)}
-                found.pop(self.native(folder).rstrip("/"), None)
-                return {posixpath.basename(name): _entry(info) for name, info in found.items()}
+                infos = {info["name"].rstrip("/"): info for info in self.fs.ls(self.native(folder), detail=True)}
+                infos.pop(self.native(folder).rstrip("/"), None)
+                return {posixpath.basename(name): _entry(info) for name, info in infos.items()}
             return {}
 
         return self.call("list", folder, request)
@@ -106,6 +111,7 @@ class PlainStore(Store):
         self.attempt("read", path, request)
 
     def fill(self, path: str, buffer: memoryview, data: bytes) -> None:
+        """Copies a reply into the buffer. One that is too long is refused, and one that is too short is retried."""
         if len(data) > len(buffer):
             raise StorageError(
                 f"The server of {self.url(path)} cannot send part of a file. Download it first.", path=self.url(path)
@@ -115,7 +121,10 @@ class PlainStore(Store):
         buffer[:] = data
 
     def _fetcher(self, path: str, entry: ObjectInfo) -> Callable[[int, int], bytes]:
-        """Most drivers' `cat_file` opens the file for each range, and reads megabytes beyond it."""
+        """Returns a function that fetches exactly one range of the file.
+
+        Most drivers' `cat_file` opens the file for each range, and reads megabytes beyond it.
+        """
         if self.fs.async_impl:
             return partial(self.fs.cat_file, self.native(path))
         if (path, entry) not in self._fetchers:
@@ -130,7 +139,10 @@ class PlainStore(Store):
         return self._fetchers[path, entry]
 
     def _entry_since(self, path: str, moment: int) -> ObjectInfo | None:
-        """One look-up answers all the threads whose reads had ended when it began."""
+        """Returns the file's entry from a look-up that began after `moment`.
+
+        One look-up answers all the threads whose reads had ended when it began.
+        """
         look = self._looks.setdefault(path, _Look())
         with look.lock:
             if look.began < moment:
@@ -230,7 +242,7 @@ def _entry(info: Mapping[str, Any]) -> ObjectInfo:
 
 
 def status_of(error: Exception) -> int | None:
-    """Returns the status of an HTTP reply."""
+    """Returns the status of the HTTP reply behind an error, or None."""
     holders = (error, getattr(error, "response", None))
-    found = (getattr(holder, name, None) for holder in holders for name in ("status", "status_code", "code"))
-    return next((status for status in found if isinstance(status, int) and status), None)
+    statuses = (getattr(holder, name, None) for holder in holders for name in ("status", "status_code", "code"))
+    return next((status for status in statuses if isinstance(status, int) and status), None)

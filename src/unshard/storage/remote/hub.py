@@ -50,7 +50,7 @@ class _Snapshot:
 
 
 class HubStore(PlainStore):
-    """Writing is left to the driver."""
+    """Reads each repository at one commit. Writing is left to the fsspec driver."""
 
     def __init__(self, route: Route, path: str, options: Mapping[str, Any]) -> None:
         super().__init__(route, path, options)
@@ -59,8 +59,8 @@ class HubStore(PlainStore):
         self._asking = threading.RLock()
 
     def parent(self, path: str) -> str:
-        parts = self._parse(path)
-        return super().parent(path) if parts["inner"] else path  # what is beside a repository is another's
+        match = self._parse(path)
+        return super().parent(path) if match["inner"] else path  # what is beside a repository is another's
 
     def entry(self, path: str) -> ObjectInfo | None:
         snapshot, inner = self._locate(path)
@@ -98,22 +98,23 @@ class HubStore(PlainStore):
         super().delete(path)
 
     def _parse(self, path: str) -> re.Match[str]:
-        if parts := _PATH.fullmatch(path):
-            return parts
+        if match := _PATH.fullmatch(path):
+            return match
         raise UsageError(f"{self.url(path)} names no repository. Write it as hf://org/model.", path=self.url(path))
 
     def _locate(self, path: str) -> tuple[_Snapshot, str]:
         """Returns the commit that a path is in, and the path within that."""
-        parts = self._parse(path)
+        match = self._parse(path)
         with self._asking:
-            if (root := parts["root"]) not in self._snapshots:
-                snapshot = _Snapshot(parts["kind"] or "model", parts["name"])
-                revision = unquote(parts["revision"] or "main")
+            if (root := match["root"]) not in self._snapshots:
+                snapshot = _Snapshot(match["kind"] or "model", match["name"])
+                revision = unquote(match["revision"] or "main")
                 snapshot.commit = self.attempt("read", root, lambda: self._resolve(snapshot, revision))
                 self._snapshots[root] = snapshot
-        return self._snapshots[root], parts["inner"] or ""
+        return self._snapshots[root], match["inner"] or ""
 
     def _resolve(self, snapshot: _Snapshot, revision: str) -> str:
+        """Returns the commit that a revision stands for, by the local cache if the Hub is set offline."""
         if not constants.HF_HUB_OFFLINE:
             return str(
                 self._api.repo_info(snapshot.name, repo_type=snapshot.kind, revision=revision, timeout=_SECONDS).sha
@@ -174,7 +175,10 @@ def _file(size: int, tag: str) -> ObjectInfo:
 
 
 def _read_cached(snapshot: _Snapshot, inner: str, entry: ObjectInfo, start: int, buffer: memoryview) -> bool:
-    """The cache also keeps files by their hash, which finds those that an earlier commit had too."""
+    """Fills the buffer from the Hub's local cache, and returns whether it could.
+
+    The cache also keeps files by their hash, which finds those that an earlier commit had too.
+    """
     for path in (snapshot.cached(inner), snapshot.cache / "blobs" / str(entry.tag)):
         with suppress(OSError), path.open("rb") as file:
             if path.stat().st_size == entry.stat.size:

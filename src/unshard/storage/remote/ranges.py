@@ -31,9 +31,9 @@ _held: ContextVar[_Fetched | None] = ContextVar("held", default=None)
 
 
 def merged(ranges: Iterable[Range]) -> list[Range]:
-    """Closes the narrowest gaps first, until that has added an eighth to the bytes that are wanted."""
+    """Joins ranges into fewer. It closes the narrowest gaps first, until that has added an eighth to the bytes."""
     runs: list[Range] = []
-    for file, start, end in sorted(ranges, key=lambda one: (id(one.file), one.start)):
+    for file, start, end in sorted(ranges, key=lambda wanted: (id(wanted.file), wanted.start)):
         if runs and runs[-1].file is file and start <= runs[-1].end:
             runs[-1] = Range(file, runs[-1].start, max(end, runs[-1].end))
         else:
@@ -66,6 +66,7 @@ def holding(ranges: Iterable[Range]) -> Iterator[None]:
 
 
 def held(file: Fetchable, start: int, size: int) -> memoryview | None:
+    """Returns these bytes if an enclosing `holding` has fetched them, and otherwise None."""
     runs = (_held.get() or {}).get(file, [])
     index = bisect_right(runs, start, key=lambda run: run[0])
     return _within(*runs[index - 1], start, size) if index else None
@@ -80,8 +81,8 @@ class RecentRanges:
         self._lock = threading.Lock()
 
     def get(self, file: Fetchable, start: int, size: int) -> memoryview | None:
-        found = (_within(at, data, start, size) for at, data in self._files.get(file, []))
-        return next((data for data in found if data is not None), None)
+        hits = (_within(at, data, start, size) for at, data in self._files.get(file, []))
+        return next((data for data in hits if data is not None), None)
 
     def put(self, file: Fetchable, start: int, data: memoryview) -> None:
         with self._lock:
@@ -96,4 +97,5 @@ class RecentRanges:
 
 
 def _within(at: int, data: memoryview, start: int, size: int) -> memoryview | None:
+    """Returns `size` bytes from `start`, if `data`, which begins at `at`, has them all. Otherwise None."""
     return data[start - at : start - at + size] if at <= start and start + size <= at + len(data) else None

@@ -81,6 +81,7 @@ class S3Store(S3Requests):
         return super().parent(path) or path  # nothing is above a bucket
 
     def _wait(self, request: Coroutine[Any, Any, T], nbytes: int = 0) -> T:
+        """Runs a request on the driver's loop and returns its result, within a time limit that grows with `nbytes`."""
         limited = asyncio.wait_for(request, self._patience + nbytes / _SLOWEST)
         future = asyncio.run_coroutine_threadsafe(limited, self.fs.loop)
         try:
@@ -103,7 +104,10 @@ class S3Store(S3Requests):
         return _entry(head, 0) if head and "directory" not in head.get("ContentType", "") else None
 
     def _head(self, path: str) -> dict[str, Any] | None:
-        """The result is empty where there is no object, and None where the store will not say."""
+        """Returns the reply to a HEAD request.
+
+        It is empty where there is no object, and None if the store will not say.
+        """
         try:
             return self.send("head_object", path)
         except OSError as error:
@@ -135,8 +139,8 @@ class S3Store(S3Requests):
             files |= {item["Key"][len(prefix) :]: _entry(item, item["Size"]) for item in page.get("Contents", [])}
             folders |= {item["Prefix"][len(prefix) : -1]: FOLDER for item in page.get("CommonPrefixes", [])}
         # Some tools mark a folder with an empty object.
-        found = files | folders | {name: entry for name, entry in files.items() if entry.stat.size}
-        return {name: entry for name, entry in found.items() if name not in ("", ".", "..")}
+        by_name = files | folders | {name: entry for name, entry in files.items() if entry.stat.size}
+        return {name: entry for name, entry in by_name.items() if name not in ("", ".", "..")}
 
     def read_into(self, path: str, entry: ObjectInfo, start: int, buffer: memoryview) -> None:
         bucket, key = self.split(path)

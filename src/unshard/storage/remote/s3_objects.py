@@ -68,6 +68,7 @@ class S3Object(NewObject):
             raise
 
     def _abort_unknown(self) -> None:
+        """Aborts all uploads to this key, since the store may have begun one whose id never arrived."""
         folder, _, name = self.path.rpartition("/")
         self.store.abort_uploads(folder, [name])
 
@@ -106,6 +107,7 @@ class S3Object(NewObject):
         self._id = None
 
     def _is_in_place(self) -> bool:
+        """Says whether the object at the path is the one from this upload, by the mark in its metadata."""
         with suppress(FileNotFoundError, PermissionError):
             metadata = self.store.send("head_object", self.path).get("Metadata", {})
             return self._mark in metadata.values()
@@ -123,6 +125,7 @@ class S3Object(NewObject):
                 )
 
     def copy_from(self, source: str, size: int, permit: Permit | None) -> None:
+        """Has the store copy `source` to this object, in parts if it is large."""
         origin = dict(zip(("Bucket", "Key"), self.store.split(source), strict=True))
 
         def copy_whole(condition: Condition | None) -> None:

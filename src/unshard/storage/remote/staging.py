@@ -1,4 +1,4 @@
-"""Putting several remote files in place as one step, as nearly as a store without renames allows.
+"""Putting several remote files in place atomically, as nearly as a store without renames allows.
 
 First a plan is written, with the names to come. Where they replace nothing, the files go straight to those names, the
 index last, and until it is there unshard does not see them. Otherwise they go to a staging folder, and a journal is
@@ -26,8 +26,10 @@ _PLAN = "plan"
 
 
 class _Plan(NamedTuple):
+    """What a writer notes before it writes any file."""
+
     names: list[str]  # the index last
-    direct: bool
+    direct: bool  # the files go straight to their names, and not to the staging folder
     writer: str  # makes it differ from the plan of another process
 
 
@@ -56,10 +58,11 @@ class RemoteStaging(Staging):
             raise
 
     def _is_own(self) -> bool:
+        """Says whether the plan in the store is still the one that this writer put there."""
         return self._store.entry(f"{self._stage}/{_PLAN}") == self._written
 
     def require_own(self) -> None:
-        """A second writer shows in the plan."""
+        """Raises if a second writer has replaced the plan."""
         if not self._is_own():
             raise busy(self._folder)
 
@@ -78,7 +81,7 @@ class RemoteStaging(Staging):
         self._done = True
 
     def close(self) -> None:
-        """The plan goes last."""
+        """Removes what was not committed, and the plan last, unless a later attempt or another writer needs it."""
         if self.keep and not self._done:
             return
         with suppress(UnshardError):
@@ -108,7 +111,7 @@ def follow_journal(store: Store, folder: str) -> None:
     def place(name: str) -> None:
         store.copy(f"{stage}/{name}", posixpath.join(folder, name), staged[name].stat.size)
 
-    if old and (old[-1] not in new or len(waiting) > 1):  # a single file, with no index, is replaced in one step
+    if old and (old[-1] not in new or len(waiting) > 1):  # a single file, with no index, is replaced atomically
         remove(old[-1])
     at_once([name for name in old if name not in new], remove)
     at_once(waiting[:-1], place)
@@ -160,6 +163,7 @@ def _read_plan(store: Store, folder: str) -> _Plan | None:
 
 
 def _read_note(store: Store, path: str) -> bytearray | None:
+    """Returns the bytes of a plan or a journal, or None if there is none."""
     if (entry := store.entry(path)) is None:
         return None
     if not 0 < entry.stat.size < 1 << 26:

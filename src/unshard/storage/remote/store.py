@@ -52,20 +52,25 @@ class Diagnosis(NamedTuple):
 
 
 class Store(ABC):
-    """Paths are as a URL has them after its scheme, without credentials. Every failure is an `UnshardError`."""
+    """A remote file system, whose every failure is an `UnshardError`.
+
+    Paths are as a URL has them after its scheme, without credentials.
+    """
 
     def __init__(self, route: Route, options: Mapping[str, Any]) -> None:
         self.route, self._options = route, options
 
     @abstractmethod
-    def entry(self, path: str) -> ObjectInfo | None: ...
+    def entry(self, path: str) -> ObjectInfo | None:
+        """Returns what is at a path, or None if nothing is."""
 
     @abstractmethod
-    def entries(self, folder: str) -> dict[str, ObjectInfo]: ...
+    def entries(self, folder: str) -> dict[str, ObjectInfo]:
+        """Returns what a folder holds, by name."""
 
     @abstractmethod
     def read_into(self, path: str, entry: ObjectInfo, start: int, buffer: memoryview) -> None:
-        """Fails unless the file is still the one that `entry` describes."""
+        """Fills `buffer` with the bytes from `start`, and fails unless the file is still the one `entry` describes."""
 
     @abstractmethod
     def create(self, path: str, size: int, temporary: str | None = None, permit: Permit | None = None) -> Sink:
@@ -73,7 +78,7 @@ class Store(ABC):
 
     @abstractmethod
     def copy(self, source: str, target: str, size: int, permit: Permit | None = None) -> None:
-        """Copies or moves a file within the store. With a `permit`, the target is replaced in one step."""
+        """Copies or moves a file within the store. With a `permit`, the target is replaced atomically."""
 
     def put_in_place(self, path: str, permit: Permit | None, write: Callable[[Condition | None], object]) -> None:
         """Makes the request that replaces a file, on the condition that the file is as it was while `permit` held.
@@ -94,20 +99,21 @@ class Store(ABC):
 
     @abstractmethod
     def delete(self, path: str) -> None:
-        """Does nothing where there is no file."""
+        """Removes a file, if there is one."""
 
     def delete_version(self, path: str, entry: ObjectInfo) -> None:
-        """Leaves a file that is no longer the one that `entry` describes, if the store can be asked to."""
+        """Removes a file, unless it is no longer the one that `entry` describes and the store can check that."""
         self.delete(path)
 
     def delete_folder(self, path: str) -> None:  # noqa: B027
-        """Removes it only if it is empty. Never raises."""
+        """Removes a folder if it is empty. It never raises."""
 
     def abort_uploads(self, folder: str, names: Sequence[str]) -> None:  # noqa: B027
-        """Aborts those that a killed process began. Never raises."""
+        """Aborts the unfinished uploads to these names, such as a killed process began. It never raises."""
 
     @abstractmethod
-    def _diagnose(self, error: Exception) -> Diagnosis: ...
+    def _diagnose(self, error: Exception) -> Diagnosis:
+        """Says why a request of the driver failed, and whether another attempt may succeed."""
 
     def parent(self, path: str) -> str:
         return posixpath.dirname(path)
@@ -116,7 +122,10 @@ class Store(ABC):
         return f"{self.route.scheme}://{path}"
 
     def attempt(self, verb: str, path: str, request: Callable[[], T], attempts: int | None = None) -> T:
-        """Repeats `request` while its failure may pass."""
+        """Returns the result of `request`, which it repeats with growing pauses while the failure may pass.
+
+        `verb` and `path` are for the message of the error.
+        """
         pauses = list(PAUSES[: None if attempts is None else attempts - 1])
         advice = f"That was attempt {len(pauses) + 1}. Check the endpoint and the network, and try again."
         while True:

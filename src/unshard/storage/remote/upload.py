@@ -28,17 +28,20 @@ class NewObject(ABC):
         self.stopped = False
 
     @abstractmethod
-    def put(self, data: mmap.mmap, size: int, condition: Condition | None) -> None: ...
+    def put(self, data: mmap.mmap, size: int, condition: Condition | None) -> None:
+        """Writes the whole object in one request."""
 
     @abstractmethod
-    def begin(self) -> None: ...
+    def begin(self) -> None:
+        """Starts an upload in parts."""
 
     @abstractmethod
     def send_part(self, number: int, data: mmap.mmap) -> None:
         """Sends a part. They count from 1, and may come in any order."""
 
     @abstractmethod
-    def complete(self, size: int, condition: Condition | None) -> None: ...
+    def complete(self, size: int, condition: Condition | None) -> None:
+        """Joins the parts that were sent into the object."""
 
     @abstractmethod
     def abort(self) -> None:
@@ -46,7 +49,10 @@ class NewObject(ABC):
 
 
 def part_size(size: int, memory: int, name: str) -> int:
-    """All parts but the last are alike, as some stores demand. `memory` is the uploads' half of --memory."""
+    """Returns the size of each part of an upload but the last. Some stores demand that they are all alike.
+
+    `memory` is the uploads' half of --memory.
+    """
     least = max(LEAST_PART, -(-size // MOST_PARTS))
     if least > MOST_PART:
         raise UnsupportedError(
@@ -61,7 +67,7 @@ def part_size(size: int, memory: int, name: str) -> int:
 
 
 class Upload(Sink):
-    """Holds the part that is being filled and those on their way, all within the memory for uploads."""
+    """A sink that uploads an object. Its buffers, filling or on their way, stay within the memory for uploads."""
 
     ordered = True
 

@@ -27,12 +27,12 @@ class Route(NamedTuple):
     after: str  # a query, or the further links of a chain
 
     def url(self, path: str) -> str:
-        """Includes the credentials, so it is never for a message."""
+        """Returns the full URL of a path. It includes the credentials, so it is never for a message."""
         return f"{self.before}{self.scheme}://{self.login}{path}{self.after}"
 
 
 def split_url(text: str) -> tuple[Route, str] | None:
-    """Returns None for a local path."""
+    """Splits a URL into its route and its path. Returns None for a local path."""
     match = _URL.fullmatch(text)
     if match is None or match["scheme"] in ("file", "local"):
         return None
@@ -44,7 +44,7 @@ def split_url(text: str) -> tuple[Route, str] | None:
 
 
 def without_secrets(text: str, route: Route, options: Mapping[str, Any]) -> str:
-    """Cleans text that a driver or a server wrote."""
+    """Removes the credentials of the URL, the options and the environment from a driver's or a server's text."""
     environment = {name: value for name, value in os.environ.items() if name.startswith(_ENVIRONMENTS)}
     password = route.login.removesuffix("@").split(":", 1)[-1]
     secrets = {password, unquote(password), *re.findall(r"=([^&]{8,})", route.after), *_secrets([options, environment])}
@@ -55,6 +55,7 @@ def without_secrets(text: str, route: Route, options: Mapping[str, Any]) -> str:
 
 
 def _secrets(value: Any, is_secret: bool = False) -> Iterator[str]:
+    """Yields each string in nested options that stands under a key named like a credential."""
     if isinstance(value, Mapping):
         for name, item in value.items():
             yield from _secrets(item, is_secret or bool(_SECRET_NAME.search(str(name))))
