@@ -106,8 +106,8 @@ def save(path, ranks, tensors=TENSORS, adam=False, with_files=False, like=False)
     packed, messages = pack(own), []
     for rank in range(ranks):  # they differ in their boxes, their labels and their generators
         shares = [tuple((_row(rank) if box == _row(0) else box, step) for box, step in one) for one in packed.shares]
-        rest = pack(description_of(rank, ranks, [], False, packed.first_keys[-1] + 1)).own
-        messages.append(pickle.dumps(packed._replace(own=rest, shares=shares)))
+        rest = pack(description_of(rank, ranks, [], False, packed.first_keys[-1] + 1)).description
+        messages.append(pickle.dumps(packed._replace(description=rest, shares=shares)))
     with timed(FIRST):
         reuse.recall()
         merger = Merger(lambda: Edits(reference=Skeleton(dict.fromkeys(names, (ranks, WIDTH))) if like else None))
@@ -115,7 +115,7 @@ def save(path, ranks, tensors=TENSORS, adam=False, with_files=False, like=False)
         messages = list(map(pickle.dumps, compared))
     messages = [pickle.dumps(memory.checksums(keys)) for keys in compared]
     with timed(FIRST):
-        plan, clients = sharded.plan(merger.settle(list(map(pickle.loads, messages))).catalog, ranks, None)
+        plan, clients = sharded.plan(merger.choose_replicas(list(map(pickle.loads, messages))).catalog, ranks, None)
         messages = list(map(pickle.dumps, plan.shares))
         reuse.remember(Assignment(plan, plan.shares[0], clients), [])
 

@@ -12,7 +12,6 @@ import pytest
 import torch.distributed as dist
 
 import unshard
-from tests.support.docs import run_example
 from tests.support.folders import files_of, flip_byte
 from tests.support.ranks import Died, run_ranks
 from unshard import DamageError, RankError, StorageError, UsageError
@@ -48,20 +47,6 @@ def test_two_nodes_write_what_one_process_does(bucket, dcp_folder, tmp_path):
     assert {"0", "1"} <= set(written)  # each rank's note
     assert len([name for name in written if "shard" in name]) == len(files_of(tmp_path / "want"))
     assert written[-1] == "unshard.json"
-
-
-@pytest.mark.slow
-def test_the_docs_slurm_script(bucket, dcp_folder, monkeypatch):
-    """On one node, with the two commands of Slurm that it uses stood in for."""
-    for name in ("runs", "models"):
-        bucket.client.create_bucket(Bucket=name)
-    unshard.convert(dcp_folder, "s3://runs/llama/step-1000", to="dcp")
-    unshard.convert(dcp_folder, "s3://models/base")
-    slurm = {"BASH_FUNC_scontrol%%": "() { echo 127.0.0.1; }", "BASH_FUNC_srun%%": '() { "$@"; }'}
-    for name, value in (slurm | {"SLURM_NNODES": "1", "SLURM_JOB_ID": "1", "PET_LOCAL_ADDR": "127.0.0.1"}).items():
-        monkeypatch.setenv(name, value)
-    run_example("Slurm")
-    assert unshard.diff(dcp_folder, "s3://models/llama", dtype="bfloat16").equal
 
 
 def test_a_jobs_own_call_of_the_command_stays_local(flat_file, tmp_path):

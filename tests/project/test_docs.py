@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
+import fsspec
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -15,7 +16,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import unshard
 from tests.support.command import command
-from tests.support.docs import BLOCKS, PAGES
+from tests.support.docs import BLOCKS, PAGES, run_example
 from tests.support.files import saved, saved_dcp
 from tests.support.folders import ROOT
 from tests.support.layouts import adam, new_net, start
@@ -123,6 +124,20 @@ def test_blocks_without_a_title_run(prepared, tmp_path, monkeypatch, page):
         run_ranks(2, run_blocks_in, Path.cwd(), page)
     else:
         run_blocks(page, **given)
+
+
+@pytest.mark.slow
+def test_the_slurm_script(prepared, monkeypatch):
+    """On one node, with shell functions in place of the two commands of Slurm."""
+    store = fsspec.filesystem("s3", skip_instance_cache=True)
+    for path in store.find("models"):
+        store.rm(path)
+    unshard.convert(prepared / "run/step-800", "s3://models/base")
+    slurm = {"BASH_FUNC_scontrol%%": "() { echo 127.0.0.1; }", "BASH_FUNC_srun%%": '() { "$@"; }'}
+    for name, value in (slurm | {"SLURM_NNODES": "1", "SLURM_JOB_ID": "1", "PET_LOCAL_ADDR": "127.0.0.1"}).items():
+        monkeypatch.setenv(name, value)
+    run_example("Slurm")
+    assert unshard.diff(prepared / "run/step-1000", "s3://models/llama", dtype="bfloat16").equal
 
 
 def test_blocks_with_a_title_are_run_elsewhere():

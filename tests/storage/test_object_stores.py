@@ -319,7 +319,7 @@ sys.modules["s3fs"] = None
 for url in ("s3://bucket/run", "nosuch://run"):
     try:
         unshard.inspect(url)
-    except (unshard.UnsupportedError, unshard.UsageError) as error:
+    except unshard.StorageError as error:
         print(error)
 """
     lines = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout

@@ -11,7 +11,7 @@ from unshard.api.listing import last_checkpoints
 from unshard.api.references import with_true_comparisons
 from unshard.api.source import Source
 from unshard.catalog import Catalog
-from unshard.discovery.found import Found
+from unshard.discovery.found import FoundCheckpoint
 from unshard.edits.apply import Joined, as_result, join_parts
 from unshard.edits.average import average_models
 from unshard.edits.configs import CONFIG, Documents, computed_differences, model_config
@@ -74,7 +74,7 @@ def _as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
-def _read_mean(each: list[Source], weights: Sequence[float], origin: Source) -> tuple[Catalog, list[Found]]:
+def _read_mean(each: list[Source], weights: Sequence[float], origin: Source) -> tuple[Catalog, list[FoundCheckpoint]]:
     """Returns the catalog of the mean, and the checkpoints with the one that supplies the tokenizer first.
 
     The layout, the config and the tokenizer are those of the last checkpoint that has a config.
@@ -88,7 +88,7 @@ def _read_mean(each: list[Source], weights: Sequence[float], origin: Source) -> 
         with _naming(source.label):
             checkpoints.append(source.find())
     edits = [source.edits_for(checkpoint) for source, checkpoint in zip(sources, checkpoints, strict=True)]
-    documents = [source_edits.configs.own for source_edits in edits]
+    documents = [source_edits.configs.source for source_edits in edits]
     home = max((place for place, held in enumerate(documents) if model_config(held)), default=len(each) - 1)
 
     def mean() -> Catalog:
@@ -108,10 +108,10 @@ def _read_mean(each: list[Source], weights: Sequence[float], origin: Source) -> 
     return with_true_comparisons(unchecked, mean), [checkpoints.pop(home), *checkpoints]
 
 
-def _join(found: Found, edits: Edits, label: str) -> Joined:
+def _join(checkpoint: FoundCheckpoint, edits: Edits, label: str) -> Joined:
     """Joins one checkpoint's parts, and raises unless it holds exactly one model."""
     with _naming(label):
-        joined = join_parts(found.parts, edits)
+        joined = join_parts(checkpoint.parts, edits)
         take_part(joined.catalog, "model")
         require_one_model(joined.catalog, edits.options.key)
         return joined
@@ -137,12 +137,12 @@ def _require_same_computation(documents: Sequence[Documents], labels: Sequence[s
 
 
 def _require_same_meanings(
-    found: Sequence[Found], documents: Sequence[Documents], labels: Sequence[str], home: int
+    checkpoints: Sequence[FoundCheckpoint], documents: Sequence[Documents], labels: Sequence[str], home: int
 ) -> None:
     """Refuses checkpoints in which one row of an embedding or a head stands for different tokens or labels."""
 
     def meanings(place: int) -> dict[str, str]:
-        tokens = {f"token {number}": text for text, number in added_tokens(found[place].folder).items()}
+        tokens = {f"token {number}": text for text, number in added_tokens(checkpoints[place].folder).items()}
         classes = (model_config(documents[place]) or {}).get("id2label")
         named = classes.items() if isinstance(classes, dict) else ()
         return tokens | {f"label {number}": name for number, name in named if name != f"LABEL_{number}"}

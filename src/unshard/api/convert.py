@@ -10,7 +10,7 @@ from uuid import uuid4
 from unshard.api.source import Source
 from unshard.catalog import Catalog
 from unshard.catalog.collector import collector_paused
-from unshard.discovery.found import Found
+from unshard.discovery.found import FoundCheckpoint
 from unshard.edits.parts import mention_left_out, take_part
 from unshard.edits.recipes.routes import is_custom
 from unshard.edits.several import require_one_model
@@ -83,7 +83,7 @@ class ConversionPlan:
 def plan_conversion(source: Sources, dest: PathLike, options: Options) -> ConversionPlan:
     """Checks a conversion and plans its files. It reads metadata, and writes nothing."""
 
-    def read(origin: Source) -> tuple[Catalog, list[Found]]:
+    def read(origin: Source) -> tuple[Catalog, list[FoundCheckpoint]]:
         return origin.plain(checkpoint := origin.find()), [checkpoint]
 
     return plan_output(Source.of(source, options), dest, read)
@@ -91,7 +91,10 @@ def plan_conversion(source: Sources, dest: PathLike, options: Options) -> Conver
 
 @collector_paused()
 def plan_output(
-    origin: Source, dest: PathLike, read: Callable[[Source], tuple[Catalog, list[Found]]], settings: object = None
+    origin: Source,
+    dest: PathLike,
+    read: Callable[[Source], tuple[Catalog, list[FoundCheckpoint]]],
+    settings: object = None,
 ) -> ConversionPlan:
     """Checks the destination, and plans the files for the catalog that `read` returns.
 
@@ -131,7 +134,7 @@ def plan_output(
     return plan
 
 
-def _holders(catalog: Catalog, checkpoints: list[Found], given_folder: bool) -> Iterator[Location]:
+def _holders(catalog: Catalog, checkpoints: list[FoundCheckpoint], given_folder: bool) -> Iterator[Location]:
     """Gives the files that the tensors are read from, and the checkpoints' folders if the user named folders."""
     files = {file for _, tensor in catalog.tensors() for file in tensor.files()}
     yield from (file.location for file in files if isinstance(file, File))

@@ -8,7 +8,7 @@ from unshard.api.source import Source
 from unshard.catalog import Catalog, Tensor
 from unshard.catalog.values import leaves
 from unshard.containers.entries import NoSuchKey
-from unshard.discovery.found import Found
+from unshard.discovery.found import FoundCheckpoint
 from unshard.edits.adapters.peft import has_adapters
 from unshard.edits.layouts import in_one_layout
 from unshard.edits.names.naming import all_names
@@ -68,7 +68,7 @@ def _catalogs(sources: list[Source]) -> list[Catalog]:
     return in_one_layout(catalogs, list(map(documents_of, checkpoints)), edits)
 
 
-def _find_both(sources: list[Source]) -> list[Found]:
+def _find_both(sources: list[Source]) -> list[FoundCheckpoint]:
     """Finds both checkpoints. A side that lacks the entry `key` is read without that option, unless both do."""
     checkpoints, lacking = [], 0
     for source in sources:

@@ -10,7 +10,7 @@ from unshard.errors import AccessDenied, AmbiguityError, UsageError, reworded
 from unshard.messages import counted, listed, notice
 from unshard.options import Options, PathLike, StorageOptions, flag
 from unshard.results import RunCheckpoint
-from unshard.runs.choice import State, Verdict, once_settled, with_previous
+from unshard.runs.choice import State, Verdict, retry_until_stable, with_previous
 from unshard.runs.entries import Entry
 from unshard.storage import Location, Stat, Storage, files_closed
 from unshard.storage.base import absent
@@ -70,7 +70,7 @@ def examine_all(run: Location) -> list[tuple[Entry, Verdict]]:
         is_sure = not any(verdict.problem or (entry.save_record and not verdict.info) for entry, verdict in verdicts)
         return [(entry, verdict) for entry, verdict in verdicts if verdict.state is not State.OTHER], is_sure
 
-    return once_settled(run, lambda: survey_of(run.afresh()).in_order(), examine)
+    return retry_until_stable(run, lambda: survey_of(run.afresh()).in_order(), examine)
 
 
 def last_checkpoints(run: Location, count: int) -> tuple[Location, list[Entry]]:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from unshard.catalog import Skeleton, Tensor, Trait
 from unshard.discovery.discover import discover
-from unshard.discovery.found import Found
+from unshard.discovery.found import FoundCheckpoint
 from unshard.edits.apply import apply_edits
 from unshard.edits.comparisons import Comparisons
 from unshard.edits.configs import ADAPTER, CONFIG, Config, Configs, Documents, Running, model_config
@@ -72,7 +72,7 @@ def read_model(location: Location, option: str, request: Request) -> tuple[Mappi
         try:
             checkpoint = discover([location], request)
             documents, comparisons = documents_of(checkpoint), Comparisons()
-            edits = Edits(configs=Configs(own=documents), purpose=Purpose.REFERENCE, comparisons=comparisons)
+            edits = Edits(configs=Configs(source=documents), purpose=Purpose.REFERENCE, comparisons=comparisons)
             model = with_true_comparisons([comparisons], lambda: apply_edits(checkpoint.parts, edits)).model
         except UnshardError as error:
             raise reworded(error, f"The checkpoint in {flag(option)} cannot be read. {error.message}") from error
@@ -124,7 +124,7 @@ def models_beside(references: Iterable[Reference]) -> list[tuple[Config, Skeleto
     return models
 
 
-def places_beside(given: Reference, own: Sequence[Beside], others: Iterable[Reference]) -> list[Beside]:
+def places_beside(given: Reference, beside_source: Sequence[Beside], others: Iterable[Reference]) -> list[Beside]:
     """Returns the folders that may have a tokenizer, the preferred first.
 
     A folder in `config` that has no model's config goes before the checkpoint's own, since it can have been given only
@@ -132,44 +132,50 @@ def places_beside(given: Reference, own: Sequence[Beside], others: Iterable[Refe
     """
     is_chosen = not model_config(given.documents)
     named = [Beside(folder, is_trained=is_chosen) for folder in given.folders]
-    first = [*named, *own] if is_chosen else [*own, *named]
+    first = [*named, *beside_source] if is_chosen else [*beside_source, *named]
     return first + [Beside(folder) for reference in others for folder in reference.folders]
 
 
-def own_folders(found: Found) -> Iterator[Location]:
+def own_folders(checkpoint: FoundCheckpoint) -> Iterator[Location]:
     """Yields the folders in which a checkpoint's own config and tokenizer may lie."""
-    yield from (found.folder, found.folder / "model", found.folder / "modeling")  # ColossalAI has a subfolder
+    yield from (
+        checkpoint.folder,
+        checkpoint.folder / "model",
+        checkpoint.folder / "modeling",
+    )  # ColossalAI has a subfolder
     with tolerating_errors():  # credentials may cover only the checkpoint
-        above = found.folder.parent
+        above = checkpoint.folder.parent
         # It may be inside a Trainer's checkpoint, or one of OLMo-core.
         if (
-            found.folder.name == "model_and_optim"
+            checkpoint.folder.name == "model_and_optim"
             or (above / "latest").is_file()
             or (above / "trainer_state.json").is_file()
         ):
             yield above
 
 
-def documents_of(found: Found) -> Documents:
+def documents_of(checkpoint: FoundCheckpoint) -> Documents:
     """Returns what a checkpoint has recorded, and after that the files that lie beside it."""
-    beside: Any = FolderDocuments(own_folders(found))
-    return ChainMap(dict(found.parts[0].configs), beside)
+    beside: Any = FolderDocuments(own_folders(checkpoint))
+    return ChainMap(dict(checkpoint.parts[0].configs), beside)
 
 
-def is_pretrained(found: Found) -> bool:
+def is_pretrained(checkpoint: FoundCheckpoint) -> bool:
     """Says whether a checkpoint is the weights that `from_pretrained` would read in its folder."""
-    if len(found.parts) > 1 or not PRETRAINED.fullmatch(found.parts[0].origin.label):
+    if len(checkpoint.parts) > 1 or not PRETRAINED.fullmatch(checkpoint.parts[0].origin.label):
         return False
-    documents = documents_of(found)
+    documents = documents_of(checkpoint)
     return ADAPTER in documents or model_config(documents) is not None
 
 
-def is_with_config(found: Found) -> bool:
+def is_with_config(checkpoint: FoundCheckpoint) -> bool:
     """Says whether one program wrote a checkpoint's weights and its config. Some trainers copy their base's config."""
-    if CONFIG in found.parts[0].configs or is_pretrained(found):
+    if CONFIG in checkpoint.parts[0].configs or is_pretrained(checkpoint):
         return True
     with tolerating_errors():
         return any(
-            (folder / name).stat() for folder in own_folders(found) for name in ("trainer_state.json", "huggingface")
+            (folder / name).stat()
+            for folder in own_folders(checkpoint)
+            for name in ("trainer_state.json", "huggingface")
         )
     return False

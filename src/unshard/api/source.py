@@ -21,7 +21,7 @@ from unshard.api.references import (
 from unshard.catalog import Catalog
 from unshard.catalog.collector import collector_paused
 from unshard.discovery.discover import discover
-from unshard.discovery.found import Found
+from unshard.discovery.found import FoundCheckpoint
 from unshard.edits.apply import apply_edits
 from unshard.edits.comparisons import Comparisons
 from unshard.edits.configs import Configs, Evidence
@@ -87,7 +87,7 @@ class Source:
         return self.with_edits(configs=replace(self.edits.configs, **changes))
 
     @collector_paused()
-    def find(self, problems: list[str] | None = None) -> Found:
+    def find(self, problems: list[str] | None = None) -> FoundCheckpoint:
         """Discovers the checkpoint and reads its parts' metadata.
 
         Given `problems`, it lists there the defects that still allow a description, instead of raising them.
@@ -109,48 +109,50 @@ class Source:
         return checkpoint
 
     @collector_paused()
-    def plain(self, found: Found) -> Catalog:
+    def plain(self, checkpoint: FoundCheckpoint) -> Catalog:
         """Applies the edits to a checkpoint's parts, and returns the catalog of the plain model."""
-        edits = self.edits_for(found)
+        edits = self.edits_for(checkpoint)
         unchecked = [] if edits.options.dry_run else [edits.comparisons]
-        return with_true_comparisons(unchecked, lambda: apply_edits(found.parts, edits))
+        return with_true_comparisons(unchecked, lambda: apply_edits(checkpoint.parts, edits))
 
-    def edits_for(self, found: Found) -> Edits:
+    def edits_for(self, checkpoint: FoundCheckpoint) -> Edits:
         """Returns the edits, completed with what the checkpoint's own documents and its folder say."""
-        edits = self.with_configs(own=documents_of(found)).edits
-        return replace(edits, evidence=self._evidence(found), comparisons=Comparisons())
+        edits = self.with_configs(source=documents_of(checkpoint)).edits
+        return replace(edits, evidence=self._evidence(checkpoint), comparisons=Comparisons())
 
-    def _evidence(self, found: Found) -> Evidence:
-        references, pretrained = [self.given, self.reference, self.base], is_pretrained(found)
+    def _evidence(self, checkpoint: FoundCheckpoint) -> Evidence:
+        references, pretrained = [self.given, self.reference, self.base], is_pretrained(checkpoint)
         if not pretrained:
-            references.append(Reference(None, documents_of(found), [found.folder]))
+            references.append(Reference(None, documents_of(checkpoint), [checkpoint.folder]))
         return Evidence(
             is_pretrained=pretrained and not self.edits.options.merge_lora,
-            is_with_config=self.edits.purpose is Purpose.HF and is_with_config(found),
+            is_with_config=self.edits.purpose is Purpose.HF and is_with_config(checkpoint),
             models_beside=cache(partial(models_beside, references)),
-            added_tokens=self._count_added_tokens(found),
-            trained_token_ids=cache(partial(self._trained_token_ids, found)),
+            added_tokens=self._count_added_tokens(checkpoint),
+            trained_token_ids=cache(partial(self._trained_token_ids, checkpoint)),
             base_name=self.base.folders[0].name if self.base.folders else "",
         )
 
-    def _count_added_tokens(self, found: Found) -> int:
+    def _count_added_tokens(self, checkpoint: FoundCheckpoint) -> int:
         """Returns the size of the source's tokenizer if `trim_padding` could cut off its added tokens, or else 0."""
-        if not (self.edits.options.trim_padding and self.reference.folders and (tokens := count_tokens(found.folder))):
+        if not (
+            self.edits.options.trim_padding and self.reference.folders and (tokens := count_tokens(checkpoint.folder))
+        ):
             return 0
         folder = self.reference.folders[0]
-        return 0 if str(folder) != str(found.folder) and tokens <= count_tokens(folder) else tokens
+        return 0 if str(folder) != str(checkpoint.folder) and tokens <= count_tokens(folder) else tokens
 
-    def _trained_token_ids(self, found: Found) -> dict[str, int]:
+    def _trained_token_ids(self, checkpoint: FoundCheckpoint) -> dict[str, int]:
         """Returns the ids of the special tokens in which the trained tokenizer differs from the base's."""
-        places = self.beside(found)
+        places = self.beside(checkpoint)
         trained = special_token_ids(place.folder for place in places if place.is_trained)
         before = special_token_ids(place.folder for place in places if not place.is_trained) if trained else {}
         return {key: number for key, number in trained.items() if number != before.get(key)}
 
-    def beside(self, found: Found) -> list[Beside]:
+    def beside(self, checkpoint: FoundCheckpoint) -> list[Beside]:
         """Returns the folders whose files may go into a Hugging Face folder. The first that has a file wins."""
-        checkpoint_folders = [Beside(folder, is_trained=True) for folder in own_folders(found)]
-        checkpoint_folders += [Beside(found.run, is_trained=True, is_run=True)] if found.run else []
+        checkpoint_folders = [Beside(folder, is_trained=True) for folder in own_folders(checkpoint)]
+        checkpoint_folders += [Beside(checkpoint.run, is_trained=True, is_run=True)] if checkpoint.run else []
         return places_beside(self.given, checkpoint_folders, [self.reference, self.base])
 
     @property

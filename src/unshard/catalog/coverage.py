@@ -22,7 +22,7 @@ class Prover:
 
     def __init__(self) -> None:
         self._tensors: set[Tensor] = set()
-        self._layouts: set[object] = set()
+        self._proved_tilings: set[object] = set()
 
     def prove(self, name: str, tensor: Tensor) -> None:
         """Raises `DamageError` if the tensor, or one that it is made from, has a gap, an overlap or a stray piece."""
@@ -34,9 +34,9 @@ class Prover:
                 tensor.tiling.is_proven = True
             return
         tiling_key = (tensor.shape, *(piece.box for piece in tensor.pieces))
-        if tiling_key not in self._layouts:
+        if tiling_key not in self._proved_tilings:
             _prove_tiling(name, tensor)
-            self._layouts.add(tiling_key)
+            self._proved_tilings.add(tiling_key)
         for _, source in tensor.pieces:
             if isinstance(source, Operation) and not isinstance(source.inputs, HeldCopies):
                 for operand in source.inputs:

@@ -53,28 +53,29 @@ def conversion(result: "Conversion", seconds: float | None) -> None:
         _say(f"Wrote {result.dest} ({result.format}): {what}, in {seconds:.1f} s")
 
 
-def description(found: dict[str, Any]) -> None:
+def description(inspection: dict[str, Any]) -> None:
     """Prints the result of `inspect`: the main facts, the tree of tensors, and any problems."""
-    mesh = " x ".join(f"{name}={size}" for name, size in found["mesh"].items())
-    weights = [tensor for tensor in found["model"].values() if not tensor["tied_to"]]
+    mesh = " x ".join(f"{name}={size}" for name, size in inspection["mesh"].items())
+    weights = [tensor for tensor in inspection["model"].values() if not tensor["tied_to"]]
     elements = sum(math.prod(tensor["shape"]) for tensor in weights)
-    states = Counter(name.rpartition(".")[2] for name in found["optimizer"])
+    states = Counter(name.rpartition(".")[2] for name in inspection["optimizer"])
     facts = {
-        "format": found["format"],
-        "world size": found["world_size"] and f"{found['world_size']}{f' ({mesh})' if mesh else ''}",
-        "nodes": found["nodes"],
-        "step": found["step"],
-        "saved with": ", ".join(f"{name} {version}" for name, version in found["versions"].items()),
-        "models": _some(found["models"]),
-        "model": weights and f"{_total(weights, len(found['model']))}, {counted(elements, 'element')}",
-        "optimizer": states and f"{_total(list(found['optimizer'].values()), states.total())}: {_some(list(states))}",
-        "extra": _some(found["extra"] + (["per-rank state"] if "per_rank" in found["parts"] else [])),
+        "format": inspection["format"],
+        "world size": inspection["world_size"] and f"{inspection['world_size']}{f' ({mesh})' if mesh else ''}",
+        "nodes": inspection["nodes"],
+        "step": inspection["step"],
+        "saved with": ", ".join(f"{name} {version}" for name, version in inspection["versions"].items()),
+        "models": _some(inspection["models"]),
+        "model": weights and f"{_total(weights, len(inspection['model']))}, {counted(elements, 'element')}",
+        "optimizer": states
+        and f"{_total(list(inspection['optimizer'].values()), states.total())}: {_some(list(states))}",
+        "extra": _some(inspection["extra"] + (["per-rank state"] if "per_rank" in inspection["parts"] else [])),
     }
     _say(*(f"{label:<11} {value}" for label, value in facts.items() if value or value == 0))
-    if found["model"]:
-        _say("", *tree_lines(found["model"]))
-    if found["problems"]:
-        _say("", *(f"problem: {problem}" for problem in found["problems"]))
+    if inspection["model"]:
+        _say("", *tree_lines(inspection["model"]))
+    if inspection["problems"]:
+        _say("", *(f"problem: {problem}" for problem in inspection["problems"]))
 
 
 def _total(tensors: list[dict[str, Any]], names: int) -> str:

@@ -95,17 +95,17 @@ class _InRecord(Deferred):
     archive: Archive
     record: Record
     view: View
-    found: Stored | None = None
+    resolved: Stored | None = None
 
     @property
     def around(self) -> Span:
         return self.archive.around(self.record)
 
     def locate(self) -> Stored:
-        if self.found is None:
+        if self.resolved is None:
             with parsing(self.archive.file):
-                self.found = stored_view(self.view, self.archive.span(self.record))
-        return self.found
+                self.resolved = stored_view(self.view, self.archive.span(self.record))
+        return self.resolved
 
 
 def record_of(archive: Archive, view: View) -> Record:

@@ -10,7 +10,7 @@ from unshard.discovery import final_weights, loose
 from unshard.discovery.examiner import FolderExaminer
 from unshard.discovery.families import Member, SeveralModels
 from unshard.discovery.folders import MOST_DEPTH, format_of, may_hold_checkpoint, members_of, subfolders
-from unshard.discovery.found import Found
+from unshard.discovery.found import FoundCheckpoint
 from unshard.discovery.left_out import find_weights, mention_leftovers, mention_unread, refuse_tree_of_tensors
 from unshard.discovery.lone_part import question_lone_part, question_part_folder, question_surroundings
 from unshard.discovery.missing import MissingPart, missing_places
@@ -23,7 +23,7 @@ from unshard.formats.files import Kind, read_json, sniff
 from unshard.formats.hf.reader import INDEX_SUFFIX
 from unshard.formats.sharded.reader import MANIFEST
 from unshard.messages import emit_notices, held_notices, listed, notice
-from unshard.runs.choice import choose_latest, once_settled
+from unshard.runs.choice import choose_latest, retry_until_stable
 from unshard.runs.entries import Entry
 from unshard.runs.names import read_name
 from unshard.storage import Location, Stat
@@ -33,7 +33,7 @@ from unshard.storage.union import Union
 _CHECKS = "{} checks that."
 
 
-def discover(sources: Sequence[Location], request: Request) -> Found:
+def discover(sources: Sequence[Location], request: Request) -> FoundCheckpoint:
     """Finds the one checkpoint that the sources stand for, and reads the metadata of its parts."""
     try:
         return _of_one_step(_find(sources, request), request)
@@ -54,16 +54,16 @@ def examiner_of(folder: Location, depth: int = 0) -> FolderExaminer:
     return FolderExaminer(folder, lambda run, entry: _of_one_step(_read_entry(run, entry, Request(), depth), Request()))
 
 
-def _of_one_step(found: Found, request: Request) -> Found:
+def _of_one_step(checkpoint: FoundCheckpoint, request: Request) -> FoundCheckpoint:
     """Returns the checkpoint with its step filled in from its entries, and refuses parts of different steps."""
-    require_one_step(found.parts, request)
-    first = found.parts[0]
+    require_one_step(checkpoint.parts, request)
+    first = checkpoint.parts[0]
     if first.info.step is None:
         first.info = replace(first.info, step=find_step(first.extra))
-    return found
+    return checkpoint
 
 
-def _find(sources: Sequence[Location], request: Request) -> Found:
+def _find(sources: Sequence[Location], request: Request) -> FoundCheckpoint:
     for source in sources:
         if source.stat() is None:
             raise absent(source)
@@ -85,23 +85,25 @@ def _find(sources: Sequence[Location], request: Request) -> Found:
     return _read_each(sources, request) if nodes is None else _read_nodes(nodes, request)
 
 
-def _read_nodes(nodes: Union, request: Request) -> Found:
+def _read_nodes(nodes: Union, request: Request) -> FoundCheckpoint:
     """Reads the folders of a job's nodes as one checkpoint."""
     checkpoint = _read_folder(nodes, request)
     require_nodes_of_one_step(checkpoint.parts[0], request)
     return checkpoint
 
 
-def _read_files(files: Sequence[Location], request: Request) -> Found:
+def _read_files(files: Sequence[Location], request: Request) -> FoundCheckpoint:
     """Reads files that the user has listed as the parts of one checkpoint."""
     for file in files:
         _refuse_part_of_a_format(file)
     unique = len({file.name for file in files}) == len(files)
     members = [Member(file.name if unique else str(file), file) for file in files]
-    return Found(loose.read(members, "The list of sources", request, explicit=True), files[0].parent, files[0].parent)
+    return FoundCheckpoint(
+        loose.read(members, "The list of sources", request, explicit=True), files[0].parent, files[0].parent
+    )
 
 
-def _read_each(sources: Sequence[Location], request: Request) -> Found:
+def _read_each(sources: Sequence[Location], request: Request) -> FoundCheckpoint:
     """Reads each source as a checkpoint of its own, of one stage or the optimizer say, and pools their parts."""
     names = [read_name(source.name) for source in sources]
     if len({name.family for name in names}) == 1:
@@ -119,7 +121,7 @@ def _read_each(sources: Sequence[Location], request: Request) -> Found:
     if not request.has_reference and len({frozenset(part.model) for part in parts if part.model}) > 1:
         advice = request.advise("like", _CHECKS)
         notice(f"Nothing in the files proves that the sources hold all parts of the model.{advice}")
-    return Found(parts, checkpoints[0].folder, sources[0].parent)
+    return FoundCheckpoint(parts, checkpoints[0].folder, sources[0].parent)
 
 
 def _names_a_format(file: Location) -> bool:
@@ -133,7 +135,7 @@ def _refuse_part_of_a_format(file: Location) -> None:
         raise UsageError(f"{file} is only one shard of a checkpoint. Give its folder, {file.parent}.", path=file)
 
 
-def _read_one_file(file: Location, request: Request) -> Found:
+def _read_one_file(file: Location, request: Request) -> FoundCheckpoint:
     folder, kind = file.parent, sniff(file.open())
     if kind is not Kind.TENSORS and _names_a_format(file):  # the metadata stands for its folder
         return _read_folder(folder, request)
@@ -143,7 +145,7 @@ def _read_one_file(file: Location, request: Request) -> Found:
             raise UsageError(
                 f"{file} is JSON, but not the index of a checkpoint. Give the folder, {folder}.", path=file
             )
-        return Found(loose.read([Member(file.name + INDEX_SUFFIX, file)], file, request), folder, file)
+        return FoundCheckpoint(loose.read([Member(file.name + INDEX_SUFFIX, file)], file, request), folder, file)
     try:
         parts = loose.read([Member(file.name, file)], file, request)
     except MissingPart as error:
@@ -153,10 +155,10 @@ def _read_one_file(file: Location, request: Request) -> Found:
     # What unshard wrote is whole, whatever it is called.
     if not request.has_reference and read_name(file.name).places and not parts[0].plain:
         question_lone_part(file, request)
-    return Found(parts, folder, file)
+    return FoundCheckpoint(parts, folder, file)
 
 
-def _read_folder(folder: Location, request: Request, depth: int = 0) -> Found:
+def _read_folder(folder: Location, request: Request, depth: int = 0) -> FoundCheckpoint:
     """Reads a folder's latest checkpoint if it is a run, and otherwise the folder itself as a checkpoint."""
     if depth > 2 * MOST_DEPTH:  # links may lead in a circle
         raise loose.NoModel(f"{folder} holds no checkpoint that unshard knows. Check the path.")
@@ -186,7 +188,7 @@ def _is_changing(folder: Location, children: dict[str, Stat]) -> bool:
     return False
 
 
-def _read_run(folder: Location, contents: Survey, request: Request, depth: int) -> Found:
+def _read_run(folder: Location, contents: Survey, request: Request, depth: int) -> FoundCheckpoint:
     """Reads the checkpoint that `latest` gives."""
     examiner, surveys = examiner_of(folder, depth), 0
 
@@ -195,7 +197,7 @@ def _read_run(folder: Location, contents: Survey, request: Request, depth: int) 
         surveys += 1
         return contents.candidates() if surveys == 1 else survey_of(folder.afresh(), depth).candidates()
 
-    def read(entries: list[Entry]) -> tuple[Found, bool]:
+    def read(entries: list[Entry]) -> tuple[FoundCheckpoint, bool]:
         entry = _choose(entries, examiner, request)
         checkpoint = _read_entry(folder if surveys == 1 else folder.afresh(), entry, request, depth)
         _mention_choice(folder, entries, entry, checkpoint, request)
@@ -203,10 +205,12 @@ def _read_run(folder: Location, contents: Survey, request: Request, depth: int) 
             checkpoint = checkpoint._replace(location=folder if entry.files else folder / entry.name, run=folder)
         return checkpoint, entry is entries[-1]
 
-    return once_settled(folder, entries_now, read)
+    return retry_until_stable(folder, entries_now, read)
 
 
-def _mention_choice(folder: Location, entries: list[Entry], chosen: Entry, found: Found, request: Request) -> None:
+def _mention_choice(
+    folder: Location, entries: list[Entry], chosen: Entry, checkpoint: FoundCheckpoint, request: Request
+) -> None:
     """Gives notices about which entry of a run is read, and which other weights are not."""
     family = chosen.reading.family
     series = {entry.name for entry in entries if entry.reading.family == family}
@@ -215,7 +219,7 @@ def _mention_choice(folder: Location, entries: list[Entry], chosen: Entry, found
         notice(f"Reading {chosen.name!r}{which} in {folder}.")
         mention_leftovers(folder)
         others = [name for entry in entries if entry.name not in series for name in entry.files or [entry.name] if name]
-        mention_unread(folder, find_weights(folder.afresh(), others), found.parts, request)
+        mention_unread(folder, find_weights(folder.afresh(), others), checkpoint.parts, request)
 
 
 def _choose(entries: list[Entry], examiner: FolderExaminer, request: Request) -> Entry:
@@ -237,7 +241,7 @@ def _choose(entries: list[Entry], examiner: FolderExaminer, request: Request) ->
     return chosen[0]
 
 
-def _read_entry(folder: Location, entry: Entry, request: Request, depth: int) -> Found:
+def _read_entry(folder: Location, entry: Entry, request: Request, depth: int) -> FoundCheckpoint:
     """Reads one entry of a run: a subfolder, one or several files, or the run's folder itself."""
     if not entry.name:
         children = folder.children()
@@ -250,7 +254,7 @@ def _read_entry(folder: Location, entry: Entry, request: Request, depth: int) ->
     return checkpoint._replace(location=folder) if entry.files else checkpoint
 
 
-def _read_itself(folder: Location, children: dict[str, Stat], request: Request, depth: int) -> Found:
+def _read_itself(folder: Location, children: dict[str, Stat], request: Request, depth: int) -> FoundCheckpoint:
     """Reads a folder as one checkpoint."""
     mention_leftovers(folder)
     if (reader := format_of(children)) and (result := _read_format(reader, folder, request, depth)):
@@ -280,27 +284,31 @@ def _read_itself(folder: Location, children: dict[str, Stat], request: Request, 
             if any(part.model for part in result.parts) or any(part.optimizers for part in inside.parts):
                 notice(f"Not read, since no model is among them: {listed(member.name for member in members)}.")
                 return inside
-            return Found([*inside.parts, *result.parts], inside.folder, folder)
+            return FoundCheckpoint([*inside.parts, *result.parts], inside.folder, folder)
     mention_unread(folder, find_weights(folder, below), result.parts, request)
     return result
 
 
-def _lacks_model(found: Found, below: list[str]) -> bool:
+def _lacks_model(checkpoint: FoundCheckpoint, below: list[str]) -> bool:
     """Says whether a folder's own files lack the model, which may then be in one of the subfolders `below`.
 
     Accelerate's hooks and verl put the model in a subfolder, and leave seeds and other state beside it.
     """
-    if any(has_parameters(part.model) for part in found.parts):
+    if any(has_parameters(part.model) for part in checkpoint.parts):
         return False
-    return "model" in below or not any(t.dtype.is_floating for part in found.parts for t in part.model.values())
+    return "model" in below or not any(t.dtype.is_floating for part in checkpoint.parts for t in part.model.values())
 
 
-def _read_format(reader: FolderFormat, folder: Location, request: Request, depth: int) -> Found | None:
+def _read_format(reader: FolderFormat, folder: Location, request: Request, depth: int) -> FoundCheckpoint | None:
     """Reads a folder with its format's reader, and names the weights that it leaves out. None if that declines."""
     if (parts := reader.read(folder, request)) is None:
         return None
     inner = reader.follow_pointer(folder)
-    checkpoint = _read_folder(parts, request, depth + 1) if isinstance(parts, Location) else Found(parts, folder, inner)
+    checkpoint = (
+        _read_folder(parts, request, depth + 1)
+        if isinstance(parts, Location)
+        else FoundCheckpoint(parts, folder, inner)
+    )
     unread = {folder: [name for name in folder.children() if inner is folder or name != inner.name]}
     if inner is not folder and not isinstance(parts, Location):
         mention_leftovers(inner)
@@ -311,7 +319,7 @@ def _read_format(reader: FolderFormat, folder: Location, request: Request, depth
     return checkpoint
 
 
-def _read_inside(folder: Location, below: list[str], request: Request, depth: int) -> Found | None:
+def _read_inside(folder: Location, below: list[str], request: Request, depth: int) -> FoundCheckpoint | None:
     """Reads the checkpoint among the subfolders, if there is one."""
     inside = [name for name in below if may_hold_checkpoint(folder / name, depth + 1)]
     deeper = find_weights(folder, [name for name in below if name not in inside])
@@ -344,7 +352,7 @@ def _may_hold_model(folder: Location, depth: int) -> bool:
     return True
 
 
-def _read_part_folders(folder: Location, names: list[str], request: Request) -> Found:
+def _read_part_folders(folder: Location, names: list[str], request: Request) -> FoundCheckpoint:
     """Reads subfolders such as `rank0` and `rank1` as the parts of one checkpoint."""
     listings = {name: (folder / name).children() for name in names}
     if any(map(format_of, listings.values())):
@@ -359,7 +367,7 @@ def _read_part_folders(folder: Location, names: list[str], request: Request) -> 
     return _read_members(members, folder, request)
 
 
-def _read_members(members: list[Member], folder: Location, request: Request) -> Found:
+def _read_members(members: list[Member], folder: Location, request: Request) -> FoundCheckpoint:
     """Reads loose files as one checkpoint, and warns if by its name the only model file may be one of several."""
     if not members:
         raise loose.NoModel(f"{folder} holds no checkpoint that unshard knows. Check the path.")
@@ -370,4 +378,4 @@ def _read_members(members: list[Member], folder: Location, request: Request) -> 
             request.refuse(error)
         notice(f"By its name, {holders[0]} may be only one part of a model.{request.advise('like', _CHECKS)}")
     files = [member.location for member in members if len(parts) == 1 and member.name in holders]
-    return Found(parts, folder, files[0] if files and files[0].is_file() else folder)
+    return FoundCheckpoint(parts, folder, files[0] if files and files[0].is_file() else folder)

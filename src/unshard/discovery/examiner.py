@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from unshard.containers.entries import has_parameters
 from unshard.discovery.families import SeveralModels
 from unshard.discovery.folders import holds_unknown_data, is_named_for_step, is_named_like_weights, may_hold_checkpoint
-from unshard.discovery.found import Found, require_coverage, require_no_less
+from unshard.discovery.found import FoundCheckpoint, require_coverage, require_no_less
 from unshard.discovery.loose import NoModel
 from unshard.discovery.samples import has_weights_of
 from unshard.discovery.steps import find_epoch
@@ -35,9 +35,9 @@ class FolderExaminer:
     """The `Examiner` for the entries of a run's folder."""
 
     folder: Location
-    read_entry: Callable[[Location, Entry], Found]
+    read_entry: Callable[[Location, Entry], FoundCheckpoint]
 
-    def read(self, entry: Entry) -> Found:
+    def read(self, entry: Entry) -> FoundCheckpoint:
         """Reads an entry's metadata afresh, without giving notices."""
         with held_notices():
             return self.read_entry(self.folder.afresh(), entry)
@@ -53,7 +53,7 @@ class FolderExaminer:
         is_foreign_folder = entry.stat.is_folder and not entry.save_record
         is_in_family = before is not None and before.reading.family == entry.reading.family
 
-        def read() -> Found:
+        def read() -> FoundCheckpoint:
             if is_foreign_folder and entry.name and not may_hold_checkpoint(location, 1):
                 raise NoModel(f"{location} holds no checkpoint.")
             checkpoint = self.read(entry)
@@ -86,7 +86,7 @@ def _in_unknown_format(location: Location) -> Verdict:
     return Verdict(State.UNREADABLE, problem=UnsupportedError(message, path=location))
 
 
-def judge(folder: Location, entry: Entry, read: Callable[[], Found]) -> Verdict:
+def judge(folder: Location, entry: Entry, read: Callable[[], FoundCheckpoint]) -> Verdict:
     """Says what an entry of `folder` is, by what reading it gives."""
     save_record = entry.save_record
     is_data = not save_record and entry.step is None and entry.name.endswith((".bin", ".tar"))

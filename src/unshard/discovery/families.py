@@ -81,7 +81,7 @@ def choose_model(candidates: Sequence[Family], where: object, key: str | None) -
     others, taken = [family for family in candidates if family is not likely[0]], likely[0].tensor_names
     notice(f"The model is taken from {likely[0].name!r}, not from {listed((family.name for family in others), 20)}.")
     for family in others:
-        if (held := family.tensor_names) and not held & taken and not all(saved.own for saved in family.files):
+        if (held := family.tensor_names) and not held & taken and not all(saved.recorded for saved in family.files):
             notice(
                 f"{family.name!r} has other tensors, such as {min(held)!r}. If they belong to the model, name all "
                 "files of both as sources."
@@ -105,7 +105,7 @@ def refuse_base_without_adapter(base: object, adapter: object, request: Request)
 def _likely_models(candidates: Sequence[Family]) -> list[Family]:
     """Narrows several families down to those whose file names most suggest the model."""
     # An earlier conversion may have been written beside its source.
-    likely = [family for family in candidates if not all(saved.own for saved in family.files)] or list(candidates)
+    likely = [family for family in candidates if not all(saved.recorded for saved in family.files)] or list(candidates)
     alike = len({family.tensor_names for family in likely}) == 1
     named = [
         f for f in likely if _MODEL_FILE.fullmatch(f.label) or (alike and re.search(any_of(Meaning.LAST), f.label))

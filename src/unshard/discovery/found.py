@@ -11,7 +11,7 @@ from unshard.runs.names import read_name
 from unshard.storage import Location
 
 
-class Found(NamedTuple):
+class FoundCheckpoint(NamedTuple):
     """The parts of one checkpoint, and where it lies."""
 
     parts: list[Catalog]
@@ -36,7 +36,7 @@ def require_coverage(parts: list[Catalog]) -> None:
         raise DamageError(f"It lacks shards of {listed(short, 3)}.")
 
 
-def require_no_less(parts: list[Catalog], previous: Callable[[], Found]) -> None:
+def require_no_less(parts: list[Catalog], previous: Callable[[], FoundCheckpoint]) -> None:
     """Refuses loose files that lack tensors which the step before them has. Nothing else shows a missing file."""
     names = {name for part in parts for name in part.model}
     if names and not read_name(parts[0].origin.label).places:

@@ -13,7 +13,7 @@ from unshard.discovery.folders import (
     members_of,
     subfolders,
 )
-from unshard.discovery.found import Found
+from unshard.discovery.found import FoundCheckpoint
 from unshard.discovery.grouping import Sketch, count_steps, group_members
 from unshard.errors import UsageError, tolerating_errors
 from unshard.formats.base import FolderFormat
@@ -24,7 +24,7 @@ from unshard.runs.order import in_order
 from unshard.runs.run import Run
 from unshard.storage import Location, Stat
 
-Read = Callable[[Location], Found]
+Read = Callable[[Location], FoundCheckpoint]
 ITSELF = Entry("", Stat(True, 0, 0))
 
 

@@ -235,35 +235,35 @@ def _will_be_proven(catalog: Catalog, edits: Edits) -> bool:
     return has_config and edits.options.recipe != "none" and not has_adapters(catalog.model)
 
 
-def _require_fit(found: Fit, trained: list[str], edits: Edits) -> None:
-    if found.missing:
-        raise found.error(
-            f"The source lacks {counted(len(found.missing), 'tensor')} of the reference: {listed(found.missing)}. "
-            f"{_advice_for_missing(found, edits)}"
+def _require_fit(result: Fit, trained: list[str], edits: Edits) -> None:
+    if result.missing:
+        raise result.error(
+            f"The source lacks {counted(len(result.missing), 'tensor')} of the reference: {listed(result.missing)}. "
+            f"{_advice_for_missing(result, edits)}"
         )
-    found.require_shapes("the reference", edits)
+    result.require_shapes("the reference", edits)
     if trained:
-        raise found.error(
+        raise result.error(
             f"The reference lacks {counted(len(trained), 'tensor')} of the source: {listed(trained)}. Give "
             f"{flag('like')} the model that was trained. If the result is to do without them, name them with "
             f"{flag('exclude')}."
         )
 
 
-def _advice_for_missing(found: Fit, edits: Edits) -> str:
+def _advice_for_missing(result: Fit, edits: Edits) -> str:
     """Returns what to advise where the source lacks tensors of the reference.
 
     A base is advised only for adapters: in place of a lost stage or rank it would give untrained layers.
     """
-    if has_adapters(found.catalog.model):
+    if has_adapters(result.catalog.model):
         flags = [] if edits.base is not None else [f"{flag('fill_from')} with the model that they were trained on"]
         flags += [] if edits.options.merge_lora else [flag("merge_lora")]
         if flags:
             return f"It holds LoRA adapters: pass {' and '.join(flags)}."
-    if not found.unexpected:
+    if not result.unexpected:
         return "Add the file of the stage or rank that holds them."
     return (
-        f"The source has {listed(found.unexpected, 3)}, which the reference lacks. If those are the same tensors, "
+        f"The source has {listed(result.unexpected, 3)}, which the reference lacks. If those are the same tensors, "
         f"match the names with {flag('rename')}. Otherwise add the file of the stage or rank that holds them."
     )
 
@@ -287,7 +287,7 @@ def _cast(catalog: Catalog, edits: Edits, origins: Mapping[str, Sequence[str]]) 
     precise = {name for name in among(kept_in_float32(catalog, edits)) if catalog.model[name].dtype.itemsize == 4}
     if precise:
         notice(f"Not cast, since the model keeps them in float32: {listed(sorted(precise), 3)}.")
-    is_described = settings_of(catalog.configs if edits.purpose is Purpose.HF else edits.configs.own) is not None
+    is_described = settings_of(catalog.configs if edits.purpose is Purpose.HF else edits.configs.source) is not None
     kept = find_uncastable(catalog.model, is_described=is_described) | among(edits.options.keep_dtype) | precise
     changed = {catalog.model[name]: catalog.model[name] for name in kept}
     for name, tensor in catalog.model.items():
@@ -302,7 +302,7 @@ def _record_configs(catalog: Catalog, edits: Edits) -> Catalog:
     A checkpoint of a running model keeps its configs, so that it can be exported later without `config`.
     """
     configs, options = edits.configs, edits.options
-    known = {**configs.reference, **configs.own} if Trait.RUNNING in catalog.traits else {}
+    known = {**configs.reference, **configs.source} if Trait.RUNNING in catalog.traits else {}
     known |= catalog.configs
     ignored = (LITGPT,) if model_config(configs.given) else (LITGPT, CONFIG)
     given = {name: configs.given[name] for name in configs.given if name not in ignored}

@@ -49,12 +49,12 @@ def _is_number(dtype: DType) -> bool:
     return dtype.is_floating or (dtype.name.startswith("complex") and not dtype.is_packed)
 
 
-def _dtype_before_cast(name: str, own: DType, edits: Edits) -> DType:
+def _dtype_before_cast(name: str, stored: DType, edits: Edits) -> DType:
     """Returns the dtype to compute a mean in: its own, or a wide one if a cast follows, so that it rounds only once."""
     wanted = edits.dtype
-    if wanted in (None, own) or not own.is_floating or matches(name, edits.options.keep_dtype):
-        return own
-    return DTYPES["float64" if "float64" in (own.name, str(wanted)) else "float32"]
+    if wanted in (None, stored) or not stored.is_floating or matches(name, edits.options.keep_dtype):
+        return stored
+    return DTYPES["float64" if "float64" in (stored.name, str(wanted)) else "float32"]
 
 
 def _require_alike(model: dict[str, Tensor], label: str, last: dict[str, Tensor], last_label: str) -> None:

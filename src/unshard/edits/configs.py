@@ -48,14 +48,14 @@ class Configs:
     """
 
     given: Documents = field(default_factory=dict)  # in `config`
-    own: Documents = field(default_factory=dict)  # the source's
+    source: Documents = field(default_factory=dict)  # the source's
     reference: Documents = field(default_factory=dict)  # of `like`, or of the model that is loaded
     base: Documents = field(default_factory=dict)
     running: Running | None = None
     given_wins: bool = False  # the user has asked for that
 
     def __iter__(self) -> Iterator[Documents]:
-        first = (self.given, self.own) if self.given_wins else (self.own, self.given)
+        first = (self.given, self.source) if self.given_wins else (self.source, self.given)
         return iter((*first, self.reference, self.base))
 
     def find(self, name: str) -> Config | None:

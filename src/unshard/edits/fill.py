@@ -72,7 +72,7 @@ def _refuse_losing_tokens(added: Mapping[str, Tensor], configs: Configs) -> None
     """
     if not (tables := list(filter(None, head_and_embedding(added)))):
         return
-    size, before = (vocabulary_size(model_config(documents) or {}) for documents in (configs.own, configs.base))
+    size, before = (vocabulary_size(model_config(documents) or {}) for documents in (configs.source, configs.base))
     if size and before and size > before and (short := [name for name in tables if added[name].shape[0] < size]):
         raise MismatchError(
             f"The source's model has {size:,} tokens, and {listed(short)} would come from {flag('fill_from')}, which "

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from unshard.catalog import Catalog, Shape, Skeleton, Tensor, Trait
-from unshard.edits.adapters.peft import PART, has_adapters, inside_shell, plain_name, plain_skeleton
+from unshard.edits.adapters.peft import ADAPTER_TENSOR, has_adapters, inside_shell, plain_name, plain_skeleton
 from unshard.edits.configs import ADAPTER, CONFIG, MEGATRON, Configs, Documents, model_config
 from unshard.edits.joining.ties import restore_ties
 from unshard.edits.names.align import best_prefix
@@ -37,7 +37,7 @@ def with_base_in_layout(parts: Sequence[Catalog], edits: Edits) -> Edits:
         base = _with_prefix(base, trained)
     if is_adapted and has_adapters(edits.reference or ()):  # the adapter may be too small to show its layout
         trained = plain_skeleton(edits.reference or trained)
-    sides = replace(edits.configs, own=edits.configs.base, reference=edits.configs.own)
+    sides = replace(edits.configs, source=edits.configs.base, reference=edits.configs.source)
     with held_notices():
         shapes = {name: tensor.shape for name, tensor in base.items()}
         are_transformers = model_config(edits.configs.base) is not None, edits.evidence.is_pretrained or is_adapted
@@ -51,7 +51,7 @@ def _adapted_layers(shapes: Mapping[str, Shape], edits: Edits) -> Skeleton:
     leaves = {str(name).rpartition(".")[2] for name in parameters} - {"weight"}
     names = []
     for name in map(inside_shell, shapes):
-        match = PART.fullmatch(name)
+        match = ADAPTER_TENSOR.fullmatch(name)
         is_stack = match and leaves and "experts" in match["module"].split(".")[-3:]
         names += [f"{match['module']}.{leaf}" for leaf in (leaves if is_stack else ["weight"])] if match else [name]
     return Skeleton(dict.fromkeys(filter(None, map(plain_name, names)), ()))
@@ -124,8 +124,8 @@ def route_to_result(catalog: Catalog, edits: Edits, taken: Route | None) -> Rout
         if edits.purpose is not Purpose.HF:
             return None
     if taken:  # the catalog's settings are now the reference's
-        documents = {**catalog.configs} if CONFIG in catalog.configs else edits.configs.own
-        edits = replace(edits, configs=replace(edits.configs, own=documents))
+        documents = {**catalog.configs} if CONFIG in catalog.configs else edits.configs.source
+        edits = replace(edits, configs=replace(edits.configs, source=documents))
     # What unshard wrote may be in another layout, and so may a pytorch_model.bin.
     is_saved = edits.evidence.is_pretrained and Trait.OMITS_TIES in catalog.traits and not catalog.plain
     return route_to_output(catalog, edits, has_saved_layout=taken.target.name == "hf" if taken else is_saved)
@@ -171,7 +171,7 @@ def in_one_layout(
     target, names = Skeleton.of(catalogs[home].model), {name for catalog in catalogs for name in catalog.model}
     results = []
     for catalog, source_documents in zip(catalogs, documents, strict=True):
-        sides = replace(edits, configs=replace(edits.configs, own=source_documents, reference=documents[home]))
+        sides = replace(edits, configs=replace(edits.configs, source=source_documents, reference=documents[home]))
         are_transformers = model_config(source_documents) is not None, model_config(documents[home]) is not None
         route = (
             None if catalog is catalogs[home] else route_between(_shapes([catalog]), target, sides, are_transformers)
@@ -183,5 +183,5 @@ def in_one_layout(
             (candidate for candidate in (source_documents, documents[home]) if model_config(candidate)),
             edits.configs.given,
         )
-        results[place] = restore_ties(results[place], Edits(configs=Configs(own=stated)), names)
+        results[place] = restore_ties(results[place], Edits(configs=Configs(source=stated)), names)
     return results

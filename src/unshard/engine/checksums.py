@@ -125,15 +125,19 @@ class Verifier:
         edges = [first, *(edge for range_crc in ranges for edge in range_crc[:2]), end]
         return [(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True) if start < stop]
 
-    def unread(self, most: int | None, step: int) -> Iterator[tuple[Span, int, int]]:
+    def unread(self, most: int | None, read_size: int) -> Iterator[tuple[Span, int, int]]:
         """Yields the span, start and size of the reads that would complete the open blocks.
 
-        Each read has at most `step` bytes. A block that lacks more than `most` bytes is left out.
+        Each read has at most `read_size` bytes. A block that lacks more than `most` bytes is left out.
         """
         for span, number in list(self.open):
             gaps = self.gaps(span, number)
             if most is None or sum(stop - start for start, stop in gaps) <= most:
-                yield from ((span, at, min(step, stop - at)) for start, stop in gaps for at in range(start, stop, step))
+                yield from (
+                    (span, at, min(read_size, stop - at))
+                    for start, stop in gaps
+                    for at in range(start, stop, read_size)
+                )
 
     def read(self, span: Span, start: int, size: int) -> None:
         """Reads a range only to check its checksum, and drops the bytes."""

@@ -55,7 +55,7 @@ class _Writing:
     checksums: dict[int, list[int]] = field(default_factory=dict)
     trailers: list[tuple[int, Trailer]] = field(default_factory=list)
 
-    def settle(self) -> FileChecksums:
+    def finished_checksums(self) -> FileChecksums:
         """Combines the CRC32s of each tensor that is completely written, and returns the checksums of all such."""
         for index in list(self.ranges):
             tensor, blocks = self.file.segments[index], self.ranges[index]
@@ -219,7 +219,7 @@ class _Writer:
                 writing.ranges.setdefault(index, {}).setdefault(number, []).append(crc)
         for at, trailer in trailers:
             if writing.sink.ordered:
-                data[at : at + trailer.size] = trailer.build(writing.settle())
+                data[at : at + trailer.size] = trailer.build(writing.finished_checksums())
             else:
                 writing.trailers.append((block.start + at, trailer))
         with self._reader.stages.write:
@@ -236,7 +236,7 @@ class _Writer:
 
     def _commit(self, writing: _Writing) -> None:
         """Writes a file's outstanding trailers and its final header, and commits it."""
-        checksums = writing.settle()
+        checksums = writing.finished_checksums()
         for at, trailer in writing.trailers:
             writing.sink.write(at, trailer.build(checksums))
         if writing.needs_header and writing.file.header:

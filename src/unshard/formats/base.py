@@ -55,7 +55,7 @@ class Saved:
     format: str
     tree: Any
     job: SavingJob = field(default_factory=SavingJob)
-    own: Catalog | None = None  # the exact description, where unshard wrote the file
+    recorded: Catalog | None = None  # the exact description, where unshard wrote the file
     metadata: dict[str, str] = field(default_factory=dict)
     world_size: int | None = None
     unsealed: str | None = None  # as in `Catalog`
@@ -70,15 +70,15 @@ class Saved:
 
     def _entry(self, key: str | None, with_model: bool) -> Catalog:
         """Returns unshard's own description where that serves `key`, and otherwise finds the model in the tree."""
-        if self.own and (key is None or (self.own.models and key == ".")):
-            return self.own
-        if self.own and key in self.own.models:
-            return one_model(self.own, key)
-        if self.own and key and self.own.models:
-            require_known(self.own, key, self.tree)
+        if self.recorded and (key is None or (self.recorded.models and key == ".")):
+            return self.recorded
+        if self.recorded and key in self.recorded.models:
+            return one_model(self.recorded, key)
+        if self.recorded and key and self.recorded.models:
+            require_known(self.recorded, key, self.tree)
         with parsing(self.location):
             catalog = as_catalog(self.tree, Info(self.format, self.world_size), key, with_model=with_model)
-        catalog.plain, catalog.unsealed = bool(self.own and self.own.plain), self.unsealed
+        catalog.plain, catalog.unsealed = bool(self.recorded and self.recorded.plain), self.unsealed
         return catalog
 
 

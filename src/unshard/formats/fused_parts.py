@@ -26,7 +26,7 @@ def is_megatrons(tree: Mapping[Any, Any], names: Collection[str]) -> bool:
     return "checkpoint_version" in tree or any(name.endswith("linear_fc1.weight_w") for name in names)
 
 
-def join_parts(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def join_sections(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Concatenates the components of each fused tensor. Those whose order is unknown stay apart, with a notice."""
     components: dict[str, set[str]] = {}
     for match in filter(None, map(_PART.fullmatch, tensors)):
@@ -47,11 +47,11 @@ def join_parts(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return result
 
 
-def _delta_product_orders(found: set[str]) -> list[tuple[str, ...]]:
+def _delta_product_orders(section_names: set[str]) -> list[tuple[str, ...]]:
     """Returns the possible orders of a gated delta product's components.
 
     It has a value, a key and a beta for each Householder reflection.
     """
-    count = sum(suffix.startswith(".V") for suffix in found)
+    count = sum(suffix.startswith(".V") for suffix in section_names)
     values, keys, betas = ([f".{letter}{number}" for number in range(count)] for letter in "VKb")
     return [(".z", *values, *keys, ".Q", *betas, ".a"), (*values, *keys, ".Q")] if count else []

@@ -27,7 +27,7 @@ def read(location: Location) -> Saved:
         location,
         "safetensors",
         contents.tensors,
-        own=catalog,
+        recorded=catalog,
         metadata=contents.metadata,
         is_rewritten=contents.is_rewritten,
         traits=Trait.SORTED | Trait.OMITS_TIES,

@@ -108,13 +108,13 @@ def _check_form(document: dict[str, Any]) -> None:
 def _read_ranks(folder: Location, known: dict[str, Item], world_size: int, request: Request) -> list[Catalog]:
     """Returns a part for each rank. `known` are the items that the metadata lists."""
     unlisted = _default_items(folder.children())
-    files_by_rank = [_layouts(folder, known, unlisted, rank) for rank in range(world_size)]
+    files_by_rank = [_files_of_rank(folder, known, unlisted, rank) for rank in range(world_size)]
     _check_files(folder, files_by_rank, request)
     info = Info(NAME, world_size)
     return [_part(folder, unlisted | known, files, rank, info, request) for rank, files in enumerate(files_by_rank)]
 
 
-def _layouts(folder: Location, known: dict[str, Item], unlisted: dict[str, Item], rank: int) -> dict[str, Item]:
+def _files_of_rank(folder: Location, known: dict[str, Item], unlisted: dict[str, Item], rank: int) -> dict[str, Item]:
     """Returns the file and serialization of each item that this rank saved."""
     files: dict[str, Item] = {}
     for key, item in (unlisted | known).items():
@@ -132,9 +132,9 @@ def _sharding(item: Item, rank: int) -> dict[str, Item]:
     return {path: group["sharding_metadata"] for path, groups in paths for group in groups if rank in group["ranks"]}
 
 
-def _check_files(folder: Location, layouts: list[dict[str, Item]], request: Request) -> None:
+def _check_files(folder: Location, files_of_items: list[dict[str, Item]], request: Request) -> None:
     """Refuses a folder that lacks a rank's file, and gives a notice about files that nothing accounts for."""
-    names = dict.fromkeys(file["file_path"] for files in layouts for file in files.values())
+    names = dict.fromkeys(file["file_path"] for files in files_of_items for file in files.values())
     if missing := [name for name in names if not (folder / name).is_file()]:
         request.refuse(
             DamageError(f"{folder} lacks the files {listed(missing)}. Copy those of all ranks into it.", path=folder)
@@ -145,12 +145,12 @@ def _check_files(folder: Location, layouts: list[dict[str, Item]], request: Requ
 
 
 def _part(
-    folder: Location, items: dict[str, Item], layouts: dict[str, Item], rank: int, info: Info, request: Request
+    folder: Location, items: dict[str, Item], files_of_items: dict[str, Item], rank: int, info: Info, request: Request
 ) -> Catalog:
     """Reads the items of one rank into its part."""
     tree = {
         key: _read_item(file, entry["serialization_format"]["type"], _sharding(items[key], rank), rank)
-        for key, entry in layouts.items()
+        for key, entry in files_of_items.items()
         if (file := folder / entry["file_path"]).is_file()
     }
     with parsing(folder):

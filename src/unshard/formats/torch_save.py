@@ -110,16 +110,18 @@ def _contents(catalog: Catalog, part: Part) -> Any:
     return beside(entries, catalog, "optimizer_state_dict", _state_dict)
 
 
-def beside(own: dict[str, Any], catalog: Catalog, key: str, form: Callable[[OptimizerState], object]) -> dict[Any, Any]:
-    """Returns `own`, the optimizers under `key`, and all other entries."""
-    own = own | ({key: one_or_list(catalog, form)} if catalog.optimizers else {})
+def beside(
+    entries: dict[str, Any], catalog: Catalog, key: str, form: Callable[[OptimizerState], object]
+) -> dict[Any, Any]:
+    """Returns `entries`, the optimizers under `key`, and all other entries."""
+    entries = entries | ({key: one_or_list(catalog, form)} if catalog.optimizers else {})
     if any(catalog.per_rank):
-        own["per_rank"] = catalog.per_rank
-    if clashes := own.keys() & catalog.extra.keys():
+        entries["per_rank"] = catalog.per_rank
+    if clashes := entries.keys() & catalog.extra.keys():
         raise UnsupportedError(
             f"The entry {listed(clashes)} has a name that the result needs. Write it with {flag('to', 'sharded')}."
         )
-    return own | catalog.extra
+    return entries | catalog.extra
 
 
 def _state_dict(optimizer: OptimizerState) -> Any:

@@ -141,22 +141,22 @@ class _Snapshot:
         entries = self._ranks[rank]
         return {_decoded(path): self._value(entries, path) for path in (*entries, *self._shared) if "/" not in path}
 
-    def _value(self, own: dict[str, ManifestEntry], path: str) -> Any:
-        """Rebuilds the value at `path` from one rank's entries, `own`, and the shared values."""
-        if path not in own:
+    def _value(self, rank_entries: dict[str, ManifestEntry], path: str) -> Any:
+        """Rebuilds the value at `path` from one rank's entries, `rank_entries`, and the shared values."""
+        if path not in rank_entries:
             if path not in self._shared:
                 raise Malformed(f"it lists {path!r}, and has no entry for it")
             return self._shared[path]
-        entry = own[path]
+        entry = rank_entries[path]
         if entry["type"] not in _CONTAINERS:
             return self._files.value(entry)
         if path.count("/") > limits.NESTING:
             raise Malformed("it is nested too deeply")
         if entry["type"] != "list":
-            return {key: self._value(own, f"{path}/{_encoded(key)}") for key in entry["keys"]}
+            return {key: self._value(rank_entries, f"{path}/{_encoded(key)}") for key in entry["keys"]}
         items: list[Any] = []
-        while (item := f"{path}/{len(items)}") in own or item in self._shared:
-            items.append(self._value(own, item))
+        while (item := f"{path}/{len(items)}") in rank_entries or item in self._shared:
+            items.append(self._value(rank_entries, item))
         return items
 
 

@@ -58,7 +58,7 @@ class Destination:
     overwrite: bool = False
     sync: bool = True
     max_shard_size: int | None = None
-    most: int = ANYONE  # the widest permissions that a file may get
+    max_mode: int = ANYONE  # the widest permissions that a file may get
 
     @staticmethod
     def of(location: Location, options: Options, folder_format: str) -> "Destination":
@@ -84,10 +84,10 @@ class Destination:
 
     def no_more_readable_than(self, others: Iterable[Location]) -> "Destination":
         """Returns a copy whose files get no permission that one of `others` withholds."""
-        most = self.most
+        max_mode = self.max_mode
         for location in others:
-            most &= location.readable_by()
-        return replace(self, most=most)
+            max_mode &= location.readable_by()
+        return replace(self, max_mode=max_mode)
 
     def as_private_as_before(self) -> "Destination":
         """Limits a folder's files to the permissions of the output that they replace, whose names may differ."""
@@ -185,7 +185,7 @@ class Destination:
             self.commit(staging, output, checksums)
 
     def _create(self, file: Location, size: int) -> Sink:
-        return file.create(size, sync=self.sync, most=self.most)
+        return file.create(size, sync=self.sync, max_mode=self.max_mode)
 
     # The phases of writing a folder. Any number of processes can fill it.
 
@@ -215,5 +215,5 @@ class Destination:
                     path=folder / file.name,
                 )
         if output.last:
-            (folder / output.last[0]).write(output.last[1](checksums), sync=self.sync, most=self.most)
+            (folder / output.last[0]).write(output.last[1](checksums), sync=self.sync, max_mode=self.max_mode)
         staging.commit(output.names, self._earlier())

@@ -104,7 +104,9 @@ def choose_latest(folder: object, entries: Sequence[Entry], examiner: Examiner) 
     return best
 
 
-def once_settled(folder: object, survey: Callable[[], list[Entry]], work: Callable[[list[Entry]], tuple[T, bool]]) -> T:
+def retry_until_stable(
+    folder: object, survey: Callable[[], list[Entry]], work: Callable[[list[Entry]], tuple[T, bool]]
+) -> T:
     """Runs `work` on the entries that `survey` lists, and repeats it while another job changes the run.
 
     `work` returns a result, and whether that is the last entry. A failure or any other result stands only if the run is

@@ -37,7 +37,7 @@ class Pruner:
     """Applies the `keep=` policy of one save to its run."""
 
     run: Run
-    own: Entry  # that save, as it will be
+    new_save: Entry  # that save, as it will be
     keep: Keep
     sync: bool
     has_one_disk: bool  # all ranks write to the same one
@@ -50,16 +50,18 @@ class Pruner:
             with suppress(AccessDenied):
                 self._reclaim(entry)
 
-        folders = [e for e in entries if e.stat.is_folder and _claimed(e.name) not in (self.own.name, *on_other_disks)]
-        at_once([entry for entry in folders if is_named_alike(_claimed(entry.name), self.own.name)], reclaim)
+        folders = [
+            e for e in entries if e.stat.is_folder and _claimed(e.name) not in (self.new_save.name, *on_other_disks)
+        ]
+        at_once([entry for entry in folders if is_named_alike(_claimed(entry.name), self.new_save.name)], reclaim)
         saves = self._series(entries)
         if saves and saves[-1].order and saves[-1].order.keep and not on_other_disks:
             keep = replace(self.keep, last=max(self.keep.last, saves[-1].order.keep))
-            self._remove_all([save for save in self._replaced(saves, keep) if supersedes(self.own, save)], entries)
+            self._remove_all([save for save in self._replaced(saves, keep) if supersedes(self.new_save, save)], entries)
 
     def prune(self) -> None:
         """Removes what the save has replaced. It comes after the commit."""
-        entries = self.run.entries_for_save(self.own.name, lambda name: is_named_alike(name, self.own.name))
+        entries = self.run.entries_for_save(self.new_save.name, lambda name: is_named_alike(name, self.new_save.name))
         saves = self._series(entries)
         self._remove_all(self._replaced(saves, self.keep), entries)
         self._mention_what_stays(entries, saves)
@@ -71,7 +73,7 @@ class Pruner:
             return save.is_save and save.reading.proves_series(save.recorded_step)
 
         return in_order(
-            e for e in entries if is_sure(self.own) and is_sure(e) and is_named_alike(e.name, self.own.name)
+            e for e in entries if is_sure(self.new_save) and is_sure(e) and is_named_alike(e.name, self.new_save.name)
         )
 
     def _replaced(self, saves: list[Entry], keep: Keep) -> list[Entry]:
@@ -133,7 +135,7 @@ class Pruner:
         for save in saves:
             if save.name in wanted:
                 self._say_once(f"keep= leaves {save.name!r}, since {wanted[save.name]!r} is a link to it.", "wanted")
-            elif save.name != self.own.name:
+            elif save.name != self.new_save.name:
                 try:
                     self._remove(save)
                 except AccessDenied as error:
@@ -159,7 +161,7 @@ class Pruner:
 
     def _mention_what_stays(self, entries: list[Entry], saves: list[Entry]) -> None:
         """Gives a notice for checkpoints that the user may expect `keep=` to remove, and that it leaves."""
-        new, in_series = self.own, {self.own.name, *(save.name for save in saves)}
+        new, in_series = self.new_save, {self.new_save.name, *(save.name for save in saves)}
         alike = [e.name for e in entries if e.is_save and e.reading.family == new.reading.family]
         if unsure := [name for name in alike if name not in in_series]:
             self._say_once(
@@ -178,7 +180,7 @@ class Pruner:
 
     def _say_once(self, message: str, topic: str) -> None:
         """Gives a notice, once in this process for each topic and series."""
-        key = f"{self.run.key}/{self.own.reading.family}", topic
+        key = f"{self.run.key}/{self.new_save.reading.family}", topic
         if key not in _said:
             _said.add(key)
             notice(message)

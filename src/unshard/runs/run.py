@@ -49,7 +49,7 @@ class Run:
             return at_once(list(children.items()), lambda child: self.entry(*child))
         return [self.entry(*child) for child in children.items()]
 
-    def entries_for_save(self, own: str, is_vital: Callable[[str], bool]) -> list[Entry]:
+    def entries_for_save(self, save_name: str, is_vital: Callable[[str], bool]) -> list[Entry]:
         """Lists and reads all entries. For names that are not vital, it believes what this process has read before.
 
         Hidden folders are listed too, unread.
@@ -57,13 +57,13 @@ class Run:
         try:
             children = self.folder.afresh().children()
         except AccessDenied:  # permissions may cover only the checkpoint
-            stat = (self.folder / own).afresh().stat()
-            children = {own: stat} if stat else {}
-        known, suffixes = _known(self.key), (*weight_suffixes(), os.path.splitext(own)[1] or own)
+            stat = (self.folder / save_name).afresh().stat()
+            children = {save_name: stat} if stat else {}
+        known, suffixes = _known(self.key), (*weight_suffixes(), os.path.splitext(save_name)[1] or save_name)
         entries, unread = [], []
         for name, stat in children.items():
             before = known.entries.get(name)
-            if name == own or is_vital(name):
+            if name == save_name or is_vital(name):
                 unread.append((name, stat))
             elif name.startswith("."):
                 entries += [Entry(name, stat)] if stat.is_folder else []
@@ -73,7 +73,7 @@ class Run:
             elif stat.is_folder or name.endswith(suffixes):
                 unread.append((name, stat))
         entries += self.entries(dict(unread))
-        known.entries = {entry.name: entry for entry in entries if entry.name != own and not entry.problem}
+        known.entries = {entry.name: entry for entry in entries if entry.name != save_name and not entry.problem}
         return entries
 
     def entry(self, name: str, stat: Stat) -> Entry:

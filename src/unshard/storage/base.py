@@ -224,10 +224,10 @@ class Location(ABC):
         """Returns text that names this very file on every machine and changes with its content, or None if unknown."""
         return None
 
-    def create(self, size: int, *, sync: bool, most: int = ANYONE) -> Sink:
+    def create(self, size: int, *, sync: bool, max_mode: int = ANYONE) -> Sink:
         """Starts a file of `size` bytes, which replaces any older one at its commit. Makes the folders above it.
 
-        On a disk it gets the older one's permissions, or the usual ones, but none beyond `most`.
+        On a disk it gets the older one's permissions, or the usual ones, but none beyond `max_mode`.
         """
         raise self._read_only()
 
@@ -253,8 +253,8 @@ class Location(ABC):
     def remove_if_empty(self) -> None:  # noqa: B027
         """Removes this folder if it is empty. Object stores have no empty folders."""
 
-    def write(self, data: bytes, *, sync: bool, most: int = ANYONE) -> None:
-        self.create(len(data), sync=sync, most=most).commit_with(data)
+    def write(self, data: bytes, *, sync: bool, max_mode: int = ANYONE) -> None:
+        self.create(len(data), sync=sync, max_mode=max_mode).commit_with(data)
 
     def __str__(self) -> str:
         return self.path

@@ -94,6 +94,8 @@ def test_padding_and_a_zero_bias_come_back():
     values, zeros = rng.normal(size=(5, 3)).astype("float32"), numpy.zeros((5, 3), "float32")
     own = {"table": numpy.concatenate([values, zeros]), "gate": values, "bias": zeros[:, 0]}
     assert_translates(rng, [Trim(("table",), 5), Zero("bias", "gate")], own, {"table": values, "gate": values})
+    one_more = {"vector": numpy.append(values[:, 0], numpy.float32(0))}
+    assert_translates(rng, [Trim(("vector",), 5)], one_more, {"vector": values[:, 0]})
     biased = as_weights({"gate": sharded(rng, values), "bias": sharded(rng, values[:, 0])})
     with pytest.raises(UnsupportedError, match="'bias' is not zero"):
         read(Zero("bias", "gate").apply(biased)["gate"].tensor)

@@ -56,7 +56,7 @@ def evaluate(job):
 def fail_halfway(job):
     blocks = [m for module in job.modules for m in module.modules() if isinstance(m, Block)]
     hooks = [block.register_forward_hook(boom, prepend=True) for block in blocks[-1:]]
-    with pytest.raises((Boom, unshard.Boom)), unshard.detached(job.model) as model:
+    with pytest.raises((Boom, unshard.RankError)), unshard.detached(job.model) as model:
         model(batch(50)[0])
         raise Boom
     for hook in hooks:

@@ -70,7 +70,7 @@ def one_dies(folder, victim, verb):
         "load": lambda: unshard.load(folder / "first", model),
         "state_dict": lambda: unshard.state_dict(model),
     }
-    with pytest.raises(unshard.LostLink) as raised:
+    with pytest.raises(unshard.RankError) as raised:
         calls[verb]()
     return str(raised.value)
 

@@ -12,7 +12,15 @@ from unshard.catalog.operations.moves import concatenated, unstacked, window
 from unshard.catalog.operations.scaled import Scaled
 from unshard.catalog.operations.views import permuted, reshaped, stacked
 from unshard.edits.adapters.lora_config import LoraConfig
-from unshard.edits.adapters.peft import MAGNITUDES, PART, TOKENS, adapter_names, has_adapters, inside_shell, plain_name
+from unshard.edits.adapters.peft import (
+    ADAPTER_TENSOR,
+    MAGNITUDES,
+    TOKENS,
+    adapter_names,
+    has_adapters,
+    inside_shell,
+    plain_name,
+)
 from unshard.edits.configs import ADAPTER
 from unshard.edits.hf.tied_head import head_and_embedding
 from unshard.edits.names.naming import rename
@@ -63,7 +71,7 @@ def merge_lora(catalog: Catalog, config: LoraConfig | None, edits: Edits, saved:
             f"It belongs to the adapters, which {flag('merge_lora')} removes. Convert only the model."
         )
     catalog = replace(catalog, optimizers=[], optimizer_problem=problem)
-    base = rename(catalog, lambda name: None if PART.fullmatch(name) else plain_name(name))
+    base = rename(catalog, lambda name: None if ADAPTER_TENSOR.fullmatch(name) else plain_name(name))
     model, saved_names = dict(base.model), set(map(plain_name, saved))
     for adapter in adapters:
         _find_target(adapter, model, config, edits)
@@ -113,7 +121,7 @@ def _adapters(model: Model) -> list[_Adapter]:
             f"{flag('merge_lora')} finds no lora_A or lora_B among {listed(model, 3)}. If the adapter is in a folder "
             "of its own, give that as the source. If it has been merged already, leave the option out."
         )
-    matches = {name: match for name in model if (match := PART.fullmatch(name))}
+    matches = {name: match for name in model if (match := ADAPTER_TENSOR.fullmatch(name))}
     if strange := [name for name in model if name not in matches and (".lora_" in name or ".trainable_" in name)]:
         raise UnsupportedError(
             f"{listed(strange, 3)} belong to a kind of adapter that {flag('merge_lora')} does not know. "

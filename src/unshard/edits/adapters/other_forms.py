@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from unshard.catalog import Catalog, Tensor
-from unshard.edits.adapters.peft import PART
+from unshard.edits.adapters.peft import ADAPTER_TENSOR
 from unshard.edits.configs import ADAPTER, CONFIG, HEADER, Config, is_diffusers, without_header_entries
 from unshard.edits.names.naming import all_names, rename
 from unshard.edits.settings import Edits
@@ -33,7 +33,7 @@ def in_pefts_form(parts: list[Catalog], edits: Edits) -> tuple[list[Catalog], Ed
     if any(map(_DOWN_AND_UP.search, all_names(parts))):
         parts = [rename(part, _as_factor) for part in parts]
     names = all_names(parts)
-    if ADAPTER not in edits.configs.own:
+    if ADAPTER not in edits.configs.source:
         _refuse_other_forms(names)
     header = parts[0].configs.get(HEADER, {})
     component = _component({name: t for part in parts for name, t in part.model.items()}, edits)
@@ -43,8 +43,8 @@ def in_pefts_form(parts: list[Catalog], edits: Edits) -> tuple[list[Catalog], Ed
         lora_settings = {
             key.removeprefix(component): value for key, value in settings.items() if key.startswith(component)
         }
-        documents: Any = ChainMap({ADAPTER: _as_config(lora_settings)}, edits.configs.own)  # type: ignore[arg-type]
-        edits = replace(edits, configs=replace(edits.configs, own=documents)) if "r" in lora_settings else edits
+        documents: Any = ChainMap({ADAPTER: _as_config(lora_settings)}, edits.configs.source)  # type: ignore[arg-type]
+        edits = replace(edits, configs=replace(edits.configs, source=documents)) if "r" in lora_settings else edits
         parts = [without_header_entries(part, _SETTINGS) for part in parts]
     if not component:
         return parts, edits
@@ -67,7 +67,7 @@ def _as_config(settings: Config) -> Config:
 
 def _refuse_other_forms(names: list[str]) -> None:
     """Refuses adapters that cannot be merged, such as kohya's and LyCORIS, and says which kind they are."""
-    factored = {match["module"] for match in map(PART.fullmatch, names) if match}
+    factored = {match["module"] for match in map(ADAPTER_TENSOR.fullmatch, names) if match}
     unsupported = [(form, name) for form, mark in _FORMS.items() for name in names if mark.search(name)]
     unsupported += [
         ("a LoRA with an alpha for each layer", f"{module}.alpha")
@@ -83,7 +83,7 @@ def _refuse_other_forms(names: list[str]) -> None:
 def _component(model: Mapping[str, Tensor], edits: Edits) -> str:
     """Returns the prefix of the pipeline component whose adapters fit the base, such as `unet.`, or "" for none."""
     base = edits.base or {}
-    factors = {name: match for name in model if (match := PART.fullmatch(name)) and match["part"] == "lora_A"}
+    factors = {name: match for name in model if (match := ADAPTER_TENSOR.fullmatch(name)) and match["part"] == "lora_A"}
     if any(f"{match['module']}.weight" in base for match in factors.values()):
         return ""
     fits: dict[str, bool] = {}
@@ -101,7 +101,7 @@ def _component(model: Mapping[str, Tensor], edits: Edits) -> str:
         _require_same_component(fitting[0], edits.evidence.base_name)
     is_pipelines = (
         is_diffusers(edits.configs.base.get(CONFIG, {}))
-        or _SETTINGS in edits.configs.own.get(HEADER, {})
+        or _SETTINGS in edits.configs.source.get(HEADER, {})
         or len(fits) > 1
         or any(word.startswith("text_encoder") for word in fits)
     )

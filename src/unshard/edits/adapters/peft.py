@@ -18,7 +18,7 @@ from unshard.messages import listed
 from unshard.options import flag
 
 # A tensor of the adapter itself.
-PART = re.compile(
+ADAPTER_TENSOR = re.compile(
     r"(?P<module>.+?)\.(?P<part>lora_(embedding_)?[AB]|lora_magnitude_vector|token_adapter\.trainable_tokens_delta)"
     r"(?:\.(?!weight$|bias$)(?P<adapter>[^.]+))?(?:\.(?P<kind>weight|bias))?"
 )
@@ -32,12 +32,12 @@ _SCALING = ("lora_alpha", "alpha_pattern", "use_rslora", "trainable_token_indice
 
 
 def has_adapters(names: Collection[str]) -> bool:
-    return any(".lora_" in name and PART.fullmatch(name) for name in names)
+    return any(".lora_" in name and ADAPTER_TENSOR.fullmatch(name) for name in names)
 
 
 def is_adapter_folder(names: Collection[str]) -> bool:
     """Says whether the names are as PEFT's `save_pretrained` gives them, without the adapter's name in them."""
-    return any(match and not match["adapter"] for match in map(PART.fullmatch, names))
+    return any(match and not match["adapter"] for match in map(ADAPTER_TENSOR.fullmatch, names))
 
 
 def plain_name(name: str) -> str | None:
@@ -52,7 +52,7 @@ def inside_shell(name: str) -> str:
 
 def _saved_name(name: str) -> str:
     """Returns what an adapter folder calls the tensor."""
-    if match := PART.fullmatch(name):
+    if match := ADAPTER_TENSOR.fullmatch(name):
         kind = f".{match['kind']}" if match["kind"] and match["part"] != MAGNITUDES else ""
         name = f"{match['module']}.{match['part']}{kind}"
     return f"base_model.model.{_TRAINED_COPY.sub('', inside_shell(name))}"
@@ -60,12 +60,12 @@ def _saved_name(name: str) -> str:
 
 def adapter_names(names: Collection[str]) -> list[str]:
     """Lists the names of the adapters that the tensors belong to, such as `default`."""
-    return sorted({str(match["adapter"]) for match in map(PART.fullmatch, names) if match})
+    return sorted({str(match["adapter"]) for match in map(ADAPTER_TENSOR.fullmatch, names) if match})
 
 
 def plain_skeleton(skeleton: Skeleton) -> Skeleton:
     """Returns the base model inside a PEFT model."""
-    plain = {name: new for name in skeleton if not PART.fullmatch(name) and (new := plain_name(name))}
+    plain = {name: new for name in skeleton if not ADAPTER_TENSOR.fullmatch(name) and (new := plain_name(name))}
     ties = {plain[name]: plain[first] for name, first in skeleton.ties.items() if name in plain and first in plain}
     return Skeleton({new: skeleton.shapes[name] for name, new in plain.items()}, ties)
 
@@ -73,7 +73,7 @@ def plain_skeleton(skeleton: Skeleton) -> Skeleton:
 def in_peft_names(base: Collection[str], source: Collection[str]) -> dict[str, str]:
     """Returns, for each name of the plain model, what the PEFT model in `source` calls that weight."""
     prefix = next((name[: shell.end()] for name in source if (shell := _SHELL.search(name))), "")
-    adapter_matches = filter(None, map(PART.fullmatch, source))
+    adapter_matches = filter(None, map(ADAPTER_TENSOR.fullmatch, source))
     homes = {
         match["module"]: "token_adapter.base_layer" if match["part"] == TOKENS else "base_layer"
         for match in adapter_matches
@@ -114,7 +114,7 @@ def into_peft_model(catalog: Catalog, edits: Edits) -> Catalog:
         raise AmbiguityError(f"The model has the adapters {listed(adapters)}. Choose one with PEFT's load_adapter.")
 
     def key(name: str) -> str | None:
-        return _saved_name(name) if PART.fullmatch(name) else plain_name(name)
+        return _saved_name(name) if ADAPTER_TENSOR.fullmatch(name) else plain_name(name)
 
     catalog = without_repeats(catalog, edits)
     name_by_key = {key(name): name for name in catalog.model if _ORIGINAL not in name}
@@ -132,7 +132,7 @@ def _compare_scaling(edits: Edits) -> None:
 
     The scale is in no tensor, so the model applies its own to whatever it is given.
     """
-    in_model, in_checkpoint = edits.configs.reference.get(ADAPTER, {}), edits.configs.own.get(ADAPTER, {})
+    in_model, in_checkpoint = edits.configs.reference.get(ADAPTER, {}), edits.configs.source.get(ADAPTER, {})
     if changed := differences({key: in_model.get(key) for key in _SCALING}, in_checkpoint):
         raise MismatchError(
             f"The model's adapter has other settings than the checkpoint's was trained with: {changed}. Build it from "
@@ -145,10 +145,10 @@ def as_adapter_folder(catalog: Catalog, config: Config | None) -> Catalog:
     wrapped = {
         name.rpartition(".base_layer.")[0]
         for name in catalog.model
-        if not PART.fullmatch(name) and not name.endswith(".bias")
+        if not ADAPTER_TENSOR.fullmatch(name) and not name.endswith(".bias")
     }
     is_whole = not is_adapter_folder(catalog.model) and any(
-        match and match["module"] in wrapped for match in map(PART.fullmatch, catalog.model)
+        match and match["module"] in wrapped for match in map(ADAPTER_TENSOR.fullmatch, catalog.model)
     )
     if is_whole or len(adapter_names(catalog.model)) > 1:
         raise MismatchError(

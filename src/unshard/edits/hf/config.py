@@ -28,7 +28,7 @@ _OF_A_TASK = ("id2label", "label2id", "problem_type")
 
 def stated_config(configs: Configs) -> Config | None:
     """Returns the checkpoint's own config, with what it lacks from the given one; or else the first that there is."""
-    saved, given, holder = model_config(configs.own), model_config(configs.given), configs.holder()
+    saved, given, holder = model_config(configs.source), model_config(configs.given), configs.holder()
     config = holder[CONFIG] if holder else None
     if saved and given and configs.given_wins:
         config = {**given, **{key: saved[key] for key in _OF_A_TASK if given.get(key) is None and key in saved}}
@@ -40,28 +40,28 @@ def stated_config(configs: Configs) -> Config | None:
     return config
 
 
-def _completed(own: Config, given: Config) -> Config:
+def _completed(recorded: Config, given: Config) -> Config:
     """Returns the checkpoint's own config with what it lacks from the given one, which must have its model type."""
-    if own.get("model_type") != given.get("model_type"):
+    if recorded.get("model_type") != given.get("model_type"):
         raise MismatchError(
             f"The config in {flag('config')} is for {given.get('model_type')!r}, and the checkpoint's own for "
-            f"{own.get('model_type')!r}. Give it this model's. If the change is meant, pass {flag('same_config')}."
+            f"{recorded.get('model_type')!r}. Give it this model's. If the change is meant, pass {flag('same_config')}."
         )
-    if changed := differences(own, given, nulls=True, only=lambda key: not key.endswith(("vocab_size", TIE))):
+    if changed := differences(recorded, given, nulls=True, only=lambda key: not key.endswith(("vocab_size", TIE))):
         notice(f"The checkpoint's own settings are kept, where {flag('config')} has others: {changed}.")
-    if "transformers_version" in own or is_diffusers(own):  # what such a config leaves out has its default
+    if "transformers_version" in recorded or is_diffusers(recorded):  # what such a config leaves out has its default
         return (
-            own
-            if own.get("architectures") or "architectures" not in given
-            else {**own, "architectures": given["architectures"]}
+            recorded
+            if recorded.get("architectures") or "architectures" not in given
+            else {**recorded, "architectures": given["architectures"]}
         )
-    stated = {"quantization_config", *(ROTARY if own.keys() & ROTARY else ())}
-    return {**{key: value for key, value in given.items() if key not in stated}, **own}
+    stated = {"quantization_config", *(ROTARY if recorded.keys() & ROTARY else ())}
+    return {**{key: value for key, value in given.items() if key not in stated}, **recorded}
 
 
 def with_trained_token_ids(config: Config, edits: Edits) -> Config:
     """Gives a base's config the special tokens that training changed, as the Trainer does to a running model."""
-    if model_config(edits.configs.own) or is_diffusers(config):
+    if model_config(edits.configs.source) or is_diffusers(config):
         return config
     trained = edits.evidence.trained_token_ids()
     changed = {key: number for key, number in trained.items() if number not in _as_list(config.get(key))}

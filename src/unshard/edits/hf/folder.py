@@ -29,7 +29,7 @@ from unshard.options import flag
 
 def is_adapter(catalog: Catalog, edits: Edits) -> bool:
     """Says whether the folder is to be PEFT's. Its other methods than LoRA show only in their config."""
-    documents = edits.configs.own
+    documents = edits.configs.source
     is_alone = (
         ADAPTER in documents and not model_config(documents) and not edits.options.merge_lora and edits.base is None
     )
@@ -68,7 +68,7 @@ def as_hf_folder(catalog: Catalog, edits: Edits, translated: Config | None, from
     config = documents[CONFIG]
     if edits.options.recipe != "none":
         catalog, config = _proven(catalog, with_vocabulary(config, catalog.model, edits), edits, from_base)
-    optional = {GENERATION: generation_config(config, configs), CODE: configs.own.get(CODE)}
+    optional = {GENERATION: generation_config(config, configs), CODE: configs.source.get(CODE)}
     return replace(
         catalog,
         configs=documents | {CONFIG: config} | {name: document for name, document in optional.items() if document},

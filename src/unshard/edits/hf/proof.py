@@ -51,7 +51,7 @@ class Proven(NamedTuple):
 def without_wrapper(catalog: Catalog, config: Config, edits: Edits) -> Catalog:
     """Takes off the prefix under which a trainer's own module has the model, in either of transformers' layouts."""
     has_own_layout = edits.options.recipe not in (None, "hf", "transformers", *frameworks())
-    if edits.options.keep_names or has_own_layout or framework_of(_side(catalog.model, edits.configs.own)):
+    if edits.options.keep_names or has_own_layout or framework_of(_side(catalog.model, edits.configs.source)):
         return catalog
     prefix, most = "", -1
     for candidate in chain([config], _other_classes(config, edits)):  # the trained head may be another class's
@@ -108,9 +108,9 @@ def prove(model: Model, config: Config, edits: Edits, from_base: Collection[str]
 
 def _judge_for(model: Model, config: Config, edits: Edits, from_base: Collection[str]) -> Judge:
     configs, evidence, options = edits.configs, edits.evidence, edits.options
-    is_selection = (evidence.is_selection or SELECTION in configs.own) and edits.base is None
+    is_selection = (evidence.is_selection or SELECTION in configs.source) and edits.base is None
     is_with_config = evidence.is_with_config or configs.running is not None
-    is_whole = is_with_config and configs.holder() is configs.own and not (options.rename or is_selection)
+    is_whole = is_with_config and configs.holder() is configs.source and not (options.rename or is_selection)
     return Judge(options, from_base, _Carried(model, edits), is_described(config, configs), is_whole)
 
 
@@ -261,7 +261,7 @@ def _advice(verdict: Verdict, model: Model, edits: Edits) -> str:
             f"Check that the config is this model's. If those are the same tensors, match the names with "
             f"{flag('rename')}; tensors that are fused or ordered otherwise need a {flag('recipe')} of your own."
         )
-    if missing and (edits.evidence.is_selection or SELECTION in edits.configs.own):
+    if missing and (edits.evidence.is_selection or SELECTION in edits.configs.source):
         return f"Only some of the tensors are saved. Convert such a checkpoint with {flag('fill_from')} and its base."
     if missing:
         return (

@@ -35,14 +35,14 @@ def join(
     """
     label = f"{name}.{state}" if state else name
 
-    def settle(replicas: Sequence[Tensor], labels: Sequence[str]) -> Tensor:
+    def choose_replica(replicas: Sequence[Tensor], labels: Sequence[str]) -> Tensor:
         choice, may_differ = edits.replica_choice(name, label), is_running_statistic(name)
         return one_of(
             label, replicas, labels, choice, may_differ=may_differ, make_error=make_error or error_maker_for(edits)
         )
 
     if len(copies) == 1 and isinstance(pooled := copies[0].tensor, Pooled) and not pooled.is_overfull:
-        return pooled.joined(settle)
+        return pooled.joined(choose_replica)
     first, *others = copies = [rank_copy for copy in copies for rank_copy in _by_rank(copy)]
     if not others:
         return first.tensor
@@ -70,14 +70,14 @@ def join(
         for piece in tensor.pieces:
             by_box.setdefault(piece.box, []).append((origin, piece))
     if overfull and (wholes := _wholes(copies, name, edits)):
-        return settle([whole.tensor for whole in wholes], [whole.origin.label for whole in wholes])
+        return choose_replica([whole.tensor for whole in wholes], [whole.origin.label for whole in wholes])
     pieces = []
     for box, held in by_box.items():
         if len(held) == 1:
             pieces.append(held[0][1])
         elif box.size:
             replicas = [first.tensor.alone(piece) for _, piece in held]
-            pieces.append(Piece(box, settle(replicas, [origin.label for origin, _ in held]).pieces[0].source))
+            pieces.append(Piece(box, choose_replica(replicas, [origin.label for origin, _ in held]).pieces[0].source))
     return Tensor(first.tensor.shape, first.tensor.dtype, pieces)
 
 

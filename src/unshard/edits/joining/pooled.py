@@ -53,12 +53,12 @@ class Pooled(Tensor):
             (self.cut.labels[rank], Tensor(self.shape, self.dtype, rank_pieces)) for rank, rank_pieces in pieces.items()
         ]
 
-    def joined(self, settle: Callable[[Sequence[Tensor], Sequence[str]], Tensor]) -> Tensor:
-        """Returns the whole tensor. `settle` chooses among the replicas of a box, given them and their labels."""
+    def joined(self, choose_replica: Callable[[Sequence[Tensor], Sequence[str]], Tensor]) -> Tensor:
+        """Returns the whole tensor. `choose_replica` gets the replicas of a box and their labels."""
         if len(self.cut.holders) == len(self.cut.boxes):
             return Tensor(self.shape, self.dtype, HeldPieces(self.cut.tiling, self.cut.ranks, self.keys))
         pieces = []
         for box, (numbers, ranks, labels) in self.cut.holders.items():
             copies = HeldCopies(box.shape, self.dtype, ranks, list(map(self.keys.__getitem__, numbers)))
-            pieces.append(Piece(box, settle(copies, labels).pieces[0].source))
+            pieces.append(Piece(box, choose_replica(copies, labels).pieces[0].source))
         return Tensor(self.shape, self.dtype, pieces)

@@ -105,7 +105,7 @@ def restore_ties(catalog: Catalog, edits: Edits, wanted: Collection[str] | None 
 
     Only the `wanted` names are added, by default those of the reference. Where a model will ask, all are.
     """
-    reference, config, model = edits.reference, model_config(edits.configs.own), catalog.model
+    reference, config, model = edits.reference, model_config(edits.configs.source), catalog.model
     if wanted is None and (reference is not None or edits.purpose not in (Purpose.REFERENCE, Purpose.JOB)):
         wanted = reference or ()
     if wanted is not None and all(name in model for name in wanted):
@@ -135,7 +135,7 @@ def check_ties(catalog: Catalog, edits: Edits) -> Catalog:
             notice(f"The reference ties {listed(names)}, so all of them get the {choice} of their values.")
         widest = max((copy.dtype for copy in copies), key=lambda dtype: dtype.itemsize)
         alike = [cast(name, copy, widest) for copy, name in copies.items()]
-        tied = one_of(names[0], alike, list(copies.values()), choice, make_error=tie_complaint(catalog))
+        tied = one_of(names[0], alike, list(copies.values()), choice, make_error=tie_error_maker(catalog))
         model |= dict.fromkeys(names, tied)
     return replace(catalog, model=model)
 
@@ -148,7 +148,7 @@ def distinct_copies(names: Sequence[str], model: Mapping[str, Tensor]) -> dict[T
     return copies
 
 
-def tie_complaint(catalog: Catalog) -> MakeError:
+def tie_error_maker(catalog: Catalog) -> MakeError:
     """Returns what makes the error for tied weights that differ, with the advice that suits the catalog's format."""
     return _tie_is_broken_in_dcp if Trait.POOLS_STAGES in catalog.traits else tie_is_broken
 

@@ -29,8 +29,8 @@ _TORCHAO = "tensor_names"  # in a header, which says how to put its tensor subcl
 def apply_scales(catalog: Catalog, edits: Edits) -> Catalog:
     """Dequantizes the weights that are to be cast, or whose scale the reference has no place for."""
     model, reference, done = catalog.model, edits.reference, dict[Tensor, Tensor]()
-    settings = settings_of(edits.configs.own)
-    if settings is None and edits.base is not None and not model_config(edits.configs.own):
+    settings = settings_of(edits.configs.source)
+    if settings is None and edits.base is not None and not model_config(edits.configs.source):
         settings = settings_of(edits.configs.base)
     if not is_only_scaled(settings) or _TORCHAO in catalog.configs.get(HEADER, {}):
         return catalog

@@ -36,7 +36,7 @@ def is_only_scaled(settings: Config | None) -> bool:
 
 def is_described(config: Config, configs: Configs) -> bool:
     """Says whether the config, or a quantizer's file beside the source, describes a quantization."""
-    return KEY in config or "quantization" in config or any(name in configs.own for name in QUANTIZERS)
+    return KEY in config or "quantization" in config or any(name in configs.source for name in QUANTIZERS)
 
 
 def describing(config: Config, model: Mapping[str, Tensor], edits: Edits) -> dict[str, Config]:

@@ -37,7 +37,7 @@ def quantized(catalog: Catalog, uncast: Model, edits: Edits) -> Catalog:
     """Replaces the weights that `quantize` is for by codes and scales. Those come from `uncast`, to round only once."""
     method = str(edits.options.quantize)
     _require_plain_weights(catalog, edits)
-    documents = (edits.configs.given, edits.configs.reference, edits.configs.base, edits.configs.own)
+    documents = (edits.configs.given, edits.configs.reference, edits.configs.base, edits.configs.source)
     stated = next((form for form in map(settings_of, documents) if form and form.get("quant_method") == method), None)
     tied = {name for pair in catalog.ties.items() for name in pair}
     weights = {name: tensor for name, tensor in uncast.items() if tensor.dtype.is_floating and tensor.box.size}

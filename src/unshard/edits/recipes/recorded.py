@@ -33,7 +33,7 @@ def choose_config(framework: Framework, source: Side | None, configs: Configs) -
     """
     holder = configs.holder()
     stated = holder[CONFIG] if holder else None
-    is_outranked = holder is configs.given or holder is configs.own
+    is_outranked = holder is configs.given or holder is configs.source
     if source and not (stated and configs.given_wins):
         _require_known_settings(source)
     try:
@@ -134,8 +134,8 @@ def _with_reference(recorded: Config, other: Config | None, framework: Framework
     """Adds what the framework does not record from a reference's config, whose type decides between alike ones."""
     if other is None:
         return recorded
-    tokens = max(text_settings(other).get("vocab_size") or 0, configs.own.get(MEGATRON, {}).get("tokens") or 0)
-    sizes = {"vocab_size": tokens} if MEGATRON in configs.own and tokens else {}
+    tokens = max(text_settings(other).get("vocab_size") or 0, configs.source.get(MEGATRON, {}).get("tokens") or 0)
+    sizes = {"vocab_size": tokens} if MEGATRON in configs.source and tokens else {}
     if other["model_type"] not in (recorded["model_type"], "llama", "mistral") and _are_alike(other, recorded):
         return _with_recorded(other, recorded, framework)
     return {**recorded, **{key: other[key] for key in TOKEN_IDS if key in other}, **sizes}

@@ -131,7 +131,7 @@ def route_between(
     configs, custom = edits.configs, _custom(edits)
     if edits.options.recipe == "none" or not shapes or (not custom and _covers(shapes, reference)):
         return None
-    source, target = Side(shapes, configs.own), Side(reference.shapes, configs.reference)
+    source, target = Side(shapes, configs.source), Side(reference.shapes, configs.reference)
     known = are_transformers or (_is_transformers(edits), model_config(configs.reference) is not None)
     out_of, into = (_framework_of(*pair, custom, edits) for pair in zip((source, target), known, strict=True))
     if out_of and into and out_of.has_layout_of(into):
@@ -159,7 +159,7 @@ def route_between(
 def route_to_output(catalog: Catalog, edits: Edits, *, has_saved_layout: bool) -> Route | None:
     """Returns the way to an `hf` folder, or to the recipe that the user named. A source's own recipe leads to `hf`."""
     asked, configs, custom = edits.options.recipe or HF, edits.configs, _custom(edits)
-    source = Side({name: tensor.shape for name, tensor in catalog.model.items()}, configs.own)
+    source = Side({name: tensor.shape for name, tensor in catalog.model.items()}, configs.source)
     is_transformers = _is_transformers(edits) and edits.purpose is not Purpose.HF
     out_of, into = _framework_of(source, is_transformers, custom, edits), custom or frameworks().get(str(asked))
     if out_of and into and out_of.has_layout_of(into):

@@ -69,11 +69,13 @@ class Metadata:
                 )
             rows = self._places.rows_by_key()
             self.entries = {key: self._entry(key, entry, rows.get(key, array("I"))) for key, entry in described.items()}
-            self.own = decode_json(record, _OWN) if (record := self.fields.get("unshard")) is not None else None
+            self.unshard_record = (
+                decode_json(record, _OWN) if (record := self.fields.get("unshard")) is not None else None
+            )
             # The metadata has no checksum, but it says most things twice.
             if rows.keys() - described.keys():
                 raise Malformed("it places a chunk of an entry that it does not describe")
-            if not self.own and any(use.has_shared_places for use in uses):
+            if not self.unshard_record and any(use.has_shared_places for use in uses):
                 raise Malformed("it has two chunks in one place")
         del self._places.keys[:], self._places.corners[:]
 

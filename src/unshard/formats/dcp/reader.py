@@ -10,7 +10,7 @@ from unshard.errors import DamageError, parsing
 from unshard.formats.base import Request, Saved
 from unshard.formats.dcp.metadata import DATA_FILE, METADATA, RANK_METADATA, Metadata
 from unshard.formats.files import read_file
-from unshard.formats.fused_parts import is_megatrons, join_parts
+from unshard.formats.fused_parts import is_megatrons, join_sections
 from unshard.info import Info
 from unshard.messages import notice, numbered
 from unshard.schema import expect
@@ -58,13 +58,13 @@ def _read_part(folder: Location, name: str, request: Request) -> Catalog:
             tree = {**expect(read_file(folder / "meta.pt").tree, dict), **tree}
     with parsing(folder / name):
         catalog = as_catalog(tree, Info(NAME, metadata.world_size), request.key)
-        if record := metadata.own:
+        if record := metadata.unshard_record:
             ties = {alias: catalog.model[first] for alias, first in record["ties"].items() if first in catalog.model}
             catalog = replace(catalog, model=catalog.model | ties, plain=bool(record["plain"]))
             for optimizer in catalog.optimizers:
                 optimizer.ordered = optimizer.ordered and bool(record["ordered"])
         elif is_megatrons(tree, catalog.model):  # its format fsdp_dtensor
-            catalog.model = join_parts(catalog.model)
+            catalog.model = join_sections(catalog.model)
     return replace(catalog, unsealed=name, traits=Trait.POOLS_STAGES)
 
 

@@ -61,7 +61,7 @@ class TagReader:
             self.tp = recorded or max(tag.layers, default=0) + 1
 
     def catalogs(self) -> list[Catalog]:
-        self._refuse_unknown_layouts()
+        self._refuse_unknown_variants()
         if self.is_universal:
             return self._universal()
         if self.is_pipeline:
@@ -69,7 +69,7 @@ class TagReader:
             return [part for stage in zip(*columns, strict=True) for part in stage]
         return [self._module(mp) for mp in range(self.tp)]
 
-    def _refuse_unknown_layouts(self) -> None:
+    def _refuse_unknown_variants(self) -> None:
         folder, state = self.tag.folder, self.first
         is_moe = has_experts(self.tag, state)
         unknown = {

@@ -47,7 +47,7 @@ def read_index(location: Location) -> Saved:
             location,
             "Hugging Face folder",
             tensors,
-            own=catalog,
+            recorded=catalog,
             metadata=metadata,
             traits=Trait.SORTED | Trait.OMITS_TIES,
         )

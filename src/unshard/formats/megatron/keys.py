@@ -19,7 +19,7 @@ from unshard.catalog.operations.moves import unflattened, unstacked
 from unshard.catalog.tensor import checked_shape
 from unshard.catalog.values import Unread
 from unshard.errors import Malformed
-from unshard.formats.fused_parts import join_parts
+from unshard.formats.fused_parts import join_sections
 
 # Each matches the place where a number belongs and is not.
 _LAYER = re.compile(r"(?<![^.])layers\.(?![0-9]+\.)(?=.+\.)")
@@ -38,7 +38,7 @@ def plain_tensors(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
             axes.remove(_LAYER)
         for index, member in _unstack(tensor, len(axes)).items():
             tensors[_numbered(key, axes, index)] = member
-    tensors = join_parts(tensors)
+    tensors = join_sections(tensors)
     return {name: tensors[name] for name in sorted(tensors, key=natural_order)}
 
 

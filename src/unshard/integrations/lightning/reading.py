@@ -42,7 +42,7 @@ def read_whole(path: PathLike, weights_only: bool | None, *, with_optimizers: bo
     if location.stat() is None:
         raise FileNotFoundError(f"There is no checkpoint at {location}.")  # Lightning's contract for plugins
     if location.is_file():
-        return _lightnings(_mapped(location, weights_only, check=True), location)
+        return _require_lightning_entries(_mapped(location, weights_only, check=True), location)
     pickled = pickled_entries(location)
     with notices_on_success():
         source = Source.of(path, Options(ReadOptions, {"key": MODEL if pickled else None, "keep_names": True}))
@@ -64,12 +64,12 @@ def pickled_entries(location: Location) -> Location | None:
 def other_entries(location: Location, extra: dict[str, Any], weights_only: bool | None) -> dict[str, Any]:
     """Returns all but the weights and the optimizers. `extra` is what unshard has read of them."""
     if file := pickled_entries(location):
-        entries = _lightnings(_mapped(file, weights_only, check=file is not location), location)
+        entries = _require_lightning_entries(_mapped(file, weights_only, check=file is not location), location)
         return {key: value for key, value in entries.items() if key not in (MODEL, OPTIMIZERS)}
-    return _lightnings(unpacked(extra, "checkpoint", weights_only), location)
+    return _require_lightning_entries(unpacked(extra, "checkpoint", weights_only), location)
 
 
-def _lightnings(entries: Any, location: Location) -> dict[str, Any]:
+def _require_lightning_entries(entries: Any, location: Location) -> dict[str, Any]:
     """Returns `entries`, and refuses them unless a Lightning Trainer saved them."""
     if not isinstance(entries, dict) or "pytorch-lightning_version" not in entries:
         raise UsageError(

@@ -59,7 +59,7 @@ class TrainedState:
     def __init__(self, trainer: Any) -> None:
         self._trainer, self.model = trainer, trainer.model_wrapped
         # Like the Trainer, a checkpoint of a PEFT model leaves out the frozen base.
-        self._scope: dict[str, Any] = {"trainable_only": ADAPTER in configs_of(self.model).own}
+        self._scope: dict[str, Any] = {"trainable_only": ADAPTER in configs_of(self.model).source}
 
     @property
     def _optimizer(self) -> Any:

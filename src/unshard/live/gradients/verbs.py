@@ -156,7 +156,7 @@ class _Edit:
 
     def _compare_copies(self, checksums: list[dict[int, int]]) -> None:
         for layer in self.layers.values():
-            layer.settle(checksums, self._edits, self.reader)
+            layer.choose_replicas(checksums, self._edits, self.reader)
             layer.check_tie(self._edits, self.reader)
         if self.layers and self._is_pipeline and self._options.tied == "sum" and self._edits.reference is None:
             self._require_no_hidden_tie()

@@ -67,7 +67,7 @@ class WholeGradient:
             return terms[0]
         return Tensor.of(self.shape, dtype, Sum(tuple(terms), dtype, divisor=first.scale))
 
-    def settle(self, checksums: list[dict[int, int]], edits: Edits, reader: Reader) -> None:
+    def choose_replicas(self, checksums: list[dict[int, int]], edits: Edits, reader: Reader) -> None:
         """Chooses among the gradient's replicas by their checksums.
 
         It refuses any that differ, unless `edits` say how.

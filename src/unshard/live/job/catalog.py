@@ -100,11 +100,11 @@ def catalog_of_job(
     team, merger = memory.team, Merger(edits, memory.team.ranks, memo)
     keys = team.exchange(lambda: pack(describe()) if team.size > 1 else Packed(describe()), merger.merge)
 
-    def settle(checksums: list[dict[int, int]]) -> list[tuple[JobCatalog | None, bool]]:
-        job = merger.settle(checksums, spread=spread)
+    def choose_replicas(checksums: list[dict[int, int]]) -> list[tuple[JobCatalog | None, bool]]:
+        job = merger.choose_replicas(checksums, spread=spread)
         return [(None if rank else job, merger.refused is not None) for rank in range(team.size)]
 
-    job, is_refused = memory.compare(lambda: memory.checksums(keys), settle)
+    job, is_refused = memory.compare(lambda: memory.checksums(keys), choose_replicas)
     if is_refused:
         memory.run(lambda: refuse_copies(merger.refused, memory.reader()) if merger.refused else None)
     return job
@@ -120,7 +120,7 @@ class Merger:
 
     def merge(self, everyone: list[Packed]) -> list[list[int]]:
         """Merges the descriptions, and returns for each rank the keys of its memory that others have copies of."""
-        self._require_all_optimizers([packed.own.has_optimizer for packed in everyone])
+        self._require_all_optimizers([packed.description.has_optimizer for packed in everyone])
         memo = self._memo
         made_from = memo.settings and (memo.settings, pickle.dumps(everyone))
         if not (memo.merged and made_from and made_from == memo.made_from):
@@ -137,7 +137,7 @@ class Merger:
                 ranks=ranks,
             )
 
-    def settle(self, checksums: list[dict[int, int]], *, spread: bool = True) -> JobCatalog:
+    def choose_replicas(self, checksums: list[dict[int, int]], *, spread: bool = True) -> JobCatalog:
         """Chooses among replicas by the ranks' checksums, and returns the final catalog."""
         catalog, chooser = self._catalog, ReplicaChooser(checksums, self._when_different, spread=spread)
         if any(checksums):
@@ -160,7 +160,7 @@ class Merger:
             if same_layers and all(replicas.name in holder.buffers for holder in holders):
                 replicas = replace(replicas, make_error=_buffers_differ)
             elif len({held.rank for held in copies}) == len(copies) and all(holder.is_replica for holder in holders):
-                replicas = replace(replicas, make_error=_out_of_step)
+                replicas = replace(replicas, make_error=_ddp_replicas_differ)
             self.refused = replicas
         return "first"
 
@@ -172,7 +172,7 @@ def _buffers_differ(name: str, first: str, other: str, gap: Gap) -> UnshardError
     )
 
 
-def _out_of_step(name: str, first: str, other: str, gap: Gap) -> UnshardError:
+def _ddp_replicas_differ(name: str, first: str, other: str, gap: Gap) -> UnshardError:
     return DamageError(
         f"The copies of {name!r} in {first} and {other} differ {gap}. DDP should keep them equal, so look for a step "
         "that some ranks skip, a call of model.module that bypasses DDP, or a change made on only one rank. To take "

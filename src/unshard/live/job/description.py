@@ -115,7 +115,7 @@ def describe(contents: Contents, memory: RankMemory) -> Description:
         frozenset(name for name, local in inventory if not local.is_parameter),
         all(id(local.owner) in inventory.replicated for _, local in inventory if local.is_parameter),
         bool(contents.optimizers) if trains else None,
-        None if team.rank else configs_of(inventory.model).own,
+        None if team.rank else configs_of(inventory.model).source,
         [
             (frozenset(map(str, saved_state.state)), saved_state.unchanged)
             for saved_state in parts[0].optimizers

@@ -32,7 +32,7 @@ class _Slot(int):
 class Packed(NamedTuple):
     """A description as it travels to rank 0."""
 
-    own: Description  # without what is in the form
+    description: Description  # without what is in the form
     form: bytes = b""
     shares: Sequence[_Share] = ()  # the distinct ones
     first_keys: Sequence[int] = ()  # for each tensor
@@ -67,7 +67,7 @@ def pack(description: Description) -> Packed:
 
 def unpack(everyone: Sequence[Packed], *, pooling: bool) -> list[Description]:
     """Rebuilds the ranks' descriptions. With `pooling`, the first rank of each pool gets the tensors of all."""
-    descriptions = [packed.own for packed in everyone]
+    descriptions = [packed.description for packed in everyone]
     for _, run in groupby(range(len(everyone)), lambda rank: everyone[rank].form if pooling else rank):
         first, *_ = ranks = list(run)
         if everyone[first].form:
@@ -89,7 +89,7 @@ class _Pool:
 
     def description(self) -> Description:
         """Returns the first rank's description, with tensors that stand for those of the whole pool."""
-        first = self._members[0].own
+        first = self._members[0].description
         return first._replace(parts=[replace(part, **self._filled(place)) for place, part in enumerate(first.parts)])
 
     def _filled(self, place: int) -> dict[str, Any]:
@@ -138,6 +138,8 @@ class _Pool:
         """Returns how the pool cuts a tensor, and for each box its rank's row and its key's offset from the first."""
         rows = [row for row, member in enumerate(self._members) for _ in member.shares[share]]
         held = [piece for member in self._members for piece in member.shares[share]]
-        labels = {self._ranks[row]: member.own.parts[place].origin.label for row, member in enumerate(self._members)}
+        labels = {
+            self._ranks[row]: member.description.parts[place].origin.label for row, member in enumerate(self._members)
+        }
         cut = Cut(self._shapes[share], [box for box, _ in held], [self._ranks[row] for row in rows], labels)
         return cut, rows, [offset for _, offset in held]

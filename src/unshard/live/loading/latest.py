@@ -10,12 +10,12 @@ from unshard.api.listing import path_of
 from unshard.api.source import Source
 from unshard.discovery.discover import examiner_of, survey_of
 from unshard.discovery.examiner import judge
-from unshard.discovery.found import Found
+from unshard.discovery.found import FoundCheckpoint
 from unshard.discovery.survey import Survey
 from unshard.errors import UnsupportedError
 from unshard.messages import emit_notices, held_notices
 from unshard.options import Options, PathLike, RunOptions
-from unshard.runs.choice import Examiner, State, Verdict, choose_latest, once_settled
+from unshard.runs.choice import Examiner, State, Verdict, choose_latest, retry_until_stable
 from unshard.runs.entries import Entry
 from unshard.runs.run import Run
 from unshard.storage import Location, Storage, files_closed
@@ -76,7 +76,7 @@ def _choose(folder: Location, survey: Callable[[], Survey], examiner: Examiner) 
         name = entry.name or verdict.inner
         return name if name.partition("/")[0] in whole else "", entry is entries[-1]
 
-    return once_settled(folder, candidates, choose)
+    return retry_until_stable(folder, candidates, choose)
 
 
 class _Job:
@@ -117,7 +117,7 @@ class _Job:
             together = verdict
         return self._team.broadcast(lambda: together)
 
-    def _find_together(self, entry: Entry) -> Found:
+    def _find_together(self, entry: Entry) -> FoundCheckpoint:
         from unshard.live.ranks.node_files import find_together
 
         source = self._team.run(

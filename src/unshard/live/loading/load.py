@@ -111,7 +111,7 @@ def load(
             replicas = team.reduce(prepare, _compare_ranks)
             descents = descents_of(targets[0].inventory.model)
             descents.clear()
-            inherited = descents_from(targets[0].found.location) if team.rank == 0 else {}
+            inherited = descents_from(targets[0].checkpoint.location) if team.rank == 0 else {}
             loader.run(replicas)
             descents.update(inherited)
     report = loader.report

@@ -14,9 +14,9 @@ from unshard.api.source import Source
 from unshard.catalog import Tensor
 from unshard.catalog.names import is_running_statistic
 from unshard.catalog.values import Unreadable, fully_read, has_tensors, leaves, map_tensors
-from unshard.discovery.found import Found
+from unshard.discovery.found import FoundCheckpoint
 from unshard.edits.fit import Fit
-from unshard.edits.joining.ties import tie_complaint
+from unshard.edits.joining.ties import tie_error_maker
 from unshard.engine import Reader
 from unshard.errors import MismatchError, RankError, UnsupportedError, UsageError, reworded
 from unshard.live.job.catalog import IN_FLIGHT
@@ -65,7 +65,7 @@ class Target:
     name: str | None
     inventory: Inventory
     source: Source
-    found: Found
+    checkpoint: FoundCheckpoint
     fit: Fit
     names: list[dict[str, str]]  # for each stage, from its own names to the checkpoint's
 
@@ -75,26 +75,26 @@ class Target:
         name: str | None,
         inventory: Inventory,
         source: Source,
-        find: Callable[[Source], Found],
+        find: Callable[[Source], FoundCheckpoint],
         choices: Choices,
     ) -> "Target":
         """Matches the model to the checkpoint, on all ranks together."""
         if name is not None:
             source = source.with_edits(options=source.edits.options.but(key=name))
         outlines, own_stages = outlines_of_job(team, inventory)
-        found = find(source)
+        checkpoint = find(source)
 
         def fit() -> Target:
             configs, origin = configs_of(inventory.model), source
-            if configs.own:
-                origin = source.with_configs(reference=configs.own, running=configs.running)
-            matched = match(origin, found, outlines, strict=choices.strict, trainable_only=choices.trainable_only)
+            if configs.source:
+                origin = source.with_configs(reference=configs.source, running=configs.running)
+            matched = match(origin, checkpoint, outlines, strict=choices.strict, trainable_only=choices.trainable_only)
             if origin.edits.options.same_config:
-                proofs.require_same_computation(found, origin.edits.configs, resumes=origin.wants_step)
+                proofs.require_same_computation(checkpoint, origin.edits.configs, resumes=origin.wants_step)
             if inventory.load_problem:
                 raise UsageError(inventory.load_problem)
             require_init(inventory, names := [matched.names[index] for index in own_stages], choices.init)
-            return Target(name, inventory, origin, found, matched, names)
+            return Target(name, inventory, origin, checkpoint, matched, names)
 
         return team.run(fit)
 
@@ -140,7 +140,7 @@ class Loader:
         for contents, names in zip(inventory.stages, target.names, strict=True):
             tensors = contents.targets(names)
             self._into.fills += plan_fills(
-                tensors, catalog.model, target.source.edits, self._reader, tie_complaint(catalog)
+                tensors, catalog.model, target.source.edits, self._reader, tie_error_maker(catalog)
             )
             for name, local in tensors.items():
                 loaded.setdefault(local, []).append(name)
@@ -175,7 +175,7 @@ class Loader:
                     "model's optimizer."
                 )
             restored = restore_optimizers(
-                optimizers, target.inventory, loaded, target.found, catalog, rank, strict, self._into
+                optimizers, target.inventory, loaded, target.checkpoint, catalog, rank, strict, self._into
             )
             self.report.inexact += restored.inexact
             self._groups |= restored.groups
@@ -286,7 +286,7 @@ class Loader:
     def describe_reads(self) -> list[sharing.Replica | None]:
         """Says what this rank wants of the models and of the optimizers, so that its replicas can be found."""
         fills, team = self._into.fills, self._team
-        can_share = team.size > 1 and not is_pooled(self._targets[0].found.location)
+        can_share = team.size > 1 and not is_pooled(self._targets[0].checkpoint.location)
         self._private = targets_of(fills[self._ends[-1] :])
         for start, end in pairwise(self._ends):
             shared: list[FillTarget] = []
@@ -299,7 +299,7 @@ class Loader:
         """Reads the tensors, trades shares with this rank's replicas, and sets all other state. All ranks call it."""
         pairs = zip(self._shareable, replicas, strict=True)
         readings = [sharing.SharedReading(self._team, *wanted, peers) for wanted, peers in pairs]
-        to_read = [target for reading in readings for target in reading.own] + self._private
+        to_read = [target for reading in readings for target in reading.to_read] + self._private
 
         def commit() -> list[str]:
             with torch.no_grad():

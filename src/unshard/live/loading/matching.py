@@ -7,7 +7,7 @@ import re
 
 from unshard.api.source import Source
 from unshard.catalog.collector import collector_paused
-from unshard.discovery.found import Found
+from unshard.discovery.found import FoundCheckpoint
 from unshard.edits.fit import Fit, Outline, fit, whole_model
 from unshard.edits.names.align import best_prefix
 from unshard.edits.settings import Purpose
@@ -38,18 +38,20 @@ def outlines_of_job(team: Team, inventory: Inventory) -> tuple[list[Outline], li
 
 
 @collector_paused()
-def match(source: Source, found: Found, outlines: list[Outline], *, strict: bool, trainable_only: bool) -> Fit:
+def match(
+    source: Source, checkpoint: FoundCheckpoint, outlines: list[Outline], *, strict: bool, trainable_only: bool
+) -> Fit:
     """Fits a checkpoint to the stages' outlines, and refuses it if the shapes or, with `strict`, the names differ."""
     # Stages that count their layers from zero cannot serve as the reference; the checkpoint is theirs instead.
     like = source.edits.reference
-    require_one_model(found.parts[0], source.edits.options.key)
+    require_one_model(checkpoint.parts[0], source.edits.options.key)
     source = source.with_edits(reference=like or whole_model(outlines), purpose=Purpose.JOB)
-    result = fit(source.plain(found), outlines, source.edits, trainable_only=trainable_only)
+    result = fit(source.plain(checkpoint), outlines, source.edits, trainable_only=trainable_only)
     result.require_shapes("the model", source.edits)
     missing, unexpected, traced = result.missing, result.unexpected, any(outline.traced for outline in outlines)
     # The tracer drops what is unused, but not from the plain model.
     surplus = [name for name in unexpected if not traced or (like is not None and name not in like)]
-    tolerated = tolerated_names(result, outlines, found, source.edits) if missing or surplus else set()
+    tolerated = tolerated_names(result, outlines, checkpoint, source.edits) if missing or surplus else set()
     if not any(result.names) or (strict and not tolerated.issuperset((*missing, *surplus))):
         is_staged = any(outline.stage is not None for outline in outlines)
         raise result.error(_describe_mismatch(result, may_be_tied=is_staged and like is None))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from unshard.catalog import Catalog, OptimizerState, Shape, Tensor
 from unshard.catalog.catalog import Parameter
-from unshard.discovery.found import Found
+from unshard.discovery.found import FoundCheckpoint
 from unshard.edits.parts import lacks_moments, trusted_optimizers
 from unshard.errors import MismatchError
 from unshard.live.loading.proofs import places_in_file, require_same_order, require_same_ties
@@ -43,7 +43,7 @@ def restore_optimizers(
     optimizers: list[LiveOptimizer],
     inventory: Inventory,
     names: dict[Local, list[str]],
-    checkpoint: Found,
+    checkpoint: FoundCheckpoint,
     catalog: Catalog,
     rank: int | None,
     strict: bool,

@@ -8,7 +8,7 @@ import torch
 from unshard.api.references import documents_of
 from unshard.catalog import Catalog, OptimizerState, Tensor, Trait
 from unshard.catalog.values import fully_read, is_hollow
-from unshard.discovery.found import Found
+from unshard.discovery.found import FoundCheckpoint
 from unshard.edits.configs import ADAPTER, CONFIG, MEGATRON, Configs, computed_differences
 from unshard.errors import MismatchError, tolerating_errors
 from unshard.live.model.inventory import Inventory
@@ -18,12 +18,14 @@ from unshard.messages import listed
 from unshard.options import flag
 
 
-def require_same_computation(found: Found, configs: Configs, *, resumes: bool) -> None:
+def require_same_computation(checkpoint: FoundCheckpoint, configs: Configs, *, resumes: bool) -> None:
     """Refuses a running model whose config computes something else than the one that the checkpoint has recorded."""
     for name in (CONFIG, ADAPTER, MEGATRON):
         saved = None
         with tolerating_errors():  # the weights load without it
-            saved = (configs.given.get(name) or documents_of(found).get(name)) if name in configs.reference else None
+            saved = (
+                (configs.given.get(name) or documents_of(checkpoint).get(name)) if name in configs.reference else None
+            )
         if not saved or saved.get("model_type") != configs.reference[name].get("model_type"):
             continue
 
@@ -129,14 +131,14 @@ def _is_uneven(values: list[Any]) -> bool:
 
 
 def places_in_file(
-    found: Found, catalog: Catalog, names: Mapping[Local, list[str]]
+    checkpoint: FoundCheckpoint, catalog: Catalog, names: Mapping[Local, list[str]]
 ) -> dict[Local, tuple[int, int, str]]:
     """Returns each parameter's place in the model, its place in the file, and its name.
 
     It is empty where the format, or a tool, has sorted the names.
     """
-    model = found.parts[0].model
-    if Trait.IN_MODULE_ORDER not in found.parts[0].traits or found.parts[0].plain:
+    model = checkpoint.parts[0].model
+    if Trait.IN_MODULE_ORDER not in checkpoint.parts[0].traits or checkpoint.parts[0].plain:
         return {}
     in_file = {tensor: place for place, tensor in reversed(list(enumerate(model.values())))}
     if len(model) > 2 and list(model) == sorted(model):

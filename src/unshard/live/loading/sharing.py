@@ -71,22 +71,22 @@ def find_replicas(everyone: Sequence[Replica | None]) -> Replicas:
 class SharedReading:
     """One rank's side of a read that replicas share.
 
-    All ranks make one, and call `exchange` once each has filled its `own`.
+    All ranks make one, and call `exchange` once each has filled its `to_read`.
     """
 
     def __init__(self, team: Team, targets: Sequence[Target], replica: Replica | None, replicas: Replicas) -> None:
         self._team, self._replicas = team, replicas
         machines = replicas.machines.get(replica.digest) if replica else None
         readers = range(team.size) if replicas.over_backend else _peers(team.rank, machines or [[team.rank]])
-        self._parts = [(readers[share], piece) for share, piece in _cut(targets, len(readers))]
-        self.own = [piece for reader, piece in self._parts if reader == team.rank]
+        self._pieces = [(readers[share], piece) for share, piece in _cut(targets, len(readers))]
+        self.to_read = [piece for reader, piece in self._pieces if reader == team.rank]
 
     def exchange(self) -> None:
         """Fetches the shares that other ranks have read. All ranks call it."""
         if not self._replicas.machines:
             return
         team, memory, fetched = self._team, RankMemory(self._team), []
-        for key, (reader, piece) in enumerate(self._parts):  # replicas come to the same keys
+        for key, (reader, piece) in enumerate(self._pieces):  # replicas come to the same keys
             memory.add(whole(piece.view))
             tensor = Tensor.of(piece.box.shape, piece.tensor.dtype, Held(reader, key))
             if reader != team.rank or self._replicas.over_backend:
@@ -96,7 +96,7 @@ class SharedReading:
             Collective(memory, range(team.size)).fill(tensors, [target.view for target in fetched])
             return
         # Each rank starts with the share after its own, so that they do not all ask the same rank at once.
-        first = next((place for place, (reader, _) in enumerate(self._parts) if reader == team.rank), 0)
+        first = next((place for place, (reader, _) in enumerate(self._pieces) if reader == team.rank), 0)
         memory.run(lambda: fill_targets(fetched[first:] + fetched[:first], memory.reader()), range(team.size))
 
 

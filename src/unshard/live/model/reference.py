@@ -29,7 +29,7 @@ def reference_from(like: Any, storage: Storage) -> Reference:
         return Reference(_of_state_dict({name: value for name, value in like.items() if torch.is_tensor(value)}))
     module = build_module(like)
     configs = configs_of(module)
-    return Reference(Skeleton.of(dict(Inventory(module)), ordered=True), configs.own, running=configs.running)
+    return Reference(Skeleton.of(dict(Inventory(module)), ordered=True), configs.source, running=configs.running)
 
 
 def configs_of(model: Any) -> Configs:
@@ -48,12 +48,16 @@ def edits_of_job(model: Any, options: Options, storage: Storage, like: Any = Non
     return edits_with(configs_of(model), options, storage, like)
 
 
-def edits_with(own: Configs, options: Options, storage: Storage, like: Any = None) -> tuple[Edits, list[Beside]]:
+def edits_with(
+    model_configs: Configs, options: Options, storage: Storage, like: Any = None
+) -> tuple[Edits, list[Beside]]:
     """Returns what `edits_of_job` does, from the model's configs in place of the model."""
     given = read_config(options.check().config, storage)
     reference = reference_from(options.like if like is None else like, storage)
-    running, given_wins = own.running or reference.running, not options.same_config
-    configs = Configs(given.documents, own.own, reference.documents, running=running, given_wins=given_wins)
+    running, given_wins = model_configs.running or reference.running, not options.same_config
+    configs = Configs(
+        given.documents, model_configs.source, reference.documents, running=running, given_wins=given_wins
+    )
     evidence = Evidence(models_beside=cache(partial(models_beside, [given, reference])))
     edits = Edits(options, reference.skeleton, configs=configs, evidence=evidence)
     return edits, places_beside(given, [], [reference])

@@ -37,18 +37,18 @@ def state_of(owner: Any) -> Any:
 def plan_load(label: str, owner: Any, saved: Any, into: RestorePlan) -> None:
     """Plans that `owner` loads state from `state_of`, with its own schedulers and functions for the markers."""
 
-    def with_held(tree: Any, own: Any) -> Any:
+    def with_held(tree: Any, running: Any) -> Any:
         if not _has_key(tree, _HELD.__eq__):
             return tree
-        if tree == {_HELD: None} and _is_function(own):
-            return own
-        if isinstance(tree, dict) and tree.get(_HELD) and isinstance(own, LRScheduler):
-            plan_load(label, own, tree[_HELD], into)
-            return own
-        if isinstance(tree, dict) and _HELD not in tree and isinstance(own, dict):
-            return {key: with_held(value, own.get(key)) for key, value in tree.items()}
-        if type(tree) in (list, tuple) and type(own) is type(tree) and len(own) == len(tree):
-            return type(tree)(map(with_held, tree, own))
+        if tree == {_HELD: None} and _is_function(running):
+            return running
+        if isinstance(tree, dict) and tree.get(_HELD) and isinstance(running, LRScheduler):
+            plan_load(label, running, tree[_HELD], into)
+            return running
+        if isinstance(tree, dict) and _HELD not in tree and isinstance(running, dict):
+            return {key: with_held(value, running.get(key)) for key, value in tree.items()}
+        if type(tree) in (list, tuple) and type(running) is type(tree) and len(running) == len(tree):
+            return type(tree)(map(with_held, tree, running))
         raise MismatchError(f"{label} lacks a scheduler or a function that it was saved with. Build it as it was then.")
 
     saved = with_held(saved, owner.state_dict()) if _has_key(saved, _HELD.__eq__) else saved

@@ -31,10 +31,10 @@ def runs_of(values: Iterable[bytes]) -> Runs:
     return [(value, sum(1 for _ in run)) for value, run in groupby(values)]
 
 
-def collect(network: Network, node: Node, own: Message) -> Message:
+def collect(network: Network, node: Node, contribution: Message) -> Message:
     """Joins this rank's message with those of its children."""
     links = [network.link(subtree[0]) for subtree in node.subtrees]
-    messages = [own]
+    messages = [contribution]
     for arriving in [link.start(link.receive_value, EXCHANGE) for link in links]:
         try:
             messages.append(arriving.result())

@@ -15,7 +15,7 @@ import torch
 from zlib_ng.zlib_ng import crc32
 
 from unshard.api.source import Source
-from unshard.discovery.found import Found
+from unshard.discovery.found import FoundCheckpoint
 from unshard.errors import AccessDenied, RankError
 from unshard.formats.sharded.reader import MANIFEST, read_save_record
 from unshard.live.ranks.requests import Requests
@@ -56,7 +56,7 @@ class _Shared(NamedTuple):
 
 
 @contextmanager
-def find_together(team: Team, source: Source) -> Iterator[Callable[[Source], Found]]:
+def find_together(team: Team, source: Source) -> Iterator[Callable[[Source], FoundCheckpoint]]:
     """Yields a function that finds a checkpoint at the source's path, with any options.
 
     Use its files inside the block. Entering, leaving and the function are collective.
@@ -80,7 +80,7 @@ def find_together(team: Team, source: Source) -> Iterator[Callable[[Source], Fou
         yield lambda wanted: _find(team, replace(wanted, locations=[_PooledLocation(peers, "")]))
 
 
-def _find(team: Team, source: Source) -> Found:
+def _find(team: Team, source: Source) -> FoundCheckpoint:
     """Finds the checkpoint on every rank, and requires it to be the same one.
 
     In a run that another job saves to, the ranks may come upon different steps.
@@ -185,9 +185,11 @@ def _recency(entry: _Listed) -> tuple[tuple[int, float], int]:
 class _Peers:
     """The pooled folder on one rank, which reads files through other ranks and serves its own to them."""
 
-    def __init__(self, team: Team, root: Location, own: dict[str, _Listed], pool: dict[str, _Shared]) -> None:
+    def __init__(self, team: Team, root: Location, local_listing: dict[str, _Listed], pool: dict[str, _Shared]) -> None:
         self.team, self.root, self.pool = team, root, pool
-        self.visible = {name for name, listed in own.items() if _recency(listed) == _recency(pool[name].entry)}
+        self.visible = {
+            name for name, listed in local_listing.items() if _recency(listed) == _recency(pool[name].entry)
+        }
         self.files: dict[str, File] = {}
         self._names = list(pool)
         self.requests = Requests(team, self._handle)

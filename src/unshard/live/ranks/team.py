@@ -204,12 +204,16 @@ def _pickled(replies: Sequence[Any]) -> Message:
     return Message(runs_of([b"", *(pickles[id(reply)] for reply in replies[1:])]))
 
 
-def _to_raise(own: BaseException | None, report: UnshardError) -> BaseException:
+def _to_raise(local_error: BaseException | None, report: UnshardError) -> BaseException:
     """Chooses between this rank's own exception and the error that all ranks were told of.
 
     The user's own exception passes through. Where ranks fail in different ways, all raise the first one's kind.
     """
-    return report if own is None or (_is_ours(own) and type(own) is not type(report)) else own
+    return (
+        report
+        if local_error is None or (_is_ours(local_error) and type(local_error) is not type(report))
+        else local_error
+    )
 
 
 def _is_ours(error: BaseException) -> TypeGuard[UnshardError]:

@@ -207,20 +207,20 @@ def _plan_filling(module: nn.Module, job: JobCatalog, reader: Reader) -> _Fillin
     return _Filling(inventory, fills + value_plan.fills, values)
 
 
-def _require_fit(found: Fit, edits: Edits) -> None:
+def _require_fit(name_fit: Fit, edits: Edits) -> None:
     """Refuses a module whose names or shapes are not the model's, and mentions the differences that may stay."""
-    missing, unexpected, traced = found.missing, found.unexpected, Trait.TRACED in found.catalog.traits
+    missing, unexpected, traced = name_fit.missing, name_fit.unexpected, Trait.TRACED in name_fit.catalog.traits
     if (not traced and any(map(edits.selects, missing))) or (unexpected and (not traced or missing)):
         advice = "Build into= as the model that was trained."
         if missing and unexpected:
             advice += f" If those are the same tensors, match the names with {flag('rename')}."
         if missing and edits.reference is None:
             advice += f" If the ranks hold stages, pass the schedule, or {flag('like')} with the plain model."
-        raise found.error(
+        raise name_fit.error(
             f"The model does not fit into=. Only into= has: {listed(missing) or 'nothing'}. Only the running model "
             f"has: {listed(unexpected) or 'nothing'}. {advice}"
         )
-    found.require_shapes("into=", edits)
+    name_fit.require_shapes("into=", edits)
     if missing:
         why = "the tracer dropped them" if traced else "not selected"
         notice(f"{listed(missing)} keep the values of into=: {why}.")

@@ -81,7 +81,7 @@ class Reservation:
     def begin_alone(self, step: int | None) -> None:
         """Claims a single file, which one rank writes, and takes its place in the run."""
         self._take(claim_name(int.from_bytes(os.urandom(8)), 0))
-        self._settle([self._look()], 0, step, self._descend(step))
+        self._take_place_in_run([self._look()], 0, step, self._descend(step))
 
     def begin_together(self, team: Team, generation: int, step: int | None) -> None:
         """Claims a sharded folder on each disk, and takes its place in the run.
@@ -106,16 +106,16 @@ class Reservation:
                     self.release()
             return self._look() if self.claim else None
 
-        def share(found: list[_Seen | None]) -> list[tuple[list[_Seen], int]]:
-            disks = [seen for seen in found if seen]
+        def share(seen_by_rank: list[_Seen | None]) -> list[tuple[list[_Seen], int]]:
+            disks = [seen for seen in seen_by_rank if seen]
             places = iter(range(len(disks)))
-            return [(disks, next(places)) if seen else ([], 0) for seen in found]
+            return [(disks, next(places)) if seen else ([], 0) for seen in seen_by_rank]
 
         path, step, lineage, overwrite = team.broadcast(lead)
         self.destination = replace(self.destination, overwrite=overwrite)
         team.run(follow)
         disks, index = team.exchange(look, share)
-        team.run(lambda: self._settle(disks, index, step, lineage) if disks else None)
+        team.run(lambda: self._take_place_in_run(disks, index, step, lineage) if disks else None)
 
     def guarded(self, work: Callable[[], T]) -> T:
         """Runs `work`, and names the true cause if it fails because the claim has been revoked."""
@@ -188,7 +188,7 @@ class Reservation:
             },
         )
 
-    def _settle(self, disks: list[_Seen], index: int, step: int | None, lineage: str) -> None:
+    def _take_place_in_run(self, disks: list[_Seen], index: int, step: int | None, lineage: str) -> None:
         """Sets the save's `order` from what all disks hold, and clears away what killed saves left on this one."""
         destination, keep = self.destination, self._placing.keep
         sequence = max(disk.sequence for disk in disks) + 1

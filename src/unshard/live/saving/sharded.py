@@ -57,7 +57,7 @@ def new_generation() -> int:
 def write(
     memory: RankMemory,
     reader: Reader,
-    own: ShardFiles,
+    shard_files: ShardFiles,
     planned: Plan | None,
     clients: set[int],
     destination: Destination,
@@ -71,7 +71,7 @@ def write(
 
     def write_own() -> WrittenShare:
         replaced = [folder / MANIFEST] if reservation.destination.overwrite else []  # only rank 0 has listed the folder
-        return own.written(destination.no_more_readable_than(replaced).fill(folder, own.files, reader))
+        return shard_files.written(destination.no_more_readable_than(replaced).fill(folder, shard_files.files, reader))
 
     def manifest(results: list[tuple[WrittenShare, bool]]) -> list[bytes | None]:
         assert planned is not None
@@ -86,16 +86,16 @@ def write(
         if reservation.claim and reservation.destination.overwrite:
             of_other_formats = [name for name in earlier_output(folder.afresh()) if not OWN_FILES.fullmatch(name)]
             folder.remove(reversed(of_other_formats), sync=sync)
-            sweep(folder, sync=sync, committed=own.generation)
+            sweep(folder, sync=sync, committed=shard_files.generation)
 
     try:
-        reservation.begin_together(team, own.generation, planned.step if planned else None)
+        reservation.begin_together(team, shard_files.generation, planned.step if planned else None)
         written = reservation.guarded(lambda: memory.run(write_own, clients))
     except BaseException as error:
         if team.size > 1 and (isinstance(error, RankError) or not isinstance(error, UnshardError)):
             reservation.abandon()  # other ranks may leave files
         with suppress(UnshardError):
-            folder.remove([file.name for file in own.files], sync=False)
+            folder.remove([file.name for file in shard_files.files], sync=False)
             folder.remove_if_empty()
         raise
     # Once a rank has reported its files, they may be committed without it, so it no longer removes them by itself.
@@ -108,7 +108,7 @@ def write(
         if reservation.claim and reservation.has_one_disk:
             reservation.release()
             with suppress(UnshardError):
-                sweep(folder, sync=False, only=own.generation if reservation.may_be_copy else None)
+                sweep(folder, sync=False, only=shard_files.generation if reservation.may_be_copy else None)
         reservation.abandon()
         raise
     team.run(remove_replaced)

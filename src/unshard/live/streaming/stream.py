@@ -174,14 +174,14 @@ def _catalog(
     if 0 in without_model:
         first = min(set(range(team.size)) - set(without_model))
         documents = team.exchange(
-            lambda: configs_of(model).own if team.rank == first else None, lambda all_: [all_[first]] * team.size
+            lambda: configs_of(model).source if team.rank == first else None, lambda all_: [all_[first]] * team.size
         )
 
     def edits() -> Edits:
         for name in ("key", "fill_from"):
             if getattr(options, name) is not None:
                 raise UsageError(f"{flag(name)} is for a checkpoint, and this is a running model. Leave it out.")
-        configs = configs_of(model) if documents is None else Configs(own=documents)
+        configs = configs_of(model) if documents is None else Configs(source=documents)
         return _for_format(edits_with(configs, options, Storage(options.storage_options))[0], to)
 
     settings = plain_settings(options)

@@ -68,9 +68,9 @@ class Collective:
         team, is_moved = self.memory.team, [is_only_moved(tensor) for _, tensor in tensors]
         last: _Round | None = None
 
-        def next_round(own: list[_Block]) -> _Round:
+        def next_round(local_blocks: list[_Block]) -> _Round:
             unpack_last()
-            return _Round(self, own)
+            return _Round(self, local_blocks)
 
         def unpack_last() -> None:
             nonlocal last
@@ -111,13 +111,13 @@ class Collective:
 class _Round:
     """One exchange of blocks through a shared buffer. Making one packs what this rank sends."""
 
-    def __init__(self, collective: Collective, own: list[_Block]) -> None:
-        self._memory, self._blocks, team = collective.memory, own, collective.memory.team
+    def __init__(self, collective: Collective, local_blocks: list[_Block]) -> None:
+        self._memory, self._blocks, team = collective.memory, local_blocks, collective.memory.team
         self._sizes, self._offsets = [0] * team.size, dict[_Sent, int]()
         self._works: list[Any] = []
         sent = {
             (_held(transfer), transfer.box, transfer.dtype): transfer
-            for plan, _ in own
+            for plan, _ in local_blocks
             for transfer in plan.transfers()
             if collective.must_send(_held(transfer))
         }

@@ -137,8 +137,8 @@ def _reserve(descriptor: int, size: int) -> None:
 class LocalSink(Sink):
     """Writes beside the path, and renames. With `claimed`, it writes to that file, which must still exist."""
 
-    def __init__(self, path: str, size: int, *, sync: bool, most: int = ANYONE, claimed: str | None = None) -> None:
-        self._path, self._most = path, most
+    def __init__(self, path: str, size: int, *, sync: bool, max_mode: int = ANYONE, claimed: str | None = None) -> None:
+        self._path, self._most = path, max_mode
         self._partial = claimed or partial_path(self._path)
         self._sync = sync
         self._descriptor: int | None = None
@@ -155,7 +155,7 @@ class LocalSink(Sink):
                     if not os.path.samestat(os.fstat(self._descriptor), os.stat(self._partial)):
                         raise busy(path)
                 self._owned = True
-                take_over_permissions(self._descriptor, path, most)
+                take_over_permissions(self._descriptor, path, max_mode)
                 if os.fstat(self._descriptor).st_size:
                     os.ftruncate(self._descriptor, 0)
                 require_space(os.path.dirname(self._path), size, path)

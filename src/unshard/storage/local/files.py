@@ -184,8 +184,8 @@ class LocalLocation(Location):
         # A copy can keep the time of modification, but not that of the last change.
         return f"{path} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
-    def create(self, size: int, *, sync: bool, most: int = ANYONE) -> Sink:
-        return LocalSink(self.path, size, sync=sync, most=most)
+    def create(self, size: int, *, sync: bool, max_mode: int = ANYONE) -> Sink:
+        return LocalSink(self.path, size, sync=sync, max_mode=max_mode)
 
     def stage(self, names: Sequence[str], old: Sequence[str], *, sync: bool) -> Staging:
         return LocalStaging(self.path, sync=sync)

@@ -13,17 +13,17 @@ def readable_by(mode: int) -> int:
     return modes.S_IRWXU | (modes.S_IRWXG if mode & group else 0) | (modes.S_IRWXO if mode & others else 0)
 
 
-def initial_mode(replaced: str, most: int) -> int:
+def initial_mode(replaced: str, max_mode: int) -> int:
     """Returns the mode to create a file with, so that nobody else can open it before `take_over_permissions`."""
-    return 0o666 & most & (~_OTHERS if os.path.isfile(replaced) else most)
+    return 0o666 & max_mode & (~_OTHERS if os.path.isfile(replaced) else max_mode)
 
 
-def take_over_permissions(descriptor: int, replaced: str, most: int) -> None:
-    """Gives a new file the group and the mode of the one that it replaces, if any, but no permission beyond `most`."""
+def take_over_permissions(descriptor: int, replaced: str, max_mode: int) -> None:
+    """Gives a new file the group and the mode of the one that it replaces, if any, within `max_mode`."""
     model = current = os.fstat(descriptor)
     with suppress(OSError):
         model = os.stat(replaced)
-    mode = (modes.S_IMODE(model.st_mode) | modes.S_IWUSR) & most
+    mode = (modes.S_IMODE(model.st_mode) | modes.S_IWUSR) & max_mode
     if model.st_gid != current.st_gid:
         try:
             os.fchown(descriptor, -1, model.st_gid)

@@ -147,7 +147,7 @@ class RemoteLocation(Location):
     def version(self) -> str | None:
         return _version(self, self._entry())
 
-    def create(self, size: int, *, sync: bool, most: int = ANYONE) -> Sink:
+    def create(self, size: int, *, sync: bool, max_mode: int = ANYONE) -> Sink:
         self._forget()
         return self.store.create(self.key, size)
 

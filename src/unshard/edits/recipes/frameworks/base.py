@@ -41,21 +41,27 @@ class Framework:
         return (self.same_as or self.name) == (other.same_as or other.name)
 
 
-def further_layers(config: Config, own: Collection[str], module: str) -> dict[int, int]:
+def further_layers(config: Config, source_names: Collection[str], module: str) -> dict[int, int]:
     """Maps the number of each head for multi-token prediction to a layer number after the last, as DeepSeek has it.
 
-    `own` has the framework's names, among which the heads are numbered under `module`.
+    `source_names` has the framework's names, among which the heads are numbered under `module`.
     """
-    present = {name.removeprefix(f"{module}.").partition(".")[0] for name in own if name.startswith(f"{module}.")}
+    present = {
+        name.removeprefix(f"{module}.").partition(".")[0] for name in source_names if name.startswith(f"{module}.")
+    }
     total = max(len(present), config.get("num_nextn_predict_layers") or 0)
     return {number: config["num_hidden_layers"] + number for number in range(total)}
 
 
-def shared_copies(numbers: Mapping[int, int], own: Collection[str], module: str) -> list[Step]:
+def shared_copies(numbers: Mapping[int, int], source_names: Collection[str], module: str) -> list[Step]:
     """Returns the steps that give each head for multi-token prediction its copies of the embedding and output layer.
 
-    A head that the framework's names in `own` lack gets none.
+    A head that the framework's names in `source_names` lack gets none.
     """
-    layers = [new for old, new in numbers.items() if not own or any(n.startswith(f"{module}.{old}.") for n in own)]
+    layers = [
+        new
+        for old, new in numbers.items()
+        if not source_names or any(n.startswith(f"{module}.{old}.") for n in source_names)
+    ]
     copies = {"^model.embed_tokens": "embed_tokens", "^lm_head": "shared_head.head"}
     return [Copy(words, f"^model.layers.{layer}.{copy}") for layer in layers for words, copy in copies.items()]

@@ -180,15 +180,20 @@ def _whole_layers(layers: int, inner: str) -> list[Step]:
     return result
 
 
-def _nemotron(config: Config, own: Collection[str], inner: str) -> list[Step]:
+def _nemotron(config: Config, source_names: Collection[str], inner: str) -> list[Step]:
     """Returns the steps for Nemotron-H, in which each layer has one `norm` and one `mixer`, whatever its kind.
 
     The layers of all heads for multi-token prediction go into one list.
     """
     heads, pattern = Heads.of(config), block_pattern(config, "mtp_")
-    further, size = range(len(further_layers({**config, "num_hidden_layers": 0}, own, "mtp.layers"))), len(pattern)
+    further, size = (
+        range(len(further_layers({**config, "num_hidden_layers": 0}, source_names, "mtp.layers"))),
+        len(pattern),
+    )
     ends = {"enorm": 0, "hnorm": 0, "eh_proj": 0, "final_layernorm": size - 1}
-    in_memory = {f"conv1d_{leaf}": f"conv1d.{leaf}" for leaf in ("weight", "bias") if has_any(own, f"conv1d_{leaf}")}
+    in_memory = {
+        f"conv1d_{leaf}": f"conv1d.{leaf}" for leaf in ("weight", "bias") if has_any(source_names, f"conv1d_{leaf}")
+    }
     layer = [
         Split("linear_qkv", ("q_proj", "k_proj", "v_proj"), heads.group, heads.keys),
         *renames({"linear_fc1": "up_proj", **in_memory}),
@@ -203,7 +208,7 @@ def _nemotron(config: Config, own: Collection[str], inner: str) -> list[Step]:
         result.append(
             Renumber(f"^mtp.layers.*.{name}", f"^flat.layers.*.{name}", {n: n * size + place for n in further})
         )
-    mamba_norm = "norm.weight" if has_any(own, "^decoder.layers.*.norm") else FUSED_NORMS["norm.weight"][0]
+    mamba_norm = "norm.weight" if has_any(source_names, "^decoder.layers.*.norm") else FUSED_NORMS["norm.weight"][0]
     kinds = {"*": ("self_attention", "input_layernorm.weight"), "M": ("mixer", mamba_norm)}
     kinds |= dict.fromkeys("E-", ("mlp", "pre_mlp_layernorm.weight"))
     for stack, letters in (("^decoder.layers.*", block_pattern(config)), ("^flat.layers.*", pattern * len(further))):

@@ -113,7 +113,7 @@ def _steps(release: Release, config: Config, side: Side) -> list[Step]:
     ]
 
 
-def _attention(release: Release, config: Config, own: Collection[str]) -> list[Step]:
+def _attention(release: Release, config: Config, source_names: Collection[str]) -> list[Step]:
     """Returns the steps that lead from a release's attention to a `wq`, a `wk` and a `wv`."""
     if config["model_type"] in DEEPSEEK:
         return [Rename("inner_attention.wkv_b", "wkv_b")] if release.fuses else []
@@ -121,17 +121,17 @@ def _attention(release: Release, config: Config, own: Collection[str]) -> list[S
         return []
     heads, projections = Heads.of(config), {f"{release.qkv}.{name}": name for name in ("wq", "wk", "wv")}
     split = Split(f"{release.qkv}.wqkv", list(projections), heads.group, heads.keys)
-    is_fused = has_any(own, "wqkv") if own else release.fuses  # 0.3 saves only its optimizer so
+    is_fused = has_any(source_names, "wqkv") if source_names else release.fuses  # 0.3 saves only its optimizer so
     return [split if is_fused else OneWay(split), *renames(projections)]
 
 
-def _feed_forward(release: Release, kind: str, own: Collection[str]) -> list[Step]:
+def _feed_forward(release: Release, kind: str, source_names: Collection[str]) -> list[Step]:
     """Returns the steps that lead from a release's MLP to `mlp`, with a `w1`, `w2` and `w3` for each expert."""
     moe, bias = release.moe, f"{release.moe}.{release.bias}"
     result: list[Step] = [Rename(f"{moe}.router.gate", "mlp.router" if kind == "gpt_oss" else "mlp.gate")]
     if kind in (*DEEPSEEK, "muse_spark"):
         result.append(Rename(bias, "mlp.gate.e_score_correction_bias"))
-    elif has_any(own, bias) if own else not release.fuses:
+    elif has_any(source_names, bias) if source_names else not release.fuses:
         result.insert(0, Zero(bias, f"{moe}.router.gate.weight"))
     dense = renames({f"feed_forward.{w}": f"mlp.{w}" for w in _EXPERT_AXES})
     if kind == "gpt_oss":

@@ -94,9 +94,9 @@ def qwen_vision(config: Config) -> list[Step]:
     return [Within("^vision_encoder", steps), Rename("^vision_encoder", "^model.visual")]
 
 
-def deepseek_v4(config: Config, own: Collection[str]) -> list[Step]:
+def deepseek_v4(config: Config, source_names: Collection[str]) -> list[Step]:
     """Returns the steps to the names of DeepSeek-V4's published folders. `save_pretrained` spells a few otherwise."""
-    further = further_layers(config, own, "mtp_layers")
+    further = further_layers(config, source_names, "mtp_layers")
     heavy = {n: n for n, kind in enumerate(config.get("layer_types") or ()) if kind == "heavily_compressed_attention"}
     heavy |= {n: n for n, ratio in enumerate(config.get("compress_ratios") or ()) if ratio > 4}
     mixers = {"hc_attn_pre": "hc_attn", "hc_ffn_pre": "hc_ffn", "hc_head": "hc_head"}

@@ -75,7 +75,7 @@ class Trim:
     def apply(self, weights: Weights) -> Weights:
         """Cuts the tensors to `rows` rows."""
         rows = self.rows
-        padded = [name for name in self.names if rows and name in weights and weights[name].tensor.shape > (rows + 1,)]
+        padded = [name for name in self.names if rows and name in weights and weights[name].tensor.shape[:1] > (rows,)]
         if not rows or not padded:
             return weights
         notice(f"Cut to the vocabulary's {counted(rows, 'row')}, since the rest is padding: {listed(padded)}.")

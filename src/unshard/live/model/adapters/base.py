@@ -42,7 +42,7 @@ class Adapter:
         return None
 
     def configs(self, module: nn.Module) -> Configs | None:
-        """Returns the configs that say how this whole model computes, as `Configs.own`."""
+        """Returns the configs that say how this whole model computes, as `Configs.source`."""
         return None
 
     def has_added_tokens(self, module: nn.Module) -> bool:

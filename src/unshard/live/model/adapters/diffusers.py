@@ -18,7 +18,7 @@ class _Diffusers(Adapter):
             return None
         config = json.loads(model.to_json_string()) | {"_class_name": own_class(model).__name__}
         adapters = {ADAPTER_CONFIG: adapter_config} if (adapter_config := peft_config(module)) else {}
-        return Configs(own={CONFIG: config, **adapters}, running=Running(own_class(model), config, None))
+        return Configs(source={CONFIG: config, **adapters}, running=Running(own_class(model), config, None))
 
 
 ADAPTER = _Diffusers()

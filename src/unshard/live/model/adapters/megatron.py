@@ -108,7 +108,7 @@ class _Megatron(Adapter):
             getattr(module, "rotary_pos_emb", None), "seq_len_interpolation_factor", None
         )
         return Configs(
-            own={MEGATRON: settings_from(vars(module.config) | settings | {"rope_scaling": module.rotary_scaling})}
+            source={MEGATRON: settings_from(vars(module.config) | settings | {"rope_scaling": module.rotary_scaling})}
         )
 
     def gradient_problem(self, module: nn.Module) -> str | None:

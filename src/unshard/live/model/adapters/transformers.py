@@ -112,7 +112,7 @@ class _Transformers(Adapter):
         if adapter := peft_config(module):
             documents[ADAPTER_CONFIG] = adapter
         if model is None:
-            return Configs(own=documents) if documents else None
+            return Configs(source=documents) if documents else None
         model_class = own_class(model)
         documents[CONFIG] = config = json.loads(model.config.to_json_string()) | {
             "architectures": [model_class.__name__]
@@ -126,7 +126,9 @@ class _Transformers(Adapter):
         elif named_code(config) and model_class.__module__.startswith("transformers."):  # the library's own class ran
             del config["auto_map"]
         applied = None if getattr(model, "hf_quantizer", None) else getattr(model, "_weight_conversions", None)
-        return Configs(own=documents, running=Running(model_class, config, None if applied is None else tuple(applied)))
+        return Configs(
+            source=documents, running=Running(model_class, config, None if applied is None else tuple(applied))
+        )
 
     def has_added_tokens(self, module: nn.Module) -> bool:
         """Says whether the vocabulary has grown since the model was loaded.

@@ -44,8 +44,8 @@ class Schedule(Pipeline):
                 for s in stages
             }
 
-        def in_order(found: list[dict[int, _Facts]]) -> list[_Facts]:
-            known = {number: facts for of_rank in found for number, facts in of_rank.items()}
+        def in_order(facts_by_rank: list[dict[int, _Facts]]) -> list[_Facts]:
+            known = {number: facts for of_rank in facts_by_rank for number, facts in of_rank.items()}
             require_all_stages(known, first.num_stages)
             return [known[number] for number in range(first.num_stages)]
 
