@@ -1,4 +1,4 @@
-"""Choosing the checkpoint that a run's folder stands for, in every verb. docs/resume.md states the rule.
+"""Choosing the checkpoint that a run's folder stands for, in every verb. docs/reference.md states the rule.
 
 It is the latest among those that hold the most: training state ranks above weights, and a save above a conversion.
 """

@@ -1,4 +1,4 @@
-"""The order of a run's checkpoints. docs/resume.md states the rule.
+"""The order of a run's checkpoints. docs/reference.md states the rule.
 
 Each save records a sequence number, one more than any that it found in the run. Checkpoints without one go by their
 steps, and before every save that recorded having seen them. Neither clocks nor the times of files decide anything,

@@ -1,4 +1,4 @@
-"""Which checkpoints of a series stay: a pure function of what they have recorded. docs/resume.md states the rule."""
+"""Which checkpoints of a series stay: a pure function of what they have recorded. docs/reference.md states the rule."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence

@@ -19,7 +19,7 @@ from tests.support.folders import ROOT
 from tests.support.pretrained import TOKENS, outputs, served, tensors_of
 from tests.support.ranks import run_ranks
 from tests.support.tiny import randomised, tiny
-from unshard.recipes import Rename, Reorder, Transpose
+from unshard.recipes import AddOne, Interleave, Rename, Reorder, Transpose, Within
 
 EXAMPLE = ROOT / "examples/nanogpt.py"
 SIZES = {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 16, "vocab_size": 50}
@@ -160,6 +160,33 @@ def test_mistakes_in_the_file_are_named(text, message):
     trained()
     Path("mine.py").write_text(text)
     refused(message, "convert", "ckpt.pt", "served", "--recipe", "mine.py", "--config", "config")
+
+
+@pytest.mark.parametrize("step", [AddOne, Interleave, Transpose, lambda words: Reorder(words, 16)])
+@pytest.mark.parametrize("around", [lambda step: step, lambda step: Within("^model.layers", [step])])
+def test_a_step_that_matches_nothing_is_refused_in_both_directions(step, around):
+    tiny("LlamaForCausalLM").save_pretrained("base")
+
+    def recipe(words):
+        return lambda config: [around(step(words)), Rename("^top", "^lm_head")]
+
+    unshard.convert("base", "own.pt", recipe=recipe("o_proj"))
+    unshard.convert("own.pt", "norms.pt", recipe=recipe("o_proj"), config="base", include="*norm*")
+    for call in (
+        lambda: unshard.convert("base", "out.pt", recipe=recipe("oproj")),
+        lambda: unshard.convert("own.pt", "out", recipe=recipe("oproj"), config="base"),
+        lambda: unshard.load("own.pt", tiny("LlamaForCausalLM"), recipe=recipe("oproj")),
+    ):
+        with pytest.raises(unshard.UsageError, match=r"\('oproj'\) matches no tensor. Is 'o_proj' meant"):
+            call()
+
+
+def test_names_that_from_pretrained_converts_fit_a_config_without_a_class():
+    (model := tiny("MixtralForCausalLM")).save_pretrained("base")
+    torch.save({name.replace("block_sparse_moe", "moe"): t for name, t in tensors_of("base").items()}, "own.pt")
+    transformers.MixtralConfig.from_pretrained("base", architectures=None).save_pretrained("config")
+    unshard.convert("own.pt", "out", recipe=lambda config: [Rename("moe", "mlp")], config="config")
+    torch.testing.assert_close(outputs(served("out")), outputs(model))
 
 
 def test_what_is_left_over_is_listed_on_both_sides():

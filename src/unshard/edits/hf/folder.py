@@ -28,7 +28,7 @@ from unshard.options import flag
 
 
 def is_adapter(catalog: Catalog, edits: Edits) -> bool:
-    """Says whether the folder is to be PEFT's. Its other methods than LoRA show only in their config."""
+    """Says whether to write a PEFT folder: for any LoRA tensor, or a saved adapter that is not merged or filled."""
     documents = edits.configs.source
     is_alone = (
         ADAPTER in documents and not model_config(documents) and not edits.options.merge_lora and edits.base is None

@@ -99,7 +99,11 @@ def prove(model: Model, config: Config, edits: Edits, from_base: Collection[str]
         and not _other_verdicts(judge, model, config, edits)
     ):
         return Proven(config, {})
-    verdict = verdict or min(_other_verdicts(judge, model, config, edits), key=_distance, default=None)
+    others = _other_verdicts(judge, model, config, edits)
+    # Names that only a loader's own renaming makes fit.
+    if only := _the_only_class([(tried, other) for tried, other in others if other.fits]):
+        return Proven(only[0], only[1].ties)
+    verdict = verdict or min((other for _, other in others), key=_distance, default=None)
     # A type that has no known class is checked against the weights beside its config.
     if verdict is None and (verdict := _verdict(judge, model, config, edits)) and verdict.fits:
         return Proven(config, verdict.ties)
@@ -155,10 +159,10 @@ def _other_classes(config: Config, edits: Edits) -> Iterator[Config]:
     yield from ({**config, "architectures": [name]} for name in installed_classes(config) if name not in known)
 
 
-def _other_verdicts(judge: Judge, model: Model, config: Config, edits: Edits) -> list[Verdict]:
-    """Returns a verdict for each known class of the model type, if the config names no class itself."""
+def _other_verdicts(judge: Judge, model: Model, config: Config, edits: Edits) -> list[tuple[Config, Verdict]]:
+    """Returns each known class of the model type with its verdict, if the config names no class itself."""
     candidates = () if class_of(config) else _other_classes(config, edits)
-    return [verdict for candidate in candidates if (verdict := _verdict(judge, model, candidate, edits))]
+    return [(tried, verdict) for tried in candidates if (verdict := _verdict(judge, model, tried, edits))]
 
 
 def _with_other_class(judge: Judge, model: Model, config: Config, edits: Edits, named: Verdict | None) -> Proven | None:
@@ -177,16 +181,9 @@ def _with_other_class(judge: Judge, model: Model, config: Config, edits: Edits, 
     # The heads for multiple choice and for regression are the same tensors, and the former is rare.
     fitting = [pair for pair in fitting if not class_of(pair[0]).endswith("ForMultipleChoice")] or fitting
     fitting = [pair for pair in fitting if class_of(pair[0]) == class_of(config)] or fitting
-    least = min((len(verdict.unused) for _, verdict in fitting), default=0)
-    fitting = [(tried, verdict) for tried, verdict in fitting if task or len(verdict.unused) == least]
-    if not fitting:
+    if not (only := _the_only_class(fitting, by_unused=not task)):
         return None
-    if len(fitting) > 1:
-        raise AmbiguityError(
-            f"The tensors fit the classes {listed(class_of(fit) for fit, _ in fitting)} alike. Pass {flag('config')} "
-            f"with a {CONFIG} whose `architectures` names the one that was trained."
-        )
-    chosen, verdict = fitting[0]
+    chosen, verdict = only
     if named:
         has_labels = class_of(chosen).endswith("Classification")
         labels = f" with {counted(count_labels(chosen), 'label')}" if has_labels else ""
@@ -195,6 +192,18 @@ def _with_other_class(judge: Judge, model: Model, config: Config, edits: Edits, 
     if dropped:
         notice(f"Not taken from {flag('fill_from')}, since {class_of(chosen)} lacks them: {listed(dropped, 3)}.")
     return Proven(chosen, verdict.ties, dropped)
+
+
+def _the_only_class(fitting: list[tuple[Config, Verdict]], *, by_unused: bool = True) -> tuple[Config, Verdict] | None:
+    """Returns the one class that fits, or None, and raises for several. With `by_unused`, the fewest unused decide."""
+    least = min((len(verdict.unused) for _, verdict in fitting), default=0)
+    fitting = [(tried, verdict) for tried, verdict in fitting if not by_unused or len(verdict.unused) == least]
+    if len(fitting) > 1:
+        raise AmbiguityError(
+            f"The tensors fit the classes {listed(class_of(fit) for fit, _ in fitting)} alike. Pass {flag('config')} "
+            f"with a {CONFIG} whose `architectures` names the one that was trained."
+        )
+    return next(iter(fitting), None)
 
 
 def _fit_with_labels(

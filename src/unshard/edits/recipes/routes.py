@@ -7,6 +7,7 @@ from functools import partial
 
 from unshard.catalog import Catalog, Skeleton
 from unshard.edits.configs import CONFIG, Config, model_config
+from unshard.edits.hf.expectation import class_of, expectations
 from unshard.edits.joining.replicas import one_of
 from unshard.edits.joining.ties import tie_is_broken
 from unshard.edits.names.renumber import NUMBER
@@ -15,6 +16,7 @@ from unshard.edits.recipes.fit import find_misfit, require_fit
 from unshard.edits.recipes.frameworks import framework_of, frameworks
 from unshard.edits.recipes.frameworks.base import Framework, Shapes, Side
 from unshard.edits.recipes.frameworks.custom import custom_framework, installed_names
+from unshard.edits.recipes.idle_steps import require_no_idle_step
 from unshard.edits.recipes.in_memory import NAME as IN_MEMORY
 from unshard.edits.recipes.in_memory import InMemory, in_memory
 from unshard.edits.recipes.recipe import (
@@ -84,6 +86,9 @@ class Route:
         if config is None or not (framework := out_of or into):
             return catalog
         require_fit(catalog.model, _with_class(config, framework), self.edits, framework.name)
+        for layout in (self.source, self.target):
+            if layout.framework and layout.framework.model_types is None:
+                _require_steps_match(layout.framework, layout.side, catalog, config, self.edits)
         if out_of and (assumption := out_of.assumption(config, self.source.side)):
             notice(assumption)
         if self.target.side.shapes and self.edits.purpose is not Purpose.HF and self.edits.options.same_config:
@@ -95,6 +100,14 @@ class Route:
         values = {name: value for name, value in catalog.model_values.items() if not name.endswith("._extra_state")}
         catalog = replace(catalog, configs={**kept, CONFIG: config}, model_values=values)
         return _with_head(catalog, config, into, self.target.side) if into else catalog
+
+
+def _require_steps_match(custom: Framework, side: Side, catalog: Catalog, config: Config, edits: Edits) -> None:
+    """Refuses a user's recipe that has a step for no tensor. `catalog` is in `save_pretrained`'s layout."""
+    saved, with_class = [Skeleton.of(catalog.model)], _with_class(config, custom)
+    if class_of(with_class) and (expected := next(expectations(with_class, edits), None)):
+        saved.append(expected.skeleton)
+    require_no_idle_step(Recipe(custom.name, custom.steps(config, side)), side.shapes, saved)
 
 
 def _with_class(config: Config, framework: Framework) -> Config:

@@ -87,7 +87,10 @@ def _describe_mismatch(result: Fit, *, may_be_tied: bool) -> str:
         return " ".join([*lines, f"They differ by a prefix: pass rename={{r'^{re.escape(strip)}': {add!r}}}."])
     lines.append("Build the model as it was saved, and check that no stage's or rank's file is missing.")
     if missing and unexpected:
-        lines.append(f"If those are the same tensors, match the names with {flag('rename')}.")
+        lines.append(
+            f"If those are the same tensors, match the names with {flag('rename')}; tensors that are fused or ordered "
+            f"otherwise need a {flag('recipe')}."
+        )
     if missing and may_be_tied:
         lines.append(f"If they are tied to weights of another stage, pass {flag('like')} with the plain model.")
     return " ".join(lines)

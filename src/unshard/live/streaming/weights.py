@@ -36,7 +36,7 @@ class Stream(Generator[Item, None, None]):
         self._items = items if isinstance(items, Generator) else (item for item in items)
 
     def send(self, value: None) -> Item:
-        """Returns the next name and tensor, as `next` does."""
+        """Returns the next name and tensor, and keeps its device memory alive for the caller's stream."""
         name, tensor = self._items.send(value)
         if has_streams(tensor.device):  # its memory must outlast the kernels that the consumer queues on it
             tensor.record_stream(torch.accelerator.current_stream(tensor.device))

@@ -32,7 +32,7 @@ def _misfit(weight: Weight, expectation: str) -> MismatchError:
     """Returns the error for a weight whose shape is not what a step expects."""
     return MismatchError(
         f"{listed(weight.origins, 1)} is {weight.tensor}, which is not {expectation}. Check that the config is this "
-        "model's."
+        "model's, and that the recipe's earlier steps give it that shape."
     )
 
 
