@@ -31,6 +31,8 @@ plugins:
             show_bases: false
             show_overloads: false
             separate_signature: true
+            merge_init_into_class: true
+            filters: ["!^_", "!^(apply|undo)$"]
             docstring_section_style: list
 
 nav:

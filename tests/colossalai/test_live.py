@@ -116,7 +116,7 @@ def run_bare_tensors():
     custom = api.distribute_tensor_with_customization(torch.ones(4), lambda t: t.chunk(4)[dist.get_rank()], print)
     model.norm.bias = api.customized_distributed_tensor_to_param(custom)
     with pytest.raises(
-        unshard.UnshardError, match=r"'norm.bias' cannot be used: it is sharded by a function of its own"
+        unshard.UnsupportedError, match=r"'norm.bias' cannot be used: it is sharded by a function of its own"
     ):
         unshard.state_dict(model)
 

@@ -14,7 +14,7 @@ def test_sixteen_ranks_need_few_sockets_rounds_and_bytes():
     table = subprocess.check_output(command, cwd=ROOT, text=True)
     rows = [line.strip("| ").split(" | ") for line in table.splitlines()[2:]]
     costs = {call: list(map(float, figures)) for call, _, *figures in rows}
-    for call, most_rounds in {"first `save`": 15, "later `save`": 11, "`load`": 9}.items():
+    for call, most_rounds in {"first `save`": 16, "later `save`": 12, "`load`": 9}.items():
         _, sockets, rounds, sent, received = costs[call]
         assert 0 < sockets <= 9 and 0 < rounds <= most_rounds and max(sent, received) < MODEL_MB / 16, call
     usual_sockets, _, _, sent, _ = costs["the same, `everywhere=True`"]

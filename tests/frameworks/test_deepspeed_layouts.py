@@ -41,13 +41,13 @@ def test_mics_saves_only_its_first_group_of_ranks(tmp_path):
 
 def test_autoep_is_refused_by_name(tmp_path):
     write_zero3(tmp_path, weights_of(3), 2, ds_autoep_layers=[{"module_path": "mlp"}])
-    with pytest.raises(unshard.UnshardError, match="AutoEP"):
+    with pytest.raises(unshard.UnsupportedError, match="AutoEP"):
         converted(tmp_path)
 
 
 def test_shapes_of_another_model_are_refused(tmp_path):
     write_zero3(tmp_path, weights_of(3), 2, param_shapes=[{"0.weight": (5, 7), "1.weight": (6, 7)}])
-    with pytest.raises(unshard.UnshardError, match="should hold 78"):
+    with pytest.raises(unshard.DamageError, match="should hold 78"):
         converted(tmp_path)
 
 

@@ -95,13 +95,13 @@ def edit_gradients(case):
     if case not in EDITABLE:
         backward(engine, 0)
         with (
-            pytest.raises(unshard.UnshardError, match="out of reach with offload_optimizer"),
+            pytest.raises(unshard.UnsupportedError, match="out of reach with offload_optimizer"),
             unshard.gradients(engine),
         ):
             pass
         return None
     for step in range(2):
-        with pytest.raises(unshard.UnshardError, match="no gradients yet"), unshard.gradients(engine):
+        with pytest.raises(unshard.UsageError, match="no gradients yet"), unshard.gradients(engine):
             pass
         backward(engine, step)
         with unshard.gradients(engine) as grads:
@@ -198,28 +198,28 @@ def load_without_an_optimizer(root):
 def refuse_what_would_be_wrong(root):
     for case in ("zero0-fp16", "zero1"):
         engine = started(case)
-        with pytest.raises(unshard.UnshardError, match="pass the DeepSpeed engine"):
+        with pytest.raises(unshard.UsageError, match="pass the DeepSpeed engine"):
             unshard.load(root / "plain.pt", engine.module)
         engine.destroy()
         assert_same_tensors(unshard.state_dict(engine.module, everywhere=True), engine.module.state_dict())
     for case in ("zero1", "zero3"):
         engine = started(case, gradient_accumulation_steps=2)
-        with pytest.raises(unshard.UnshardError, match="pass the DeepSpeed engine"):
+        with pytest.raises(unshard.UsageError, match="pass the DeepSpeed engine"):
             unshard.state_dict(engine.module.embed)
-        with pytest.raises(unshard.UnshardError, match="alone=True is refused"):
+        with pytest.raises(unshard.UsageError, match="alone=True is refused"):
             unshard.state_dict(engine, alone=True)
         backward(engine, 0)
-        with pytest.raises(unshard.UnshardError, match="last micro-batch"), unshard.gradients(engine):
+        with pytest.raises(unshard.UnsupportedError, match="last micro-batch"), unshard.gradients(engine):
             pass
     from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer as split_groups
     from deepspeed.pipe import PipelineModule
 
     mixture = jobs.Mixture(ep_size=2)
-    with pytest.raises(unshard.UnshardError, match="expert parallelism"):
+    with pytest.raises(unshard.UnsupportedError, match="expert parallelism"):
         unshard.state_dict(start_engine(mixture, adam(split_groups(grouped(mixture))), 0))
     jobs.forget_groups()
     stages = PipelineModule([jobs.Block(), jobs.Block()], dist.get_world_size(), loss_fn=loss_of)
-    with pytest.raises(unshard.UnshardError, match="pipeline parallelism"):
+    with pytest.raises(unshard.UnsupportedError, match="pipeline parallelism"):
         unshard.state_dict(start_engine(stages, adam(grouped(stages)), 0))
 
 

@@ -15,8 +15,7 @@ from tests.support.command import command
 from tests.support.compare import assert_same_tensors
 from tests.support.converted import converted, cut_short
 from tests.support.ranks import run_ranks
-from unshard import UnshardError
-from unshard.errors import DamageError
+from unshard.errors import DamageError, UnsupportedError, UsageError
 from unshard.integrations.lightning import UnshardCheckpointIO, load_from_checkpoint
 
 OURS = ["plugin", "strategy", "strategy-file"]
@@ -168,7 +167,7 @@ def test_any_hyperparameter_comes_back_as_it_was(root, four, tmp_path):
         assert odd["options"].inner.mode is jobs.Mode.FAST
     for path in paths:
         assert "net.gate.weight" in converted(path)
-        with pytest.raises(UnshardError, match="weights_only=False"):
+        with pytest.raises(UnsupportedError, match="weights_only=False"):
             load_from_checkpoint(Task, path)
 
 
@@ -230,7 +229,7 @@ def test_what_is_no_checkpoint_is_named(file, tmp_path):
         jobs.resumed("plugin", tmp_path / "absent.ckpt")
     for name in ("plain.pt", "plain"):
         unshard.save(tmp_path / name, Task())
-        with pytest.raises(UnshardError, match="not from a Lightning Trainer"):
+        with pytest.raises(UsageError, match="not from a Lightning Trainer"):
             load_from_checkpoint(Task, tmp_path / name)
 
 
@@ -238,7 +237,7 @@ def test_a_failed_save_destroys_nothing(file, tmp_path):
     before = file.read_bytes()
     with pytest.raises(AttributeError, match="local object"):
         UnshardCheckpointIO().save_checkpoint({"hook": lambda: None}, file)
-    with pytest.raises(UnshardError, match="is a folder, and not a checkpoint"):
+    with pytest.raises(UsageError, match="is a folder, and not a checkpoint"):
         UnshardCheckpointIO().save_checkpoint({}, tmp_path)
     assert (os.listdir(tmp_path), file.read_bytes()) == ([file.name], before)
 

@@ -52,7 +52,7 @@ def test_optimizer_state_follows_a_model_that_moves_after_the_restore(tmp_path):
 
 
 def test_report_refuses_what_ray_decides():
-    with pytest.raises(unshard.UnshardError, match="'background', 'keep'"):
+    with pytest.raises(unshard.UsageError, match="'background', 'keep'"):
         report({}, *fresh(seed=0), keep=2, background=True)
 
 

@@ -18,7 +18,7 @@ def edit_tables():
     for net in (model, plain):
         net(batch(0))[0].backward()
     with (
-        pytest.raises(unshard.UnshardError, match=r"'bags.embedding_bags.b.weight' is out of reach"),
+        pytest.raises(unshard.UsageError, match=r"'bags.embedding_bags.b.weight' is out of reach"),
         unshard.gradients(model) as grads,
     ):
         if grads:

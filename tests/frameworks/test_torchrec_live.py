@@ -78,9 +78,9 @@ def loading(root, truth):
 
     before = weights_of(model)
     for source in ("adagrad-ours", "adagrad-dcp", "sgd-ours"):
-        with pytest.raises(unshard.UnshardError, match="same kind"):
+        with pytest.raises(unshard.MismatchError, match="same kind"):
             unshard.load(root / source, model, optimizer)
-    with pytest.raises(unshard.UnshardError, match="alone=True is refused"):
+    with pytest.raises(unshard.UsageError, match="alone=True is refused"):
         unshard.state_dict(model, alone=True)
     assert_same_tensors(weights_of(model), before)
 
@@ -148,7 +148,7 @@ def other_modules():
     sharder = ManagedCollisionEmbeddingBagCollectionSharder()
     plan = construct_module_sharding_plan(managed, {"t": row_wise()}, sharder, 2, 2, device_type="cpu")
     model = DistributedModelParallel(nn.Sequential(managed), None, CPU, ShardingPlan({"0": plan}), [sharder])
-    with pytest.raises(unshard.UnshardError, match="ShardedManagedCollisionEmbeddingBagCollection is sharded"):
+    with pytest.raises(unshard.UnsupportedError, match="ShardedManagedCollisionEmbeddingBagCollection is sharded"):
         unshard.state_dict(model)
 
 

@@ -54,11 +54,11 @@ def evaluating(root):
         evaluate(run)
         seen = run.progress(2)
         if kind is not TrainPipelineBase:
-            with pytest.raises(unshard.UnshardError, match="attached to a train pipeline"):
+            with pytest.raises(unshard.UsageError, match="attached to a train pipeline"):
                 unshard.detach(run.model)
         with (
             unshard.detached(run.pipeline),
-            pytest.raises(unshard.UnshardError, match="would use up the training batches"),
+            pytest.raises(unshard.UsageError, match="would use up the training batches"),
         ):
             run.pipeline.progress(iter([batch(50)]))
         assert unshard.detach(run.pipeline) is unshard.detach(run.pipeline) is run.model
@@ -91,7 +91,7 @@ def switching(root):
         for kind in kinds[1:]:
             seen += run.progress(2)
             new = kind(run.model, run.optimizer, CPU)
-            with pytest.raises(unshard.UnshardError, match="first batch again"):
+            with pytest.raises(unshard.UsageError, match="first batch again"):
                 unshard.switch(run.pipeline, new, [])
             for index in range(2):  # the count is right before and after the switch
                 unshard.save(root / "flight", run.pipeline, overwrite=True)
@@ -103,7 +103,7 @@ def switching(root):
 
     run = start(sparse_dist)
     run.progress(1)
-    with pytest.raises(unshard.UnshardError, match="same model"):
+    with pytest.raises(unshard.UsageError, match="same model"):
         unshard.switch(run.pipeline, start(base).pipeline, run.batches)
     report = unshard.load(root / "flight", run.pipeline)
     assert report.saved_with.batches_in_flight and "pipeline.reset()" in " ".join(report.notices)
@@ -124,10 +124,10 @@ def swapping(root):
         expected, weights = undisturbed(kind)
         run = start(kind)
         seen = run.progress(2)
-        with pytest.raises(unshard.UnshardError, match=r"does not fit.*\[24, 8\]"):
+        with pytest.raises(unshard.MismatchError, match=r"does not fit.*\[24, 8\]"):
             unshard.attach(run.pipeline, sharded(rows=24)[0])
         other, optimizer = sharded("third", seed=1)
-        with pytest.raises(unshard.UnshardError, match="Pass optimizer="):
+        with pytest.raises(unshard.MismatchError, match="Pass optimizer="):
             unshard.attach(run.pipeline, other)
         unshard.save(root / "swap", run.pipeline, run.optimizer, overwrite=True)
         unshard.load(root / "swap", other, optimizer)

@@ -132,7 +132,21 @@ class CheckpointManager(checkpointer.CheckpointManager):
 
 def _shared(states: dict[str, Any]) -> dict[str, Any]:
     """Returns the states that go into `extra`: all but the model, the optimizer and the data loader."""
-    return {key: state for key, state in states.items() if key not in (MODEL, OPTIMIZER, DATALOADER)}
+    shared = {key: state for key, state in states.items() if key not in (MODEL, OPTIMIZER, DATALOADER)}
+    return shared | {EMA: _Averages(states[EMA])} if EMA in states else shared
+
+
+@dataclass
+class _Averages:
+    """torchtitan's EMA as plain state. It poses as an optimizer, which `extra` refuses, but all ranks have its keys."""
+
+    ema: Any
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.ema.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.ema.load_state_dict(state)
 
 
 def _require_same_entries(ema: Any) -> None:

@@ -82,7 +82,7 @@ def _require_editable(stage: torch.nn.Module, team: Team) -> None:
         for adapter in active:
             if problem := adapter.gradient_problem(module):
                 raise UnsupportedError(problem)
-            if absent := set(adapter.gradient_ranks(module)) - present:
+            if absent := set(adapter.ranks_sharing_gradients(module)) - present:
                 raise UsageError(
                     f"The model is shared with {numbered('rank', absent)}, which an edit would not reach. Make the "
                     "call on all ranks that train it, without alone=True."

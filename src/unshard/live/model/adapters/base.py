@@ -53,7 +53,7 @@ class Adapter:
         """Returns a function that fills those of this model's buffers that it computes when it is built."""
         return None
 
-    def gradient_ranks(self, module: nn.Module) -> Collection[int]:
+    def ranks_sharing_gradients(self, module: nn.Module) -> Collection[int]:
         """Returns the global ranks that keep copies of this module's tensors, and so must get the same gradients."""
         return ()
 

@@ -177,7 +177,7 @@ class _ColossalAI(Adapter):
             raise UsageError("it is one of ColossalAI's lazy tensors; boost or materialize the model first")
         return placement_of(tensor).local(tensor) if is_marked(tensor) else None
 
-    def gradient_ranks(self, module: nn.Module) -> Collection[int]:
+    def ranks_sharing_gradients(self, module: nn.Module) -> Collection[int]:
         wrapper: Any = module
         return dist.get_process_group_ranks(wrapper.dp_group) if _is(wrapper, "HybridParallelModule") else ()
 

@@ -111,7 +111,7 @@ class _DeepSpeed(Adapter):
             raise UsageError("it is a working copy of a master that ZeRO trains; pass the DeepSpeed engine")
         return None
 
-    def gradient_ranks(self, module: nn.Module) -> Collection[int]:
+    def ranks_sharing_gradients(self, module: nn.Module) -> Collection[int]:
         engine: Any = module
         return dist.get_process_group_ranks(engine.seq_data_parallel_group) if _is_engine(engine) else ()
 

@@ -76,7 +76,7 @@ def _meshes(module: nn.Module) -> Collection[Any]:
 
 
 class _DTensors(Adapter):
-    def gradient_ranks(self, module: nn.Module) -> Collection[int]:
+    def ranks_sharing_gradients(self, module: nn.Module) -> Collection[int]:
         return [rank for mesh in _meshes(module) for rank in mesh.mesh.flatten().tolist()]
 
     def prepare(self, module: nn.Module, walk: Walk) -> None:

@@ -29,7 +29,7 @@ class _FullyShardedDataParallel(Adapter):
         handle = module._handle if isinstance(module, FullyShardedDataParallel) else None
         return handle is not None and bool(handle.uses_sharded_strategy)
 
-    def gradient_ranks(self, module: nn.Module) -> Collection[int]:
+    def ranks_sharing_gradients(self, module: nn.Module) -> Collection[int]:
         if not isinstance(module, FullyShardedDataParallel):
             return ()
         groups: list[Any] = [module.process_group, getattr(module, "_inter_node_pg", None)]

@@ -54,7 +54,7 @@ class _Shells(Adapter):
     def inner(self, module: nn.Module) -> nn.Module | None:
         return _inside(module, _MODULE_SHELLS)
 
-    def gradient_ranks(self, module: nn.Module) -> Collection[int]:
+    def ranks_sharing_gradients(self, module: nn.Module) -> Collection[int]:
         is_ddp = isinstance(module, nn.parallel.DistributedDataParallel)
         return dist.get_process_group_ranks(module.process_group) if is_ddp else ()  # type: ignore[arg-type]
 
