@@ -17,6 +17,7 @@ from unshard.edits.average import average_models
 from unshard.edits.configs import CONFIG, Documents, computed_differences, model_config
 from unshard.edits.layouts import in_one_layout
 from unshard.edits.parts import take_part
+from unshard.edits.recipes.routes import is_custom
 from unshard.edits.settings import Edits
 from unshard.edits.several import require_one_model
 from unshard.errors import MismatchError, UnshardError, UsageError, reworded
@@ -90,12 +91,15 @@ def _read_mean(each: list[Source], weights: Sequence[float], origin: Source) -> 
     edits = [source.edits_for(checkpoint) for source, checkpoint in zip(sources, checkpoints, strict=True)]
     documents = [source_edits.configs.source for source_edits in edits]
     home = max((place for place, held in enumerate(documents) if model_config(held)), default=len(each) - 1)
+    are_pretrained = [source_edits.evidence.is_pretrained for source_edits in edits]
 
     def mean() -> Catalog:
         joined = list(map(_join, checkpoints, edits, labels))
         catalogs, final = [side.catalog for side in joined], replace(joined[home].edits, options=options)
-        if any(catalog.model.keys() != catalogs[home].model.keys() for catalog in catalogs):
-            catalogs = in_one_layout(catalogs, documents, final, home)
+        if is_custom(final) or any(catalog.model.keys() != catalogs[home].model.keys() for catalog in catalogs):
+            catalogs = in_one_layout(catalogs, documents, final, are_pretrained, home)
+            if is_custom(final) and are_pretrained[home] and any(map(_is_translated, joined, catalogs)):
+                final = replace(final, options=options.but(recipe=None))  # which has run already
         model, first = average_models(catalogs, labels, weights, final), catalogs[home]
         if options.same_config:
             _require_same_computation(documents, labels, home)
@@ -106,6 +110,10 @@ def _read_mean(each: list[Source], weights: Sequence[float], origin: Source) -> 
 
     unchecked = [] if options.dry_run else [source_edits.comparisons for source_edits in edits]
     return with_true_comparisons(unchecked, mean), [checkpoints.pop(home), *checkpoints]
+
+
+def _is_translated(before: Joined, after: Catalog) -> bool:
+    return any(after.model.get(name) is not tensor for name, tensor in before.catalog.model.items())
 
 
 def _join(checkpoint: FoundCheckpoint, edits: Edits, label: str) -> Joined:

@@ -3,7 +3,7 @@
 from typing import Unpack
 
 from unshard.api.differences import Tolerance, differences, pair_by_values
-from unshard.api.references import documents_of
+from unshard.api.references import documents_of, is_pretrained
 from unshard.api.source import Source
 from unshard.catalog import Catalog, Tensor
 from unshard.catalog.values import leaves
@@ -65,7 +65,7 @@ def _catalogs(sources: list[Source]) -> list[Catalog]:
     catalogs = [source.plain(checkpoint) for source, checkpoint in zip(sources, checkpoints, strict=True)]
     if catalogs[0].model.keys() == catalogs[1].model.keys() and not has_recipe:
         return catalogs
-    return in_one_layout(catalogs, list(map(documents_of, checkpoints)), edits)
+    return in_one_layout(catalogs, list(map(documents_of, checkpoints)), edits, list(map(is_pretrained, checkpoints)))
 
 
 def _find_both(sources: list[Source]) -> list[FoundCheckpoint]:

@@ -35,6 +35,7 @@ class Reference:
     documents: Documents = field(default_factory=dict)
     folders: Sequence[Location] = ()  # where its tokenizer may be
     running: Running | None = None
+    is_a_checkpoint: bool = False  # it is in files that `from_pretrained` would not read
 
 
 def read_config(config: Any, storage: Storage) -> Reference:
@@ -83,7 +84,7 @@ def read_model(location: Location, option: str, request: Request) -> tuple[Mappi
     # Only one torch file keeps a module's order, and not if it was made from a format that sorts its names.
     is_ordered = len(checkpoint.parts) == 1 and Trait.IN_MODULE_ORDER in checkpoint.parts[0].traits
     skeleton = Skeleton.of(model, ordered=is_ordered and list(model) != sorted(model))
-    return model, Reference(skeleton, documents, [checkpoint.folder])
+    return model, Reference(skeleton, documents, [checkpoint.folder], is_a_checkpoint=not is_pretrained(checkpoint))
 
 
 def with_true_comparisons(comparisons: Sequence[Comparisons], run_edits: Callable[[], T]) -> T:

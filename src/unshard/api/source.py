@@ -126,6 +126,7 @@ class Source:
             references.append(Reference(None, documents_of(checkpoint), [checkpoint.folder]))
         return Evidence(
             is_pretrained=pretrained and not self.edits.options.merge_lora,
+            is_reference_a_checkpoint=self.reference.is_a_checkpoint,
             is_with_config=self.edits.purpose is Purpose.HF and is_with_config(checkpoint),
             models_beside=cache(partial(models_beside, references)),
             added_tokens=self._count_added_tokens(checkpoint),

@@ -72,6 +72,7 @@ class Evidence:
     """What the folders around a source show about its model, apart from their documents."""
 
     is_pretrained: bool = False  # the source is the weights that `from_pretrained` would read in its folder
+    is_reference_a_checkpoint: bool = False  # `like` is in files that `from_pretrained` would not read
     is_with_config: bool = False  # the weights and their config were written in one go
     is_selection: bool = False  # the source is known to hold only some of the model's tensors
     # Gives each model that lies beside one of the configs, with that config. It reads their headers.

@@ -157,11 +157,16 @@ def kept_in_float32(catalog: Catalog, edits: Edits) -> Collection[str]:
 
 
 def in_one_layout(
-    catalogs: Sequence[Catalog], documents: Sequence[Documents], edits: Edits, home: int | None = None
+    catalogs: Sequence[Catalog],
+    documents: Sequence[Documents],
+    edits: Edits,
+    are_pretrained: Sequence[bool],
+    home: int | None = None,
 ) -> list[Catalog]:
     """Brings checkpoints of one model, each with its documents, into the layout of `home` or of one with a config.
 
-    Each also gets a tied head that its folder left out, if another has that name.
+    Each also gets a tied head that its folder left out, if another has that name. `are_pretrained` says which are
+    folders for `from_pretrained`, since a config beside a checkpoint does not rule out a user's own layout.
     """
     if home is None:
         home = next(
@@ -169,10 +174,11 @@ def in_one_layout(
             len(catalogs) - 1,
         )
     target, names = Skeleton.of(catalogs[home].model), {name for catalog in catalogs for name in catalog.model}
+    known = are_pretrained if is_custom(edits) else [model_config(held) is not None for held in documents]
     results = []
-    for catalog, source_documents in zip(catalogs, documents, strict=True):
+    for catalog, source_documents, is_known in zip(catalogs, documents, known, strict=True):
         sides = replace(edits, configs=replace(edits.configs, source=source_documents, reference=documents[home]))
-        are_transformers = model_config(source_documents) is not None, model_config(documents[home]) is not None
+        are_transformers = is_known, known[home]
         route = (
             None if catalog is catalogs[home] else route_between(_shapes([catalog]), target, sides, are_transformers)
         )

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.distributed.fsdp import fully_shard
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 import unshard
 from tests.support.compare import assert_same_tensors
@@ -94,6 +95,27 @@ def test_transformers_opens_it_and_it_comes_back_the_same(method):
     succeeds("convert", "again", "values-again", "--dtype", "bfloat16")
     assert all(torch.equal(tensor, tensors_of("values")[name]) for name, tensor in tensors_of("values-again").items())
     assert config_of("again") == config_of("out")
+
+
+@pytest.mark.parametrize(
+    "family", ["Llama", "Phi3", "GPTNeoX", "Mixtral", "Qwen2Moe", "GraniteMoe", "Phimoe", "DeepseekV3", "GptOss"]
+)
+def test_a_loader_that_keeps_fp8_finds_all_that_it_expects(family, monkeypatch):
+    """On a CPU, transformers would dequantize, which hides a module that it takes for quantized."""
+    monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)
+    sizes = dict.fromkeys(("hidden_size", "intermediate_size", "moe_intermediate_size"), 128)
+    (model := tiny(f"{family}ForCausalLM", **sizes).bfloat16()).save_pretrained("plain")
+    succeeds("convert", "plain", "out", "--quantize", "fp8")
+    loaded, report = type(model).from_pretrained("out", output_loading_info=True)
+    assert not any(report.values()) and torch.float8_e4m3fn in {weight.dtype for weight in loaded.parameters()}
+
+
+@pytest.mark.parametrize("method", MODELS)
+def test_a_quantized_base_goes_into_a_framework_once_it_is_dequantized(method):
+    tiny(MODELS[method][0], **MODELS[method][1]).bfloat16().save_pretrained("plain")
+    succeeds("convert", "plain", "base", "--quantize", method)
+    refused("are quantized.*--dtype 'bfloat16'", "convert", "base", "start", "--to", "megatron")
+    succeeds("convert", "base", "start", "--to", "megatron", "--dtype", "bfloat16")
 
 
 def export(folder, method):

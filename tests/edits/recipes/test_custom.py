@@ -14,12 +14,12 @@ from torch.distributed.fsdp import fully_shard
 import unshard
 from tests.support.compare import assert_same_tensors
 from tests.support.docs import run_example
-from tests.support.files import converted, refused, succeeds
+from tests.support.files import converted, refused, saved, succeeds
 from tests.support.folders import ROOT
 from tests.support.pretrained import TOKENS, outputs, served, tensors_of
 from tests.support.ranks import run_ranks
 from tests.support.tiny import randomised, tiny
-from unshard.recipes import AddOne, Interleave, Rename, Reorder, Transpose, Within
+from unshard.recipes import AddOne, Interleave, Rename, Renumber, Reorder, Split, Transpose, Within
 
 EXAMPLE = ROOT / "examples/nanogpt.py"
 SIZES = {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 16, "vocab_size": 50}
@@ -133,6 +133,36 @@ def test_a_recipe_that_no_shape_shows_goes_by_the_side_that_is_transformers():
     assert_same_tensors(tensors_of("back"), tensors_of("base"))
     unshard.load("own.pt", other := tiny("LlamaForCausalLM", seed=1), recipe=steps)
     assert_same_tensors(other.state_dict(), model.state_dict())
+
+
+RECIPES = {
+    "values": [Reorder("q_proj", 16)],
+    "swapped": [Renumber("^model.layers.*", "^model.layers.*", {0: 1, 1: 0})],
+    "shifted": [Renumber("^model.layers.*", "^model.layers.*", {1: 0, 2: 1})],
+    "fused": [Split("gate_up", ("gate_proj", "up_proj")), Reorder("q_proj", 16)],
+}
+
+
+@pytest.mark.parametrize("kind", RECIPES)
+def test_the_direction_is_right_or_refused(kind):
+    (model := tiny("LlamaForCausalLM")).save_pretrained("base")
+    options, want = {"recipe": lambda config: RECIPES[kind], "config": "base"}, tensors_of("base")
+    unshard.convert("base", "own.pt", **options)
+    own = torch.load("own.pt")
+    assert own.keys() != want.keys() or not all(own[name].equal(want[name]) for name in want)
+    shutil.copy("base/config.json", saved("run/ckpt.pt", {"model": own}).parent)
+    for sources in (["own.pt", "base"], ["base", "own.pt"], ["base", "run"], ["run", "base"], ["own.pt", "run"]):
+        unshard.average(sources, "mean", overwrite=True, **options)
+        assert_same_tensors(tensors_of("mean"), want)
+
+    torch.save(model.state_dict(), "hf.pt")
+    for source, like, expected in (("hf.pt", None, own), ("hf.pt", "own.pt", own), ("own.pt", "hf.pt", want)):
+        if kind in ("values", "swapped"):
+            with pytest.raises(unshard.AmbiguityError, match="nothing shows which side"):
+                unshard.convert(source, "out.pt", like=like, **options)
+        else:
+            unshard.convert(source, "out.pt", like=like, overwrite=True, **options)
+            assert_same_tensors(torch.load("out.pt"), expected)
 
 
 def test_an_installed_package_registers_one(tmp_path, monkeypatch):

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
-from unshard.catalog import Catalog, Tensor, Trait
+from unshard.catalog import Catalog, Skeleton, Tensor, Trait
 from unshard.catalog.names import matches
 from unshard.catalog.operations.moves import unstacked
 from unshard.catalog.operations.quantize import in_float4, in_float8
@@ -16,9 +16,10 @@ from unshard.edits.names.renumber import NUMBER
 from unshard.edits.quantized.methods import KEY, settings_of
 from unshard.edits.quantized.scales import MXFP4_BLOCK, find_scales, leaf_of, module_of
 from unshard.edits.recipes.architectures import CLASSES
-from unshard.edits.recipes.in_memory import installed_model
+from unshard.edits.recipes.in_memory import in_memory, installed_model
+from unshard.edits.recipes.recipe import translate_skeleton
 from unshard.edits.settings import Edits, Purpose
-from unshard.errors import UnsupportedError, UsageError
+from unshard.errors import UnsupportedError, UsageError, tolerating_errors
 from unshard.messages import counted, listed, notice
 from unshard.options import flag
 
@@ -103,7 +104,7 @@ def _in_fp8(
     _require_whole_experts(chosen, matrices)
     if not chosen:
         raise UnsupportedError(f"The model has no linear weight in a numbered layer that {flag('quantize')} can take.")
-    stacks = [module_of(name) for name, t in weights.items() if len(t.shape) == 3 and ".experts." in name]
+    stacks = _stacked_experts(weights, config)
     if not stated or stacks or (expected & matrices.keys()) - chosen:
         left = [
             layer.partition(".experts.")[0] + ".experts" * (".experts." in layer)
@@ -117,6 +118,16 @@ def _in_fp8(
         pair = in_float8(name, matrices[module], block, powers_of_two=is_exact)
         results[name] = dict(zip((name, f"{name}_scale_inv"), pair, strict=True))
     return results, stated
+
+
+def _stacked_experts(weights: Model, config: Config | None) -> list[str]:
+    """Returns the modules whose experts are saved as one tensor, and so stay plain, by the names that a loader has."""
+    stacks = Skeleton({name: tensor.shape for name, tensor in weights.items() if len(tensor.shape) == 3})
+    names = list(stacks)
+    with tolerating_errors():
+        if names and (memory := in_memory(config, None, weights)):
+            names += translate_skeleton(stacks, lambda saved: memory.recipe.from_hf(saved, {}))
+    return list(dict.fromkeys(module_of(name) for name in names if ".experts." in name))
 
 
 def _require_block(settings: Config) -> tuple[int, int]:
@@ -200,6 +211,11 @@ def _in_mxfp4(weights: Model, free: Model, stated: Config | None) -> tuple[dict[
         pairs = [in_float4(name, transposed(unstacked(weights[name], n), 0, 1), MXFP4_BLOCK) for n in range(total)]
         blocks = [reshaped(codes, (rows, inputs // MXFP4_BLOCK, MXFP4_BLOCK // 2)) for codes, _ in pairs]
         results[name] = {f"{name}_blocks": stacked(blocks), f"{name}_scales": stacked([scale for _, scale in pairs])}
+    if experts and not results:
+        raise UsageError(
+            f"No experts are left for {flag('quantize', 'mxfp4')}: {flag('keep_dtype')} or the base's {KEY} spares "
+            "all. A layer's experts are quantized together or not at all."
+        )
     if not results:
         raise UnsupportedError(
             f"{flag('quantize', 'mxfp4')} is for the experts of gpt-oss, which this model lacks. Use fp8 for others."

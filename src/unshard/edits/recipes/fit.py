@@ -7,9 +7,11 @@ from unshard.catalog import Shape, Tensor
 from unshard.edits.configs import Config, vocabulary_size
 from unshard.edits.hf.expectation import class_of, expectations
 from unshard.edits.hf.verdict import Judge
+from unshard.edits.quantized.scales import find_scales
 from unshard.edits.settings import Edits
-from unshard.errors import MismatchError
+from unshard.errors import MismatchError, UnsupportedError
 from unshard.messages import counted, listed
+from unshard.options import flag
 
 
 class Misfit(NamedTuple):
@@ -44,6 +46,11 @@ def require_fit(model: Mapping[str, Tensor], config: Config, edits: Edits, recip
     if (misfit := find_misfit(model, config, edits)) is None:
         return
     advice = f"Check that the config is this model's, and that the recipe {recipe!r} is for it."
+    if scaled := [name for name, scales in find_scales(model).items() if set(scales) & set(misfit.left_over)]:
+        raise UnsupportedError(
+            f"{listed(scaled, 3)} are quantized, and the recipe {recipe!r} takes plain weights. Dequantize them, with "
+            f"{flag('dtype', 'bfloat16')} or with the library that quantized them."
+        )
     if misfit.left_over:
         text = f"The model of the config has no place for {counted(len(misfit.left_over), 'tensor')}: "
         text += f"{listed(misfit.left_over)}."

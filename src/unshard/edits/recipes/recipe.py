@@ -94,7 +94,10 @@ def _follow(
     unmoved = set(model.values())
     if optimizer.by_position:
         if [weight.tensor for weight in weights.values()] != list(model.values()):
-            raise UnsupportedError("It is keyed by position, and the other layout has other parameters.")
+            raise UnsupportedError(
+                "It is keyed by position, and the other layout has other parameters. To key it by name, load it into "
+                "the model that saved it, and save that with unshard."
+            )
         return optimizer
     old: dict[Any, dict[str, Any]] = optimizer.state
     kinds: dict[str, dict[str, Tensor]] = {}

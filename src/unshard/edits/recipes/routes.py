@@ -1,7 +1,6 @@
 """Choosing recipes: out of the source's layout into `save_pretrained`'s, and from there into the one that is wanted."""
 
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -12,7 +11,8 @@ from unshard.edits.joining.replicas import one_of
 from unshard.edits.joining.ties import tie_is_broken
 from unshard.edits.names.renumber import NUMBER
 from unshard.edits.recipes.architectures import CLASSES, HEAD, embedding_of
-from unshard.edits.recipes.fit import find_misfit, require_fit
+from unshard.edits.recipes.direction import Shown, layout_shown, unknown_direction
+from unshard.edits.recipes.fit import require_fit
 from unshard.edits.recipes.frameworks import framework_of, frameworks
 from unshard.edits.recipes.frameworks.base import Framework, Shapes, Side
 from unshard.edits.recipes.frameworks.custom import custom_framework, installed_names
@@ -30,8 +30,8 @@ from unshard.edits.recipes.recipe import (
 from unshard.edits.recipes.recorded import choose_config, require_same_settings
 from unshard.edits.recipes.steps.weights import Weights, has_any
 from unshard.edits.settings import Edits, Purpose
-from unshard.errors import MismatchError, UnsupportedError, UsageError
-from unshard.messages import held_notices, listed, notice
+from unshard.errors import UnsupportedError, UsageError
+from unshard.messages import listed, notice
 from unshard.options import flag
 
 HF = "hf"
@@ -145,7 +145,11 @@ def route_between(
     if edits.options.recipe == "none" or not shapes or (not custom and _covers(shapes, reference)):
         return None
     source, target = Side(shapes, configs.source), Side(reference.shapes, configs.reference)
-    known = are_transformers or (_is_transformers(edits), model_config(configs.reference) is not None)
+    # A checkpoint in a user's own layout may have recorded the config too.
+    is_reference_known = model_config(configs.reference) is not None and not edits.evidence.is_reference_a_checkpoint
+    known = are_transformers or (_is_transformers(edits), is_reference_known)
+    if are_transformers is None and known[0] == known[1]:
+        _require_direction((source, target), custom, edits)
     out_of, into = (_framework_of(*pair, custom, edits) for pair in zip((source, target), known, strict=True))
     if out_of and into and out_of.has_layout_of(into):
         names = out_of.respell(shapes, reference)
@@ -174,6 +178,8 @@ def route_to_output(catalog: Catalog, edits: Edits, *, has_saved_layout: bool) -
     asked, configs, custom = edits.options.recipe or HF, edits.configs, _custom(edits)
     source = Side({name: tensor.shape for name, tensor in catalog.model.items()}, configs.source)
     is_transformers = _is_transformers(edits) and edits.purpose is not Purpose.HF
+    if not is_transformers:
+        _require_direction([source], custom, edits)
     out_of, into = _framework_of(source, is_transformers, custom, edits), custom or frameworks().get(str(asked))
     if out_of and into and out_of.has_layout_of(into):
         into = None
@@ -215,25 +221,29 @@ def _is_transformers(edits: Edits) -> bool:
 def _framework_of(side: Side, is_transformers: bool, custom: Framework | None, edits: Edits) -> Framework | None:
     """Returns the framework whose layout a side has, or None for one of transformers' layouts.
 
-    Given a user's own recipe, it takes that, unless the side fits another layout as it is and the recipe does not help.
+    With a user's own recipe, names and shapes decide, and where they do not, `is_transformers`.
     """
     built_in = framework_of(side)
     if custom is None:
         return built_in
-    config = _with_class(choose_config(custom, None, edits.configs), custom)
-    weights = stand_ins(Skeleton(dict(side.shapes)))
-    recipe = Recipe(custom.name, custom.steps(config, side))
+    match _shown(side, custom, edits):
+        case Shown.RECIPE:
+            return custom
+        case Shown.TRANSFORMERS:
+            return None
+        case Shown.NEITHER:
+            return built_in or (None if is_transformers else custom)
+    return None if is_transformers else custom
 
-    def fits(translate: Translate) -> bool:
-        with suppress(MismatchError, UnsupportedError), held_notices():
-            return not find_misfit({name: weight.tensor for name, weight in translate(weights).items()}, config, edits)
-        return False
 
-    memory = in_memory(config, edits.configs.running, side.shapes)
-    fits_as_it_is = fits(memory.recipe.to_hf if memory and memory.recognises(side.shapes) else dict)
-    if fits(recipe.to_hf):
-        return None if fits_as_it_is and is_transformers else custom
-    return None if fits_as_it_is or (is_transformers and not built_in) else built_in or custom
+def _shown(side: Side, custom: Framework, edits: Edits) -> Shown:
+    return layout_shown(side, custom, _with_class(choose_config(custom, None, edits.configs), custom), edits)
+
+
+def _require_direction(sides: Collection[Side], custom: Framework | None, edits: Edits) -> None:
+    """Refuses a user's recipe that could run either way between these sides. An `hf` result says which way."""
+    if custom and edits.purpose is not Purpose.HF and all(_shown(s, custom, edits) is Shown.EITHER for s in sides):
+        raise unknown_direction(custom)
 
 
 def _mention_unknown_layout(config: Config | None, edits: Edits) -> None:

@@ -58,7 +58,10 @@ def edits_with(
     configs = Configs(
         given.documents, model_configs.source, reference.documents, running=running, given_wins=given_wins
     )
-    evidence = Evidence(models_beside=cache(partial(models_beside, [given, reference])))
+    evidence = Evidence(
+        is_reference_a_checkpoint=reference.is_a_checkpoint,
+        models_beside=cache(partial(models_beside, [given, reference])),
+    )
     edits = Edits(options, reference.skeleton, configs=configs, evidence=evidence)
     return edits, places_beside(given, [], [reference])
 
