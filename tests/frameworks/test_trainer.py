@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from concurrent.futures import Future
 from pathlib import Path
 from unittest.mock import patch
@@ -91,6 +92,8 @@ def test_a_run_goes_on_in_another_layout(before, after, options):
         ("fsdp2", "ddp", {}),
         ("zero3", "ddp", {"lora": True}),
         ("ddp", "fsdp2", {"lora": True}),
+        ("ddp", "zero2", {"lora": True}),
+        ("ddp", "ddp", {"optim": "adafactor"}),
     ],
     ids=str,
 )
@@ -186,6 +189,93 @@ def test_a_checkpoint_of_only_the_model_is_not_resumed():
     logits = on(2, only_the_model)[0]
     assert not unshard.open("run/checkpoint-2").optimizer
     torch.testing.assert_close(outputs(served("run")), logits)
+
+
+def with_peft(layout, method):
+    """Trains a PEFT model of a less usual kind, and resumes it from another random start."""
+
+    def trainer_for(seed):
+        def wrap(model):
+            torch.manual_seed(seed)
+            if method == "ia3":
+                return peft.get_peft_model(model, peft.IA3Config(task_type="CAUSAL_LM"))
+            whole = ["input_layernorm"] if method == "whole modules" else None
+            config = peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=whole, task_type="CAUSAL_LM")
+            model = peft.get_peft_model(model, config)
+            if method == "two adapters":
+                model.add_adapter("ref", peft.LoraConfig(r=2, target_modules=["q_proj"]))
+            for name, parameter in model.named_parameters():
+                parameter.requires_grad &= not (method == "frozen A" and "lora_A" in name)
+            return model
+
+        return enable(new_trainer(layout, wrap=wrap))
+
+    (first := trainer_for(0)).train()
+    first.save_model("served")
+    (second := trainer_for(1)).train("run/checkpoint-2")
+    return logits_of(first), logits_of(second)
+
+
+@pytest.mark.parametrize(
+    "layout, method",
+    [
+        ("ddp", "frozen A"),
+        ("zero3", "frozen A"),
+        ("fsdp2", "ia3"),
+        ("ddp", "two adapters"),
+        ("fsdp1", "whole modules"),
+        ("zero3", "whole modules"),
+    ],
+)
+def test_any_peft_model_is_resumed_and_exported_whole(layout, method):
+    logits, resumed = on(2, with_peft, layout, method)[0]
+    assert (logits - outputs(served("base"))).abs().max() > 1e-3
+    torch.testing.assert_close(resumed, logits)
+    torch.testing.assert_close(outputs(opened("served")), logits)
+
+
+def exporting_in_callbacks(layout):
+    class Export(transformers.TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            trainer.save_model(f"run/checkpoint-{state.global_step}")
+
+    (trainer := enable(new_trainer(layout, callbacks=[Export()]), background=True)).train()
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp2"])
+def test_a_callback_that_exports_gets_its_steps_weights_and_leaves_the_checkpoint(layout):
+    on(2, exporting_in_callbacks, layout)
+    for step in (2, 4):
+        assert unshard.diff(f"run/checkpoint-{step}", f"run/checkpoint-{step}/model.safetensors").equal
+    shutil.rmtree(f"run/checkpoint-{STEPS}")
+    assert_is_the_unbroken_run(on(3, second_part, layout, "run/checkpoint-4")[0])
+
+
+def reading_late():
+    class Later(transformers.TrainerCallback):
+        def on_save(self, args, state, control, model, **_):
+            if state.global_step == 4:
+                model.state_dict()
+
+    with pytest.raises(unshard.UsageError, match="checkpoint-4 reads the model, which has trained on"):
+        enable(new_trainer("ddp", callbacks=[Later()]), background=True).train()
+
+
+def test_a_callback_cannot_take_later_weights_for_a_checkpoints():
+    on(1, reading_late)
+    assert unshard.latest("run") == "run/checkpoint-4"
+
+
+def merged_afterwards():
+    (trainer := enable(new_trainer("ddp", lora=True))).train()
+    logits, trainer.model = logits_of(trainer), trainer.model.merge_and_unload()
+    trainer.save_model("served")
+    return logits
+
+
+def test_a_model_that_was_put_in_afterwards_is_the_one_exported():
+    logits = on(1, merged_afterwards)[0]
+    torch.testing.assert_close(outputs(served("served")), logits, atol=1e-4, rtol=0)
 
 
 def test_another_release_is_refused(monkeypatch):

@@ -55,7 +55,7 @@ def tokenizer():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="t0", bos_token="t1", eos_token="t1")
 
 
-def new_trainer(layout, *, lora=False, sft=False, callbacks=(), config=None, **settings):
+def new_trainer(layout, *, lora=False, wrap=lambda model: model, sft=False, callbacks=(), config=None, **settings):
     """Trains the model in `base` into `run`, with the same global batch on any number of ranks."""
     backend = settings_for(layout)
     backend.get("deepspeed", {}).update(config or {})
@@ -81,7 +81,7 @@ def new_trainer(layout, *, lora=False, sft=False, callbacks=(), config=None, **s
         arguments = trl.SFTConfig("run", bf16=False, gradient_checkpointing=False, **settings)
     else:
         kind, rows, arguments = transformers.Trainer, ROWS, transformers.TrainingArguments("run", **settings)
-    model = served("base")
+    model = wrap(served("base"))
     if lora:
         torch.manual_seed(0)
         model = adapted(model, target_modules=["q_proj", "o_proj"], task_type="CAUSAL_LM")

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from peft.optimizers import create_lorafa_optimizer
 from safetensors.torch import save_file
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict
@@ -16,7 +17,9 @@ import unshard
 from tests.support.compare import assert_same_tensors
 from tests.support.layouts import adam, new_net, shard, single_process, start
 from tests.support.models import Net, batch, train
+from tests.support.pretrained import TOKENS
 from tests.support.ranks import run_ranks
+from tests.support.tiny import adapted, tiny
 
 
 def saved_as(path, state):
@@ -253,6 +256,27 @@ def test_other_state_comes_back_or_is_accounted_for(tmp_path):
         assert position == 0 and report.saved_with.world_size == 2
         assert report.all_ranks == [{"loader": {"position": 10 + rank}, "seen": rank} for rank in range(2)]
         assert [text.split(" is not")[0] for text in report.inexact] == ["The per_rank state", "The RNG state"]
+
+
+def test_an_optimizer_that_keys_its_own_state_resumes_with_frozen_parameters_and_adapters(tmp_path):
+    def start_with(seed):
+        model = adapted(tiny("LlamaForCausalLM"), target_modules=["q_proj"])
+        torch.manual_seed(seed)
+        for name, parameter in model.named_parameters():
+            if "lora_A" in name:
+                nn.init.normal_(parameter)
+        return model, create_lorafa_optimizer(model, r=3, lora_alpha=5, lr=0.01)
+
+    def step(model, optimizer):
+        optimizer.zero_grad()
+        model(TOKENS).logits.square().mean().backward()
+        optimizer.step()
+        return model.state_dict()
+
+    step(*(first := start_with(0)))
+    unshard.save(tmp_path / "step", *first, trainable_only=True)
+    unshard.load(tmp_path / "step", *(second := start_with(1)), trainable_only=True)
+    assert_same_tensors(step(*second), step(*first))
 
 
 def test_loading_weights_alone_leaves_the_generators(tmp_path):

@@ -11,9 +11,10 @@ from dataclasses import replace
 
 from unshard.catalog import Catalog, Skeleton
 from unshard.edits.configs import ADAPTER, Config, differences
+from unshard.edits.hf.tied_head import is_table
 from unshard.edits.names.naming import rename
 from unshard.edits.settings import Edits
-from unshard.errors import AmbiguityError, MismatchError
+from unshard.errors import AmbiguityError, MismatchError, UnsupportedError
 from unshard.messages import listed
 from unshard.options import flag
 
@@ -147,10 +148,15 @@ def as_adapter_folder(catalog: Catalog, config: Config | None) -> Catalog:
         for name in catalog.model
         if not ADAPTER_TENSOR.fullmatch(name) and not name.endswith(".bias")
     }
-    is_whole = not is_adapter_folder(catalog.model) and any(
-        match and match["module"] in wrapped for match in map(ADAPTER_TENSOR.fullmatch, catalog.model)
-    )
-    if is_whole or len(adapter_names(catalog.model)) > 1:
+    adapted = {match["module"] for match in map(ADAPTER_TENSOR.fullmatch, catalog.model) if match}
+    # An adapter has the base's embedding and head where tokens were added, so other layers tell.
+    layers = {module for module in adapted if not is_table(f"{plain_name(module)}.weight")} or adapted
+    if len(names := adapter_names(catalog.model)) > 1:
+        raise UnsupportedError(
+            f"The model has the adapters {listed(names)}, and a folder holds one. Load it into its PEFT model with "
+            "unshard.load, and call that one's save_pretrained."
+        )
+    if not is_adapter_folder(catalog.model) and layers & wrapped:
         raise MismatchError(
             f"The names are those of a PEFT model, which from_pretrained does not know. {flag('merge_lora')} "
             f"restores them. For the adapter alone, pass {flag('include', '*.lora_*')}, and likewise what else was "

@@ -12,6 +12,7 @@ from unshard.errors import UnsupportedError
 _METHODS = {
     "train": ("resume_from_checkpoint trial ignore_keys_for_eval", "_load_from_checkpoint"),
     "save_model": ("output_dir _internal_call", "push_to_hub"),
+    "_save": ("output_dir state_dict", "save_pretrained"),
     "_prepare_for_training": ("max_steps train_dataloader resume_from_checkpoint", "_load_optimizer_and_scheduler"),
     "_maybe_log_save_evaluate": (None, "_save_checkpoint on_save"),
     "_save_checkpoint": (

@@ -1,21 +1,28 @@
 """Saving and loading what a Trainer trains, under any of its backends."""
 
+import glob
 from concurrent.futures import Future
 from contextlib import nullcontext
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from accelerate.optimizer import AcceleratedOptimizer
+from torch.distributed.fsdp import FullyShardedDataParallel
 from transformers.trainer import SCHEDULER_NAME, TRAINING_ARGS_NAME
 
+from unshard.edits.adapters.peft import plain_name
 from unshard.edits.configs import ADAPTER
+from unshard.edits.hf.tied_head import is_table
 from unshard.errors import MismatchError
 from unshard.formats.sharded.reader import MANIFEST
 from unshard.integrations.transformers.attributes import changed
 from unshard.live.loading.load import load
-from unshard.live.model.inventory import Inventory
+from unshard.live.model.adapters.modules import peft_adapter_names
+from unshard.live.model.inventory import Inventory, unwrap
 from unshard.live.model.reference import configs_of
+from unshard.live.saving.gather import state_dict
 from unshard.live.saving.save import save
 from unshard.messages import listed
 
@@ -57,7 +64,8 @@ class TrainedState:
     """
 
     def __init__(self, trainer: Any) -> None:
-        self._trainer, self.model = trainer, trainer.model_wrapped
+        is_replaced = unwrap(trainer.model_wrapped) is not unwrap(trainer.model)  # as by `merge_and_unload`
+        self._trainer, self.model = trainer, trainer.model if is_replaced else trainer.model_wrapped
         # Like the Trainer, a checkpoint of a PEFT model leaves out the frozen base.
         self._scope: dict[str, Any] = {"trainable_only": ADAPTER in configs_of(self.model).source}
 
@@ -103,11 +111,43 @@ class TrainedState:
         is_sharded = trainer.is_fsdp_enabled or not all(local.is_whole for _, local in inventory)
         if not (is_sharded or trainer.args.should_save):
             return
-        options = {**options, **self._scope, "alone": not is_sharded}
+        options = {**options, "alone": not is_sharded}
         if working := {local.owner.dtype for _, local in inventory if local.master is not None}:
             options.setdefault("dtype", working.pop())  # and not that of the masters
+        if peft_adapter_names(unwrap(self.model)):
+            self._export_adapters(folder, inventory, options)
+        elif (folder / MANIFEST).exists():
+            self._export_beside_checkpoint(folder, options)
+        else:
+            self._export_model(folder, options)
+
+    def _export_adapters(self, folder: Path, inventory: Inventory, options: dict[str, Any]) -> None:
+        """Has PEFT write its own folder, whatever its method, from the tensors that it may want."""
+        (stage,) = inventory.stages
+        wanted = [*stage.trained(), *(name for name in stage.tensors if is_table(plain_name(name) or ""))]
+        is_inside_own_module = not hasattr(unwrap(self.model), "peft_config")  # which the Trainer saves whole
+        include = () if is_inside_own_module else list(map(glob.escape, wanted))
+        # PEFT asks its modules for their state, and FSDP1 answers only if every rank asks.
+        is_collective = isinstance(self.model, FullyShardedDataParallel) and not is_inside_own_module
+        everywhere = is_collective or self._trainer.args.save_on_each_node
+        tensors = state_dict(self.model, include=include, everywhere=everywhere, **options)
+        if self._trainer.args.should_save:
+            self._trainer._save(str(folder), state_dict=tensors)
+        elif is_collective:
+            with TemporaryDirectory() as unused:
+                self.model.save_pretrained(unused, state_dict=tensors, is_main_process=False)
+
+    def _export_beside_checkpoint(self, folder: Path, options: dict[str, Any]) -> None:
+        """Adds a Hugging Face folder's files to a checkpoint, which an overwrite would remove."""
+        self._export_model(aside := folder / ".export", options)
+        if self._trainer.args.should_save:
+            for path in aside.iterdir():
+                path.replace(folder / path.name)
+            aside.rmdir()
+
+    def _export_model(self, folder: Path, options: dict[str, Any]) -> None:
         has_own_tokenizer = any((folder / f"{kind}_config.json").exists() for kind in ("tokenizer", "preprocessor"))
-        if has_own_tokenizer and self._processor is None and not self._scope["trainable_only"]:
+        if has_own_tokenizer and self._processor is None:
             options.setdefault("config", folder)  # an overwrite would otherwise remove it
         save(folder, self.model, to="hf", overwrite=True, **options)
         self.save_side_files(folder)

@@ -5,7 +5,9 @@ weights and the optimizer's state follow, and unshard's manifest commits the fol
 complete is held back until then: the push to the Hub, the removal of older ones, and the callbacks' `on_save`.
 """
 
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,6 +21,7 @@ from unshard.api.convert import convert
 from unshard.errors import UsageError
 from unshard.integrations.transformers import folders
 from unshard.integrations.transformers.attributes import changed
+from unshard.integrations.transformers.callbacks import has_own_on_save, watched
 from unshard.integrations.transformers.release import require_known_trainer
 from unshard.integrations.transformers.state import TrainedState
 from unshard.live.ranks.team import is_distributed
@@ -72,6 +75,8 @@ class _Saving:
     background: bool
     pending: _Pending | None = None
     is_preparing: bool = False  # the Trainer is running its own checkpoint routine
+    is_model_read: bool | None = None  # by a callback's `on_save`; None until one has been watched
+    on_read: Callable[[], None] | None = None  # while one is watched
 
 
 class _Checkpointing(Trainer):
@@ -116,6 +121,10 @@ class _Checkpointing(Trainer):
         if self._unshard.is_preparing:
             folder.mkdir(parents=True, exist_ok=True)
             return
+        if self._unshard.on_read:
+            self._unshard.on_read()
+        if (pending := self._unshard.pending) and pending.folder.resolve() == folder.resolve():
+            pending.future.result()  # so that its manifest is seen
         TrainedState(self).export(folder, self._unshard.options)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
@@ -141,7 +150,9 @@ class _Checkpointing(Trainer):
         folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
         state.save_side_files(folder)
         folders.make_durable(folder)
-        future = state.save_checkpoint(folder, saving.options | {"background": saving.background and "overlap"})
+        may_be_late = saving.is_model_read is False or not has_own_on_save(self.callback_handler.callbacks)
+        background = saving.background and may_be_late and "overlap"
+        future = state.save_checkpoint(folder, saving.options | {"background": background})
         if future:
             saving.pending = _Pending(folder, self.state.global_step, self.state.epoch, future)
         else:
@@ -149,13 +160,21 @@ class _Checkpointing(Trainer):
 
     def _maybe_log_save_evaluate(self, *arguments: Any, **options: Any) -> None:
         saving, on_save = self._unshard, self.callback_handler.on_save
-        if saving.pending and self._is_done_everywhere(saving.pending):
+        # Callbacks may use collectives or stop the run, so all ranks must call them at the same step.
+        if saving.pending and not self._on_any_rank(not saving.pending.future.done()):
             self._finish_checkpoint()
 
         def unless_pending(args: Any, state: Any, control: Any) -> Any:
-            if not saving.pending:
-                return on_save(args, state, control)
-            control.should_save = False
+            if saving.pending:
+                control.should_save = False
+                return control
+            reads: list[None] = []
+            with self._watching_callbacks(lambda: reads.append(None)) as is_watched:
+                control = on_save(args, state, control)
+            if is_watched and not saving.is_model_read:
+                saving.is_model_read = self._on_any_rank(bool(reads))
+                if saving.is_model_read and self.is_world_process_zero():
+                    notice("A callback's on_save reads the model, so training waits for each checkpoint.")
             return control
 
         with changed(self.callback_handler, on_save=unless_pending):
@@ -165,15 +184,20 @@ class _Checkpointing(Trainer):
         self._finish_checkpoint()
         return super()._finalize_training(*arguments, **options)
 
-    def _is_done_everywhere(self, pending: _Pending) -> bool:
-        """Says whether a background save has ended on all ranks.
-
-        Callbacks may use collectives or stop the run, so all ranks must call them at the same step.
-        """
-        busy = torch.tensor([int(not pending.future.done())], device=self.args.device)
+    def _on_any_rank(self, holds: bool) -> bool:
+        count = torch.tensor([int(holds)], device=self.args.device)
         if is_distributed():
-            dist.all_reduce(busy)
-        return not busy.item()
+            dist.all_reduce(count)
+        return bool(count.item())
+
+    @contextmanager
+    def _watching_callbacks(self, on_read: Callable[[], None]) -> Iterator[bool]:
+        """Calls `on_read` if the block reads the model. It yields False where no callback needs watching."""
+        if not (self._unshard.background and has_own_on_save(self.callback_handler.callbacks)):
+            yield False
+            return
+        with watched(self.model_wrapped, on_read), changed(self._unshard, on_read=on_read):
+            yield True
 
     def _finish_checkpoint(self) -> None:
         """Waits for a background save, and then does what was held back, as of the step that it saved."""
@@ -182,9 +206,19 @@ class _Checkpointing(Trainer):
         self._unshard.pending = None
         pending.future.result()
         should_save = self.control.should_save  # which `on_save` clears
+        steps_late = self.state.global_step - pending.step
+
+        def refuse_later_weights() -> None:
+            if steps_late:
+                raise UsageError(
+                    f"A callback's on_save for {pending.folder.name} reads the model, which has trained on since. The "
+                    "checkpoint is complete. Call enable without background=True."
+                )
+
         with changed(self.state, global_step=pending.step, epoch=pending.epoch):
             self._after_commit(pending.folder)
-            self.control = self.callback_handler.on_save(self.args, self.state, self.control)
+            with self._watching_callbacks(refuse_later_weights):
+                self.control = self.callback_handler.on_save(self.args, self.state, self.control)
         self.control.should_save |= should_save
 
     def _after_commit(self, folder: Path) -> None:

@@ -185,7 +185,7 @@ def _require_fit(saved: OptimizerState, members: list[list[Local]], inventory: I
 def _misfit(saved: OptimizerState, members: list[list[Local]]) -> str:
     """Says why state that is keyed by position cannot be these parameters'. It is empty if it can."""
     sizes, live_sizes = [len(group["params"]) for group in saved.groups], list(map(len, members))
-    if sizes != live_sizes:
+    if list(filter(None, sizes)) != list(filter(None, live_sizes)):  # ZeRO drops an empty group
         return f"its groups have {sizes} parameters and the optimizer's have {live_sizes}"
     for parameter, (key, entry) in zip(_flat(members), _by_key(saved).items(), strict=False):
         shapes = [value.shape for value in entry.state.values() if isinstance(value, Tensor) and value.shape]
@@ -195,8 +195,10 @@ def _misfit(saved: OptimizerState, members: list[list[Local]]) -> str:
 
 
 def _fits(shapes: list[Shape], parameter: Shape) -> bool:
-    """Says whether state of these shapes is elementwise, or factored so that it broadcasts to the parameter."""
+    """Says whether state of these shapes is elementwise, or is factored into the parameter's rows and columns."""
     if not shapes or parameter in shapes:
+        return True
+    if len(parameter) > 1 and set(shapes) <= {parameter[:-1], (*parameter[:-2], parameter[-1])}:
         return True
     return all(len(shape) == len(parameter) for shape in shapes) and tuple(map(max, *shapes, shapes[0])) == parameter
 

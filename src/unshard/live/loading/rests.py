@@ -69,7 +69,7 @@ def _has_members(saved: list[list[str]] | None, spellings: list[list[list[str]]]
     if saved is None or list(map(len, saved)) != list(map(len, spellings)):
         return False
     pairs = (pair for groups in zip(saved, spellings, strict=True) for pair in zip(*groups, strict=True))
-    return all(name in aliases for name, aliases in pairs)
+    return all(name in aliases or not aliases for name, aliases in pairs)  # `trainable_only` loads no frozen one
 
 
 def _goes_by_position(tree: Any) -> bool:

@@ -16,6 +16,7 @@ from unshard.errors import UnshardError, UnsupportedError, UsageError, reworded
 from unshard.live.model import adapters
 from unshard.live.model.adapters import graphs, modules
 from unshard.live.model.adapters.base import Adapter
+from unshard.live.model.adapters.modules import peft_adapter_names
 from unshard.live.model.local import Local, whole
 from unshard.live.model.optimizers import LiveOptimizer
 from unshard.live.model.own_state_dict import OwnStateDict, groups_of, has_own_state_dict
@@ -56,7 +57,11 @@ class StageContents:
         )
 
     def trained(self) -> list[str]:
-        """Names what training may change: parameters with gradients, and buffers, but for a quantized layer's."""
+        """Names what a base model cannot supply: parameters with gradients, buffers, and a PEFT adapter's tensors.
+
+        A quantized layer's buffers are the base's. An adapter counts even if frozen, since it starts at random.
+        """
+        adapter_names = peft_adapter_names(self.stage.module)
         matrices = (
             name for name, local in self.tensors.items() if len(local.shape) > 1 and _is_quantized(local.torch_dtype)
         )
@@ -64,7 +69,9 @@ class StageContents:
         return [
             name
             for name, local in self.tensors.items()
-            if local.owner.requires_grad or not (local.is_parameter or name.rpartition(".")[0] in quantized)
+            if local.owner.requires_grad
+            or not (local.is_parameter or name.rpartition(".")[0] in quantized)
+            or not adapter_names.isdisjoint(name.split("."))
         ]
 
     def unread_parameters(self) -> frozenset[str]:

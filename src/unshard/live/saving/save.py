@@ -86,7 +86,7 @@ def save(
         keep: After the commit, only this many checkpoints of the same series stay, or those that a `Keep` names.
         background: Return once a snapshot is in host memory, and write it while training goes on. With
             `"overlap"`, return before that: the next step of an optimizer waits for the snapshot.
-        trainable_only: Save only what training changes: the parameters that require gradients, and buffers.
+        trainable_only: Save only the parameters that require gradients, the buffers, and all of a PEFT adapter.
         **options: The options of `convert` for writing, names and dtypes; and `group`, `timeout` and `alone`.
 
     Returns:

@@ -64,6 +64,12 @@ def own_class(module: nn.Module) -> type:
     return next(kind for kind in type(module).__mro__ if not kind.__name__.startswith("FSDP"))
 
 
+def peft_adapter_names(module: nn.Module) -> set[str]:
+    """Returns the names of all PEFT adapters in a model, such as `default`. Their tensors have them in their names."""
+    configs = (vars(inner).get("peft_config") or vars(inner).get("_peft_config") for inner in module.modules())
+    return {name for config in configs if isinstance(config, dict) for name in config}
+
+
 def peft_config(module: nn.Module) -> dict[str, Any] | None:
     """Returns the adapter_config.json of a model that has one adapter."""
     adapters = list((getattr(module, "peft_config", None) or {}).values())
