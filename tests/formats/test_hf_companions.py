@@ -154,6 +154,31 @@ def test_a_bases_config_gets_the_special_tokens_that_training_changed():
     assert transformers.GenerationConfig.from_pretrained("out").eos_token_id == [2, 1]
 
 
+WORDS = {"<pad>": 0, "<end>": 1, "a": 2, "stop": 3}
+
+
+@pytest.mark.parametrize(
+    "file, vocabulary",
+    [
+        ("tokenizer.json", {"model": {"vocab": WORDS}}),
+        ("tokenizer.json", {"model": {"vocab": [[word, -1.0] for word in WORDS]}}),
+        ("vocab.json", WORDS),
+    ],
+)
+@pytest.mark.parametrize("adapter, beside", [("run", "run"), ("run/lora_adapter", "run/huggingface")])
+def test_an_ordinary_word_that_training_made_the_end_ends_a_text(file, vocabulary, adapter, beside):
+    (base := tiny("LlamaForCausalLM")).save_pretrained("base")
+    adapted(base, target_modules=["q_proj"]).save_pretrained(adapter)
+    tokenizer("base", ["<end>"], eos_token="<end>")
+    tokenizer(beside, ["<end>"], eos_token="stop")
+    with pytest.raises(unshard.UnsupportedError, match="eos_token is 'stop'"):
+        unshard.convert(adapter, "out", merge_lora=True, fill_from="base")
+    write(beside, {file: json.dumps(vocabulary)})
+    unshard.convert(adapter, "out", merge_lora=True, fill_from="base")
+    assert transformers.GenerationConfig.from_pretrained("out").eos_token_id == [3, 1]
+    assert json.loads(Path("out/tokenizer_config.json").read_text())["eos_token"] == "stop"
+
+
 def test_a_processor_brings_its_template_beside_the_trained_tokenizer(llama):
     llama.save_pretrained("run")
     write("run", {"tokenizer_config.json": "{}"})

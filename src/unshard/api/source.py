@@ -28,7 +28,7 @@ from unshard.edits.configs import Configs, Evidence
 from unshard.edits.settings import Edits, Purpose
 from unshard.errors import UsageError
 from unshard.formats.base import Beside, Request
-from unshard.formats.hf.tokenizer import count_tokens, special_token_ids
+from unshard.formats.hf.tokenizer import changed_token_ids, count_tokens
 from unshard.messages import emit_notices, held_notices, notice
 from unshard.options import Options, Sources
 from unshard.runs.entries import Entry
@@ -146,13 +146,14 @@ class Source:
     def _trained_token_ids(self, checkpoint: FoundCheckpoint) -> dict[str, int]:
         """Returns the ids of the special tokens in which the trained tokenizer differs from the base's."""
         places = self.beside(checkpoint)
-        trained = special_token_ids(place.folder for place in places if place.is_trained)
-        before = special_token_ids(place.folder for place in places if not place.is_trained) if trained else {}
-        return {key: number for key, number in trained.items() if number != before.get(key)}
+        trained, bases = ([place.folder for place in places if place.is_trained is kind] for kind in (True, False))
+        return changed_token_ids(trained, bases)
 
     def beside(self, checkpoint: FoundCheckpoint) -> list[Beside]:
         """Returns the folders whose files may go into a Hugging Face folder. The first that has a file wins."""
         checkpoint_folders = [Beside(folder, is_trained=True) for folder in own_folders(checkpoint)]
+        if checkpoint.folder.name == "lora_adapter":  # verl keeps the tokenizer in a folder beside that
+            checkpoint_folders.append(Beside(checkpoint.folder.parent / "huggingface", is_trained=True))
         checkpoint_folders += [Beside(checkpoint.run, is_trained=True, is_run=True)] if checkpoint.run else []
         return places_beside(self.given, checkpoint_folders, [self.reference, self.base])
 

@@ -23,6 +23,7 @@ from unshard.edits.joining.ties import check_ties, drop_unused_copies, restore_t
 from unshard.edits.layouts import (
     guided_by,
     kept_in_float32,
+    names_in_text_model,
     route_to_reference,
     route_to_result,
     with_base_in_layout,
@@ -30,7 +31,7 @@ from unshard.edits.layouts import (
     without_peft_reference,
 )
 from unshard.edits.names.align import align
-from unshard.edits.names.naming import Names, all_names, apply_renames, rename, select, strip_wrappers
+from unshard.edits.names.naming import Names, all_names, apply_renames, rename, rename_keys, select, strip_wrappers
 from unshard.edits.names.wrappers import strip_outer_wrappers
 from unshard.edits.quantized.dequantize import apply_scales
 from unshard.edits.quantized.methods import settings_of
@@ -136,8 +137,13 @@ def _merge_adapters(parts: Parts, edits: Edits) -> Parts:
     document = edits.configs.find(ADAPTER)
     config = None if document is None else LoraConfig.parse(document, ADAPTER)
     saved = without_repeats(_merge_parts(parts, replace(edits, reference=None)), edits)
-    whole = saved if edits.base is None else fill_from_base(saved, edits.base, edits.configs)
-    return [merge_lora(whole, config, edits, saved.model)]
+    if edits.base is None:
+        return [merge_lora(saved, config, edits, saved.model)]
+    as_trained = names_in_text_model([saved], edits)
+    base = rename_keys(dict(edits.base), lambda name: as_trained.get(name, name))
+    merged = merge_lora(fill_from_base(saved, base, edits.configs), config, edits, saved.model)
+    as_in_base = {new: name for name, new in as_trained.items()}
+    return [rename(merged, lambda name: as_in_base.get(name, name))]
 
 
 def _choose_names(parts: Parts, edits: Edits) -> Parts:

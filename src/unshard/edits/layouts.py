@@ -18,6 +18,8 @@ from unshard.errors import UsageError
 from unshard.info import Info
 from unshard.messages import held_notices
 
+_TEXT_MODEL = "model.language_model."
+
 
 def _shapes(parts: Sequence[Catalog]) -> dict[str, Shape]:
     return {name: tensor.shape for part in parts for name, tensor in part.model.items()}
@@ -64,6 +66,16 @@ def _with_prefix(base: Mapping[str, Tensor], trained: Skeleton) -> Mapping[str, 
     """
     strip, add = ("", "") if any(name in base for name in trained) else best_prefix(base, trained)
     return {add + name.removeprefix(strip): tensor for name, tensor in base.items() if name.startswith(strip)}
+
+
+def names_in_text_model(parts: Sequence[Catalog], edits: Edits) -> dict[str, str]:
+    """Returns the base's names as its text model has them, if the adapter was trained on only that, or else nothing.
+
+    `AutoModelForCausalLM` opens some multimodal folders as their text model, without `language_model` in its names.
+    """
+    base, trained = edits.base or {}, _adapted_layers(_shapes(parts), edits)
+    names = {name: "model." + name.removeprefix(_TEXT_MODEL) for name in base if name.startswith(_TEXT_MODEL)}
+    return names if any(new in trained for new in names.values()) and base.keys().isdisjoint(names.values()) else {}
 
 
 def without_peft_reference(parts: Sequence[Catalog], edits: Edits) -> Edits:

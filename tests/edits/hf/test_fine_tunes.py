@@ -12,7 +12,7 @@ import unshard
 from tests.support.compare import assert_same_tensors
 from tests.support.files import command, refused, saved, saved_dcp, succeeds
 from tests.support.pretrained import assert_serves, config_of, outputs, served, tensors_of
-from tests.support.tiny import adapted, randomised, tiny
+from tests.support.tiny import DELTA_NET, adapted, randomised, tiny
 
 
 def base(name="LlamaForCausalLM", **settings):
@@ -63,6 +63,39 @@ def test_a_reward_model_keeps_its_class(with_lora):
     else:
         succeeds("convert", saved("run.pt", randomised(model).state_dict()), "out", "--like", "base")
     assert config_of("out")["architectures"] == ["LlamaForSequenceClassification"]
+    assert_serves("out", model)
+
+
+@pytest.mark.parametrize("kind", ["T5", "MT5", "UMT5", "LongT5", "SwitchTransformers"])
+@pytest.mark.parametrize("says_tied", [False, True])
+@pytest.mark.parametrize("has_own_head", [False, True])
+@pytest.mark.parametrize("is_published", [False, True])
+def test_a_tie_that_also_scales_the_logits_is_never_changed(kind, says_tied, has_own_head, is_published):
+    tiny(f"{kind}ForConditionalGeneration", decoder_start_token_id=0).save_pretrained("base")
+    config = config_of("base") | {"tie_word_embeddings": says_tied, "transformers_version": "4.30.0"}
+    config.pop("scale_decoder_outputs", None)
+    Path("base/config.json").write_text(json.dumps(config))
+    model = getattr(transformers, config["architectures"][0]).from_pretrained("base")
+    model.lm_head.weight = torch.nn.Parameter(model.shared.weight.detach() + 0.1 * has_own_head)
+    if not is_published:
+        model.config.save_pretrained("base")
+    arguments = "convert", saved_dcp("run", {"model": model.state_dict()}), "out", "--config", "base"
+    if says_tied and has_own_head and (is_published or kind == "SwitchTransformers"):
+        refused("the scale of its logits", *arguments)
+    else:
+        succeeds(*arguments)
+        assert_serves("out", model)
+
+
+@pytest.mark.parametrize("kind", ["Qwen3_5", "Qwen3_5Moe"])
+@pytest.mark.parametrize("is_whole", [True, False])
+def test_an_adapter_for_the_text_model_of_a_multimodal_base(kind, is_whole):
+    tiny(f"{kind}ForConditionalGeneration", text_config=DELTA_NET).save_pretrained("whole")
+    text = transformers.AutoModelForCausalLM.from_pretrained("whole")
+    text.save_pretrained("text")
+    scales = {"model.layers.1.self_attn.q_proj": 20}
+    (model := adapted(text, target_modules=["q_proj", "in_proj_qkv"], alpha_pattern=scales)).save_pretrained("run")
+    succeeds("convert", "run", "out", "--merge-lora", "--fill-from", "whole" if is_whole else "text")
     assert_serves("out", model)
 
 

@@ -17,7 +17,7 @@ from unshard.edits.hf.config import (
 )
 from unshard.edits.hf.expectation import require_sane_size
 from unshard.edits.hf.proof import prove, without_wrapper
-from unshard.edits.hf.tied_head import TIE, head_and_embedding, says_tied
+from unshard.edits.hf.tied_head import TIE, head_and_embedding, is_scaled_by_tie, says_tied
 from unshard.edits.names.naming import rename
 from unshard.edits.quantized.methods import describing
 from unshard.edits.recipes.transformers import table_for
@@ -114,6 +114,8 @@ def _proven(catalog: Catalog, config: Config, edits: Edits, from_base: Collectio
     head, embedding = head_and_embedding(catalog.model)
     if head and embedding and says_tied(config) and not ties and (table_for(config) or config.get(TIE)):
         ties = {head: embedding}  # no class has shown them
+    if head and is_scaled_by_tie(config) and not says_tied(config):  # its class may tie what its config must not
+        ties = {name: first for name, first in ties.items() if name != head}
     tied = Skeleton({name: () for pair in ties.items() for name in pair}, ties)
     model = catalog.model | {
         name: t for name, t in supply_ties(catalog, tied).model.items() if name not in catalog.model
@@ -122,12 +124,14 @@ def _proven(catalog: Catalog, config: Config, edits: Edits, from_base: Collectio
         omitted = {name: first for name, first in ties.items() if name in catalog.model}
         kept = catalog.model | {first: model[first] for first in omitted.values()}
         return replace(catalog, model=kept, omitted=omitted), _with_tie(config, True) if head in omitted else config
-    if "t5" in str(config.get("model_type")) and "scale_decoder_outputs" not in config:
-        raise UnsupportedError(
-            f"{listed(parted)} differs from {embedding!r}, but {CONFIG} ties them, and untying a T5 also changes the "
-            "scale of its logits. Write a safetensors file, or give it the config that it was trained with."
-        )
-    notice(f"{parted[0]!r} differs from {ties[parted[0]]!r}, so {CONFIG} now has {TIE} false.")
+    if says_tied(config):
+        if is_scaled_by_tie(config):
+            raise UnsupportedError(
+                f"{listed(parted)} differs from {embedding!r}, but {CONFIG} ties them, and untying this type also "
+                "changes the scale of its logits. Write a safetensors file, or give it the config that it was trained "
+                "with."
+            )
+        notice(f"{parted[0]!r} differs from {ties[parted[0]]!r}, so {CONFIG} now has {TIE} false.")
     config, ties, _ = prove(model, _with_tie(config, False), edits, from_base)
     # transformers leaves apart what a folder has twice with different values, whatever the class ties.
     parted = _parted(model, ties, edits)

@@ -14,6 +14,7 @@ _HEAD_BESIDE = {
     "language_model.model.embed_tokens.weight": "language_model.lm_head.weight",
 }
 _LANGUAGE_MODELS = ("ForCausalLM", "LMHeadModel")
+_LIKE_T5 = ("t5", "mt5", "umt5", "longt5", "switch_transformers", "udop", "pop2piano")
 
 
 def head_and_embedding(model: Mapping[str, Tensor]) -> tuple[str | None, str | None]:
@@ -60,3 +61,12 @@ def says_tied(config: Config) -> bool:
     """Says whether the config ties the head to the embedding. transformers 4 left the setting out where it was true."""
     text = config.get("text_config")
     return bool(config.get(TIE, text.get(TIE, True) if isinstance(text, dict) else True))
+
+
+def is_scaled_by_tie(config: Config) -> bool:
+    """Says whether `tie_word_embeddings` also decides the scale of the logits, as in T5.
+
+    transformers 5 gives most of those types a setting of their own for it, and no longer scales mT5's.
+    """
+    kind, is_of_release_4 = config.get("model_type"), str(config.get("transformers_version", "4.")).startswith("4.")
+    return kind in _LIKE_T5 and "scale_decoder_outputs" not in config and (kind != "mt5" or is_of_release_4)

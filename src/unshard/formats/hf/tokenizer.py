@@ -3,11 +3,14 @@
 from collections.abc import Iterable
 from typing import Any
 
-from unshard.errors import tolerating_errors
+from unshard.edits.configs import CONFIG
+from unshard.errors import UnsupportedError, parsing, tolerating_errors
 from unshard.formats.files import read_json
+from unshard.schema import expect
 from unshard.storage import Location
 
 _CONFIG = "tokenizer_config.json"
+_SPECIAL = ("bos_token", "eos_token", "pad_token")
 
 
 def added_tokens(folder: Location) -> dict[str, int]:
@@ -31,14 +34,47 @@ def count_tokens(folder: Location) -> int:
     return max(added_tokens(folder).values(), default=-1) + 1
 
 
-def special_token_ids(folders: Iterable[Location]) -> dict[str, int]:
-    """Returns the bos, eos and pad ids of the first tokenizer in the folders, keyed as in a model's config."""
+def changed_token_ids(trained: Iterable[Location], bases: Iterable[Location]) -> dict[str, int]:
+    """Returns the bos, eos and pad ids in which a trained tokenizer differs from its base's, keyed as in a config.
+
+    Of each list of folders, the first that has a tokenizer counts.
+    """
+    tokens = _special_tokens(trained)
+    before = _special_tokens(bases) if tokens else {}
+    changed = {key: token for key, token in tokens.items() if token != before.get(key)}
+    for key, (text, number) in changed.items():
+        if number is None and key in before and text != before[key][0]:
+            raise UnsupportedError(
+                f"The trained tokenizer's {key} is {text!r}, not the base's {before[key][0]!r}, and its files give no "
+                f"id for that. Put the trained model's {CONFIG} beside the checkpoint, or its tokenizer.json."
+            )
+    return {f"{key}_id": number for key, (_, number) in changed.items() if number is not None}
+
+
+def _special_tokens(folders: Iterable[Location]) -> dict[str, tuple[str, int | None]]:
+    """Returns the text and the id of the first tokenizer's bos, eos and pad tokens. An unknown id is None."""
     for folder in folders:
         with tolerating_errors():
             if (folder / _CONFIG).is_file():
                 settings, ids = read_json(folder / _CONFIG, dict), added_tokens(folder)
-                texts = {f"{key}_id": _text(settings.get(key)) for key in ("bos_token", "eos_token", "pad_token")}
-                return {key: ids[text] for key, text in texts.items() if text in ids}
+                texts = {key: text for key in _SPECIAL if (text := _text(settings.get(key)))}
+                if not ids.keys() >= set(texts.values()):  # an ordinary word was made special
+                    ids = _vocabulary(folder) | ids
+                return {key: (text, ids.get(text)) for key, text in texts.items()}
+    return {}
+
+
+def _vocabulary(folder: Location) -> dict[str, int]:
+    """Returns the id of each ordinary token, or nothing where no JSON file lists them."""
+    with tolerating_errors():
+        if (file := folder / "tokenizer.json").is_file():
+            words = read_json(file, {"model": dict})["model"].get("vocab") or {}
+            with parsing(file):
+                if isinstance(words, list):  # Unigram's pairs of a text and a score
+                    return {text: number for number, (text, _) in enumerate(expect(words, [(str, object)]))}
+                return expect(words, {str: int})
+        if (file := folder / "vocab.json").is_file():
+            return read_json(file, {str: int})
     return {}
 
 
