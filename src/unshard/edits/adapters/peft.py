@@ -30,6 +30,7 @@ _REPEAT = re.compile(r"\.modules_to_save(?=\.[^.]+$)")
 _ORIGINAL = ".original_module."
 _WRAPPED = re.compile(r"\.(base_layer|token_adapter)(?=\.)")
 _SCALING = ("lora_alpha", "alpha_pattern", "use_rslora", "trainable_token_indices")
+_LEAVE_TO_PEFT = "Load it into its PEFT model with unshard.load, and call that one's save_pretrained."
 
 
 def has_adapters(names: Collection[str]) -> bool:
@@ -141,6 +142,18 @@ def _compare_scaling(edits: Edits) -> None:
         )
 
 
+def refuse_other_methods(catalog: Catalog, config: Config | None) -> None:
+    """Refuses to make a folder of a PEFT model whose method is not LoRA."""
+    method = (config or {}).get("peft_type")
+    if method not in (None, "LORA") and any(
+        name.startswith(("base_model.", "prompt_encoder.")) for name in catalog.model
+    ):
+        raise UnsupportedError(
+            f"The source has a PEFT adapter of the type {method!r}, and unshard writes only LoRA's folder. "
+            f"{_LEAVE_TO_PEFT}"
+        )
+
+
 def as_adapter_folder(catalog: Catalog, config: Config | None) -> Catalog:
     """Gives an adapter the names and the config of PEFT's folder. A whole PEFT model has no folder that opens."""
     wrapped = {
@@ -152,10 +165,7 @@ def as_adapter_folder(catalog: Catalog, config: Config | None) -> Catalog:
     # An adapter has the base's embedding and head where tokens were added, so other layers tell.
     layers = {module for module in adapted if not is_table(f"{plain_name(module)}.weight")} or adapted
     if len(names := adapter_names(catalog.model)) > 1:
-        raise UnsupportedError(
-            f"The model has the adapters {listed(names)}, and a folder holds one. Load it into its PEFT model with "
-            "unshard.load, and call that one's save_pretrained."
-        )
+        raise UnsupportedError(f"The model has the adapters {listed(names)}, and a folder holds one. {_LEAVE_TO_PEFT}")
     if not is_adapter_folder(catalog.model) and layers & wrapped:
         raise MismatchError(
             f"The names are those of a PEFT model, which from_pretrained does not know. {flag('merge_lora')} "

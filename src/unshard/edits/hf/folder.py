@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from unshard.catalog import Catalog, Skeleton, Tensor
-from unshard.edits.adapters.peft import as_adapter_folder, has_adapters
+from unshard.edits.adapters.peft import as_adapter_folder, has_adapters, refuse_other_methods
 from unshard.edits.configs import ADAPTER, CODE, CONFIG, GENERATION, HEADER, Config, model_config
 from unshard.edits.fit import supply_ties
 from unshard.edits.hf.config import (
@@ -53,14 +53,7 @@ def as_hf_folder(catalog: Catalog, edits: Edits, translated: Config | None, from
     if is_adapter(catalog, edits):
         folder = as_adapter_folder(catalog, configs.find(ADAPTER))
         return replace(folder, configs=documents | folder.configs)
-    method = (configs.source.get(ADAPTER) or {}).get("peft_type")
-    if method not in (None, "LORA") and any(
-        name.startswith(("base_model.", "prompt_encoder.")) for name in catalog.model
-    ):
-        raise UnsupportedError(
-            f"The source has a PEFT adapter of the type {method!r}, and unshard writes only LoRA's folder. Load it "
-            "into its PEFT model with unshard.load, and call that one's save_pretrained."
-        )
+    refuse_other_methods(catalog, configs.source.get(ADAPTER))
     config = translated or stated_config(configs)
     if config is None or not catalog.model:
         # A config of another form is the user's own affair, and is carried only if they have named it.

@@ -16,7 +16,6 @@ from unshard.errors import UnshardError, UnsupportedError, UsageError, reworded
 from unshard.live.model import adapters
 from unshard.live.model.adapters import graphs, modules
 from unshard.live.model.adapters.base import Adapter
-from unshard.live.model.adapters.modules import peft_adapter_names
 from unshard.live.model.local import Local, whole
 from unshard.live.model.optimizers import LiveOptimizer
 from unshard.live.model.own_state_dict import OwnStateDict, groups_of, has_own_state_dict
@@ -61,7 +60,7 @@ class StageContents:
 
         A quantized layer's buffers are the base's. An adapter counts even if frozen, since it starts at random.
         """
-        adapter_names = peft_adapter_names(self.stage.module)
+        adapter_names = modules.peft_adapter_names(self.stage.module)
         matrices = (
             name for name, local in self.tensors.items() if len(local.shape) > 1 and _is_quantized(local.torch_dtype)
         )
